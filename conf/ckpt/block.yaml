@@ -1,0 +1,3 @@
+# Every block is recomputed.
+name: block
+reentrant: false

@@ -1,0 +1,33 @@
+defaults:
+  - _self_
+  - model: resnet20
+  - data: fashion_sample
+  - ckpt: none
+  - precision: fp32
+  - optim: sgd
+  - experiment: null
+  - override hydra/job_logging: none # the lab prints for itself
+
+seed: 0
+device: auto # an accelerator if there is one; or cpu, cuda, cuda:1
+
+train:
+  epochs: 4
+  max_steps: null # ends the run earlier; the learning rate's schedule shortens with it
+  batch_size: 64
+  log_every: 1 # each logged step waits for the device, so raise this on a GPU
+
+wandb:
+  mode: auto # online when logged in, otherwise offline; or online, offline, disabled
+  project: null # WANDB_PROJECT, or else "tightfit"
+  entity: null
+  name: null
+
+hydra:
+  job:
+    chdir: false
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f} # microseconds keep parallel runs apart
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+    subdir: ${hydra.job.num}

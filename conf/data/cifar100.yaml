@@ -1,0 +1,5 @@
+name: cifar100
+root: ~/.cache/tightfit
+download: true
+shift: 4 # pixels, at most, in each direction
+flip: true

@@ -1,0 +1,5 @@
+name: mnist
+root: ~/.cache/tightfit
+download: true
+shift: 2 # pixels, at most, in each direction
+flip: false

@@ -1,0 +1,1 @@
+_target_: tightfit.lab.models.convnet.ConvNet

@@ -1,0 +1,2 @@
+_target_: tightfit.lab.models.resnet.ResNet
+depth: 110

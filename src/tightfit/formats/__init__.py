@@ -1,0 +1,1 @@
+"""Number formats as data, and the kernels that round to them and pack them."""

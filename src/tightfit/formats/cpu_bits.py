@@ -1,0 +1,102 @@
+"""The CPU kernels for fields narrower than a byte: packed codes and one-bit masks."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+
+from tightfit.formats.launch import compile_loop, launch
+from tightfit.formats.scalars import POINTEES, load
+
+_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def pack_bits(codes: Tensor, out: Tensor, width: int) -> None:
+    launch(_packing_loop(width), codes.data_ptr(), out.data_ptr(), 0, 0, codes.numel())
+
+
+def unpack_bits(packed: Tensor, out: Tensor, width: int) -> None:
+    launch(_unpacking_loop(width), packed.data_ptr(), out.data_ptr(), 0, 0, out.numel())
+
+
+def positive_mask(x: Tensor, out: Tensor) -> None:
+    launch(_mask_making_loop(x.dtype), x.data_ptr(), out.data_ptr(), 0, 0, x.numel())
+
+
+def apply_mask(x: Tensor, mask: Tensor, out: Tensor) -> None:
+    loop = _masking_loop(_SAME_WIDTH[x.element_size()])
+    launch(loop, x.data_ptr(), out.data_ptr(), mask.data_ptr(), 0, x.numel())
+
+
+@functools.cache
+def _packing_loop(width: int) -> int:
+    def pack_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
+        for group in range(start // 8, stop // 8):
+            word = 0
+            for place in range(8):
+                word |= np.int64(source[group * 8 + place]) << (place * width)
+            for byte in range(width):
+                target[group * width + byte] = word >> (byte * 8)
+        if start < stop and stop % 8:
+            word = 0
+            for place in range(stop % 8):
+                word |= np.int64(source[stop // 8 * 8 + place]) << (place * width)
+            for byte in range(width):
+                target[stop // 8 * width + byte] = word >> (byte * 8)
+
+    return compile_loop(pack_loop, width, types.uint8, types.uint8, types.uint8)
+
+
+@functools.cache
+def _unpacking_loop(width: int) -> int:
+    def unpack_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
+        for group in range(start // 8, stop // 8):
+            word = 0
+            for byte in range(width):
+                word |= np.int64(source[group * width + byte]) << (byte * 8)
+            for place in range(8):
+                target[group * 8 + place] = word >> (place * width) & ((1 << width) - 1)
+        if start < stop and stop % 8:
+            word = 0
+            for byte in range(width):
+                word |= np.int64(source[stop // 8 * width + byte]) << (byte * 8)
+            for place in range(stop % 8):
+                target[stop // 8 * 8 + place] = word >> (place * width) & ((1 << width) - 1)
+
+    return compile_loop(unpack_loop, width, types.uint8, types.uint8, types.uint8)
+
+
+@functools.cache
+def _mask_making_loop(dtype: torch.dtype) -> int:
+    def mask_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
+        for group in range(start // 8, stop // 8):
+            byte = 0
+            for place in range(8):
+                byte |= 0 if load(source, group * 8 + place) <= 0 else 1 << place
+            target[group] = byte
+        if start < stop and stop % 8:
+            byte = 0
+            for place in range(stop % 8):
+                byte |= 0 if load(source, stop // 8 * 8 + place) <= 0 else 1 << place
+            target[stop // 8] = byte
+
+    return compile_loop(mask_loop, dtype, POINTEES[dtype], types.uint8, types.uint8)
+
+
+@functools.cache
+def _masking_loop(dtype: torch.dtype) -> int:
+    def masking_loop(source: Any, target: Any, mask: Any, _: int, start: int, stop: int) -> None:
+        for group in range(start // 8, stop // 8):
+            byte = mask[group]
+            for place in range(8):
+                value = source[group * 8 + place]
+                target[group * 8 + place] = value if byte & (1 << place) else 0
+        for index in range(max(start, stop // 8 * 8), stop):
+            target[index] = source[index] if mask[index // 8] & (1 << index % 8) else 0
+
+    return compile_loop(masking_loop, dtype, POINTEES[dtype], POINTEES[dtype], types.uint8)

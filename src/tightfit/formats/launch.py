@@ -1,0 +1,100 @@
+"""Compiles CPU loops with Numba, and runs them on as many threads as torch uses.
+
+Every loop is a C function `(source, target, extra, number, start, stop)` over raw addresses. So
+one threaded driver serves them all, and each loop compiles in a fraction of a second, once per
+machine. Raw addresses also avoid `Tensor.numpy()`, which makes a storage unresizable for good.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+_THREADED_FROM = 1 << 15  # elements; below this, waking a thread costs more than it saves
+_ALIGNMENT = 64  # threads start at multiples of this, so no two write to one byte or cache line
+
+_compiled: list[Any] = []  # keeps the machine code alive
+_launching = threading.Lock()
+
+
+def _cached(compiler: Callable[..., Any], function: Callable[..., None], **options: Any) -> Any:
+    try:
+        return compiler(cache=True, **options)(function)
+    except RuntimeError:  # no folder to cache in, as in a read-only container
+        return compiler(**options)(function)
+
+
+def compile_loop(loop: Callable[..., None], variant: object, *pointees: Any) -> int:
+    """The address of `loop`, compiled for pointers to the three given Numba types."""
+    # Numba names its cache files by function, and variants that share one race between processes.
+    loop.__qualname__ = "".join(c if c.isalnum() else "_" for c in f"{loop.__name__}{variant}")
+    signature = types.void(*map(types.CPointer, pointees), types.int64, types.int64, types.int64)
+    _compiled.append(_cached(numba.cfunc, loop, sig=signature, error_model="numpy"))
+    return int(_compiled[-1].address)
+
+
+@intrinsic
+def _call(_: Any, loop: Any, arguments: Any, start: Any, stop: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, integer = ir.IntType(8).as_pointer(), ir.IntType(64)
+        loop_type = ir.FunctionType(ir.VoidType(), [address] * 3 + [integer] * 3)
+        *pointers, number = (builder.extract_value(values[1], index) for index in range(4))
+        pointers = [builder.inttoptr(pointer, address) for pointer in pointers]
+        function = builder.inttoptr(values[0], loop_type.as_pointer())
+        builder.call(function, [*pointers, number, *values[2:]])
+
+    return types.void(
+        types.int64, types.UniTuple(types.int64, 4), types.int64, types.int64
+    ), generate
+
+
+def _serial(loop: int, source: int, target: int, extra: int, number: int, count: int) -> None:
+    _call(loop, (source, target, extra, number), 0, count)
+
+
+def _threaded(
+    loop: int, source: int, target: int, extra: int, number: int, count: int, threads: int
+) -> None:
+    share = -(-count // (threads * _ALIGNMENT)) * _ALIGNMENT
+    for thread in numba.prange(threads):
+        start = min(thread * share, count)
+        _call(loop, (source, target, extra, number), start, min(start + share, count))
+
+
+_run_serial = _cached(numba.njit, _serial, nogil=True)
+_run_threaded = _cached(numba.njit, _threaded, nogil=True, parallel=True)
+
+
+class _Pool(threading.local):
+    size = 0  # Numba keeps its thread count per calling thread
+
+
+_pool = _Pool()
+
+
+def launch(
+    loop: int, source: int, target: int, extra: int, number: int, count: int, serial: bool = False
+) -> None:
+    """Runs a compiled loop over the elements 0 to `count`."""
+    threads = 1 if serial or count < _THREADED_FROM else torch.get_num_threads()
+    # Numba's fallback pool aborts the process when two threads use it at once.
+    if threads == 1 or not _launching.acquire(blocking=False):
+        _run_serial(loop, source, target, extra, number, count)
+        return
+    try:
+        if _pool.size != threads:
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            # On Linux both share one OpenMP runtime, whose thread count Numba resets as it starts.
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+            _pool.size = threads
+        _run_threaded(loop, source, target, extra, number, count, threads)
+    finally:
+        _launching.release()

@@ -1,0 +1,1 @@
+"""The Hydra lab: models, data and the training loop behind `train.py`."""

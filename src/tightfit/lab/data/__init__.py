@@ -1,0 +1,1 @@
+"""Data sets, held whole in memory and served in batches."""

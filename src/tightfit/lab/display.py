@@ -1,0 +1,65 @@
+"""What a run shows on the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from tightfit.lab.trainer import Trainer
+from tightfit.memory.meter import format_bytes
+
+
+def show_start(name: str, parameters: int, trainer: Trainer) -> None:
+    print(f"{name}: {parameters:,} parameters on {trainer.device}")
+    print(f"checkpointing: {trainer.checkpointing}", flush=True)
+
+
+@contextmanager
+def progress(steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields a function that takes each row of metrics. Logs get a line per epoch, and no bar."""
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+    )
+    console = Console()
+    # Drawn once per step, since a drawing thread would disturb the step times.
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("", total=steps)
+
+        def advance(row: Mapping[str, Any]) -> None:
+            loss = f"loss {row['train/loss']:.4f}"
+            bar.update(task, completed=row["step"], description=loss, refresh=True)
+            if "val/accuracy" in row:
+                print(
+                    f"epoch {row['epoch']}, step {row['step']}/{steps}: {loss}, "
+                    f"validation loss {row['val/loss']:.4f}, accuracy {row['val/accuracy']:.1%}",
+                    flush=True,
+                )
+
+        yield advance
+
+
+def show_summary(summary: Mapping[str, Any], path: Path) -> None:
+    table = Table(f"{summary['status']}", f"{summary['steps']} steps")
+    table.columns[1].justify = "right"
+    table.add_row("validation accuracy", f"{summary['val/accuracy']:.1%}")
+    table.add_row("step peak", format_bytes(summary["memory/step_peak_bytes"]))
+    table.add_row("step time", f"{summary['time/step_seconds'] * 1000:.0f} ms")
+    table.add_row("weights", format_bytes(summary["memory/weight_bytes"]))
+    table.add_row("optimiser state", format_bytes(summary["memory/optimizer_bytes"]))
+    Console().print(table)
+    print(f"run folder: {path}", flush=True)

@@ -1,0 +1,101 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from tightfit.lab import display
+from tightfit.lab.optimizers import learning_rate
+from tightfit.lab.run_folder import RunFolder
+from tightfit.lab.settings import Settings, read_settings
+from tightfit.lab.tracking import Tracker
+from tightfit.lab.trainer import Trainer
+
+
+def train(config: DictConfig, path: Path, name: str) -> dict[str, Any]:
+    """Runs one config into the run folder at `path`, and returns its summary."""
+    settings = read_settings(config)
+    trainer = Trainer(settings, path)
+    step_peak = {"memory/step_peak_bytes": trainer.measure_step_peak()}
+    steps = min(
+        settings.train.epochs * trainer.batches.per_epoch, settings.train.max_steps or math.inf
+    )
+    parameters = sum(weight.numel() for weight in trainer.model.parameters())
+
+    resolved: Any = OmegaConf.to_container(config, resolve=True)
+    folder = RunFolder(path, resolved)
+    summary: dict[str, Any] = {
+        "status": "running",
+        "steps": 0,
+        "parameters": parameters,
+        **step_peak,
+    }
+    folder.write_summary(summary)
+    display.show_start(name, parameters, trainer)
+    tracker = Tracker(settings.wandb, resolved, path, name)
+    timings: dict[str, list[float]] = {"time/step_seconds": [], "time/data_seconds": []}
+    try:
+        with display.progress(int(steps)) as advance:
+            for row in _rows(trainer, settings, int(steps)):
+                row |= step_peak
+                folder.append_metrics(row)
+                tracker.log(row)
+                advance(row)
+                summary |= {"steps": row.pop("step"), **row}
+                for key, values in timings.items():
+                    values.append(row[key])
+        folder.write_snapshot(trainer.model, summary["steps"])
+        summary["status"] = "finished" if math.isfinite(summary["train/loss"]) else "diverged"
+    except BaseException as error:
+        summary["status"] = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        raise
+    finally:
+        summary |= {key: statistics.median(values) for key, values in timings.items() if values}
+        summary |= trainer.held_bytes()
+        try:
+            folder.write_summary(summary)
+        finally:
+            tracker.finish(summary)
+    display.show_summary(summary, path)
+    return summary
+
+
+def _rows(trainer: Trainer, settings: Settings, steps: int) -> Iterator[dict[str, Any]]:
+    """Trains, and yields the metrics of each logged step. Stops if the loss is not finite."""
+    step = 0
+    for epoch in range(settings.train.epochs):
+        batches = trainer.batches.training(epoch)
+        for index in range(trainer.batches.per_epoch):
+            step += 1
+            ends_epoch = index == trainer.batches.per_epoch - 1 or step == steps
+            logged = ends_epoch or step % settings.train.log_every == 0
+            rate = learning_rate(settings.optim, step, steps)
+            if not logged:
+                trainer.step(next(batches), rate)
+                continue
+
+            start = trainer.clock()
+            batch = next(batches)
+            loaded = trainer.clock()
+            loss = trainer.step(batch, rate).item()
+            row = {
+                "step": step,
+                "epoch": epoch + 1,
+                "train/loss": loss,
+                "train/lr": rate,
+                "time/step_seconds": trainer.clock() - loaded,
+                "time/data_seconds": loaded - start,
+            }
+            if trainer.precision.scaler.is_enabled():
+                row["train/loss_scale"] = trainer.precision.scaler.get_scale()
+            if ends_epoch or not math.isfinite(loss):
+                row |= trainer.validate()
+            yield row
+            if step == steps or not math.isfinite(loss):
+                return

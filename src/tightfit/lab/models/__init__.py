@@ -1,0 +1,4 @@
+"""Plain modules that know nothing of checkpointing or precision.
+
+Each takes `input_shape` and `classes`, and runs its repeated part as a Sequential named `blocks`.
+"""

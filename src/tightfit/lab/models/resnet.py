@@ -1,0 +1,50 @@
+"""The CIFAR ResNets of He et al. 2016, whose shortcuts have no parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_STAGE_CHANNELS = (16, 32, 64)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, in_channels: int, channels: int):
+        super().__init__()
+        self.added_channels = channels - in_channels
+        stride = 2 if self.added_channels else 1
+        self.conv1 = nn.Conv2d(in_channels, channels, 3, stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(channels)
+        self.conv2 = nn.Conv2d(channels, channels, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)), inplace=True)))
+        if self.added_channels:
+            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added_channels))
+        residual += x
+        return F.relu(residual, inplace=True)
+
+
+class ResNet(nn.Module):
+    def __init__(self, input_shape: Sequence[int], classes: int, depth: int):
+        super().__init__()
+        if not isinstance(depth, int) or depth < 8 or depth % 6 != 2:
+            raise ValueError(f"depth must be 6n + 2, such as 8, 20 or 56, not {depth!r}")
+        channels = [width for width in _STAGE_CHANNELS for _ in range(depth // 6)]
+        self.stem = nn.Sequential(
+            nn.Conv2d(input_shape[0], channels[0], 3, padding=1, bias=False),
+            nn.BatchNorm2d(channels[0]),
+            nn.ReLU(inplace=True),
+        )
+        self.blocks = nn.Sequential(*map(BasicBlock, [channels[0], *channels], channels))
+        self.head = nn.Linear(channels[-1], classes)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.blocks(self.stem(images)).mean((2, 3)))
+        return logits

@@ -1,0 +1,167 @@
+"""The config as typed, checked settings. The values and their defaults live in `conf/`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, get_type_hints
+
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tightfit.formats.format import ROUNDINGS, check_choice, parse_format, suggestion
+
+
+class UsageError(Exception):
+    """Something the user can mend. It is shown as one line, with no traceback."""
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Reports a ValueError as the fault of a config key."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"{key}: {error}") from None
+
+
+@dataclass
+class DataSettings:
+    name: str = MISSING
+    shift: int = MISSING
+    flip: bool = MISSING
+    root: str = "."
+    download: bool = False
+
+
+@dataclass
+class CheckpointSettings:
+    name: str = MISSING
+    reentrant: bool = False
+    segments: int | None = None
+    blocks_per_segment: int | None = None
+    snapshots: int | None = None
+    keep: list[str] = field(default_factory=list)
+    directory: str | None = None
+
+
+@dataclass
+class PrecisionSettings:
+    autocast: str | None = MISSING
+    format: str | None = MISSING
+    rounding: str = MISSING
+    master_weights: bool = MISSING
+    loss_scale: float | None = MISSING
+
+
+@dataclass
+class OptimizerSettings:
+    name: str = MISSING
+    lr: float = MISSING
+    momentum: float = MISSING
+    weight_decay: float = MISSING
+    schedule: str = MISSING
+
+
+@dataclass
+class TrainSettings:
+    epochs: int = MISSING
+    max_steps: int | None = MISSING
+    batch_size: int = MISSING
+    log_every: int = MISSING
+
+
+@dataclass
+class WandbSettings:
+    mode: str = MISSING
+    project: str | None = MISSING
+    entity: str | None = MISSING
+    name: str | None = MISSING
+
+
+@dataclass
+class Settings:
+    seed: int = MISSING
+    device: str = MISSING
+    model: dict[str, Any] = MISSING
+    data: DataSettings = MISSING
+    ckpt: CheckpointSettings = MISSING
+    precision: PrecisionSettings = MISSING
+    optim: OptimizerSettings = MISSING
+    train: TrainSettings = MISSING
+    wandb: WandbSettings = MISSING
+
+
+_POSITIVE = (
+    "train.epochs",
+    "train.max_steps",
+    "train.batch_size",
+    "train.log_every",
+    "optim.lr",
+    "precision.loss_scale",
+)
+_NOT_NEGATIVE = ("seed", "data.shift", "optim.momentum", "optim.weight_decay")
+_BELOW = {"seed": 2**63, "optim.momentum": 1}
+# Keys that only one way of checkpointing reads, and that another would silently ignore.
+_CHECKPOINT_KEYS = {
+    "segments": "sequential",
+    "blocks_per_segment": "sequential",
+    "snapshots": "binomial",
+    "keep": "selective",
+    "directory": "offload",
+}
+
+
+def known_keys() -> list[str]:
+    groups = get_type_hints(Settings)
+    return [
+        *groups,
+        *(
+            f"{name}.{member.name}"
+            for name, group in groups.items()
+            if dataclasses.is_dataclass(group)
+            for member in dataclasses.fields(group)
+        ),
+    ]
+
+
+def unknown_key(key: str) -> UsageError:
+    group, _, name = key.partition(".")
+    if group == "ckpt" and name in _CHECKPOINT_KEYS:
+        return UsageError(f"{key} needs ckpt={_CHECKPOINT_KEYS[name]}")
+    if key in known_keys():
+        return UsageError(f"{key} does not apply to this choice of {group}")
+    return UsageError(f"unknown key {key!r}{suggestion(key, [*known_keys(), 'experiment'])}")
+
+
+def read_settings(config: DictConfig) -> Settings:
+    try:
+        merged = OmegaConf.merge(OmegaConf.structured(Settings), config)
+        settings = OmegaConf.to_object(merged)
+    except OmegaConfBaseException as error:
+        if isinstance(error, (KeyError, AttributeError)):
+            raise unknown_key(str(error.full_key)) from None
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    assert isinstance(settings, Settings)
+
+    for key in (*_POSITIVE, *_NOT_NEGATIVE):
+        value = OmegaConf.select(merged, key)
+        if value is not None and not (value > 0 or (value == 0 and key in _NOT_NEGATIVE)):
+            least = "above 0" if key in _POSITIVE else "0 or more"
+            raise UsageError(f"{key} must be {least}, not {value}")
+        if value is not None and value >= _BELOW.get(key, math.inf):
+            raise UsageError(f"{key} must be below {_BELOW.get(key, 'infinity')}, not {value}")
+    for name, strategy in _CHECKPOINT_KEYS.items():
+        if name in config.ckpt and settings.ckpt.name != strategy:
+            raise unknown_key(f"ckpt.{name}")
+    with blaming("wandb.mode"):
+        check_choice("mode", settings.wandb.mode, ("auto", "online", "offline", "disabled"))
+    with blaming("precision.rounding"):
+        check_choice("rounding", settings.precision.rounding, ROUNDINGS)
+    if settings.precision.format is not None:
+        with blaming("precision.format"):
+            parse_format(settings.precision.format)
+    return settings

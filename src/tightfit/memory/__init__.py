@@ -1,0 +1,1 @@
+"""The meter, and the ways to store a tensor that autograd saves."""

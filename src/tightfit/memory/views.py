@@ -1,0 +1,73 @@
+"""Tensors as views of storages: telling which share one, and restoring a view's exact layout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from tightfit.torch_private import base_of
+
+# Some kernels round differently at another alignment, so a copy keeps its place in a cache line.
+_ALIGNMENT = 64
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is no more than a strided view of real memory."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(base_of(tensor), nn.Parameter)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for views of one storage. Like any `id`, it may be reused once that is freed."""
+    return id(tensor.untyped_storage() if is_plain(tensor) else base_of(tensor))
+
+
+def byte_range(tensor: Tensor) -> range:
+    """The part of its storage that a plain tensor reads, from an aligned start."""
+    first = int(tensor.storage_offset())
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    stop = first + (reach + 1 if tensor.numel() else 0)
+    return range(first * tensor.itemsize // _ALIGNMENT * _ALIGNMENT, stop * tensor.itemsize)
+
+
+def storage_bytes(tensor: Tensor, part: range) -> Tensor:
+    bytes_ = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return bytes_.set_(tensor.untyped_storage(), part.start, (len(part),))
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """How a tensor reads a stretch of bytes."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, first_byte: int = 0) -> View:
+        offset = int(tensor.storage_offset()) - first_byte // tensor.itemsize
+        return cls(tensor.dtype, tensor.shape, tensor.stride(), offset)
+
+    def over(self, memory: Tensor) -> Tensor:
+        """The view, on the storage of `memory`."""
+        tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
+        return tensor.set_(memory.untyped_storage(), self.offset, self.shape, self.strides)
+
+
+def exact_copy(tensor: Tensor) -> Tensor:
+    """A copy with no history that, unlike `clone`, keeps gaps and overlaps in the layout."""
+    if not is_plain(tensor) or tensor.numel() == 0:
+        return tensor.detach().clone()
+    part = byte_range(tensor)
+    return View.of(tensor, part.start).over(storage_bytes(tensor, part).clone())

@@ -1,0 +1,92 @@
+"""Calls back when a region's backward has finished.
+
+A backward runs ready nodes from the newest to the oldest. So a node made just before the region,
+and made ready by the region's outputs, runs right after the region's last node and the accumulation
+of its gradients. Several calls of one module share that node, which then waits for them all.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightfit.recompute.nested import substitute, tensors_in
+from tightfit.recompute.reentrant import made_since, stand_alone
+from tightfit.torch_private import after_this_backward, next_node_number
+
+
+class _Pending:
+    def __init__(self, callback: Callable[[Any], object], owner: Any):
+        self._callback, self._owner = callback, owner
+        self._armed = False
+        self.has_fired = False
+
+    def arm(self, _: object) -> None:
+        # `autograd.grad` skips nodes that lead to none of its inputs, so the end is the fallback.
+        self._armed = True
+        after_this_backward(self.fire)
+
+    def fire(self) -> None:
+        if self._armed:
+            self._armed, self.has_fired = False, True
+            self._callback(self._owner)
+
+
+class _Finished(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: _Pending, anchor: Tensor) -> Tensor:
+        ctx.pending = pending
+        return anchor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
+        ctx.pending.fire()
+        return None, None
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.token = token  # keeps it findable for the module's next call
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *gradients
+
+
+_tokens: weakref.WeakValueDictionary[tuple[Any, ...], Tensor] = weakref.WeakValueDictionary()
+
+
+def with_callback(
+    run: Callable[[], Any], inputs: list[Tensor], callback: Callable[[Any], object], owner: Any
+) -> Any:
+    """The result of `run`, arranged so that `callback(owner)` follows its backward."""
+    key = _identity(callback), _identity(owner)
+    token = _tokens.get(key)
+    if token is None or token.grad_fn.pending.has_fired:  # type: ignore[union-attr]
+        # On the inputs' device, so that the region's own autograd thread runs it.
+        anchor = torch.empty(0, device=inputs[0].device if inputs else "cpu", requires_grad=True)
+        token = _tokens[key] = _Finished.apply(_Pending(callback, owner), anchor)
+
+    start = next_node_number()
+    output = run()
+    made = made_since(start, tensors_in(output))
+    for tensor in made:
+        tensor.register_hook(token.grad_fn.pending.arm)  # type: ignore[union-attr]
+    tied = stand_alone(made, inputs)
+    return substitute(output, tied, _Tie.apply(token, *tied)) if tied else output
+
+
+def _identity(value: Any) -> Any:
+    """The same for each copy of a segment or of a bound method."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    if hasattr(value, "__self__") and hasattr(value, "__name__"):
+        return id(value.__self__), value.__name__
+    return id(value)

@@ -1,0 +1,110 @@
+"""`checkpoint`: the call that torch's namesake takes, in either form."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from tightfit.formats.format import check_choice
+from tightfit.memory.saved import savings_are_on
+from tightfit.recompute.callback import with_callback
+from tightfit.recompute.nested import tensors_in
+from tightfit.recompute.options import CheckpointOptions, ContextPair, resolve_options
+from tightfit.recompute.reentrant import run_reentrant
+from tightfit.recompute.region import Region
+from tightfit.torch_private import inside_functorch
+
+
+def checkpoint(
+    function: Callable[..., Any] | None = None,
+    *args: Any,
+    use_reentrant: bool | None = False,
+    checkpoint_options: CheckpointOptions | None = None,
+    preserve_rng_state: bool | None = None,
+    context_fn: ContextPair | None = None,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool | None = None,
+    respect_saved_tensors_hooks: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    """`function(*args, **kwargs)`, storing only its inputs and running it again in the backward.
+
+    Outputs, gradients, buffers and random states are those of the plain call, or the backward
+    raises an error that says why not. Without a function, this returns a decorator.
+
+    The keywords after `checkpoint_options` are torch's. `determinism_check="none"` turns the
+    comparison with the first forward off, and `debug=True` makes it read every value.
+    `respect_saved_tensors_hooks` is accepted, but outputs that a `context_fn` keeps bypass hooks.
+    """
+    check_choice("determinism_check", determinism_check, ("default", "none"))
+    options = resolve_options(
+        checkpoint_options,
+        reentrant=use_reentrant or None,
+        preserve_rng_state=preserve_rng_state,
+        context_fn=context_fn,
+        early_stop=early_stop,
+        check="all" if debug else "none" if determinism_check == "none" else None,
+    )
+    if function is None and not args:
+        if kwargs:
+            raise ValueError(f"Unexpected keyword arguments: {', '.join(kwargs)}")
+        return functools.partial(_decorate, options)
+    if not callable(function):
+        raise TypeError(f"checkpoint takes a function or module first, not {function!r}")
+    return run_region(region_for(function, options), args, kwargs)
+
+
+def _decorate(options: CheckpointOptions, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        return run_region(region_for(function, options), args, kwargs)
+
+    return checkpointed
+
+
+def region_for(function: Callable[..., Any], options: CheckpointOptions) -> Region:
+    owner = function
+    if getattr(function, "__name__", None) == "forward":
+        owner = getattr(function, "__self__", function)
+    return Region(function, options, owner, name_of(owner))
+
+
+def name_of(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, nn.Module):
+        return type(function).__name__
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+def can_save_memory() -> bool:
+    if not torch.is_grad_enabled() or not savings_are_on():
+        return False
+    if inside_functorch():
+        warnings.warn(
+            "tightfit cannot checkpoint within torch.func transforms such as grad and vmap: "
+            "the gradients are right, but no memory is saved",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def run_region(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():
+        # Decorating this function would import the compiler with tightfit.
+        return torch.compiler.disable(run_region)(region, args, kwargs)
+    if not can_save_memory():
+        return region.function(*args, **kwargs)
+    run = functools.partial(run_reentrant, region) if region.options.reentrant else region.run
+    callback = region.options.after_backward
+    if callback is None:
+        return run(args, kwargs)
+    inputs = tensors_in((args, kwargs))
+    return with_callback(lambda: run(args, kwargs), inputs, callback, region.owner)

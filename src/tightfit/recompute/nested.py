@@ -1,0 +1,71 @@
+"""Finds and replaces the tensors in nested arguments and results.
+
+Torch's pytrees would miss dataclasses and unregistered subclasses of dict, list and tuple.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """A container's keys and items, or None for anything else."""
+    if isinstance(value, (list, tuple)):
+        return enumerate(value)
+    if isinstance(value, dict):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, nn.Module)):
+        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    return None
+
+
+def leaves(value: Any, _parents: tuple[int, ...] = ()) -> Iterator[Any]:
+    entries = _entries(value)
+    if entries is None:
+        yield value
+    elif id(value) not in _parents:
+        for _, item in entries:
+            yield from leaves(item, (*_parents, id(value)))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Each tensor once, in order."""
+    if isinstance(value, Tensor):
+        return [value]
+    return list({id(leaf): leaf for leaf in leaves(value) if isinstance(leaf, Tensor)}.values())
+
+
+def map_leaves(value: Any, replace: Callable[[Any], Any], _parents: tuple[int, ...] = ()) -> Any:
+    """`value` with each leaf replaced. Mutable containers are always copied, with their type."""
+    entries = _entries(value)
+    if entries is None:
+        return replace(value)
+    if id(value) in _parents:
+        return value
+    parents = (*_parents, id(value))
+    changed = {
+        key: new for key, old in entries if (new := map_leaves(old, replace, parents)) is not old
+    }
+    if isinstance(value, tuple):
+        if not changed:
+            return value
+        items = [changed.get(index, item) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    result = copy.copy(value)
+    for key, item in changed.items():
+        if isinstance(result, (list, dict)):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # also when the dataclass is frozen
+    return result
+
+
+def substitute(value: Any, old: Iterable[object], new: Iterable[object]) -> Any:
+    """`value` with each object of `old` replaced by its partner in `new`."""
+    partners = dict(zip(map(id, old), new, strict=True))
+    return map_leaves(value, lambda leaf: partners.get(id(leaf), leaf))

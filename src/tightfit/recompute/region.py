@@ -1,0 +1,316 @@
+"""A region: one call of a function, whose saved tensors are dropped and later computed again.
+
+The first forward runs with gradients on and builds the usual graph, but each tensor that autograd
+saves becomes an empty slot. The first slot that a backward asks for runs the function again, which
+fills them all. Every kind of checkpoint is built on this.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tightfit.memory.offload import offload
+from tightfit.memory.saved import ChangeGuard, Kept, Store, Stored, current_store, storing
+from tightfit.memory.views import exact_copy
+from tightfit.recompute.ledger import Audit, Ledger, Mismatch
+from tightfit.recompute.nested import leaves, substitute, tensors_in
+from tightfit.recompute.options import CheckpointError, CheckpointOptions
+from tightfit.recompute.replay import ReplayState
+from tightfit.recompute.selective import Keeping, Reusing
+from tightfit.torch_private import (
+    after_this_backward,
+    backward_keeps_graph,
+    base_of,
+    early_stop_override,
+    no_dispatch_modes,
+    no_function_modes,
+    version_of,
+)
+
+
+class _Phase(threading.local):
+    recording = False
+    replaying = False
+
+
+_phase = _Phase()
+
+
+def is_recomputing() -> bool:
+    """Whether the caller runs in a checkpoint's recomputation, where side effects would repeat."""
+    return _phase.replaying
+
+
+def is_first_forward() -> bool:
+    """Whether the caller runs in the first forward of a checkpoint, and so may run again."""
+    return _phase.recording and not _phase.replaying
+
+
+@contextmanager
+def _in_phase(name: str) -> Iterator[None]:
+    before = getattr(_phase, name)
+    setattr(_phase, name, True)
+    try:
+        yield
+    finally:
+        setattr(_phase, name, before)
+
+
+class _AllSavedTensorsAreBack(Exception):
+    pass
+
+
+class _Slot:
+    """Stands for one saved tensor in the graph. Slots alone keep their region alive."""
+
+    __slots__ = ("__weakref__", "guard", "region", "value")
+
+    def __init__(self, region: Region, guard: ChangeGuard | None):
+        self.region, self.guard = region, guard
+        self.value: Kept | None = None
+
+    def load(self) -> Tensor:
+        if self.value is None:
+            self.region.recompute()
+        assert self.value is not None
+        tensor = self.value.load()
+        if backward_keeps_graph():  # otherwise autograd frees the slot in a moment
+            self.value = None
+        return tensor
+
+
+class _Input:
+    """Stands for an input tensor in the stored arguments."""
+
+    def __init__(self, tensor: Tensor):
+        self.requires_grad, self.is_leaf = tensor.requires_grad, tensor.is_leaf
+        self.is_changed = False
+
+
+class _AsIntermediate(torch.autograd.Function):
+    """The same memory, as a result that may be changed in place and that autocast never caches."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class Region:
+    def __init__(
+        self, function: Callable[..., Any], options: CheckpointOptions, owner: Any, name: str
+    ):
+        """`owner` is the module whose forward `function` is, if any; `name` is for messages."""
+        self.function, self.options, self.owner, self.name = function, options, owner, name
+        self._ledger = Ledger(options.check)
+        self._slots: list[weakref.ref[_Slot]] = []
+        self._stored: list[Stored] = []
+        self._running_inputs: list[Tensor] | None = None
+        self._keeping = Keeping(options.keep) if options.keep else None
+        self._replay_context: AbstractContextManager[Any] | None = None
+        override = early_stop_override()
+        self._early_stop = options.early_stop if override is None else override
+
+    @property
+    def saved_anything(self) -> bool:
+        return bool(self._slots)
+
+    @property
+    def changed_an_input(self) -> bool:
+        return any(input.is_changed for input in self._inputs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The first forward."""
+        with no_function_modes():
+            reachable = [self.function, *leaves((args, kwargs))]
+            tensors = tensors_in((args, kwargs))
+            versions = [version_of(tensor) for tensor in tensors]
+            self._inputs = [_Input(tensor) for tensor in tensors]
+            self._arguments = substitute((args, kwargs), tensors, self._inputs)
+            self._state = state = ReplayState()
+        module = self.owner if isinstance(self.owner, nn.Module) else None
+
+        self._running_inputs = tensors
+        try:
+            with state.recording(tensors, reachable, module), _in_phase("recording"):
+                with storing(self._drop), ExitStack() as contexts:
+                    self._enter_first_contexts(contexts)
+                    output = self.function(*args, **kwargs)
+                    self._running_inputs = None
+                if self._running_inputs is not None:
+                    raise CheckpointError(f"the context_fn of {self.name} swallowed an exception")
+                self._check_draws()
+        finally:
+            self._running_inputs = None
+
+        with no_function_modes():
+            self._ledger.close(output)
+            self._store_inputs(self._inputs_at_start(tensors, versions), tensors, output)
+            state.inputs_before_write.clear()
+        return output
+
+    def _enter_first_contexts(self, contexts: ExitStack) -> None:
+        if self.options.context_fn is not None:
+            first, self._replay_context = self.options.context_fn()
+            if hasattr(first, "respect_saved_tensors_hooks"):
+                # Torch's selective checkpointing would take our hooks for the user's.
+                first.respect_saved_tensors_hooks = False
+            contexts.enter_context(first)
+        if self._keeping is not None:
+            contexts.enter_context(self._keeping)
+
+    def _drop(self, tensor: Tensor, _: Store) -> Stored:
+        with no_function_modes():
+            self._ledger.add(tensor)
+            # What the region made itself is made again, so a later change to it does no harm.
+            older = base_of(tensor).grad_fn is None and tensor not in self._state.writes
+            slot = _Slot(self, ChangeGuard(tensor) if older else None)
+        self._slots.append(weakref.ref(slot))
+        return slot
+
+    def _check_draws(self) -> None:
+        if self.options.preserve_rng_state or not self.saved_anything:
+            return
+        if drawn := self._state.random.advanced():
+            raise CheckpointError(
+                f"{self.name} drew random numbers from {drawn[0]} with preserve_rng_state=False, "
+                "so it cannot be recomputed. Leave preserve_rng_state at True."
+            )
+
+    def _inputs_at_start(self, tensors: list[Tensor], versions: list[int]) -> list[Tensor]:
+        copies = self._state.inputs_before_write
+        for position, (tensor, version) in enumerate(zip(tensors, versions, strict=True)):
+            self._inputs[position].is_changed = position in copies
+            if position not in copies and version_of(tensor) != version and self.saved_anything:
+                raise CheckpointError(
+                    f"{self.name} changed an input in place, in compiled code or a custom kernel, "
+                    "before a copy could be made. Pass it a clone from within the region."
+                )
+        return [copies.get(position, tensor) for position, tensor in enumerate(tensors)]
+
+    def _store_inputs(self, at_start: list[Tensor], given: list[Tensor], output: Any) -> None:
+        if self.saved_anything:
+            self._stored = [self._store(tensor) for tensor in at_start]
+
+    def _store(self, tensor: Tensor) -> Stored:
+        target = self.options.offload
+        if target is None:
+            return current_store()(tensor)
+        assert isinstance(target, (str, Path))
+        with no_dispatch_modes():
+            return offload(target, tensor, current_store())
+
+    def load_inputs(self) -> list[Tensor]:
+        if self._running_inputs is not None:  # a backward within the first forward
+            copies = self._state.inputs_before_write
+            for position in copies:
+                self._inputs[position].is_changed = True
+            return [copies.get(position, t) for position, t in enumerate(self._running_inputs)]
+        return [stored.load() for stored in self._stored]
+
+    def recompute(self) -> None:
+        self.replay(self.load_inputs(), fill_slots=True, whole=not self._early_stop)
+
+    def replay(
+        self, inputs: list[Tensor], fill_slots: bool, whole: bool
+    ) -> tuple[list[Tensor], Any]:
+        """Runs the function again. Returns the leaves that stood for `inputs`, and if it ran
+        `whole`, its output, with a graph of its own."""
+        self._check_unchanged()
+        audit, output = Audit(self._ledger), None
+        may_stop = not whole or self._running_inputs is not None
+        failures: list[Mismatch] = []  # in case the function swallows the exception
+
+        def keep(tensor: Tensor, _: Store) -> Stored:
+            if may_stop and audit.is_settled:
+                raise _AllSavedTensorsAreBack
+            with no_function_modes():
+                try:
+                    audit.add(tensor)
+                except Mismatch as mismatch:
+                    failures.append(mismatch.with_traceback(None))
+                    raise _AllSavedTensorsAreBack from None
+                if tensor in self._state.writes:  # about to get its present contents back
+                    with no_dispatch_modes():
+                        tensor = exact_copy(tensor)
+                kept = Kept(tensor)
+            if fill_slots and (slot := self._slots[audit.count - 1]()) is not None:
+                slot.value = kept
+            if may_stop and audit.is_settled:
+                raise _AllSavedTensorsAreBack
+            return kept
+
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                roots, (args, kwargs) = self._rebuild_arguments(inputs)
+                with self._replaying(keep), suppress(_AllSavedTensorsAreBack):
+                    output = self.function(*args, **kwargs)
+                    if not failures and not (may_stop and audit.is_settled):
+                        with no_function_modes():
+                            audit.close(output)
+            if failures:
+                raise failures.pop(0)
+        except BaseException as error:
+            self._empty_slots()
+            if isinstance(error, Mismatch):
+                raise self._explain(error) from None
+            error.add_note(f"This happened while tightfit recomputed {self.name} for the backward.")
+            raise
+        if fill_slots and backward_keeps_graph():
+            after_this_backward(self._empty_slots)
+        return roots, output
+
+    def _check_unchanged(self) -> None:
+        self._state.check_unchanged()
+        for reference in self._slots:
+            if (slot := reference()) is not None and slot.guard is not None:
+                slot.guard.check()
+
+    def _rebuild_arguments(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
+        roots, arguments = [], []
+        for input, tensor in zip(self._inputs, tensors, strict=True):
+            root = exact_copy(tensor) if input.is_changed else tensor.detach()
+            roots.append(root.requires_grad_() if input.requires_grad else root)
+            arguments.append(root if input.is_leaf else _AsIntermediate.apply(root))
+        return roots, substitute(self._arguments, self._inputs, arguments)
+
+    @contextmanager
+    def _replaying(self, keep: Callable[[Tensor, Store], Stored]) -> Iterator[None]:
+        with self._state.rewound(), _in_phase("replaying"), storing(keep), ExitStack() as contexts:
+            if self._replay_context is not None:
+                contexts.enter_context(self._replay_context)
+            if self._keeping is not None:
+                contexts.enter_context(Reusing(self._keeping))
+            yield
+
+    def _empty_slots(self) -> None:
+        for reference in self._slots:
+            if (slot := reference()) is not None:
+                slot.value = None
+
+    def _explain(self, mismatch: Mismatch) -> CheckpointError:
+        where = "" if mismatch.module is None else f" in {self._state.path_of(mismatch.module)}"
+        message = (
+            f"Recomputing {self.name} did not repeat its first forward{where}: {mismatch.what}. "
+            "The region reads something that has changed since and cannot be rewound, such as a "
+            "cache or list that it appends to (use_cache=True), a Python attribute, or a loop "
+            "variable in a lambda. Pass that as an argument, register it as a buffer, or leave "
+            "this region out of the checkpoint."
+        )
+        if mismatch.of_values:
+            message += (
+                " If its kernels are not deterministic, compare shapes alone with "
+                "CheckpointOptions(check='shapes')."
+            )
+        return CheckpointError(message)

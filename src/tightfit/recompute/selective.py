@@ -1,0 +1,105 @@
+"""Selective checkpointing: the outputs of named operators are kept, and the rest recomputed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightfit.formats.format import suggestion
+from tightfit.recompute.nested import map_leaves, tensors_in
+from tightfit.recompute.randomness import default_generators, get_state, set_state
+from tightfit.torch_private import (
+    DispatchMode,
+    detach_below_autograd,
+    is_composite,
+    makes_new_tensors,
+    operator_names,
+    version_of,
+)
+
+
+def operator_name(operator: Any) -> str:
+    """The full name, such as "aten.mm", of an operator whose output can be kept."""
+    parts = str(operator).split(".")
+    namespace, name = parts[:2] if len(parts) > 1 and parts[1] != "default" else ("aten", parts[0])
+    packet = getattr(getattr(torch.ops, namespace, None), name, None)
+    if not hasattr(packet, "overloads"):
+        near = suggestion(name, operator_names())
+        raise ValueError(f"cannot keep {operator!r}: there is no such operator{near}")
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
+    overloads = [overload for overload in overloads if makes_new_tensors(overload)]
+    if not overloads:
+        raise ValueError(f"cannot keep {operator!r}: it returns a view, or works in place")
+    if all(map(is_composite, overloads)):
+        raise ValueError(
+            f"cannot keep {operator!r}: torch runs it as other operators. Name those, such as "
+            "'addmm' and 'mm' for linear and matmul, or 'convolution' for conv2d"
+        )
+    return f"{namespace}.{name}"
+
+
+@dataclass(slots=True)
+class _Result:
+    operator: Any
+    value: Any
+    versions: list[int]
+    random_states: list[Any] | None  # after the call, if the operator draws
+
+    def is_intact(self) -> bool:
+        return self.versions == [version_of(tensor) for tensor in tensors_in(self.value)]
+
+
+def _detached(value: Any) -> Any:
+    return map_leaves(value, lambda x: detach_below_autograd(x) if isinstance(x, Tensor) else x)
+
+
+class Keeping(DispatchMode):
+    """Keeps the named operators' outputs in a first forward."""
+
+    def __init__(self, names: Collection[str]):
+        super().__init__()
+        self.names = names
+        self.results: list[_Result] = []
+
+    def is_kept(self, operator: Any) -> bool:
+        return str(operator.overloadpacket) in self.names and makes_new_tensors(operator)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        value = func(*args, **(kwargs or {}))
+        if self.is_kept(func) and (kwargs or {}).get("generator") is None:
+            draws = torch.Tag.nondeterministic_seeded in func.tags
+            states = list(map(get_state, default_generators())) if draws else None
+            kept = _detached(value)
+            versions = [version_of(tensor) for tensor in tensors_in(kept)]
+            self.results.append(_Result(func, kept, versions, states))
+        return value
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        for result in self.results:
+            if not result.is_intact():
+                result.value = None  # changed in place, so it will be computed again
+
+
+class Reusing(DispatchMode):
+    """Returns the kept outputs in a recomputation, in place of running their operators."""
+
+    def __init__(self, keeping: Keeping):
+        super().__init__()
+        self._keeping = keeping
+        self._results: Iterator[_Result] = iter(keeping.results)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._keeping.is_kept(func) and (kwargs or {}).get("generator") is None:
+            result = next(self._results, None)
+            if result is not None and result.operator is func and result.is_intact():
+                for generator, state in zip(
+                    default_generators(), result.random_states or (), strict=False
+                ):
+                    set_state(generator, state)
+                return _detached(result.value)
+        return func(*args, **(kwargs or {}))

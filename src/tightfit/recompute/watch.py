@@ -1,0 +1,200 @@
+"""Watches a forward for the modules it calls, the generators it uses and the tensors it changes.
+
+A lambda shows none of these, so they are found as it runs: modules through torch's global hooks,
+the rest through a function mode. Both exist only while some forward is being watched.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from tightfit.torch_private import function_modes, no_function_modes, set_function_modes
+
+
+class Observer(Protocol):
+    def before_module(self, module: nn.Module) -> None: ...
+    def before_draw(self, generator: torch.Generator) -> None: ...
+    def before_write(self, tensor: Tensor) -> None: ...
+    def before_new_data(self, tensor: Tensor) -> None: ...
+
+
+class _Watching(threading.local):
+    def __init__(self) -> None:
+        self.observers: list[Observer] = []
+        # Each running module, with the modes to put back if it runs unwatched.
+        self.modules: list[tuple[nn.Module, list[TorchFunctionMode] | None]] = []
+        self.arguments: Sequence[object] = ()  # of the running torch function
+
+
+_watching = _Watching()
+
+_IN_PLACE_OPERATORS = {"__setitem__"} | {
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+}
+# These update running statistics, though neither their name nor the version counter shows it.
+_STATISTICS = {
+    F.batch_norm: slice(1, 3),
+    F.instance_norm: slice(1, 3),
+    torch.batch_norm: slice(3, 5),
+    torch.instance_norm: slice(3, 5),
+    torch.native_batch_norm: slice(3, 5),
+}
+# In eval mode these choose other kernels when any function mode is active.
+_MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+@functools.lru_cache(maxsize=4096)
+def _changed_arguments(function: Any) -> slice | None:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    return slice(1) if in_place or name in _IN_PLACE_OPERATORS else _STATISTICS.get(function)
+
+
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
+
+
+def _announce_writes(targets: Any) -> None:
+    for target in targets:
+        if isinstance(target, Tensor):
+            for observer in _watching.observers:
+                observer.before_write(target)
+        elif isinstance(target, (list, tuple)):
+            _announce_writes(target)
+
+
+def announce_draw(generator: torch.Generator) -> None:
+    for observer in _watching.observers:
+        observer.before_draw(generator)
+
+
+class _Watcher(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        changed = _changed_arguments(func)
+        if changed is not None or kwargs or func == _SET_DATA:
+            self._announce(func, changed, args, kwargs or {})
+        _watching.arguments = args
+        try:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        finally:
+            _watching.arguments = ()
+
+    @staticmethod
+    def _announce(func: Any, changed: slice | None, args: Any, kwargs: dict[str, Any]) -> None:
+        with no_function_modes():
+            if changed is not None or kwargs.get("inplace"):
+                _announce_writes(args[changed or slice(1)] or [*kwargs.values()][:1])
+            if "out" in kwargs:
+                _announce_writes([kwargs["out"]])
+            if func is F.instance_norm:
+                _announce_writes([kwargs.get("running_mean"), kwargs.get("running_var")])
+            if func is F.embedding and kwargs.get("max_norm") is not None:
+                _announce_writes(args[1:2])
+            if kwargs.get("generator") is not None:
+                announce_draw(kwargs["generator"])
+            if func == _SET_DATA:
+                for observer in _watching.observers:
+                    observer.before_new_data(args[0])
+
+
+def unwatched_modes() -> list[TorchFunctionMode]:
+    """The active function modes, but for the watcher."""
+    return [mode for mode in function_modes() if not isinstance(mode, _Watcher)]
+
+
+def _enter_module(module: nn.Module, _: object) -> None:
+    if torch.compiler.is_compiling() or not _watching.observers:
+        return
+    with no_function_modes():
+        for observer in _watching.observers:
+            observer.before_module(module)
+    modes = None
+    if not module.training and isinstance(module, _MODE_SENSITIVE):
+        modes = function_modes()
+        set_function_modes(unwatched_modes())
+    _watching.modules.append((module, modes))
+
+
+def _leave_module(module: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_compiling() and running_module() is module:
+        _, modes = _watching.modules.pop()  # type: ignore[assignment]
+        if modes is not None:
+            set_function_modes(modes)
+
+
+class _GlobalHooks:
+    """Installed while any thread watches."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._handles: list[RemovableHandle] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._handles = [
+                    register_module_forward_pre_hook(_enter_module),
+                    register_module_forward_hook(_leave_module, always_call=True),
+                ]
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                for handle in self._handles:
+                    handle.remove()
+
+
+_hooks = _GlobalHooks()
+
+
+@contextmanager
+def _switched(observers: list[Observer], modes: list[TorchFunctionMode]) -> Iterator[None]:
+    before = _watching.observers, _watching.modules, function_modes()
+    _watching.observers, _watching.modules = observers, []
+    set_function_modes(modes)
+    try:
+        yield
+    finally:
+        _watching.observers, _watching.modules, modes = before
+        set_function_modes(modes)
+
+
+@contextmanager
+def watching(observer: Observer) -> Iterator[None]:
+    """Tells `observer`, and those of enclosing forwards, what runs within."""
+    with _hooks, _switched([*_watching.observers, observer], [*unwatched_modes(), _Watcher()]):
+        yield
+
+
+@contextmanager
+def unwatched(modes: list[TorchFunctionMode]) -> Iterator[None]:
+    """Runs under just these function modes, unseen by the observers of enclosing forwards."""
+    with _switched([], modes):
+        yield
+
+
+def running_module() -> nn.Module | None:
+    return _watching.modules[-1][0] if _watching.modules else None
+
+
+def is_argument(tensor: Tensor) -> bool:
+    """Whether the running torch function was handed this tensor, rather than making it."""
+    return any(argument is tensor for argument in _watching.arguments)

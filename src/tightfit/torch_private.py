@@ -1,0 +1,154 @@
+"""Every use of a private torch API. `tests/test_torch_private.py` fails if torch changes one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+_C: Any = torch._C
+
+DispatchMode = TorchDispatchMode
+no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+inside_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts in-place changes. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
+    _C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def detach_below_autograd(tensor: Tensor) -> Tensor:
+    """`detach` for a dispatch mode, where the result would otherwise lose track of changes."""
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def node_number(node: Node) -> int:
+    """Nodes are numbered as they are made, and a backward runs ready ones from the highest down."""
+    return node._sequence_nr()
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the running backward ends, or now if none is running."""
+    if _C._current_graph_task_id() == -1:
+        callback()
+    else:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def without_gradient_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Silences what `Tensor.register_hook` added."""
+    silenced = [(hooks, dict(hooks)) for t in tensors if (hooks := t._backward_hooks)]
+    for hooks, _ in silenced:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in silenced:
+            hooks.update(entries)
+
+
+def innermost_saved_tensor_hooks() -> (
+    tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None
+):
+    hooks: Any = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks  # type: ignore[no-any-return]
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """The active modes, outermost first."""
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def no_dispatch_modes() -> AbstractContextManager[object]:
+    return _disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext()
+
+
+def makes_new_tensors(operator: Any) -> bool:
+    """Whether an operator returns tensors that are neither views nor changed arguments."""
+    schema = operator._schema
+    return not schema.is_mutable and any(
+        "Tensor" in str(result.type) and result.alias_info is None for result in schema.returns
+    )
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether torch splits an operator into others before a dispatch mode can see it."""
+    name = operator.name()
+    return not _C._dispatch_has_kernel(name) or bool(
+        _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+    )
+
+
+def operator_names() -> set[str]:
+    return {name.partition("::")[2].partition(".")[0] for name in _C._dispatch_get_all_op_names()}
+
+
+def early_stop_override() -> bool | None:
+    """What torch's `set_checkpoint_early_stop` asks for, if one is open."""
+    return torch.utils.checkpoint._enable_checkpoint_early_stop
+
+
+def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The dictionaries in which a module holds its own parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def convolve_with(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A convolution module's forward, padding included, with other parameters."""
+    output: Tensor = module._conv_forward(x, weight, bias)
+    return output
+
+
+class Allocation(NamedTuple):
+    time: int
+    device: torch.device
+    address: int
+    size: int  # negative when a block is freed
+
+
+class Range(NamedTuple):
+    time: int
+    name: str
+
+
+def profiler_events(trace: torch.profiler.profile) -> Iterator[Allocation | Range]:
+    """The raw events of a finished trace, in no order. Only these show kernels' scratch memory."""
+    profiler: Any = trace.profiler
+    pending = list(profiler.kineto_results.experimental_event_tree())
+    while pending:
+        node = pending.pop()
+        pending.extend(node.children)
+        if node.tag == _C._profiler._EventType.Allocation:
+            block = node.extra_fields
+            yield Allocation(node.start_time_ns, block.device, block.ptr, block.alloc_size)
+        else:
+            yield Range(node.start_time_ns, node.name)

@@ -1,0 +1,83 @@
+"""Applies a technique to a module from outside, by wrapping its `forward`.
+
+The module keeps its class, names and state. Copies and pickles carry the technique, and run their
+own weights. Hooks would not do: an interrupt skips those that clean up.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+Forward = Callable[..., Any]
+Wrapper = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+TECHNIQUES = ("checkpoint", "emulate")
+
+
+class _WrappedForward:
+    __name__ = "forward"
+
+    def __init__(self, module: nn.Module, own: Forward | None, wrappers: dict[str, Wrapper]):
+        self._module = weakref.ref(module)  # a cycle would keep a dropped model in memory
+        self.own = own  # a `forward` that was set on the instance before ours
+        self.wrappers = wrappers
+
+    @property
+    def __self__(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("this forward's module is gone; keep the module, not its forward")
+        return module
+
+    @property
+    def __wrapped__(self) -> Forward:
+        """The plain forward, under the name where `inspect.signature` looks for it."""
+        module = self.__self__
+        return self.own or type(module).forward.__get__(module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__
+        for wrapper in self.wrappers.values():
+            forward = functools.partial(_call_wrapper, wrapper, self.__self__, forward)
+        return forward(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WrappedForward, (self.__self__, self.own, self.wrappers)
+
+
+def _call_wrapper(
+    wrapper: Wrapper, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    return wrapper(module, forward, args, kwargs)
+
+
+def wrap_forward(module: nn.Module, technique: str, wrapper: Wrapper) -> None:
+    """Routes `module.forward` through `wrapper`, in place of any earlier one of this technique."""
+    current = vars(module).get("forward")
+    if isinstance(current, _WrappedForward):
+        own, wrappers = current.own, current.wrappers
+    else:
+        own, wrappers = current, {}
+    vars(module)["forward"] = _WrappedForward(module, own, {**wrappers, technique: wrapper})
+
+
+def undo(model: ModuleT, technique: str | None = None) -> ModuleT:
+    """Removes what `checkpoint_modules` ("checkpoint"), `emulate` ("emulate") or both applied."""
+    if technique is not None and technique not in TECHNIQUES:
+        raise ValueError(f"unknown technique {technique!r}; use one of {', '.join(TECHNIQUES)}")
+    for module in model.modules():
+        current = vars(module).get("forward")
+        if isinstance(current, _WrappedForward):
+            for removed in TECHNIQUES if technique is None else [technique]:
+                current.wrappers.pop(removed, None)
+            if not current.wrappers:
+                del vars(module)["forward"]
+                if current.own is not None:
+                    vars(module)["forward"] = current.own
+    return model
