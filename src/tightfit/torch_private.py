@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -24,7 +25,22 @@ backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_
 
 def version_of(tensor: Tensor) -> int:
     """Counts in-place changes. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version_of, tensors))
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -78,7 +94,7 @@ def innermost_saved_tensor_hooks() -> (
 
 def function_modes() -> list[TorchFunctionMode]:
     """The active modes, outermost first."""
-    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+    return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
 
 
 def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
@@ -112,6 +128,11 @@ def operator_names() -> set[str]:
     return {name.partition("::")[2].partition(".")[0] for name in _C._dispatch_get_all_op_names()}
 
 
+def anything_was_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo is not None and dynamo.counters["stats"]["unique_graphs"] > 0
+
+
 def early_stop_override() -> bool | None:
     """What torch's `set_checkpoint_early_stop` asks for, if one is open."""
     return torch.utils.checkpoint._enable_checkpoint_early_stop
@@ -119,7 +140,10 @@ def early_stop_override() -> bool | None:
 
 def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The dictionaries in which a module holds its own parameters, buffers and children."""
-    return module._parameters, module._buffers, module._modules
+    tables = module._parameters, module._buffers, module._modules
+    if isinstance(module, torch.jit.ScriptModule):  # holds them in C++, so these are copies
+        return dict(tables[0].items()), dict(tables[1].items()), dict(tables[2].items())
+    return tables
 
 
 def convolve_with(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -37,13 +37,13 @@ def apply_mask(x: Tensor, mask: Tensor, out: Tensor) -> None:
 def _packing_loop(width: int) -> int:
     def pack_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
         for group in range(start // 8, stop // 8):
-            word = 0
+            word = np.int64(0)
             for place in range(8):
                 word |= np.int64(source[group * 8 + place]) << (place * width)
             for byte in range(width):
                 target[group * width + byte] = word >> (byte * 8)
         if start < stop and stop % 8:
-            word = 0
+            word = np.int64(0)
             for place in range(stop % 8):
                 word |= np.int64(source[stop // 8 * 8 + place]) << (place * width)
             for byte in range(width):
@@ -56,13 +56,13 @@ def _packing_loop(width: int) -> int:
 def _unpacking_loop(width: int) -> int:
     def unpack_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
         for group in range(start // 8, stop // 8):
-            word = 0
+            word = np.int64(0)
             for byte in range(width):
                 word |= np.int64(source[group * width + byte]) << (byte * 8)
             for place in range(8):
                 target[group * 8 + place] = word >> (place * width) & ((1 << width) - 1)
         if start < stop and stop % 8:
-            word = 0
+            word = np.int64(0)
             for byte in range(width):
                 word |= np.int64(source[stop // 8 * width + byte]) << (byte * 8)
             for place in range(stop % 8):

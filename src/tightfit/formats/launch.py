@@ -7,6 +7,7 @@ machine. Raw addresses also avoid `Tensor.numpy()`, which makes a storage unresi
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +56,11 @@ def _call(_: Any, loop: Any, arguments: Any, start: Any, stop: Any) -> Any:
     ), generate
 
 
+def as_function(loop: int) -> Callable[[int, int, int, int, int, int], None]:
+    """A compiled loop with its own six arguments, for calls so short that `launch` would show."""
+    return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 6)(loop)
+
+
 def _serial(loop: int, source: int, target: int, extra: int, number: int, count: int) -> None:
     _call(loop, (source, target, extra, number), 0, count)
 
@@ -79,11 +85,9 @@ class _Pool(threading.local):
 _pool = _Pool()
 
 
-def launch(
-    loop: int, source: int, target: int, extra: int, number: int, count: int, serial: bool = False
-) -> None:
+def launch(loop: int, source: int, target: int, extra: int, number: int, count: int) -> None:
     """Runs a compiled loop over the elements 0 to `count`."""
-    threads = 1 if serial or count < _THREADED_FROM else torch.get_num_threads()
+    threads = 1 if count < _THREADED_FROM else torch.get_num_threads()
     # Numba's fallback pool aborts the process when two threads use it at once.
     if threads == 1 or not _launching.acquire(blocking=False):
         _run_serial(loop, source, target, extra, number, count)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import Tensor
 
 
 def is_dense(x: Tensor) -> bool:
-    if x.is_contiguous():
-        return True
+    return x.is_contiguous() or _fills_its_span(x.shape, x.stride())
+
+
+@functools.lru_cache(maxsize=1024)
+def _fills_its_span(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     expected = 1
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+    for stride, size in sorted(zip(strides, shape, strict=True)):
         if size != 1 and stride != expected:
             return False
         expected *= size

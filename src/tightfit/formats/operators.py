@@ -88,7 +88,7 @@ def encode(out: Tensor, x: Tensor, *how: Any) -> None:
 
 
 @_operator(
-    "decode(Tensor codes, str format, SymInt[] shape, SymInt[] strides, ScalarType dtype) -> Tensor",
+    "decode(Tensor codes, str format, SymInt[] shape, SymInt[] stride, ScalarType dtype) -> Tensor",
     _for_values,
 )
 def decode(out: Tensor, codes: Tensor, format: str, *_: object) -> None:

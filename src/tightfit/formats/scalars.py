@@ -44,6 +44,14 @@ def float_of(_: Any, bits: Any) -> Any:
     return {32: types.float32, 64: types.float64}[bits.bitwidth](bits), _bitcast
 
 
+@intrinsic
+def add_atomically(_: Any, pointer: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.atomic_rmw("add", *values, "monotonic")
+
+    return types.void(pointer, pointer.dtype), generate
+
+
 def load(pointer: Any, index: Any) -> Any:
     """An element as float32, or as float64 if it is one. Compiled code alone can call this."""
 

@@ -17,6 +17,7 @@ from omegaconf import DictConfig
 from tightfit.formats.format import suggestion
 from tightfit.lab.settings import UsageError, unknown_key
 
+_EXPECTED = (UsageError, HydraException, OSError)
 _NAMING_GROUPS = ("model", "data", "ckpt", "precision")
 
 
@@ -26,7 +27,7 @@ def config_folder() -> Path:
     return package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
 
 
-def _job(config: DictConfig) -> None:
+def _job(config: DictConfig, wants_traceback: bool) -> None:
     from tightfit.lab.loop import train  # here, so that --help and typing errors answer sooner
 
     job = HydraConfig.get()
@@ -34,6 +35,8 @@ def _job(config: DictConfig) -> None:
     try:
         train(config, Path(job.runtime.output_dir), name)
     except Exception as error:
+        if job.mode == RunMode.RUN and isinstance(error, _EXPECTED) and not wants_traceback:
+            sys.exit(f"error: {_one_line(error)}")  # before Hydra adds lines of its own
         if job.mode == RunMode.MULTIRUN:
             # Hydra goes on in silence, and the traceback would keep this job's tensors alive.
             print(f"job {job.job.num} failed: {_one_line(error)}", file=sys.stderr, flush=True)
@@ -61,9 +64,14 @@ def _one_line(error: BaseException) -> str:
 def main() -> None:
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors instead of printing them
+
+    @hydra.main(str(config_folder()), "config", version_base="1.3")
+    def job(config: DictConfig) -> None:
+        _job(config, wants_traceback)
+
     try:
-        hydra.main(str(config_folder()), "config", version_base="1.3")(_job)()
-    except (UsageError, HydraException, OSError) as error:
+        job()
+    except _EXPECTED as error:
         if wants_traceback:
             raise
         sys.exit(f"error: {_one_line(error)}")

@@ -12,7 +12,7 @@ import wandb
 
 from tightfit.lab.settings import WandbSettings
 
-_PATIENCE_SECONDS = {"init_timeout": 15, "finish_timeout": 60}
+_PATIENCE_SECONDS: dict[str, Any] = {"init_timeout": 15, "finish_timeout": 60}
 
 
 class Tracker:

@@ -104,8 +104,9 @@ class Trainer:
     def _leaving_no_trace(self) -> Iterator[None]:
         """Trial runs must not move BatchNorm's statistics or a random generator."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        with RandomState().preserved():
-            yield
+        random_state = RandomState()
+        yield
+        random_state.rewind()
         for buffer, before in buffers:
             buffer.copy_(before)
 

@@ -124,7 +124,7 @@ class _StorageCopy:
         )
 
     def load(self) -> Tensor:
-        storage = self._loaded and self._loaded()
+        storage = None if self._loaded is None else self._loaded()
         if storage is not None:
             return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         bytes_ = self._away.load()

@@ -11,13 +11,14 @@ from tightfit.torch_private import base_of
 
 # Some kernels round differently at another alignment, so a copy keeps its place in a cache line.
 _ALIGNMENT = 64
+_PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is no more than a strided view of real memory."""
     return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout == torch.strided
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
         and not (tensor.is_conj() or tensor.is_neg())
     )
@@ -29,7 +30,9 @@ def is_weight(tensor: Tensor) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     """Equal for views of one storage. Like any `id`, it may be reused once that is freed."""
-    return id(tensor.untyped_storage() if is_plain(tensor) else base_of(tensor))
+    if type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided:
+        return id(tensor.untyped_storage())
+    return id(base_of(tensor))
 
 
 def byte_range(tensor: Tensor) -> range:
@@ -42,7 +45,7 @@ def byte_range(tensor: Tensor) -> range:
 
 def storage_bytes(tensor: Tensor, part: range) -> Tensor:
     bytes_ = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return bytes_.set_(tensor.untyped_storage(), part.start, (len(part),))
+    return bytes_.set_(tensor.untyped_storage(), part.start, (len(part),), (1,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +70,7 @@ class View:
 
 def exact_copy(tensor: Tensor) -> Tensor:
     """A copy with no history that, unlike `clone`, keeps gaps and overlaps in the layout."""
-    if not is_plain(tensor) or tensor.numel() == 0:
+    if not is_plain(tensor) or (tensor.is_contiguous() and tensor.storage_offset() == 0):
         return tensor.detach().clone()
     part = byte_range(tensor)
     return View.of(tensor, part.start).over(storage_bytes(tensor, part).clone())

@@ -90,7 +90,7 @@ class _Emulated:
             if _pads_by_itself(module):
                 # The padding belongs between the rounding points, as zero padding is.
                 set_function_modes(others)
-                given = [*args, *kwargs.values(), module.weight, module.bias]
+                given: list[Any] = [*args, *kwargs.values(), module.weight, module.bias]
                 tensors = [tensor for tensor in given if tensor is not None]
                 return run_rounded(functools.partial(convolve_with, module), tensors, self.recipe)
             set_function_modes([*others, _Emulation(self.recipe)])
@@ -132,7 +132,7 @@ def _layer(weight_position: int) -> _Handler:
         for tensor in tensors:
             if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
                 raise TypeError(
-                    f"{func.__name__} of a {tensor.dtype}, {tensor.layout} tensor cannot be emulated"
+                    f"cannot emulate {func.__name__} of {tensor.dtype}, {tensor.layout}"
                 )
 
         def operator(*rounded: Tensor) -> Any:
@@ -176,10 +176,11 @@ def _max_pool(dimensions: int) -> _Handler:
     return handle
 
 
-_HANDLERS: dict[Callable[..., Any], _Handler] = {
-    **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d, F.linear], _layer(weight_position=1)),
-    F.batch_norm: _layer(weight_position=3),
-    **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], _relu),
+_WEIGHT_POSITIONS = {F.conv1d: 1, F.conv2d: 1, F.conv3d: 1, F.linear: 1, F.batch_norm: 3}
+_RELUS: tuple[Any, ...] = F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_
+_HANDLERS: dict[Any, _Handler] = {
+    **{function: _layer(position) for function, position in _WEIGHT_POSITIONS.items()},
+    **dict.fromkeys(_RELUS, _relu),
     **{
         getattr(namespace, f"max_pool{dimensions}d{suffix}"): _max_pool(dimensions)
         for dimensions in (1, 2, 3)

@@ -47,7 +47,7 @@ class Link(Region):
         self._snapshot: list[Stored] | None = None  # one that a backward left here
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs the link. Those of its inputs that are the previous link's outputs are not stored."""
+        """Runs the link. Inputs that are the previous link's outputs are not stored."""
         outputs = [] if self._previous is None else self._previous._outputs
         self._carried = {
             id(tensor): position

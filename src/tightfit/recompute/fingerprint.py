@@ -5,24 +5,25 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
+import numba
 import torch
 from numba import types
 from torch import Tensor
 
-from tightfit.formats.launch import compile_loop, launch
+from tightfit.formats.launch import as_function, compile_loop, launch
 from tightfit.formats.layout import flat, is_dense
 from tightfit.formats.reference import HASH_MULTIPLIERS
+from tightfit.formats.scalars import add_atomically, u32
 from tightfit.memory.views import is_plain
 from tightfit.torch_private import no_dispatch_modes
 
 WHOLE_UP_TO = 1 << 16  # bytes; a sampled fingerprint reads a larger tensor only in part
 _LINE = 64  # bytes
-_SAMPLED_LINES = 127
-_SAMPLED_ELEMENTS = 1024
+_SAMPLED_LINES = 31
+_SAMPLED_ELEMENTS = 256
 
 # On an accelerator it stays a tensor, so that the forward never waits for the device.
 Fingerprint = int | Tensor | None
@@ -32,17 +33,22 @@ def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:
     """Equal for tensors with the same layout and bits. None if the bits are out of reach."""
     if not is_plain(tensor):
         return None
-    whole = whole or tensor.nbytes <= WHOLE_UP_TO
     if tensor.is_cpu and is_dense(tensor):
-        return _cpu_checksum(tensor, whole)
+        return _cpu_checksum(tensor.data_ptr(), tensor.nbytes, whole)
     with no_dispatch_modes():
-        part = tensor.detach() if whole else tensor.detach()[_sample(tensor.shape)]
+        part = tensor.detach()
+        if not whole and tensor.nbytes > WHOLE_UP_TO:
+            part = part.as_strided(*_sample(part.shape, part.stride()))
         part = part if is_dense(part) else part.contiguous()
-        return _cpu_checksum(part, True) if part.is_cpu else device_checksum(part)
+        if part.is_cpu:
+            return _cpu_checksum(part.data_ptr(), part.nbytes, whole=True)
+        return device_checksum(part)
 
 
 def differing(first: Sequence[Fingerprint], second: Sequence[Fingerprint]) -> list[int]:
     """The positions at which fingerprints differ. Waits once for an accelerator."""
+    if all(type(value) is int for value in first) and first == second:
+        return []
     return [
         position
         for position, (a, b) in enumerate(zip(_on_host(first), _on_host(second), strict=True))
@@ -60,13 +66,14 @@ def _on_host(fingerprints: Sequence[Fingerprint]) -> list[int | None]:
 
 
 @functools.lru_cache(maxsize=256)
-def _sample(shape: torch.Size) -> tuple[slice, ...]:
+def _sample(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """The shape and strides of an evenly thinned view."""
     steps, sizes = [1] * len(shape), list(shape)
     while math.prod(sizes) > _SAMPLED_ELEMENTS:
         longest = sizes.index(max(sizes))
         steps[longest] = steps[longest] * 2 + 1
         sizes[longest] = -(-shape[longest] // steps[longest])
-    return tuple(slice(None, None, step) for step in steps)
+    return sizes, [stride * step for stride, step in zip(strides, steps, strict=True)]
 
 
 def device_checksum(tensor: Tensor) -> Tensor:
@@ -82,34 +89,45 @@ def device_checksum(tensor: Tensor) -> Tensor:
     return (torch.cat([sums, signs]) * weights).sum()
 
 
-def _cpu_checksum(tensor: Tensor, whole: bool) -> int:
-    size, result = tensor.nbytes, ctypes.c_uint64()
-    address = tensor.data_ptr()
-    # An odd spacing does not fall in step with rows whose length is a power of two.
-    spacing = 1 if whole else size // _LINE // _SAMPLED_LINES | 1
-    launch(_checksum_loop(), address, address, ctypes.addressof(result), spacing, size, serial=True)
+def _cpu_checksum(address: int, size: int, whole: bool) -> int:
+    result = ctypes.c_uint32()
+    loop, call = _checksum_loop()
+    if size <= WHOLE_UP_TO:
+        call(address, address, ctypes.addressof(result), 0, 0, size)
+    elif whole:
+        launch(loop, address, address, ctypes.addressof(result), 0, size)
+    else:
+        # An odd spacing does not fall in step with rows whose length is a power of two.
+        spacing = size // _LINE // _SAMPLED_LINES | 1
+        call(address, address, ctypes.addressof(result), spacing, 0, size)
     return result.value
 
 
-@functools.cache
-def _checksum_loop() -> int:
-    u32, u64 = np.uint32, np.uint64
-    place_multiplier, multiplier = HASH_MULTIPLIERS[:2]
+_PLACE, _MIXER = map(u32, HASH_MULTIPLIERS[:2])
 
+
+@numba.njit(inline="always")
+def _mixed(value: Any, place: int) -> Any:
+    bits = u32(u32(value + u32(u32(place) * _PLACE)) * _MIXER)
+    return u32(u32(bits ^ (bits >> u32(15))) * _MIXER)
+
+
+@functools.cache
+def _checksum_loop() -> tuple[int, Callable[..., None]]:
     def checksum_loop(
-        words: Any, bytes_: Any, result: Any, spacing: int, _: int, size: int
+        words: Any, bytes_: Any, result: Any, spacing: int, start: int, stop: int
     ) -> None:
         total = u32(0)
-        run = size // 4 if spacing == 1 else _LINE // 4
-        for first in range(0, size // 4 - run + 1, max(run * spacing, 1)):
-            for index in range(first, first + run):
-                mixed = u32(
-                    u32(words[index] + u32(u32(index) * u32(place_multiplier))) * u32(multiplier)
-                )
-                total = u32(total + u32(u32(mixed ^ (mixed >> u32(15))) * u32(multiplier)))
-        tail = u64(0)
-        for index in range(size // 4 * 4, size):
-            tail = u64(tail << u64(8)) | u64(bytes_[index])
-        result[0] = u64(tail << u64(32)) | u64(total)
+        if spacing:
+            for line in range(0, stop // _LINE, spacing):
+                for index in range(line * (_LINE // 4), (line + 1) * (_LINE // 4)):
+                    total = u32(total + _mixed(words[index], index))
+        else:
+            for index in range(start // 4, stop // 4):
+                total = u32(total + _mixed(words[index], index))
+            for index in range(max(start, stop // 4 * 4), stop):
+                total = u32(total + _mixed(bytes_[index], index))
+        add_atomically(result, total)
 
-    return compile_loop(checksum_loop, "", types.uint32, types.uint8, types.uint64)
+    loop = compile_loop(checksum_loop, "", types.uint32, types.uint8, types.uint32)
+    return loop, as_function(loop)

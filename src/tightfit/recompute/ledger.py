@@ -88,7 +88,7 @@ class Audit:
         if self.count > len(entries):
             raise Mismatch(f"it saved more than the first forward's {len(entries)} tensors", None)
         entry = entries[self.count - 1]
-        if self._ledger.check != "none" and _form(tensor) != entry.form:
+        if _form(tensor) != entry.form and self._ledger.check != "none":
             self._compare_values()  # an earlier difference is nearer to the cause
             what = f"it saved {_describe(_form(tensor))} in place of {_describe(entry.form)}"
             raise Mismatch(what, entry.module)

@@ -58,8 +58,9 @@ def checkpoint_modules(
     """Checkpoints the outermost modules that `select` matches, in place, and returns `model`.
 
     `select` is a class, a glob on module names, a function of a module, or a list of these. Left
-    out, it takes the modules whose `grad_checkpointing` attribute is true. `grad_checkpointing_step`
-    on a list of blocks, or on its first block, makes segments of that many. `undo` reverses this.
+    out, it takes the modules whose `grad_checkpointing` attribute is true. A
+    `grad_checkpointing_step` on a list of blocks, or on its first block, makes segments of that
+    many. `undo` reverses this.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"checkpoint_modules takes an nn.Module, not {type(model).__name__}")

@@ -1,8 +1,14 @@
-"""Rewinds one module: its mode, and which tensors it holds."""
+"""Rewinds one module: its mode, and which tensors it holds.
+
+This runs for every module of every region, so the usual case, in which nothing has changed, is
+settled by loops that run in C.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +17,15 @@ from tightfit.recompute.randomness import GENERATOR_TYPES
 from tightfit.torch_private import module_tables
 
 _MISSING = object()
-_NEVER_STATE = frozenset(vars(nn.Module()))  # torch's own tables and flags
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_state(kind: type) -> bool:
+    return issubclass(kind, (Tensor, *GENERATOR_TYPES))
+
+
+def _same_values(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first.values(), second.values()))
 
 
 class ModuleState:
@@ -21,85 +35,83 @@ class ModuleState:
     that changes its own tensors: its flags and sizes must go back together with them.
     """
 
-    __slots__ = ("_attributes", "_buffers", "_frozen", "_parameters", "_rewound", "module")
+    __slots__ = ("_attributes", "_buffers", "_parameters", "_rewound", "generators", "module")
 
     def __init__(self, module: nn.Module):
         self.module = module
         parameters, buffers, _ = module_tables(module)
-        self._parameters, self._buffers = dict(parameters), dict(buffers)
-        self._frozen = [(p, not p.requires_grad) for p in parameters.values() if p is not None]
-        attributes = vars(module)
-        self._attributes = {name: attributes[name] for name in attributes.keys() - _NEVER_STATE}
-        self._rewound = {n: v for n, v in self._attributes.items() if isinstance(v, Tensor)}
-        self._rewound["training"] = module.training
+        self._parameters, self._buffers = parameters.copy(), buffers.copy()
+        self._attributes = attributes = vars(module).copy()
+        self._rewound: dict[str, Any] = {"training": attributes.get("training", _MISSING)}
+        self.generators: list[Any] = []
+        if any(map(_is_state, set(map(type, attributes.values())))):
+            for name, value in attributes.items():
+                if isinstance(value, Tensor):
+                    self._rewound[name] = value
+                elif isinstance(value, GENERATOR_TYPES):
+                    self.generators.append(value)
 
-    def parameters(self) -> list[tuple[str, Tensor]]:
-        return [(name, p) for name, p in self._parameters.items() if p is not None]
+    def parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self._parameters.values() if parameter is not None]
 
-    def buffers(self) -> list[tuple[str, Tensor]]:
+    def buffers(self) -> list[Tensor]:
         """Tensors in plain attributes count as buffers."""
-        held = (*self._buffers.items(), *self._rewound.items())
-        return [(name, value) for name, value in held if isinstance(value, Tensor)]
+        if not self._buffers and len(self._rewound) == 1:
+            return []
+        held = *self._buffers.values(), *self._rewound.values()
+        return [value for value in held if isinstance(value, Tensor)]
 
-    def generators(self) -> list[Any]:
-        return [value for value in self._attributes.values() if isinstance(value, GENERATOR_TYPES)]
+    def name_of(self, tensor: Tensor) -> str | None:
+        held = {**self._parameters, **self._buffers, **self._rewound}
+        return next((name for name, value in held.items() if value is tensor), None)
 
     def finish(self, was_written: Callable[[Tensor], bool]) -> None:
         """Settles what to rewind, once the forward is over."""
-        attributes, (_, buffers, _) = vars(self.module), module_tables(self.module)
-        replaced = [
-            name
-            for name in attributes.keys() - _NEVER_STATE
-            if attributes[name] is not self._attributes.get(name, _MISSING)
-        ]
-        if replaced and (
-            any(isinstance(attributes[name], Tensor) for name in replaced)
-            or any(value is not self._buffers.get(name) for name, value in buffers.items())
-            or any(was_written(tensor) for _, tensor in (*self.parameters(), *self.buffers()))
+        before, self._attributes = self._attributes, {}
+        now = vars(self.module)
+        if _same_values(before, now):
+            return
+        replaced = [name for name, value in now.items() if value is not before.get(name, _MISSING)]
+        if (
+            any(isinstance(now[name], Tensor) for name in replaced)
+            or not _same_values(self._buffers, module_tables(self.module)[1])
+            or any(map(was_written, (*self.parameters(), *self.buffers())))
         ):
             for name in replaced:
-                earlier = self._attributes.get(name, _MISSING)
+                earlier = before.get(name, _MISSING)
                 if isinstance(earlier, Tensor) and earlier.grad_fn is not None:
                     # Its graph may hold the last step's region, and so on back to the first step.
                     earlier = earlier.detach().requires_grad_()
                 self._rewound[name] = earlier
-        self._attributes = {}
 
-    def rewind(self) -> Callable[[], None]:
+    def rewind(self) -> Callable[[], None] | None:
         """Returns the function that undoes this, and whatever a replay changes meanwhile."""
         attributes, (parameters, buffers, _) = vars(self.module), module_tables(self.module)
+        swapped = {}
+        if not _same_values(parameters, self._parameters):
+            # `functional_call` swaps in plain tensors. FSDP swaps Parameters, and must be left to.
+            swapped = {
+                name: parameters[name]
+                for name, earlier in self._parameters.items()
+                if name in parameters
+                and not all(isinstance(p, nn.Parameter) for p in (earlier, parameters[name]))
+            }
+        holds_state = swapped or buffers or self._buffers or len(self._rewound) > 1
+        if not holds_state and attributes.get("training", _MISSING) is self._rewound["training"]:
+            return None
+
         current = {name: attributes.get(name, _MISSING) for name in self._rewound}
-        current_buffers = dict(buffers)
-        # `functional_call` swaps in plain tensors. FSDP swaps Parameters, and must be left to.
-        current_parameters = {
-            name: parameters[name]
-            for name, earlier in self._parameters.items()
-            if parameters.get(name, earlier) is not earlier
-            and not all(isinstance(p, nn.Parameter) for p in (earlier, parameters[name]))
-        }
-        flipped = [(p, frozen) for p, frozen in self._frozen if p.requires_grad == frozen]
+        current_buffers = buffers.copy()
 
-        _assign(attributes, self._rewound)
-        buffers.clear()
-        buffers.update(self._buffers)
-        parameters.update({name: self._parameters[name] for name in current_parameters})
-        for parameter, frozen in flipped:
-            parameter.requires_grad_(not frozen)
-
-        def undo() -> None:
-            _assign(attributes, current)
+        def assign(values: dict[str, Any], held: dict[str, Any], weights: dict[str, Any]) -> None:
+            for name, value in values.items():
+                if value is _MISSING:
+                    attributes.pop(name, None)
+                else:
+                    attributes[name] = value
             buffers.clear()
-            buffers.update(current_buffers)
-            parameters.update(current_parameters)
-            for parameter, frozen in flipped:
-                parameter.requires_grad_(frozen)
+            buffers.update(held)
+            parameters.update(weights)
 
-        return undo
-
-
-def _assign(attributes: dict[str, Any], values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        if value is _MISSING:
-            attributes.pop(name, None)
-        else:
-            attributes[name] = value
+        assign(self._rewound, self._buffers, {name: self._parameters[name] for name in swapped})
+        return functools.partial(assign, current, current_buffers, swapped)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import random
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -116,19 +116,16 @@ class RandomState:
             if isinstance(state, Tensor) or not same_state(state, get_state(generator))
         }
 
-    def rewind(self) -> None:
-        for generator, state in self._states.items():
-            set_state(generator, state)
+    def rewind(self) -> Callable[[], None]:
+        """Returns the function that puts the generators back to where they are now."""
+        current = {generator: get_state(generator) for generator in self._states}
+        _set_states(self._states)
+        return functools.partial(_set_states, current)
 
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Puts the generators back to where they are now."""
-        current = [(generator, get_state(generator)) for generator in self._states]
-        try:
-            yield
-        finally:
-            for generator, state in current:
-                set_state(generator, state)
+
+def _set_states(states: dict[Any, Any]) -> None:
+    for generator, state in states.items():
+        set_state(generator, state)
 
 
 class RandomStreams:

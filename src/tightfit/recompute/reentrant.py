@@ -120,7 +120,7 @@ class _Reentrant(torch.autograd.Function):
 
 
 def _check_leaves(region: Region, outputs: list[Tensor], known: list[Tensor]) -> None:
-    """A weight swapped for one of equal values passes the value check, yet would lose its gradient."""
+    """A weight swapped for an equal one passes the value check, yet would lose its gradient."""
     _, leaves = _sources(outputs, [], start=0) or ([], [])
     if not {id(leaf) for leaf in leaves} <= {id(tensor) for tensor in known}:
         raise CheckpointError(

@@ -7,10 +7,11 @@ fills them all. Every kind of checkpoint is built on this.
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,17 +65,17 @@ def _in_phase(name: str) -> Iterator[None]:
         setattr(_phase, name, before)
 
 
-class _AllSavedTensorsAreBack(Exception):
+class _StopRecomputing(Exception):
     pass
 
 
 class _Slot:
     """Stands for one saved tensor in the graph. Slots alone keep their region alive."""
 
-    __slots__ = ("__weakref__", "guard", "region", "value")
+    __slots__ = ("__weakref__", "region", "value")
 
-    def __init__(self, region: Region, guard: ChangeGuard | None):
-        self.region, self.guard = region, guard
+    def __init__(self, region: Region):
+        self.region = region
         self.value: Kept | None = None
 
     def load(self) -> Tensor:
@@ -87,6 +88,12 @@ class _Slot:
         return tensor
 
 
+def _empty(slots: list[weakref.ref[_Slot]]) -> None:
+    for reference in slots:
+        if (slot := reference()) is not None:
+            slot.value = None
+
+
 class _Input:
     """Stands for an input tensor in the stored arguments."""
 
@@ -95,8 +102,8 @@ class _Input:
         self.is_changed = False
 
 
-class _AsIntermediate(torch.autograd.Function):
-    """The same memory, as a result that may be changed in place and that autocast never caches."""
+class _Changeable(torch.autograd.Function):
+    """The same memory, as a result that may be changed in place, which a leaf may not."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -113,8 +120,13 @@ class Region:
     ):
         """`owner` is the module whose forward `function` is, if any; `name` is for messages."""
         self.function, self.options, self.owner, self.name = function, options, owner, name
-        self._ledger = Ledger(options.check)
+        # A kept output hides a difference before it from the last tensor, which samples rely on.
+        keeps_outputs = options.keep or options.context_fn is not None
+        self._ledger = Ledger(
+            "all" if keeps_outputs and options.check == "sample" else options.check
+        )
         self._slots: list[weakref.ref[_Slot]] = []
+        self._guards: list[ChangeGuard] = []
         self._stored: list[Stored] = []
         self._running_inputs: list[Tensor] | None = None
         self._keeping = Keeping(options.keep) if options.keep else None
@@ -174,8 +186,9 @@ class Region:
         with no_function_modes():
             self._ledger.add(tensor)
             # What the region made itself is made again, so a later change to it does no harm.
-            older = base_of(tensor).grad_fn is None and tensor not in self._state.writes
-            slot = _Slot(self, ChangeGuard(tensor) if older else None)
+            if base_of(tensor).grad_fn is None and tensor not in self._state.writes:
+                self._guards.append(ChangeGuard(tensor))
+        slot = _Slot(self)
         self._slots.append(weakref.ref(slot))
         return slot
 
@@ -227,20 +240,22 @@ class Region:
     ) -> tuple[list[Tensor], Any]:
         """Runs the function again. Returns the leaves that stood for `inputs`, and if it ran
         `whole`, its output, with a graph of its own."""
-        self._check_unchanged()
+        self._state.check_unchanged()
+        for guard in self._guards:
+            guard.check()
         audit, output = Audit(self._ledger), None
         may_stop = not whole or self._running_inputs is not None
         failures: list[Mismatch] = []  # in case the function swallows the exception
 
         def keep(tensor: Tensor, _: Store) -> Stored:
             if may_stop and audit.is_settled:
-                raise _AllSavedTensorsAreBack
+                raise _StopRecomputing
             with no_function_modes():
                 try:
                     audit.add(tensor)
                 except Mismatch as mismatch:
                     failures.append(mismatch.with_traceback(None))
-                    raise _AllSavedTensorsAreBack from None
+                    raise _StopRecomputing from None
                 if tensor in self._state.writes:  # about to get its present contents back
                     with no_dispatch_modes():
                         tensor = exact_copy(tensor)
@@ -248,41 +263,42 @@ class Region:
             if fill_slots and (slot := self._slots[audit.count - 1]()) is not None:
                 slot.value = kept
             if may_stop and audit.is_settled:
-                raise _AllSavedTensorsAreBack
+                raise _StopRecomputing
             return kept
 
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 roots, (args, kwargs) = self._rebuild_arguments(inputs)
-                with self._replaying(keep), suppress(_AllSavedTensorsAreBack):
-                    output = self.function(*args, **kwargs)
+                with self._replaying(keep):
+                    try:
+                        output = self.function(*args, **kwargs)
+                    except Exception:
+                        # By the state and not by the type, which TorchScript would change.
+                        if not failures and not (may_stop and audit.is_settled):
+                            raise
                     if not failures and not (may_stop and audit.is_settled):
                         with no_function_modes():
                             audit.close(output)
             if failures:
                 raise failures.pop(0)
         except BaseException as error:
-            self._empty_slots()
+            _empty(self._slots)
             if isinstance(error, Mismatch):
                 raise self._explain(error) from None
             error.add_note(f"This happened while tightfit recomputed {self.name} for the backward.")
             raise
-        if fill_slots and backward_keeps_graph():
-            after_this_backward(self._empty_slots)
+        if fill_slots:  # a backward need not reach every slot
+            after_this_backward(functools.partial(_empty, self._slots))
         return roots, output
-
-    def _check_unchanged(self) -> None:
-        self._state.check_unchanged()
-        for reference in self._slots:
-            if (slot := reference()) is not None and slot.guard is not None:
-                slot.guard.check()
 
     def _rebuild_arguments(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
         roots, arguments = [], []
         for input, tensor in zip(self._inputs, tensors, strict=True):
             root = exact_copy(tensor) if input.is_changed else tensor.detach()
             roots.append(root.requires_grad_() if input.requires_grad else root)
-            arguments.append(root if input.is_leaf else _AsIntermediate.apply(root))
+            if not input.is_leaf:  # autocast would cache a leaf's cast, and so sum in another order
+                root = _Changeable.apply(root) if input.is_changed else root.view_as(root)
+            arguments.append(root)
         return roots, substitute(self._arguments, self._inputs, arguments)
 
     @contextmanager
@@ -293,11 +309,6 @@ class Region:
             if self._keeping is not None:
                 contexts.enter_context(Reusing(self._keeping))
             yield
-
-    def _empty_slots(self) -> None:
-        for reference in self._slots:
-            if (slot := reference()) is not None:
-                slot.value = None
 
     def _explain(self, mismatch: Mismatch) -> CheckpointError:
         where = "" if mismatch.module is None else f" in {self._state.path_of(mismatch.module)}"

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tightfit.memory.saved import ChangeGuard, changed_in_place
-from tightfit.memory.views import exact_copy, is_plain, storage_id
+from tightfit.memory.saved import changed_in_place
+from tightfit.memory.views import exact_copy, storage_id
 from tightfit.recompute import watch
 from tightfit.recompute.module_state import ModuleState
 from tightfit.recompute.nested import leaves
 from tightfit.recompute.randomness import GENERATOR_TYPES, RandomState, accelerator_type
-from tightfit.recompute.writes import SMALL, Writes
-from tightfit.torch_private import module_tables, no_dispatch_modes, no_function_modes
+from tightfit.recompute.writes import Writes
+from tightfit.torch_private import module_tables, no_dispatch_modes, no_function_modes, versions_of
 
 
 class ReplayState:
@@ -41,12 +41,14 @@ class ReplayState:
         self._autocast_cache = torch.is_autocast_cache_enabled()
         self._modes = watch.unwatched_modes()
         self._modules: dict[int, ModuleState] = {}
-        self._with_children: set[int] = set()
-        self._called: set[int] = set()
-        self._guards: list[tuple[nn.Module, str, ChangeGuard]] = []
-        # These three serve the recording alone.
-        self._inputs: list[Tensor] = []
-        self._module_storages: set[int] = set()
+        self._with_children: set[int] = set()  # of `_modules`, those within one that was called
+        self._weights: list[Tensor] = []
+        self._trainable: list[bool] = []
+        self._uncopied: list[Tensor] = []
+        self._guarded: list[Tensor] = []  # has no copy, and so must not change
+        self._versions: list[int] = []
+        # These serve the recording alone.
+        self._inputs: dict[int, dict[int, Tensor]] = {}  # by storage, then by position
         self._written_storages: set[int] = set()
 
     @contextmanager
@@ -54,9 +56,10 @@ class ReplayState:
         self, inputs: list[Tensor], reachable: Iterable[object], module: nn.Module | None = None
     ) -> Iterator[None]:
         """`reachable` may hold functions, modules and generators; `module` is one that will run."""
-        self._inputs = inputs
         try:
             with no_function_modes():
+                for position, input in enumerate(inputs):
+                    self._inputs.setdefault(storage_id(input), {})[position] = input
                 if module is not None:
                     self.before_module(module)
                 for value in reachable:
@@ -64,58 +67,69 @@ class ReplayState:
             with watch.watching(self):
                 yield
         finally:
-            self._inputs = []
+            self._inputs = {}
         with no_function_modes():
             self._finish()
 
-    def _discover(self, value: object, depth: int = 3) -> None:
+    def _discover(self, value: object, depth: int = 2) -> None:
         """Finds what the watcher cannot: NumPy's generators, and a module whose method runs."""
         if isinstance(value, nn.Module):
             self._add_module(value)
-        elif isinstance(value, GENERATOR_TYPES):
+        elif issubclass(type(value), GENERATOR_TYPES):
             self.random.add(value)
+        elif isinstance(value, functools.partial):
+            for used in leaves((value.func, value.args, value.keywords)):
+                self._discover(used, depth)
         elif depth and callable(value):
             for used in _used_by(value):
-                self._discover(used, depth - 1)
+                if used is not None:
+                    self._discover(used, depth - 1)
 
     def _add_module(self, module: nn.Module) -> None:
         if id(module) in self._modules:
             return
         state = self._modules[id(module)] = ModuleState(module)
-        for generator in state.generators():
+        for generator in state.generators:
             self.random.add(generator)
-        self._module_storages.update(storage_id(tensor) for _, tensor in state.parameters())
-        for _, buffer in state.buffers():
-            self._module_storages.add(storage_id(buffer))
-            # Some kernels change a buffer unseen, so small ones are copied on suspicion.
-            small = is_plain(buffer) and buffer.untyped_storage().nbytes() <= SMALL
-            if small and not buffer.requires_grad:
-                self.writes.add(buffer, copy_if_large=False)
+        for weight in state.parameters():
+            self._weights.append(weight)
+            self._trainable.append(weight.requires_grad)
+        for buffer in state.buffers():
+            # One with a history is left to the value check: holding it would hold its graph.
+            if not self.writes.add_buffer(buffer) and buffer.grad_fn is None:
+                self._uncopied.append(buffer)
 
     def before_module(self, module: nn.Module) -> None:
-        self._called.add(id(module))
+        if id(module) in self._with_children:
+            return
         # Children too, for compiled code and direct calls of `forward` fire no hook.
         pending = [module]
-        while pending:
-            module = pending.pop()
-            if module is not None and id(module) not in self._with_children:
-                self._with_children.add(id(module))
-                self._add_module(module)
-                pending.extend(module_tables(module)[2].values())
+        with no_function_modes(), no_dispatch_modes():
+            while pending:
+                module = pending.pop()
+                if module is not None and id(module) not in self._with_children:
+                    self._with_children.add(id(module))
+                    self._add_module(module)
+                    pending.extend(module_tables(module)[2].values())
 
     def before_draw(self, generator: torch.Generator) -> None:
         self.random.add(generator)
 
     def before_write(self, tensor: Tensor) -> None:
         storage = storage_id(tensor)
-        for position, input in enumerate(self._inputs):
-            if storage_id(input) == storage and position not in self.inputs_before_write:
-                with no_dispatch_modes():
-                    self.inputs_before_write[position] = exact_copy(input)
-        of_module = storage in self._module_storages
-        if of_module or tensor.grad_fn is None:
+        for position, input in self._inputs.pop(storage, {}).items():
+            with no_dispatch_modes():
+                self.inputs_before_write[position] = exact_copy(input)
+        # A tensor with a history is a result, which the replay makes anew.
+        if tensor.grad_fn is None:
             self._written_storages.add(storage)
-            self.writes.add(tensor, copy_if_large=of_module)
+            if tensor not in self.writes:
+                with no_dispatch_modes():
+                    self.writes.add(tensor, self._is_of_a_module)
+
+    def _is_of_a_module(self, tensor: Tensor) -> bool:
+        buffers = (buffer for state in self._modules.values() for buffer in state.buffers())
+        return storage_id(tensor) in map(storage_id, (*self._weights, *buffers))
 
     def before_new_data(self, tensor: Tensor) -> None:
         self._written_storages.add(storage_id(tensor))
@@ -124,15 +138,15 @@ class ReplayState:
     def _finish(self) -> None:
         self.writes.forget_freed()
         self.random.forget_unused()
+        written, self._written_storages = self._written_storages, set()
         for key, state in self._modules.items():
-            state.finish(lambda tensor: storage_id(tensor) in self._written_storages)
-            if key in self._called:
-                self._guards += [
-                    (state.module, name, ChangeGuard(tensor))
-                    for name, tensor in (*state.parameters(), *state.buffers())
-                    if tensor not in self.writes
-                ]
-        self._module_storages, self._written_storages = set(), set()
+            if key in self._with_children:
+                self._guarded += state.parameters()
+            state.finish(lambda tensor: storage_id(tensor) in written)
+        if written:
+            self._guarded = [tensor for tensor in self._guarded if tensor not in self.writes]
+        self._guarded += [buffer for buffer in self._uncopied if buffer not in self.writes]
+        self._versions = versions_of(self._guarded)
 
     def path_of(self, module: nn.Module) -> str:
         """A module's name within the outermost module that holds it, for messages."""
@@ -147,37 +161,46 @@ class ReplayState:
 
     def check_unchanged(self) -> None:
         """Raises if a weight, or a buffer too large to have been copied, has changed since."""
-        for module, name, guard in self._guards:
-            if guard.changed() is not None:
-                raise changed_in_place(f"The tensor {name!r} of {self.path_of(module)}")
+        versions = versions_of(self._guarded)
+        if versions == self._versions:
+            return
+        for tensor, then, now in zip(self._guarded, self._versions, versions, strict=True):
+            for state in self._modules.values() if then != now else ():
+                if (name := state.name_of(tensor)) is not None:
+                    raise changed_in_place(f"The tensor {name!r} of {self.path_of(state.module)}")
 
-    def rewind(self) -> list[Callable[[], None]]:
-        """Goes back for good, but for the modules whose returned functions are called."""
-        with no_dispatch_modes():
-            self.random.rewind()
-            self.writes.rewind()
-        return [state.rewind() for state in self._modules.values()]
+    def rewind(self) -> list[Callable[[], object]]:
+        """Goes back to the start of the recording. The returned functions undo that."""
+        with no_function_modes(), no_dispatch_modes():
+            undos: list[Callable[[], object]] = [self.random.rewind(), self.writes.rewind()]
+            undos += filter(None, map(ModuleState.rewind, self._modules.values()))
+            for weight, trainable in zip(self._weights, self._trainable, strict=True):
+                if weight.requires_grad != trainable:
+                    weight.requires_grad_(trainable)
+                    undos.append(functools.partial(weight.requires_grad_, not trainable))
+        return undos
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Goes back to the start of the recording, and afterwards to the present."""
-        with ExitStack() as stack:
-            stack.enter_context(watch.unwatched([]))
-            stack.enter_context(self.random.preserved())
-            stack.enter_context(self.writes.preserved())
-            undos = self.rewind()
-            stack.callback(lambda: [undo() for undo in undos])
-            for device, dtype, enabled in self._autocast:
-                stack.enter_context(torch.autocast(device, dtype, enabled, self._autocast_cache))
-            stack.enter_context(watch.unwatched(self._modes))
-            yield
+        undos = self.rewind()
+        try:
+            with ExitStack() as stack:
+                for device, dtype, enabled in self._autocast:
+                    if enabled or torch.is_autocast_enabled(device):
+                        autocast = torch.autocast(device, dtype, enabled, self._autocast_cache)
+                        stack.enter_context(autocast)
+                with watch.unwatched(self._modes):
+                    yield
+        finally:
+            with no_function_modes(), no_dispatch_modes():
+                for undo in undos:
+                    undo()
 
 
 def _used_by(function: Any) -> Iterator[object]:
     """What a function holds or names directly."""
-    if isinstance(function, functools.partial):
-        yield from leaves((function.func, function.args, function.keywords))
-    elif isinstance(function, types.FunctionType):
+    if isinstance(function, types.FunctionType):
         yield from function.__defaults__ or ()
         yield from map(function.__globals__.get, function.__code__.co_names)
         for cell in function.__closure__ or ():
@@ -185,4 +208,3 @@ def _used_by(function: Any) -> Iterator[object]:
                 yield cell.cell_contents
     elif not isinstance(function, type):
         yield getattr(function, "__self__", None)
-        yield getattr(function, "__func__", None)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -19,7 +19,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from tightfit.torch_private import function_modes, no_function_modes, set_function_modes
+from tightfit.torch_private import (
+    anything_was_compiled,
+    function_modes,
+    no_function_modes,
+    set_function_modes,
+)
 
 
 class Observer(Protocol):
@@ -51,18 +56,21 @@ _STATISTICS = {
     torch.instance_norm: slice(3, 5),
     torch.native_batch_norm: slice(3, 5),
 }
+_TELLING_KEYWORDS = frozenset({"inplace", "out", "generator", "max_norm"})
 # In eval mode these choose other kernels when any function mode is active.
 _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
 
 
 @functools.lru_cache(maxsize=4096)
 def _changed_arguments(function: Any) -> slice | None:
     name = getattr(function, "__name__", "").partition(".")[0]
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    if function == _SET_DATA:
+        return slice(0)
     return slice(1) if in_place or name in _IN_PLACE_OPERATORS else _STATISTICS.get(function)
-
-
-_SET_DATA = vars(Tensor.__base__)["data"].__set__
 
 
 def _announce_writes(targets: Any) -> None:
@@ -86,7 +94,7 @@ class _Watcher(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
         changed = _changed_arguments(func)
-        if changed is not None or kwargs or func == _SET_DATA:
+        if changed is not None or (kwargs and not _TELLING_KEYWORDS.isdisjoint(kwargs)):
             self._announce(func, changed, args, kwargs or {})
         _watching.arguments = args
         try:
@@ -97,7 +105,10 @@ class _Watcher(TorchFunctionMode):
     @staticmethod
     def _announce(func: Any, changed: slice | None, args: Any, kwargs: dict[str, Any]) -> None:
         with no_function_modes():
-            if changed is not None or kwargs.get("inplace"):
+            if func == _SET_DATA:
+                for observer in _watching.observers:
+                    observer.before_new_data(args[0])
+            elif changed is not None or kwargs.get("inplace"):
                 _announce_writes(args[changed or slice(1)] or [*kwargs.values()][:1])
             if "out" in kwargs:
                 _announce_writes([kwargs["out"]])
@@ -107,9 +118,6 @@ class _Watcher(TorchFunctionMode):
                 _announce_writes(args[1:2])
             if kwargs.get("generator") is not None:
                 announce_draw(kwargs["generator"])
-            if func == _SET_DATA:
-                for observer in _watching.observers:
-                    observer.before_new_data(args[0])
 
 
 def unwatched_modes() -> list[TorchFunctionMode]:
@@ -118,11 +126,10 @@ def unwatched_modes() -> list[TorchFunctionMode]:
 
 
 def _enter_module(module: nn.Module, _: object) -> None:
-    if torch.compiler.is_compiling() or not _watching.observers:
+    if torch.compiler.is_compiling() or not (observers := _watching.observers):
         return
-    with no_function_modes():
-        for observer in _watching.observers:
-            observer.before_module(module)
+    for observer in observers:
+        observer.before_module(module)
     modes = None
     if not module.training and isinstance(module, _MODE_SENSITIVE):
         modes = function_modes()
@@ -131,10 +138,11 @@ def _enter_module(module: nn.Module, _: object) -> None:
 
 
 def _leave_module(module: nn.Module, *_: object) -> None:
-    if not torch.compiler.is_compiling() and running_module() is module:
-        _, modes = _watching.modules.pop()  # type: ignore[assignment]
-        if modes is not None:
-            set_function_modes(modes)
+    if torch.compiler.is_compiling():
+        return
+    running = _watching.modules
+    if running and running[-1][0] is module and (modes := running.pop()[1]) is not None:
+        set_function_modes(modes)
 
 
 class _GlobalHooks:
@@ -184,11 +192,10 @@ def watching(observer: Observer) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def unwatched(modes: list[TorchFunctionMode]) -> Iterator[None]:
+def unwatched(modes: list[TorchFunctionMode]) -> AbstractContextManager[None]:
     """Runs under just these function modes, unseen by the observers of enclosing forwards."""
-    with _switched([], modes):
-        yield
+    # Under other modes, compiled code would be compiled again, and might save in another order.
+    return _switched([], [*modes, _Watcher()] if anything_was_compiled() else modes)
 
 
 def running_module() -> nn.Module | None:
@@ -197,4 +204,4 @@ def running_module() -> nn.Module | None:
 
 def is_argument(tensor: Tensor) -> bool:
     """Whether the running torch function was handed this tensor, rather than making it."""
-    return any(argument is tensor for argument in _watching.arguments)
+    return id(tensor) in map(id, _watching.arguments)

@@ -1,23 +1,22 @@
 """Rewinds tensors that a forward changes in place, such as running statistics.
 
-The work is done on storages. Every alias then sees the old values, and no version counter moves,
-which would make a pending backward raise.
+Their memory is overwritten through aliases. Every reader then sees the old values, and no version
+counter moves, which would make a pending backward raise.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tightfit.memory.views import is_plain
-from tightfit.torch_private import base_of, no_dispatch_modes, set_versions, version_of
+from tightfit.memory.views import is_plain, storage_id
+from tightfit.torch_private import base_of, copy_each, set_versions, versions_of
 
-SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
+_SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
@@ -25,7 +24,7 @@ def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
 
 
 @dataclass(slots=True)
-class _Record:
+class _Written:
     # Weak, for most tensors that a forward changes are its own temporaries.
     storage: weakref.ref[torch.UntypedStorage]
     tensor: weakref.ref[Tensor]
@@ -33,66 +32,82 @@ class _Record:
 
 
 class Writes:
-    """Storages that a replay may change, most of them with their earlier contents."""
+    """Memory that a replay may change, most of it with its earlier contents."""
 
     def __init__(self) -> None:
-        self._records: dict[int, _Record] = {}
+        self._buffers: dict[int, Tensor] = {}
+        self._aliases: list[Tensor] = []
+        self._before: list[Tensor] = []
+        self._written: dict[int, _Written] = {}
         self._earlier_data: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def _record_of(self, tensor: Tensor) -> _Record | None:
-        if not self._records or not is_plain(tensor):
-            return None
-        record = self._records.get(id(tensor.untyped_storage()))
-        return record if record is not None and record.storage() is not None else None
-
     def __contains__(self, tensor: Tensor) -> bool:
-        return self._record_of(tensor) is not None
+        if not self._buffers and not self._written:
+            return False
+        key = storage_id(tensor)
+        return key in self._buffers or (
+            key in self._written and self._written[key].storage() is not None
+        )
 
-    def add(self, tensor: Tensor, copy_if_large: bool) -> None:
-        """Without a copy, a replay starts from the newer contents, but still leaves them intact."""
+    def add_buffer(self, buffer: Tensor) -> bool:
+        """Copies a small buffer on suspicion, since some kernels change one unseen."""
+        if buffer.requires_grad or not is_plain(buffer) or buffer.is_inference():
+            return False
+        storage = buffer.untyped_storage()
+        if not buffer.is_contiguous() or not buffer.nbytes == storage.nbytes() <= _SMALL:
+            return False
+        if id(storage) not in self._buffers and buffer not in self:
+            self._buffers[id(storage)] = buffer
+            self._aliases.append(buffer.data)
+            self._before.append(buffer.clone())
+        return True
+
+    def add(self, tensor: Tensor, is_state: Callable[[Tensor], bool]) -> None:
+        """Notes a tensor that is about to change.
+
+        A large one is copied only if it `is_state`. Without a copy, a replay starts from the
+        newer contents, but still leaves them intact.
+        """
         if tensor in self or not is_plain(tensor) or tensor.is_inference():
             return
-        storage, before = tensor.untyped_storage(), None
-        if copy_if_large or storage.nbytes() <= SMALL:
-            with no_dispatch_modes():
-                before = _bytes_of(storage).clone()
-        record = _Record(weakref.ref(storage), weakref.ref(base_of(tensor)), before)
-        self._records[id(storage)] = record
+        storage = tensor.untyped_storage()
+        before = (
+            _bytes_of(storage).clone() if storage.nbytes() <= _SMALL or is_state(tensor) else None
+        )
+        self._written[id(storage)] = _Written(
+            weakref.ref(storage), weakref.ref(base_of(tensor)), before
+        )
 
     def add_new_data(self, tensor: Tensor) -> None:
         """Notes that `tensor.data` is about to be assigned."""
         self._earlier_data.setdefault(id(tensor), (tensor, tensor.data))
 
     def forget_freed(self) -> None:
-        self._records = {k: r for k, r in self._records.items() if r.storage() is not None}
+        self._written = {k: w for k, w in self._written.items() if w.storage() is not None}
 
-    def _alive(self) -> Iterator[tuple[_Record, Tensor]]:
-        for record in self._records.values():
-            storage = record.storage()
-            if storage is not None:
-                yield record, _bytes_of(storage)
-
-    def rewind(self) -> None:
-        for tensor, data in self._earlier_data.values():
-            tensor.data = data
-        for record, bytes_ in self._alive():
-            if record.before is not None:
-                bytes_[: len(record.before)].copy_(record.before[: len(bytes_)])
-
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Puts contents and version counters back to what they are now."""
-        with no_dispatch_modes():
-            contents = [(bytes_, bytes_.clone()) for _, bytes_ in self._alive()]
+    def rewind(self) -> Callable[[], None]:
+        """Returns the function that puts contents and version counters back to the present."""
+        memory, tensors = list(self._aliases), list(self._buffers.values())
+        targets, sources = list(self._aliases), list(self._before)
+        for written in self._written.values():
+            if (storage := written.storage()) is not None:
+                memory.append(_bytes_of(storage))
+                if written.before is not None and len(written.before) == storage.nbytes():
+                    targets.append(memory[-1])
+                    sources.append(written.before)
+                if (tensor := written.tensor()) is not None:
+                    tensors.append(tensor)
+        contents, versions = [alias.clone() for alias in memory], versions_of(tensors)
         data = [(tensor, tensor.data) for tensor, _ in self._earlier_data.values()]
-        tensors = [t for record in self._records.values() if (t := record.tensor()) is not None]
-        versions = [version_of(tensor) for tensor in tensors]
-        try:
-            yield
-        finally:
-            with no_dispatch_modes():
-                for bytes_, current in contents:
-                    bytes_.copy_(current)
+
+        copy_each(targets, sources)
+        for tensor, earlier in self._earlier_data.values():
+            tensor.data = earlier
+
+        def undo() -> None:
+            copy_each(memory, contents)
             for tensor, current in data:
                 tensor.data = current
             set_versions(tensors, versions)
+
+        return undo

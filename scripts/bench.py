@@ -1,0 +1,36 @@
+"""Prints tightfit's speed and memory figures: `python scripts/bench.py [SECTION ...]`.
+
+Times are ratios to a baseline in the same run, so run it on a quiet machine. It needs torchvision,
+and transformers for the gpt2 rows, but nothing else of the lab's.
+"""
+
+import argparse
+import platform
+
+import torch
+from benchmarks import checkpoints, formats, resnet56, timing
+
+SECTIONS = {"formats": formats.run, "resnet56": resnet56.run, "checkpoints": checkpoints.run}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--pairs", type=int, default=21, help="timed pairs for each step")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()!r}; use {', '.join(SECTIONS)}")
+
+    device = torch.device(arguments.device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    print(f"torch {torch.__version__} on {name}, {torch.get_num_threads()} threads")
+    timing.keep_freed_memory()
+    torch.backends.cudnn.deterministic = True
+    for section in arguments.sections or SECTIONS:
+        torch.manual_seed(0)
+        SECTIONS[section](device, arguments.pairs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+import math
+import multiprocessing
+import threading
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from oracle import MODES, NAMED, assert_same_bits, hard_cases, info, rounded
+
+import tightfit
+from tightfit.formats import reference
+from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS, parse_format
+
+FORMATS = [*NAMED, "e2m2", "e2m0", "e5m0", "e8m0", "e4m2", "e3m4", "e6m9", "e7m22", "e8m23"]
+
+
+@pytest.mark.parametrize("rounding", MODES)
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_equals_gfloat_on_every_code_midpoint_and_neighbour(name, rounding, dtype):
+    x = hard_cases(name, dtype)
+    assert_same_bits(tightfit.quantize(x, name, rounding), rounded(x, name, rounding))
+    if info(name).num_nans or info(name).num_infs:  # otherwise gfloat refuses to overflow
+        expected = rounded(x, name, rounding, saturate=False)
+        assert_same_bits(tightfit.quantize(x, name, rounding, "nonfinite"), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["e5m2", "e4m3", "e2m1"])
+@pytest.mark.parametrize("rounding", ["nearest", "up"])
+def test_every_16_bit_input_is_rounded_once(dtype, name, rounding):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    assert_same_bits(tightfit.quantize(x, name, rounding), rounded(x, name, rounding))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("e5m2", ml_dtypes.float8_e5m2),
+        ("e4m3", ml_dtypes.float8_e4m3fn),
+        ("e3m4", ml_dtypes.float8_e3m4),
+    ],
+)
+def test_equals_ml_dtypes(name, dtype):
+    x = hard_cases(name)
+    with np.errstate(all="ignore"):
+        expected = torch.from_numpy(x.numpy().astype(dtype).astype(np.float32))
+    assert_same_bits(tightfit.quantize(x, name, overflow="nonfinite"), expected)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_reference_gives_the_same_bits(rounding, dtype):
+    for name in FORMATS:
+        x = hard_cases(name, dtype)[:: 7 if info(name).k > 8 else 1].contiguous()
+        for overflow in OVERFLOWS:
+            torch.manual_seed(1)
+            seed = int(torch.randint(2**63 - 1, ()))
+            torch.manual_seed(1)
+            expected = reference.round_values(x, parse_format(name), rounding, overflow, seed)
+            assert_same_bits(tightfit.quantize(x, name, rounding, overflow), expected)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "overflow", "expected"),
+    [
+        ("nearest", "saturate", [448, 448, 448, 448, 448, math.nan]),
+        ("nearest", "nonfinite", [448, 448, math.nan, math.nan, math.nan, math.nan]),
+        ("nearest", "infinity", [448, 448, math.inf, math.inf, math.inf, math.nan]),
+        ("truncate", "nonfinite", [448, 448, 448, 448, math.nan, math.nan]),
+        ("truncate", "infinity", [448, 448, 448, math.inf, math.inf, math.nan]),
+    ],
+)
+def test_overflow_in_e4m3(rounding, overflow, expected):
+    x = torch.tensor([448, 464, 465, 480, math.inf, math.nan])
+    assert_same_bits(tightfit.quantize(x, "e4m3", rounding, overflow), torch.tensor(expected))
+
+
+def test_saturates_at_a_value_that_the_dtype_holds():
+    assert tightfit.quantize(torch.tensor(65504.0).half(), "bf16").item() == 65280
+    assert tightfit.quantize(torch.tensor(1e9).bfloat16(), "fp16").item() == 65280
+
+
+@pytest.mark.parametrize("value", [1.1, -3.3, 2.0**-16 * 0.3, 2.0**-16 * 2.6])
+def test_stochastic_rounding_is_unbiased(value):
+    x = torch.full((400_000,), value)
+    result = tightfit.quantize(x, "e5m2", "stochastic").double()
+    low, high = (rounded(x[:1], "e5m2", way).item() for way in ("down", "up"))
+    assert result.unique().tolist() == [low, high]
+    assert abs(result.mean() - value) < 4 * (high - low) / 2 / math.sqrt(len(x))
+    ups = (result == high).double()
+    assert abs(torch.corrcoef(torch.stack([ups[1:], ups[:-1]]))[0, 1]) < 0.01
+
+
+def test_stochastic_rounding_follows_the_seed_for_any_thread_count():
+    x, threads, results = torch.randn(100_003), torch.get_num_threads(), []
+    for count in (1, 2, 3):
+        torch.set_num_threads(count)
+        torch.manual_seed(5)
+        results.append(tightfit.quantize(x, "e5m2", "stochastic"))
+        assert torch.get_num_threads() == count
+    torch.set_num_threads(threads)
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert not torch.equal(tightfit.quantize(x, "e5m2", "stochastic"), results[0])
+
+
+LAYOUTS = {
+    "scalar": lambda: torch.tensor(1.3),
+    "empty": lambda: torch.empty(0, 3),
+    "transposed": lambda: torch.randn(5, 7).T,
+    "gaps": lambda: torch.randn(6, 9)[1::2, 2:7],
+    "offset": lambda: torch.randn(40)[3:],
+    "expanded": lambda: torch.randn(5, 1).expand(5, 4),
+    "channels_last": lambda: torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+    "negated view": lambda: torch.randn(9, dtype=torch.complex64).conj().imag,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_is_read_and_kept(layout):
+    x = LAYOUTS[layout]()
+    before = x.clone()
+    for result in (tightfit.quantize(x, "bf8"), tightfit.pack(x, "bf8").unpack()):
+        assert_same_bits(result, rounded(before, "bf8"))
+        assert result.stride() == before.stride()
+    assert torch.equal(x, before)
+
+
+def test_the_gradient_passes_straight_through():
+    x = torch.randn(9, requires_grad=True)
+    tightfit.quantize(x, "e2m1").backward(gradient := torch.randn(9))
+    assert torch.equal(x.grad, gradient)
+
+
+def test_compiled_code_sees_the_operator():
+    def rounding(x):
+        return torch.ops.tightfit.round(x * 2, "e5m2", "nearest", "saturate", None)
+
+    x = torch.randn(9)
+    compiled = torch.compile(rounding, backend="aot_eager", fullgraph=True)
+    assert_same_bits(compiled(x), rounded(x * 2, "e5m2"))
+
+
+def test_threads_may_round_at_once():
+    x, results = torch.randn(1 << 18), []
+    threads = [
+        threading.Thread(
+            target=lambda: results.extend(tightfit.quantize(x, "bf8") for _ in range(9))
+        )
+        for _ in range(3)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    expected = rounded(x, "bf8")
+    assert [torch.equal(result, expected) for result in results] == [True] * 27
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_forked_loader_may_round():
+    x = torch.randn(1 << 17)
+    expected = tightfit.quantize(x, "bf8")
+    loader = torch.utils.data.DataLoader(
+        [x], num_workers=1, multiprocessing_context="fork", timeout=60,
+        collate_fn=lambda items: tightfit.quantize(items[0], "bf8"),
+    )  # fmt: skip
+    assert torch.equal(next(iter(loader)), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bf9"], "did you mean bf8"),
+        (["e9m2"], "1 to 8 exponent bits"),
+        (["e1m0"], "at least 2 in all"),
+        (["e5m2", "nearst"], "did you mean nearest"),
+        (["e5m2", "up", "clip"], "unknown overflow rule"),
+    ],
+)
+def test_bad_names_are_explained(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        tightfit.quantize(torch.ones(1), *arguments)
+
+
+def test_only_float_tensors_are_taken():
+    with pytest.raises(TypeError, match="int64"):
+        tightfit.quantize(torch.arange(3), "E5M2")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_cuda_gives_the_bits_of_the_cpu(rounding):
+    for name in FORMATS:
+        results = []
+        for x in (hard_cases(name), hard_cases(name).cuda()):
+            torch.manual_seed(0)
+            results.append(
+                [tightfit.quantize(x, name, rounding), tightfit.pack(x, name, rounding).unpack()]
+            )
+        for on_cpu, on_cuda in zip(*results, strict=True):
+            assert_same_bits(on_cuda.cpu(), on_cpu)

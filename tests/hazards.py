@@ -1,0 +1,526 @@
+"""Ordinary code on which checkpoints go wrong. `scripts/hazards.py` runs it on torch's too.
+
+Each case takes `run(function, *args, **kwargs)`, builds its own model, runs a step, and returns
+what must equal the twin's. Its docstring is its row in docs/hazards.md.
+"""
+
+import collections
+import dataclasses
+import random
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from twin import batch, mlp
+
+
+@dataclasses.dataclass
+class Hazard:
+    step: Callable
+    error: str | None  # tightfit's message, where it cannot be exact
+    reentrant_error: str | None
+    up_to_order: bool  # the reentrant form sums a gradient in another order
+
+
+HAZARDS = {}
+
+
+def hazard(step=None, *, error=None, reentrant_error=None, up_to_order=False):
+    def register(step):
+        HAZARDS[step.__name__] = Hazard(step, error, reentrant_error or error, up_to_order)
+        return step
+
+    return register if step is None else register(step)
+
+
+def finish(*results):
+    """Runs the backward from the first result."""
+    results[0].float().square().sum().backward()
+    return results
+
+
+def through(run, model, *shape):
+    x = batch(*shape)
+    return finish(run(model, x), model, x)
+
+
+class Lambda(nn.Module):
+    """A Linear, then `function(self, y)`, then a Tanh; with these buffers."""
+
+    def __init__(self, function, **buffers):
+        super().__init__()
+        self.linear, self.function = nn.Linear(8, 8), function
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, x):
+        return self.function(self, self.linear(x)).tanh()
+
+
+# Gradients and autograd
+
+
+@hazard
+def frozen_embedding(run):
+    """No input needs a gradient, as after a frozen embedding"""
+    embedding, block = nn.Embedding(5, 8).requires_grad_(False), mlp()
+    return finish(run(block, embedding(torch.arange(4))), block, embedding)
+
+
+@hazard
+def nothing_needs_a_gradient(run):
+    """Nothing in the region needs a gradient"""
+    return run(mlp().requires_grad_(False), torch.randn(4, 8))
+
+
+@hazard
+def frozen_transformer_in_eval(run):
+    """A frozen TransformerEncoderLayer in eval mode, which takes a fused kernel"""
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval().requires_grad_(False)
+    model = nn.Sequential(layer, nn.Linear(32, 8))
+    return finish(run(model, torch.randn(3, 9, 32)), model)
+
+
+@hazard
+def kernels_that_depend_on_grad_mode(run):
+    """LSTM and TransformerEncoderLayer, whose kernels differ without gradients"""
+    lstm = nn.LSTM(32, 32, batch_first=True)
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
+    x = batch(3, 9, 32)
+    return finish(run(lambda x: layer(lstm(x)[0]), x), lstm, layer, x)
+
+
+@hazard
+def uninitialised_workspaces(run):
+    """CTC loss and EmbeddingBag, which save partly unwritten memory"""
+    model, bag, x = mlp(), nn.EmbeddingBag(9, 8), batch(30, 4, 8)
+    targets = torch.randint(1, 8, (4, 9))
+
+    def loss(x):
+        logits = model(x + bag(targets)).log_softmax(2)
+        return F.ctc_loss(logits, targets, [30, 20, 25, 19], [9, 3, 5, 1])
+
+    return finish(run(loss, x), model, bag, x)
+
+
+@hazard
+def autograd_grad(run):
+    """`autograd.grad` for inputs and parameters"""
+    model, x = mlp(), batch()
+    return torch.autograd.grad(run(model, x).sum(), [x, model[0].weight]), model, x
+
+
+@hazard
+def backward_with_inputs(run):
+    """`backward(inputs=...)`"""
+    model, x = mlp(), batch()
+    run(model, x).sum().backward(inputs=[model[2].weight])
+    return model, x
+
+
+@hazard(reentrant_error="use_reentrant=False")
+def gradient_penalty(run):
+    """A gradient penalty"""
+    model, x = mlp(), batch()
+    (gradient,) = torch.autograd.grad(run(model, x).sum(), x, create_graph=True)
+    return finish(gradient, model, x)
+
+
+@hazard
+def gradient_within_the_region(run):
+    """`autograd.grad` within the region"""
+    model, x = mlp(), batch()
+
+    def force(x):
+        return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0].sin()
+
+    return finish(run(force, x), model, x)
+
+
+@hazard
+def two_backwards(run):
+    """Two backwards with `retain_graph`"""
+    model, x = nn.Sequential(mlp(), nn.BatchNorm1d(8), nn.Dropout()), batch()
+    y = run(model, x)
+    y.sum().backward(retain_graph=True)
+    return finish(y, model, x)
+
+
+@hazard(up_to_order=True)
+def shared_weight_with_hooks(run):
+    """One weight in two regions, with gradient hooks"""
+    model, x, calls = mlp(), batch(), []
+    model[0].weight.register_hook(lambda gradient: calls.append("hook") or gradient * 2)
+    model[0].weight.register_post_accumulate_grad_hook(lambda _: calls.append("accumulated"))
+    return finish(run(model, run(model, x)), model, x, calls)
+
+
+@hazard
+def unused_outputs(run):
+    """Only some outputs get a gradient, and one is an input"""
+    first, second, x, unused = mlp(), mlp(), batch(), batch()
+    y, _, same = run(lambda x, _: (first(x), second(x), x), x, unused * 2)
+    return finish(y + same, first, second, x, unused)
+
+
+@hazard
+def captured_activation(run):
+    """The region reads an activation that is not an argument"""
+    model, x = mlp(), batch()
+    context = model(x)
+    return finish(run(lambda x: model(x * context), x) + context, model, x)
+
+
+@hazard(up_to_order=True)
+def escaping_loss(run):
+    """An auxiliary loss leaves the region through an attribute"""
+
+    def route(self, y):
+        self.auxiliary = y.sin().mean()
+        return y
+
+    model, x = Lambda(route), batch()
+    return finish(run(model, x) + model.auxiliary, model, x)
+
+
+@hazard
+def unfrozen_before_backward(run):
+    """Parameters are unfrozen between forward and backward, as in a GAN"""
+    model, x = mlp().requires_grad_(False), batch()
+    y = run(model, x)
+    return finish(y, model.requires_grad_(True), x)
+
+
+@hazard(error="modified by an inplace operation")
+def changed_bias(run):
+    """A bias, which autograd does not save, is changed before the backward"""
+    model, x = mlp(), batch()
+    y = run(model, x)
+    with torch.no_grad():
+        model[0].bias.add_(1)
+    return finish(y, model, x)
+
+
+# Arguments and results
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    value: torch.Tensor
+    note: object = None
+
+
+@hazard
+def nested_arguments(run):
+    """None, strings, masks, ids, keywords and tensors in containers go in"""
+    model, embedding, tensors = mlp(), nn.Embedding(5, 8), [batch() for _ in range(3)]
+
+    def function(none, text, inner, *, mask, ids, record):
+        assert (none, text) == (None, "text")
+        x = inner["list"][0] * inner["pair"].second + embedding(ids) * record.value
+        return model(x).masked_fill(mask, 0)
+
+    a, b, c = (tensor * 2 for tensor in tensors)
+    keywords = {"mask": torch.rand(4, 8) > 0.5, "ids": torch.arange(4), "record": Record(c)}
+    y = run(function, None, "text", {"list": [a], "pair": Pair(1, b)}, **keywords)
+    return finish(y, model, embedding, tensors)
+
+
+@hazard
+def nested_results(run):
+    """Dicts, named tuples, dataclasses, None and numbers come out"""
+    model, x = nn.ModuleList([mlp(), mlp()]), batch()
+
+    def function(x):
+        return {
+            "pair": Pair(model[0](x), None),
+            "record": Record(model[1](x), 3),
+            "ids": x.argmax(1),
+        }
+
+    out = run(function, x)
+    y = out["pair"].first * out["record"].value
+    return finish(y, model, x, out["pair"].second, out["record"].note, out["ids"])
+
+
+@hazard
+def one_tensor_as_several_arguments(run):
+    """Self-attention, which compares its arguments by identity"""
+    attention, x = nn.MultiheadAttention(8, 2, dropout=0.3), batch(5, 2, 8)
+    y = x * 2
+    return finish(run(attention, y, y, y)[0], attention, x)
+
+
+@hazard
+def first_operator_in_place(run):
+    """The first operator works in place"""
+    first, rest, x = nn.Linear(8, 8), nn.Sequential(nn.SiLU(inplace=True), mlp()), batch()
+    middle = first(x)
+    return finish(run(rest, middle) + middle, first, rest, x)
+
+
+@hazard
+def output_changed_in_place(run):
+    """The output is then changed in place"""
+    model, x = mlp(), batch(2, 4, 8)
+    return finish(run(model, x).relu_(), model, x)
+
+
+@hazard
+def list_argument_that_grows(run):
+    """The region appends to a list that it is given"""
+    model, x, features = mlp(), batch(), []
+
+    def layer(x, features):
+        features.append(torch.rand(4, 8))
+        return model(x * sum(features))
+
+    return finish(run(layer, run(layer, x, features), features), x, len(features))
+
+
+# State and context
+
+
+@hazard
+def batch_norm(run):
+    """BatchNorm, with two forwards before one backward"""
+    models = [nn.Sequential(mlp(), nn.BatchNorm1d(8, momentum=None)) for _ in range(2)]
+    with torch.no_grad():
+        run(models[0], batch())
+    models[1][1] = models[0][1].requires_grad_(False)
+    return finish(run(models[0], batch()) * run(models[1], batch()), models)
+
+
+@hazard
+def spectral_norm(run):
+    """Spectral norm, as a parametrisation"""
+    return through(run, nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)))
+
+
+@hazard
+def spectral_norm_hook(run):
+    """Spectral norm, as a hook"""
+    return through(run, nn.utils.spectral_norm(nn.Linear(8, 8)))
+
+
+@hazard
+def buffer_updated_in_place(run):
+    """A buffer is updated in place, then used"""
+    return through(run, Lambda(lambda m, y: y * m.count.add_(1), count=torch.ones(8)))
+
+
+@hazard
+def large_buffer_through_data(run):
+    """A large buffer is updated through `.data`, then used"""
+
+    def update(self, y):
+        self.table.data[:4] += y.detach()
+        return y * self.table[:4].clone()
+
+    return through(run, Lambda(update, table=torch.ones(9000, 8)))
+
+
+@hazard
+def buffer_replaced(run):
+    """A buffer is replaced, or given new `.data`, then used"""
+
+    def update(self, y):
+        self.mean = 0.5 * self.mean + y.detach().mean(0)
+        self.scale.data = self.scale * 1.5
+        return (y - self.mean) * self.scale
+
+    return through(run, Lambda(update, mean=torch.ones(8), scale=torch.ones(8)))
+
+
+@hazard
+def initialised_on_first_use(run):
+    """A layer initialises itself from its first batch"""
+
+    def normalise(self, y):
+        if not getattr(self, "ready", False):
+            self.scale.copy_(1 / y.detach().std(0))
+            self.ready = True
+        return y * self.scale
+
+    return through(run, Lambda(normalise, scale=torch.ones(8)))
+
+
+@hazard
+def state_of_a_module_never_called(run):
+    """The region updates the buffers of a module that it never calls"""
+    holder = {"norm": nn.BatchNorm1d(8)}
+
+    def normalise(self, y):
+        norm = holder["norm"]
+        norm.num_batches_tracked.add_(1)
+        return F.batch_norm(y, norm.running_mean, norm.running_var, training=True)
+
+    return through(run, Lambda(normalise)), holder["norm"]
+
+
+@hazard
+def renormalised_embedding(run):
+    """An Embedding with `max_norm`, which changes its own weight"""
+    model = nn.Sequential(nn.Embedding(5, 8, max_norm=1), mlp())
+    return finish(run(model, torch.arange(4)), model)
+
+
+@hazard
+def delayed_scaling(run):
+    """Delayed fp8 scaling, from a history of maxima"""
+
+    def scale(self, y):
+        factor = 448 / self.history.max()
+        self.history.copy_(self.history.roll(1))
+        self.history[0] = y.detach().abs().max()
+        return y + ((y * factor).to(torch.float8_e5m2).float() / factor - y).detach()
+
+    return through(run, Lambda(scale, history=torch.full((4,), 0.3)))
+
+
+@hazard
+def dropout(run):
+    """Dropout, also within `fork_rng`"""
+
+    def forked(self, y):
+        with torch.random.fork_rng():
+            return F.dropout(y)
+
+    model, x = nn.Sequential(Lambda(forked), nn.Dropout(), mlp()), batch()
+    return finish(run(model[1:], run(model[0], x)), model, x)
+
+
+@hazard
+def own_generator(run):
+    """A `torch.Generator` of the user's"""
+    held = {"generator": torch.Generator().manual_seed(1)}
+    model = Lambda(lambda _, y: y * torch.rand(y.shape, generator=held["generator"]))
+    return through(run, model), held["generator"].get_state()
+
+
+@hazard
+def python_random(run):
+    """Python's `random`"""
+    return through(run, Lambda(lambda _, y: y * random.gauss(1, 1)))
+
+
+@hazard
+def numpy_random(run):
+    """NumPy's global generator, and one held by a module"""
+    model = Lambda(lambda m, y: y * np.random.randn() * m.generator.random())
+    model.generator = np.random.default_rng(0)
+    return through(run, model), model.generator.random()
+
+
+@hazard(error="other values")
+def hidden_generator(run):
+    """A NumPy generator out of sight"""
+    held = {"generator": np.random.default_rng(0)}
+    return through(run, Lambda(lambda _, y: y * held["generator"].random()))
+
+
+def _autocast(run, forward, backward):
+    model, x = mlp(), batch()
+    with torch.autocast("cpu", enabled=forward):
+        y = run(lambda x: model(x) + F.linear(x, model[0].weight.detach()), x * 2)
+    with torch.autocast("cpu", enabled=backward):
+        return finish(y, model, x)
+
+
+@hazard
+def autocast_forward(run):
+    """Autocast around the forward"""
+    return _autocast(run, forward=True, backward=False)
+
+
+@hazard
+def autocast_backward(run):
+    """Autocast around the backward"""
+    return _autocast(run, forward=False, backward=True)
+
+
+@hazard
+def autocast_cached_cast(run):
+    """Autocast around both, with a weight's cast cached by an earlier region"""
+    model, x = mlp(), batch()
+    with torch.autocast("cpu"):
+        with torch.no_grad():
+            run(nn.Linear(8, 8), x)
+        return finish(run(model, run(model, x)), model, x)
+
+
+@hazard
+def eval_before_backward(run):
+    """`eval()` is called before the backward"""
+    model, x = nn.Sequential(mlp(), nn.BatchNorm1d(8), nn.Dropout()), batch()
+    y = run(model, x)
+    return finish(y, model.eval(), x), [module.training for module in model.modules()]
+
+
+@hazard
+def functional_call(run):
+    """The region runs within `functional_call`"""
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = mlp()
+
+        def forward(self, x):
+            return run(self.block, x)
+
+    model, x = Outer(), batch()
+    weights = {name: batch(*weight.shape) for name, weight in model.named_parameters()}
+    return finish(torch.func.functional_call(model, weights, x), model, x, list(weights.values()))
+
+
+@hazard(error="loop variable")
+def loop_variable(run):
+    """A lambda captured a loop variable"""
+    blocks, x = nn.ModuleList([mlp(), mlp()]), batch()
+    y = x
+    for block in blocks:
+        y = run(lambda y: block(y), y)  # noqa: B023
+    return finish(y, blocks, x)
+
+
+@hazard(error="Python attribute")
+def switched_adapter(run):
+    """An adapter is switched before the backward"""
+    model, x = Lambda(lambda m, y: y + m.adapters[m.active](y)), batch()
+    model.adapters, model.active = nn.ModuleList([mlp(), mlp()]), 0
+    y = run(model, x)
+    model.active = 1
+    return finish(y, model, x)
+
+
+@hazard(error="cache")
+def key_value_cache(run):
+    """A key/value cache that the region appends to"""
+
+    def attend(self, y):
+        self.cache.append(y.detach())
+        keys = torch.cat(self.cache)
+        return (y @ keys.T).softmax(1) @ keys
+
+    model = Lambda(attend)
+    model.cache = []
+    return through(run, model)
+
+
+@hazard(error="other values")
+def one_element_of_many(run):
+    """One element of a large tensor depends on a counter"""
+    model, x, calls = mlp(), batch(9000, 8), []
+
+    def function(x):
+        calls.append(None)
+        shift = torch.zeros_like(x)
+        shift[4567, 3] = len(calls)
+        return model(x + shift)
+
+    return finish(run(function, x), model, x)

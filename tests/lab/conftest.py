@@ -1,0 +1,43 @@
+import json
+
+import pytest
+from hydra import compose, initialize_config_dir
+
+from tightfit.lab.cli import config_folder
+from tightfit.lab.loop import train
+
+
+@pytest.fixture
+def config():
+    def make(*overrides):
+        with initialize_config_dir(str(config_folder()), version_base="1.3"):
+            return compose("config", list(overrides))
+
+    return make
+
+
+@pytest.fixture
+def run(config, tmp_path, monkeypatch):
+    """Trains in this process for a few steps on a tenth of the sample; gives the folder and rows."""
+    from tightfit.lab import trainer
+    from tightfit.lab.data.sources import ImageData, Split, load_images
+
+    def load_few(settings):
+        data = load_images(settings)
+        cut = [
+            Split(s.images[: len(s.labels) // 10], s.labels[: len(s.labels) // 10])
+            for s in (data.train, data.validation)
+        ]
+        return ImageData(*cut, data.classes)
+
+    monkeypatch.setattr(trainer, "load_images", load_few)
+
+    def start(*overrides, folder=None):
+        folder = folder or tmp_path / str(len(list(tmp_path.iterdir())))
+        quick = ["wandb.mode=disabled", "train.max_steps=3", "train.batch_size=16"]
+        train(config(*quick, *overrides), folder, "test")
+        return folder, [
+            json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()
+        ]
+
+    return start

@@ -1,0 +1,151 @@
+"""The real command line, in processes of its own."""
+
+import http.server
+import json
+import os
+import shutil
+import site
+import struct
+import subprocess
+import sys
+import threading
+import venv
+from pathlib import Path
+
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+ROOT = Path(__file__).parents[2]
+QUICK = ["model=convnet", "train.max_steps=2"]
+
+
+def command(*arguments, cwd, program=(sys.executable, ROOT / "train.py"), **environment):
+    variables = {k: v for k, v in {**os.environ, **environment}.items() if v is not None}
+    return subprocess.run(
+        [*program, *arguments], cwd=cwd, env=variables, stdin=subprocess.DEVNULL,
+        capture_output=True, text=True, timeout=300,
+    )  # fmt: skip
+
+
+def wandb_records(log):
+    """A 7-byte header, then 32 KiB blocks of chunks that join into protobufs."""
+    content, position, pending = log.read_bytes(), 7, b""
+    while position + 7 <= len(content):
+        if (room := -position % 32768) and room < 7:
+            position += room
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, position)
+        pending += content[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last part
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def as_dict(items):
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def test_a_sweep_gives_a_folder_and_a_wandb_run_for_each_job(tmp_path):
+    done = command("-m", "ckpt=none,sequential", "precision=fp32,bf8", *QUICK, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("wandb sync") == done.stdout.count("validation accuracy") == 4
+
+    runs = {}
+    for summary in tmp_path.glob("outputs/*/*/*/summary.json"):
+        (log,) = summary.parent.glob("wandb/offline-run-*/*.wandb")
+        records = list(wandb_records(log))
+        (run,) = [record.run for record in records if record.HasField("run")]
+        config = as_dict(run.config.update)
+        runs[run.run_id] = config["ckpt"]["name"], config["precision"]["format"]
+
+        history = [as_dict(record.history.item) for record in records if record.HasField("history")]
+        rows = map(json.loads, summary.with_name("metrics.jsonl").read_text().splitlines())
+        for row, logged in zip(rows, history, strict=True):
+            assert row.items() <= logged.items()
+        final = as_dict(item for record in records for item in record.summary.update)
+        assert json.loads(summary.read_text()).items() - final.items() == {("format_version", 1)}
+    assert len(runs) == 4
+    assert set(runs.values()) == {(c, p) for c in ("none", "sequential") for p in (None, "bf8")}
+
+
+@pytest.mark.parametrize("key", [None, "0" * 40])
+def test_wandb_falls_back_to_offline(tmp_path, key):
+    requests = []
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(self.path)
+            self.send_error(401)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            done = command(
+                *QUICK, cwd=tmp_path, HOME=str(tmp_path), NETRC=None, WANDB_MODE=None, WANDB_API_KEY=key,
+                WANDB_BASE_URL=f"http://127.0.0.1:{server.server_port}",
+            )  # fmt: skip
+        finally:
+            server.shutdown()
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("wandb sync") == 1
+    assert ("not logged in" in done.stdout) == (key is None)
+    assert ("/graphql" in requests) == (key is not None)  # it tries only when logged in
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("precision=bf9", "unknown precision 'bf9' (did you mean bf8"),
+        ("train.batchsize=8", "did you mean train.batch_size"),
+        ("ckpt.segments=2", "needs ckpt=sequential"),
+        ("train.batch_size=-8", "must be above 0"),
+        ("seed=1,2", "seed=1,2"),
+    ],
+)
+def test_a_bad_value_is_one_line_and_a_failure(tmp_path, argument, message):
+    done = command(argument, cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert message in line
+
+
+def test_a_failing_job_is_reported_and_the_sweep_goes_on(tmp_path):
+    done = command("-m", "train.batch_size=0,8", "wandb.mode=disabled", *QUICK, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "job 0 failed: train.batch_size must be above 0" in done.stderr
+    assert [path.parent.name for path in tmp_path.rglob("summary.json")] == ["1"]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_runs_installed_outside_the_checkout(tmp_path, source):
+    project, environment = tmp_path / "project", tmp_path / "environment"
+    for name in ("src", "conf"):
+        shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    # A new environment that borrows our dependencies, but not the checkout.
+    venv.create(environment)
+    (packages,) = environment.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    pip = [environment / "bin" / "python", "-m", "pip"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", *offline, project], cwd=tmp_path, check=True)
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for arguments in (["init"], ["add", "."], ["commit", "-m", "All"]):
+            subprocess.run([*git, *arguments], cwd=project, check=True)
+        target = f"git+file://{project}"
+    subprocess.run([*pip, "install", "--ignore-installed", *offline, target], check=True)
+    shutil.rmtree(project)
+
+    program = [environment / "bin" / "tightfit-train"]
+    done = command(
+        "ckpt=sequential", "precision=bf8", "train.max_steps=1", cwd=tmp_path, program=program
+    )
+    assert done.returncode == 0, done.stderr
+    (record,) = tmp_path.glob("outputs/*/*/.hydra/hydra.yaml")
+    assert str(packages / "tightfit" / "conf") in record.read_text()

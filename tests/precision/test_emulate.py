@@ -1,0 +1,175 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from hazards import HAZARDS
+from oracle import assert_same_bits
+from torch import nn
+from twin import assert_exact, batch, checkpointer, held_after, mlp
+
+import tightfit
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def assert_as_torch(function, x):
+    results = []
+    for model in (Calls(function), tightfit.emulate(Calls(function), "bf8")):
+        leaf = x.detach().requires_grad_()
+        y = model(leaf.clone())
+        torch.manual_seed(0)
+        y.backward(torch.randn(y.shape, dtype=y.dtype))
+        results.append((y.detach(), leaf.grad))
+    for found, expected in zip(*results, strict=True):
+        assert_same_bits(found, expected)
+
+
+RELUS = {
+    "module": nn.ReLU(),
+    "module in place": nn.ReLU(inplace=True),
+    "F.relu": F.relu,
+    "F.relu in place": lambda x: F.relu(x, True),
+    "F.relu_": F.relu_,
+    "torch.relu": torch.relu,
+    "method": lambda x: x.relu(),
+    "method, result unused": lambda x: (x.relu_(), x)[1],
+    "slice in place": lambda x: (x[:, :, ::2].relu_(), x)[1],
+}
+
+
+@pytest.mark.parametrize("name", RELUS)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_relu_is_exact_and_saves_a_bit(name, memory_format):
+    x = torch.randn(2, 4, 6, 5).to(memory_format=memory_format)
+    x[0, 0, 0] = torch.tensor([0, -0.0, torch.nan, torch.inf, 1e-45])
+    assert_as_torch(RELUS[name], x)
+    model = tightfit.emulate(Calls(RELUS[name]), "bf8")
+    assert held_after(lambda: model(x.requires_grad_() * 2).sum()) <= x.numel() / 8 + 12
+
+
+POOLS = {
+    "plain": (nn.MaxPool2d(2), (2, 3, 9, 8)),
+    "overlapping": (nn.MaxPool2d(3, 2, 1), (2, 3, 9, 8)),
+    "everything": (nn.MaxPool2d((3, 2), (1, 2), (1, 0), (2, 3), ceil_mode=True), (2, 3, 9, 8)),
+    "wider than its input": (nn.MaxPool2d(5, 1, 2), (2, 3, 4, 2)),
+    "unbatched, wide": (lambda x: F.max_pool2d(x, kernel_size=[3], stride=2), (3, 5, 400)),
+    "with indices": (lambda x: F.max_pool2d(x, 2, return_indices=True)[0], (2, 3, 9, 8)),
+    "1d": (lambda x: torch.max_pool1d(x, 3, 2), (2, 3, 19)),
+    "3d": (nn.MaxPool3d(2, 1, 1), (2, 3, 4, 5, 6)),
+    "over 256 places": (nn.MaxPool2d(17, 1), (1, 2, 20, 20)),
+}
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_max_pool_is_exact_and_saves_a_byte(name):
+    pool, shape = POOLS[name]
+    x = torch.randn(shape)
+    assert_as_torch(pool, x)
+    assert_as_torch(pool, x.round().movedim(1, -1).contiguous().movedim(-1, 1))  # with ties
+    assert_as_torch(pool, torch.full(shape, -torch.inf))
+    model, width = tightfit.emulate(Calls(pool), "bf8"), 4 if "256" in name else 1
+    assert held_after(lambda: model(x.requires_grad_() * 2).sum()) <= width * pool(x).numel() + 12
+
+
+def test_layers_that_read_one_tensor_share_its_codes():
+    layers, x = nn.ModuleList(nn.Linear(64, 1) for _ in range(3)), batch(100, 64)
+    tightfit.emulate(layers, "bf8")
+
+    def forward():
+        doubled = x * 2
+        return sum(layer(doubled).sum() for layer in layers)
+
+    assert held_after(forward) <= x.numel() + 12
+
+
+def test_a_model_that_others_wrote_keeps_a_third_of_its_memory():
+    model, x = torchvision.models.resnet18(num_classes=10), torch.randn(4, 3, 64, 64)
+    plain, names = held_after(lambda: model(x).sum()), list(model.state_dict())
+    tightfit.emulate(model, "bf8")
+    assert held_after(lambda: model(x).sum()) < 0.3 * plain
+    assert list(model.state_dict()) == names
+    assert tightfit.verify(model, lambda: model(x).sum())
+
+
+def test_copies_stay_emulated_and_undo_restores():
+    model, x = mlp(), batch()
+    plain = model(x)
+    emulated = tightfit.emulate(model, "bf8")(x)
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    assert not torch.equal(emulated, plain)
+    assert torch.equal(model.forward(x), emulated)
+    assert torch.equal(tightfit.undo(model)(x), plain)
+    assert all(torch.equal(each(x), emulated) for each in copies)
+
+
+def test_a_part_may_have_another_recipe():
+    model, x = tightfit.emulate(mlp(), "bf8"), batch()
+    tightfit.emulate(model[2], tightfit.Recipe())
+    assert torch.equal(model(x), F.linear(model[:2](x), model[2].weight, model[2].bias))
+
+
+def test_layers_left_in_full_precision_are_named():
+    with pytest.warns(UserWarning, match=r"but not 1 \(PReLU\)$"):
+        tightfit.emulate(nn.Sequential(nn.Linear(2, 2), nn.PReLU()), "bf8")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"), [("bf9", "did you mean bf8"), ("bf8_trunc", "truncate")]
+)
+def test_bad_recipes_are_explained(recipe, message):
+    with pytest.raises(ValueError, match=message):
+        tightfit.emulate(mlp(), recipe)
+
+
+def test_a_changed_weight_is_an_error_as_in_torch():
+    model = tightfit.emulate(mlp(), "bf8")
+    y = model(batch())
+    nn.init.zeros_(model[2].weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_torchs_own_checkpoint_works_within(reentrant):
+    def step(run):
+        block = nn.Sequential(mlp(), nn.ReLU())
+        model, x = Calls(lambda x: run(block, x)), batch()
+        model.block = block
+        tightfit.emulate(model, "bf8")(x).sum().backward()
+        return model, x
+
+    assert_exact(
+        step, lambda f, x: torch.utils.checkpoint.checkpoint(f, x, use_reentrant=reentrant)
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_compile_does_not_lose_the_rounding():
+    model, x = tightfit.emulate(mlp(), "bf8"), batch()
+    assert torch.equal(torch.compile(model, backend="eager")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, case in HAZARDS.items() if not case.reentrant_error]
+)
+def test_checkpoints_are_exact_within_an_emulated_model(name, reentrant):
+    hazard = HAZARDS[name]
+    if reentrant and hazard.up_to_order:
+        pytest.skip("rounding magnifies the other order of sums")
+
+    def step(run):
+        def emulated(function, /, *args, **kwargs):
+            return tightfit.emulate(Calls(lambda _: run(function, *args, **kwargs)), "bf8")(None)
+
+        return hazard.step(emulated)
+
+    assert_exact(step, checkpointer(reentrant))

@@ -1,0 +1,160 @@
+"""Emulated layers against an oracle: gfloat's rounding around torch's own layer."""
+
+import copy
+
+import pytest
+import torch
+from oracle import assert_same_bits, rounded
+from torch import nn
+from twin import held_after
+
+import tightfit
+
+IMAGES = (3, 4, 7, 6)
+LAYERS = {
+    "conv": (lambda: nn.Conv2d(4, 6, 3), IMAGES),
+    "conv stride": (lambda: nn.Conv2d(4, 6, (3, 2), stride=(2, 1), padding=(1, 0)), IMAGES),
+    "conv same": (lambda: nn.Conv2d(4, 6, 3, padding="same", dilation=2), IMAGES),
+    "conv same, uneven": (lambda: nn.Conv2d(4, 6, 2, padding="same"), IMAGES),
+    "conv groups": (lambda: nn.Conv2d(4, 6, 3, groups=2, bias=False), IMAGES),
+    "conv reflect": (lambda: nn.Conv2d(4, 6, 3, padding=2, padding_mode="reflect"), IMAGES),
+    "conv circular": (
+        lambda: nn.Conv2d(4, 6, 3, padding=1, padding_mode="circular", bias=False),
+        IMAGES,
+    ),
+    "conv unbatched": (lambda: nn.Conv2d(4, 6, 3), IMAGES[1:]),
+    "conv empty batch": (lambda: nn.Conv2d(4, 6, 3), (0, *IMAGES[1:])),
+    "conv1d": (lambda: nn.Conv1d(4, 6, 3), IMAGES[:3]),
+    "conv3d": (lambda: nn.Conv3d(4, 6, 2), (*IMAGES, 3)),
+    "linear": (lambda: nn.Linear(6, 5), (7, 6)),
+    "linear vector": (lambda: nn.Linear(6, 5), (6,)),
+    "linear 4d": (lambda: nn.Linear(6, 5, bias=False), IMAGES),
+    "norm": (lambda: nn.BatchNorm2d(4), IMAGES),
+    "norm eval": (lambda: nn.BatchNorm2d(4).eval(), IMAGES),
+    "norm bare": (lambda: nn.BatchNorm2d(4, affine=False, track_running_stats=False), IMAGES),
+    "norm average": (lambda: nn.BatchNorm1d(4, momentum=None, eps=0.1), (9, 4)),
+    "norm3d": (lambda: nn.BatchNorm3d(4), (*IMAGES, 2)),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+def run(layer, x, gradient_seed=1, round_=lambda x: x):
+    x = round_(x).detach().requires_grad_()
+    y = layer(x)
+    gradient = torch.randn(y.shape, generator=torch.Generator().manual_seed(gradient_seed))
+    given = round_(gradient.to(y.dtype))
+    before = given.clone()
+    y.backward(given)
+    assert torch.equal(given, before)
+    return [*map(round_, (y, x.grad, *(p.grad for p in layer.parameters()))), *layer.buffers()]
+
+
+@pytest.mark.parametrize("recipe", ["bf8", "bf8_truncate", "e4m3", "e6m9", "e8m23"])
+@pytest.mark.parametrize("layout", ["contiguous", "permuted"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_rounds_at_every_point(name, layout, recipe):
+    build, shape = LAYERS[name]
+    format, _, rounding = recipe.partition("_")
+    layer, x = build(), torch.randn(shape)
+    if layout == "permuted" and x.dim() > 1:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    for tensor in (*layer.parameters(), *layer.buffers()):
+        if tensor.is_floating_point():
+            nn.init.uniform_(tensor, 0.1, 1)
+
+    def round_(tensor):
+        return torch.empty_like(tensor).copy_(rounded(tensor, format, rounding or "nearest"))
+
+    oracle, untouched = copy.deepcopy(layer), [t.clone() for t in (x, *layer.parameters())]
+    for parameter in oracle.parameters():
+        parameter.data = round_(parameter)
+    found = run(tightfit.emulate(layer, recipe), x)
+    for actual, expected in zip(found, run(oracle, x, round_=round_), strict=True):
+        assert_same_bits(actual.detach(), expected)
+    assert all(map(torch.equal, untouched, (x, *layer.parameters())))
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if "empty" not in name])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_saves_a_byte_for_each_input(name, autocast):
+    build, shape = LAYERS[name]
+    layer, x = tightfit.emulate(build(), "bf8"), torch.randn(shape, requires_grad=True)
+
+    def forward():
+        with torch.autocast("cpu", enabled=autocast):
+            return layer(x * 2).sum()
+
+    padded = {
+        "conv reflect": 1 + 11 * 10 / 42,
+        "conv circular": 9 * 8 / 42,
+        "conv same, uneven": 8 * 7 / 42,
+    }
+    cast_weight = 2 * layer.weight.numel() if autocast and "norm" not in name else 0
+    assert held_after(forward) <= round(x.numel() * padded.get(name, 1)) + cast_weight + 44
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_other_dtypes(dtype):
+    layer, x = nn.Linear(6, 5).to(dtype), torch.randn(7, 6, dtype=dtype)
+    oracle = copy.deepcopy(layer)
+    for parameter in oracle.parameters():
+        parameter.data = rounded(parameter, "bf8")
+    expected = run(oracle, x, round_=lambda tensor: rounded(tensor, "bf8"))
+    assert all(map(torch.equal, run(tightfit.emulate(layer, "bf8"), x), expected))
+
+
+def test_each_role_has_its_own_format():
+    formats = {"weights": "e4m3", "activations": "e5m2", "activation_gradients": "e6m4"}
+    recipe = tightfit.Recipe(**{role: tightfit.Quantizer(name) for role, name in formats.items()})
+    layer, x = (
+        tightfit.emulate(nn.Linear(6, 5, bias=False), recipe),
+        torch.randn(7, 6, requires_grad=True),
+    )
+    y = layer(x)
+    y.backward(gradient := torch.randn(7, 5))
+    inputs, weight, gradient = (
+        rounded(x, "e5m2"),
+        rounded(layer.weight, "e4m3"),
+        rounded(gradient, "e6m4"),
+    )
+    assert torch.equal(y, rounded(inputs @ weight.T, "e5m2"))
+    assert torch.equal(x.grad, rounded(gradient @ weight, "e6m4"))
+    assert torch.equal(layer.weight.grad, gradient.T @ inputs)
+
+
+def test_the_backward_sees_the_weights_that_stochastic_rounding_chose():
+    recipe = tightfit.Recipe(weights=tightfit.Quantizer("e5m2", "stochastic"))
+    layer, x = (
+        tightfit.emulate(nn.Linear(9, 9, bias=False), recipe),
+        torch.eye(9, requires_grad=True),
+    )
+    y = layer(x)
+    y.backward(torch.eye(9))
+    assert torch.equal(x.grad, y.T)
+
+
+def test_a_second_derivative_is_that_of_the_plain_layers():
+    def penalty(model):
+        torch.manual_seed(1)
+        x = torch.randn(2, 4, 8, 8, requires_grad=True)
+        (gradient,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), list(model.parameters()))
+
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(True), nn.MaxPool2d(2), nn.Linear(3, 2))
+    expected = penalty(model)
+    torch.testing.assert_close(penalty(tightfit.emulate(model, "e8m23")), expected)
+
+
+@pytest.mark.parametrize("recipe", ["bf8", "bf8_truncate", "e4m3", "e3m2"])
+def test_the_loss_scaler_sees_every_overflow(recipe):
+    model = tightfit.emulate(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), recipe)
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        torch.amp.GradScaler("cpu", 2.0**17),
+    )
+    before = model[0].weight.clone()
+    scaler.scale(model(torch.rand(1, 4)).sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2.0**16
+    assert torch.equal(model[0].weight, before)

@@ -1,0 +1,82 @@
+"""Runs a step with and without a saving, and compares all that "exact" promises."""
+
+import random
+
+import numpy as np
+import torch
+from torch import nn
+
+import tightfit
+
+
+def call(function, /, *args, **kwargs):
+    return function(*args, **kwargs)
+
+
+def checkpointer(reentrant=False, **options):
+    options = tightfit.CheckpointOptions(reentrant=reentrant, **options)
+
+    def run(function, /, *args, **kwargs):
+        return tightfit.checkpoint(function, *args, checkpoint_options=options, **kwargs)
+
+    return run
+
+
+def observe(step, run):
+    """`step(run)` builds a model, runs it, and returns what to compare; modules stand for their
+    gradients, buffers and weights."""
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    found = {}
+    _flatten(step(run), "result", found)
+    found["next random numbers"] = torch.rand(1).item(), random.random(), np.random.rand()
+    return found
+
+
+def _flatten(value, name, found):
+    if isinstance(value, nn.Module):
+        for key, parameter in value.named_parameters():
+            _flatten(parameter, f"{name}.{key}", found)
+        for key, buffer in value.named_buffers():
+            found[f"{name}.{key}"] = buffer
+    elif isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            _flatten(item, f"{name}[{index}]", found)
+    else:
+        found[name] = value
+        if isinstance(value, torch.Tensor):
+            found[f"{name}.requires_grad"] = value.requires_grad
+            found[f"{name}.grad"] = value.grad if value.is_leaf else None
+
+
+def assert_exact(step, run, up_to_order=False):
+    expected, actual = observe(step, call), observe(step, run)
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        if isinstance(value, torch.Tensor):
+            tolerance = {} if up_to_order else {"rtol": 0, "atol": 0}
+            torch.testing.assert_close(
+                actual[name], value, equal_nan=True, msg=lambda m, n=name: f"{n}: {m}", **tolerance
+            )
+        else:
+            assert actual[name] == value, name
+
+
+def mlp(width=8):
+    return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+
+
+def batch(*shape):
+    return torch.randn(*(shape or (4, 8)), requires_grad=True)
+
+
+def held_after(forward):
+    """The bytes that torch still holds for the result of `forward`, its graph included."""
+    extra, kept = 1 << 28, []
+
+    def step():
+        kept.append(forward())
+        torch.empty(extra, dtype=torch.uint8)  # makes the end of the step its peak
+
+    return tightfit.measure(step).peak_bytes - extra
