@@ -141,7 +141,7 @@ def gradient_within_the_region(run):
 
 @hazard
 def two_backwards(run):
-    """Two backwards with `retain_graph`"""
+    """Two backwards with `retain_graph`, through BatchNorm and dropout"""
     model, x = nn.Sequential(mlp(), nn.BatchNorm1d(8), nn.Dropout()), batch()
     y = run(model, x)
     y.sum().backward(retain_graph=True)

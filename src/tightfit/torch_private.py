@@ -104,6 +104,19 @@ def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
         _C._push_on_torch_function_stack(mode)
 
 
+def dispatcher_has_work(tensor: Tensor) -> bool:
+    """Whether anything would see or change an operator on its way to the kernel."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or tensor.is_meta
+        or tensor.is_neg()
+        or _C._len_torch_dispatch_stack()
+        or inside_functorch()
+        or _C._is_tracing()
+    )
+
+
 def no_dispatch_modes() -> AbstractContextManager[object]:
     return _disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext()
 
@@ -144,6 +157,20 @@ def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     if isinstance(module, torch.jit.ScriptModule):  # holds them in C++, so these are copies
         return dict(tables[0].items()), dict(tables[1].items()), dict(tables[2].items())
     return tables
+
+
+def set_global_module_hooks(key: str, hooks: tuple[Callable[..., None], ...] | None) -> None:
+    """Sets or removes a hook before, and one after, every module's forward, even one that raises.
+
+    The public functions make a new key each time, on which compiled code would compile again.
+    """
+    tables: Any = nn.modules.module
+    before, after = tables._global_forward_pre_hooks, tables._global_forward_hooks
+    if hooks is None:
+        del before[key], after[key], tables._global_forward_hooks_always_called[key]
+    else:
+        before[key], after[key] = hooks
+        tables._global_forward_hooks_always_called[key] = True
 
 
 def convolve_with(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

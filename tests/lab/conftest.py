@@ -18,7 +18,7 @@ def config():
 
 @pytest.fixture
 def run(config, tmp_path, monkeypatch):
-    """Trains in this process for a few steps on a tenth of the sample; gives the folder and rows."""
+    """Trains here for a few steps on a tenth of the sample; gives the folder and rows."""
     from tightfit.lab import trainer
     from tightfit.lab.data.sources import ImageData, Split, load_images
 

@@ -82,8 +82,8 @@ def test_wandb_falls_back_to_offline(tmp_path, key):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             done = command(
-                *QUICK, cwd=tmp_path, HOME=str(tmp_path), NETRC=None, WANDB_MODE=None, WANDB_API_KEY=key,
-                WANDB_BASE_URL=f"http://127.0.0.1:{server.server_port}",
+                *QUICK, cwd=tmp_path, HOME=str(tmp_path), NETRC=None, WANDB_MODE=None,
+                WANDB_API_KEY=key, WANDB_BASE_URL=f"http://127.0.0.1:{server.server_port}",
             )  # fmt: skip
         finally:
             server.shutdown()

@@ -261,8 +261,10 @@ def test_everything_is_restored_when_the_region_raises(reentrant, when, error):
         step()
     assert all(torch.equal(state, torch.get_rng_state()) for state in states)
     assert (model.training, model.num_batches_tracked) == (not states, 1)
-    assert not (tightfit.is_recomputing() or tightfit.is_first_forward())
-    assert not (torch.is_autocast_enabled("cpu") or torch.overrides.has_torch_function([batch()]))
+    assert not tightfit.is_recomputing()
+    assert not tightfit.is_first_forward()
+    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.overrides.has_torch_function([batch()])
     assert not nn.modules.module._global_forward_pre_hooks
     assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
 
@@ -281,12 +283,18 @@ def test_torch_func_gets_right_gradients_and_a_warning(reentrant):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("compiled", ["within", "around"])
 def test_works_with_torch_compile(reentrant, compiled):
-    compile = functools.partial(torch.compile, backend="aot_eager")
-    run = checkpointer(reentrant)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compile, run = functools.partial(torch.compile, backend=backend), checkpointer(reentrant)
     torch.compiler.reset()
     assert_exact(
         noisy_step, compile(run) if compiled == "around" else lambda f, x: run(compile(f), x)
     )
+    assert len(graphs) == (compiled == "within")  # and not again for the recomputation
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -17,7 +17,16 @@ from torch import Tensor
 
 from tightfit.formats.format import Format
 from tightfit.formats.launch import compile_loop, launch
-from tightfit.formats.scalars import POINTEES, bits_of, float_of, load, store, uniform
+from tightfit.formats.scalars import (
+    POINTEES,
+    bits_of,
+    float_of,
+    load,
+    shift_left,
+    shift_right,
+    store,
+    uniform,
+)
 
 # Places in the table of a format's constants. The last three have a code beside their value.
 _MANTISSA_BITS, _MIN_NORMAL, _STEPS, _SIGN_CODE, _MAX_CODE, _INFINITY_CODE, _NAN_CODE = range(7)
@@ -28,7 +37,7 @@ def round_values(
     x: Tensor, out: Tensor, format: Format, rounding: str, overflow: str, seed: int
 ) -> None:
     """Writes rounded values to `out`, which may be `x`; or their codes, if `out` holds integers."""
-    loop = _rounding_loop(x.dtype, None if out is x else out.dtype, rounding)
+    loop = _rounding_loop(x.dtype, None if out is x else out.dtype, rounding, _is_extreme(format))
     _, constants = _constants(format, overflow, x.dtype)
     launch(loop, x.data_ptr(), out.data_ptr(), constants, seed, x.numel())
 
@@ -52,6 +61,11 @@ def _constants(format: Format, overflow: str, dtype: torch.dtype) -> tuple[objec
     return array, array.ctypes.data
 
 
+def _is_extreme(format: Format) -> bool:
+    """Whether the format needs the loops' extra care: it has no mantissa, or float32's range."""
+    return format.mantissa_bits == 0 or format.min_exponent - format.mantissa_bits < -126
+
+
 def _arithmetic(dtype: torch.dtype) -> tuple[Any, Any, int, int]:
     """The float and integer types to compute in, the float's mantissa bits, its exponent mask."""
     if dtype == torch.float64:
@@ -60,7 +74,9 @@ def _arithmetic(dtype: torch.dtype) -> tuple[Any, Any, int, int]:
 
 
 @functools.cache
-def _rounding_loop(dtype: torch.dtype, out_dtype: torch.dtype | None, rounding: str) -> int:
+def _rounding_loop(
+    dtype: torch.dtype, out_dtype: torch.dtype | None, rounding: str, extreme: bool
+) -> int:
     real, integer, mantissa_bits, exponent_mask = _arithmetic(dtype)
     # Two pointers to one buffer would fail the compiler's overlap test and run unvectorised.
     in_place = out_dtype is None
@@ -76,7 +92,9 @@ def _rounding_loop(dtype: torch.dtype, out_dtype: torch.dtype | None, rounding: 
         outward_result, inward_result = real(table[_OUTWARD]), real(table[_INWARD])
         outward_code, inward_code = integer(table[_OUTWARD_CODE]), integer(table[_INWARD_CODE])
         nan_code, sign_code = integer(table[_NAN_CODE]), integer(np.int64(table[_SIGN_CODE]))
-        code_shift = integer(mantissa_bits - table[_MANTISSA_BITS]) & 63
+        code_shift = integer(mantissa_bits - table[_MANTISSA_BITS])
+        to_step = integer(np.int64(table[_MANTISSA_BITS]) << mantissa_bits)
+        inverse_base = integer(highest + to_step)
         # With no mantissa, it is the exponent that makes a code odd.
         odd_binade = integer(1 << mantissa_bits if table[_MANTISSA_BITS] == 0 else 0)
 
@@ -84,13 +102,18 @@ def _rounding_loop(dtype: torch.dtype, out_dtype: torch.dtype | None, rounding: 
             value = load(source, index)
             magnitude, negative = abs(value), bits_of(value) < 0
             binade = min(max(integer(bits_of(value) & exponent_mask), lowest), highest)
-            # The subtraction gives 2 / binade, which unlike 1 / binade is never subnormal.
-            steps = magnitude * float_of(integer(exponent_mask - binade)) * half_steps
+            # Subtracting exponents divides. 2 / binade, unlike 1 / binade, is never subnormal.
+            if extreme:
+                steps = magnitude * float_of(integer(exponent_mask - binade)) * half_steps
+            else:
+                steps = magnitude * float_of(integer(inverse_base - binade))
 
             outward = True
-            if nearest:
+            if nearest and extreme:
                 odd = real(1) if integer(integer(binade - lowest) & odd_binade) else real(0)
                 whole = np.rint(steps - odd) + odd
+            elif nearest:
+                whole = np.rint(steps)
             else:
                 whole = np.floor(steps)
                 if away:
@@ -103,10 +126,13 @@ def _rounding_loop(dtype: torch.dtype, out_dtype: torch.dtype | None, rounding: 
                     next_step = outward & ((steps > whole) | vanished)
                 whole += real(1) if next_step else real(0)
                 outward |= magnitude == real(np.inf)
-            rounded = whole * step_share * float_of(binade)
+            if extreme:
+                rounded = whole * step_share * float_of(binade)
+            else:
+                rounded = whole * float_of(integer(binade - to_step))
 
             if encodes:
-                code = integer(integer(integer(binade - lowest) >> code_shift) + integer(whole))
+                code = integer(shift_right(integer(binade - lowest), code_shift) + integer(whole))
                 code = (outward_code if outward else inward_code) if rounded > largest else code
                 code = nan_code if value != value else code
                 target[index] = code | (sign_code if negative else integer(0))
@@ -119,7 +145,7 @@ def _rounding_loop(dtype: torch.dtype, out_dtype: torch.dtype | None, rounding: 
                     store(target, index, result)
 
     pointees = POINTEES[dtype], POINTEES[out_dtype or dtype], types.float64
-    return compile_loop(round_loop, (dtype, out_dtype, rounding), *pointees)
+    return compile_loop(round_loop, (dtype, out_dtype, rounding, extreme), *pointees)
 
 
 @functools.cache
@@ -128,15 +154,15 @@ def _decoding_loop(code_dtype: torch.dtype, dtype: torch.dtype) -> int:
 
     def decode_loop(source: Any, target: Any, table: Any, _: int, start: int, stop: int) -> None:
         lowest, step_share = bits_of(real(table[_MIN_NORMAL])), real(1 / table[_STEPS])
-        shift = integer(table[_MANTISSA_BITS]) & 31
+        shift = integer(table[_MANTISSA_BITS])
         sign_code, max_code = integer(np.int64(table[_SIGN_CODE])), integer(table[_MAX_CODE])
         infinity_code = integer(table[_INFINITY_CODE])
 
         for index in range(start, stop):
             code = integer(source[index])
             unsigned = integer(code & integer(sign_code - 1))
-            binade = max(integer(integer(unsigned >> shift) - 1), integer(0))
-            steps = np.int32(unsigned - integer(binade << shift))
+            binade = max(integer(shift_right(unsigned, shift) - 1), integer(0))
+            steps = np.int32(unsigned - shift_left(binade, shift))
             value = real(steps) * step_share * float_of(integer(lowest + (binade << mantissa_bits)))
             special = real(np.inf) if unsigned == infinity_code else real(np.nan)
             value = special if unsigned > max_code else value

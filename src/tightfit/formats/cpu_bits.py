@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import types
+from numba.extending import intrinsic
 from torch import Tensor
 
 from tightfit.formats.launch import compile_loop, launch
@@ -88,15 +90,31 @@ def _mask_making_loop(dtype: torch.dtype) -> int:
     return compile_loop(mask_loop, dtype, POINTEES[dtype], types.uint8, types.uint8)
 
 
+@intrinsic
+def _mask_sixteen(_: Any, source: Any, target: Any, mask: Any, group: Any) -> Any:
+    """One vector select. From a loop over bits the compiler makes code a third as fast."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        source, target, mask, group = values
+        vector = ir.VectorType(context.get_value_type(signature.args[0].dtype), 16)
+
+        def at(pointer: Any, kind: Any) -> Any:
+            return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [group])
+
+        bits = builder.load(at(mask, ir.IntType(16)), align=1)
+        chosen = builder.bitcast(bits, ir.VectorType(ir.IntType(1), 16))
+        kept = builder.select(chosen, builder.load(at(source, vector), align=1), vector(None))
+        builder.store(kept, at(target, vector), align=1)
+
+    return types.void(source, target, mask, types.int64), generate
+
+
 @functools.cache
 def _masking_loop(dtype: torch.dtype) -> int:
     def masking_loop(source: Any, target: Any, mask: Any, _: int, start: int, stop: int) -> None:
-        for group in range(start // 8, stop // 8):
-            byte = mask[group]
-            for place in range(8):
-                value = source[group * 8 + place]
-                target[group * 8 + place] = value if byte & (1 << place) else 0
-        for index in range(max(start, stop // 8 * 8), stop):
+        for group in range(start // 16, stop // 16):
+            _mask_sixteen(source, target, mask, group)
+        for index in range(max(start, stop // 16 * 16), stop):
             target[index] = source[index] if mask[index // 8] & (1 << index % 8) else 0
 
     return compile_loop(masking_loop, dtype, POINTEES[dtype], POINTEES[dtype], types.uint8)

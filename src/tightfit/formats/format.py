@@ -34,34 +34,34 @@ class Format:
     def name(self) -> str:
         return f"e{self.exponent_bits}m{self.mantissa_bits}"
 
-    @property
+    @functools.cached_property
     def bits(self) -> int:
         return 1 + self.exponent_bits + self.mantissa_bits
 
-    @property
+    @functools.cached_property
     def sign_code(self) -> int:
         return 1 << (self.bits - 1)
 
-    @property
+    @functools.cached_property
     def min_exponent(self) -> int:
         """The exponent of the smallest normal value."""
         return 2 - (1 << (self.exponent_bits - 1))
 
-    @property
+    @functools.cached_property
     def max_code(self) -> int:
         reserved = {"ieee": 1 << self.mantissa_bits, "nan": 1, "none": 0}[self.specials]
         return self.sign_code - 1 - reserved
 
-    @property
+    @functools.cached_property
     def infinity_code(self) -> int | None:
         return self.max_code + 1 if self.specials == "ieee" else None
 
-    @property
+    @functools.cached_property
     def nan_code(self) -> int | None:
         last = self.sign_code - 1
         return None if last in (self.max_code, self.infinity_code) else last
 
-    @property
+    @functools.cached_property
     def code_dtype(self) -> torch.dtype:
         """The narrowest integer type that holds a code."""
         return torch.uint8 if self.bits <= 8 else torch.int16 if self.bits <= 16 else torch.int32

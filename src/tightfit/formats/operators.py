@@ -15,6 +15,7 @@ from torch import Tensor
 from tightfit.formats import cpu, cpu_bits, reference
 from tightfit.formats.format import parse_format
 from tightfit.formats.layout import dense, flat, is_dense
+from tightfit.torch_private import dispatcher_has_work, no_function_modes
 
 _library = torch.library.Library("tightfit", "DEF")
 _HOW = "str format, str rounding, str overflow, Tensor? seed"
@@ -34,8 +35,15 @@ def _operator(
         name = _library.define(schema)
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"tightfit::{name}", allocate, lib=_library)
-        operator: Callable[..., Any] = getattr(torch.ops.tightfit, name).default
-        return operator
+        operator = getattr(torch.ops.tightfit, name).default
+
+        def call(x: Tensor, *arguments: Any) -> Any:
+            if dispatcher_has_work(x):
+                return operator(x, *arguments)
+            with no_function_modes():  # skipping the dispatcher halves the cost of a small call
+                return run(x, *arguments)
+
+        return call
 
     return register
 

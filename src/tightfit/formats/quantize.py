@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ class Quantizer:
         parse_format(self.format)
         check_choice("rounding", self.rounding, ROUNDINGS)
         check_choice("overflow rule", self.overflow, OVERFLOWS)
+
+
+_quantizer = functools.lru_cache(Quantizer)  # checks each combination once
 
 
 def draw_seed(quantizer: Quantizer) -> Tensor | None:
@@ -76,7 +80,7 @@ def quantize(
     scaling). NaN stays NaN and -0 stays -0. The gradient passes straight through.
     """
     _check_tensor(x)
-    quantizer = Quantizer(format, rounding, overflow)
+    quantizer = _quantizer(format, rounding, overflow)
     if x.requires_grad and torch.is_grad_enabled():
         rounded: Tensor = _StraightThrough.apply(x, quantizer)
         return rounded
@@ -120,7 +124,7 @@ def pack(x: Tensor, format: str, rounding: str = "nearest", overflow: str = "sat
     A format with no code for NaN takes one more bit per element if the tensor holds one.
     """
     _check_tensor(x)
-    quantizer, parsed = Quantizer(format, rounding, overflow), parse_format(format)
+    quantizer, parsed = _quantizer(format, rounding, overflow), parse_format(format)
     if overflow == "infinity" and parsed.infinity_code is None:
         raise ValueError(f"{format} has no code for infinity; pack it with another overflow rule")
     x, seed = dense(x.detach()), draw_seed(quantizer)

@@ -45,6 +45,17 @@ def float_of(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def shift_left(_: Any, value: Any, places: Any) -> Any:
+    """`<<` in the operands' own width. No cast narrows a shift by a variable back again."""
+    return value(value, value), lambda _, builder, __, values: builder.shl(*values)
+
+
+@intrinsic
+def shift_right(_: Any, value: Any, places: Any) -> Any:
+    return value(value, value), lambda _, builder, __, values: builder.ashr(*values)
+
+
+@intrinsic
 def add_atomically(_: Any, pointer: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.atomic_rmw("add", *values, "monotonic")

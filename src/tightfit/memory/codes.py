@@ -42,7 +42,7 @@ def store_codes(
 ) -> Stored:
     """Stores `rounded`, which `quantizer` made from `source`, or a `view` of it."""
     (codes, *rest), rebuild = take_apart(
-        pack(rounded, quantizer.format, "truncate", quantizer.overflow)
+        pack(rounded, quantizer.format, "nearest", quantizer.overflow)
     )
     parts = [beneath(part) for part in (_shared(codes, source), *rest)]
     return _AsCodes(rebuild, parts, None if view is None else View.of(view))

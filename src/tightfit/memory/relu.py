@@ -11,6 +11,13 @@ from tightfit.formats import operators
 from tightfit.formats.layout import dense
 
 
+def _masked(gradient: Tensor, mask: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if gradient.stride() != strides:  # the mask is in the output's memory order
+        gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
+    masked: Tensor = operators.apply_mask(gradient, mask)
+    return masked
+
+
 class _MaskGradient(torch.autograd.Function):
     """Linear and its own transpose, so it is differentiable any number of times."""
 
@@ -18,16 +25,15 @@ class _MaskGradient(torch.autograd.Function):
     def forward(ctx: Any, gradient: Tensor, mask: Tensor, strides: tuple[int, ...]) -> Tensor:
         ctx.save_for_backward(mask)
         ctx.strides = strides
-        if gradient.stride() != strides:  # the mask is in the output's memory order
-            gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
-        masked: Tensor = operators.apply_mask(gradient, mask)
-        return masked
+        return _masked(gradient, mask, strides)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
         if gradient is None:
             return None, None, None
-        return _MaskGradient.apply(gradient, *ctx.saved_tensors, ctx.strides), None, None
+        apply = _MaskGradient.apply if torch.is_grad_enabled() else _masked
+        (mask,) = ctx.saved_tensors
+        return apply(gradient, mask, ctx.strides), None, None
 
 
 class BitReLU(torch.autograd.Function):

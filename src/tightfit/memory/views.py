@@ -64,6 +64,8 @@ class View:
 
     def over(self, memory: Tensor) -> Tensor:
         """The view, on the storage of `memory`."""
+        if memory.dtype == self.dtype:
+            return memory.as_strided(self.shape, self.strides, self.offset)
         tensor = torch.empty(0, dtype=self.dtype, device=memory.device)
         return tensor.set_(memory.untyped_storage(), self.offset, self.shape, self.strides)
 
@@ -73,4 +75,4 @@ def exact_copy(tensor: Tensor) -> Tensor:
     if not is_plain(tensor) or (tensor.is_contiguous() and tensor.storage_offset() == 0):
         return tensor.detach().clone()
     part = byte_range(tensor)
-    return View.of(tensor, part.start).over(storage_bytes(tensor, part).clone())
+    return View.of(tensor, part.start).over(storage_bytes(tensor, part).clone()).detach()

@@ -9,6 +9,8 @@ It saves values that are on the grid, so they are stored as codes with no furthe
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -23,6 +25,30 @@ from tightfit.memory.codes import codes_are_smaller, store_codes
 from tightfit.memory.saved import Store, Stored, savings_are_on, storing
 from tightfit.memory.views import View, is_plain
 from tightfit.precision.recipe import Recipe
+from tightfit.torch_private import version_of
+
+
+class _LastRounded(threading.local):
+    """A layer often reads what the one before has just rounded, which then needs no second pass."""
+
+    _mark: tuple[weakref.ref[Tensor], int, Quantizer] | None = None
+
+    def note(self, tensor: Tensor, quantizer: Quantizer) -> Tensor:
+        self._mark = weakref.ref(tensor), version_of(tensor), quantizer
+        return tensor
+
+    def is_on_grid(self, tensor: Tensor, quantizer: Quantizer) -> bool:
+        return (
+            self._mark is not None
+            and self._mark[0]() is tensor
+            and self._mark[1:] == (version_of(tensor), quantizer)
+            and not tensor.is_inference()
+            and tensor.storage_offset() == 0
+            and is_dense(tensor)
+        )
+
+
+_last_rounded = _LastRounded()
 
 
 def _round_gradient(
@@ -30,9 +56,11 @@ def _round_gradient(
 ) -> Tensor | None:
     if gradient is None or quantizer is None:
         return gradient
-    if own and not torch.is_grad_enabled():
-        return round_in_place(gradient, quantizer)
-    return quantize(gradient, quantizer.format, quantizer.rounding, quantizer.overflow)
+    if torch.is_grad_enabled():  # a backward that will itself be differentiated
+        return quantize(gradient, quantizer.format, quantizer.rounding, quantizer.overflow)
+    if own:
+        return _last_rounded.note(round_in_place(gradient, quantizer), quantizer)
+    return _Operand(quantizer, None, draw_seed(quantizer)).rounded(gradient)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +70,9 @@ class _Operand:
     seed: Tensor | None
 
     def rounded(self, tensor: Tensor) -> Tensor:
-        return tensor if self.forward is None else round_with(tensor, self.forward, self.seed)
+        if self.forward is None or _last_rounded.is_on_grid(tensor, self.forward):
+            return tensor.detach()
+        return round_with(tensor.detach(), self.forward, self.seed)
 
 
 class RoundOperands(torch.autograd.Function):
@@ -50,7 +80,7 @@ class RoundOperands(torch.autograd.Function):
     def forward(ctx: Any, operands: list[_Operand], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.quantizers = [operand.backward for operand in operands]
-        rounded = [o.rounded(t.detach()) for o, t in zip(operands, tensors, strict=True)]
+        rounded = [o.rounded(t) for o, t in zip(operands, tensors, strict=True)]
         needed = ctx.needs_input_grad[1:]
         ctx.mark_non_differentiable(*(r for r, n in zip(rounded, needed, strict=True) if not n))
         return tuple(rounded)
@@ -73,7 +103,9 @@ class RoundResult(torch.autograd.Function):
         ctx.quantizer = recipe.activation_gradients
         # In place, since nobody else holds the result: these operators do not save theirs.
         result = result.detach()
-        return result if recipe.activations is None else round_in_place(result, recipe.activations)
+        if recipe.activations is not None:
+            _last_rounded.note(round_in_place(result, recipe.activations), recipe.activations)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:

@@ -9,21 +9,20 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 
 from tightfit.torch_private import (
     anything_was_compiled,
     function_modes,
     no_function_modes,
     set_function_modes,
+    set_global_module_hooks,
 )
 
 
@@ -151,23 +150,18 @@ class _GlobalHooks:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._handles: list[RemovableHandle] = []
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                self._handles = [
-                    register_module_forward_pre_hook(_enter_module),
-                    register_module_forward_hook(_leave_module, always_call=True),
-                ]
+                set_global_module_hooks("tightfit", (_enter_module, _leave_module))
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                for handle in self._handles:
-                    handle.remove()
+                set_global_module_hooks("tightfit", None)
 
 
 _hooks = _GlobalHooks()
@@ -192,10 +186,16 @@ def watching(observer: Observer) -> Iterator[None]:
         yield
 
 
-def unwatched(modes: list[TorchFunctionMode]) -> AbstractContextManager[None]:
+@contextmanager
+def unwatched(modes: list[TorchFunctionMode]) -> Iterator[None]:
     """Runs under just these function modes, unseen by the observers of enclosing forwards."""
-    # Under other modes, compiled code would be compiled again, and might save in another order.
-    return _switched([], [*modes, _Watcher()] if anything_was_compiled() else modes)
+    # Under other modes or hooks, compiled code is compiled again, and may save in another order.
+    pretend = anything_was_compiled()
+    with (
+        _hooks if pretend else nullcontext(),
+        _switched([], [*modes, _Watcher()] if pretend else modes),
+    ):
+        yield
 
 
 def running_module() -> nn.Module | None:
