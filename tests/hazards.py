@@ -413,7 +413,8 @@ def numpy_random(run):
     """NumPy's global generator, and one held by a module"""
     model = Lambda(lambda m, y: y * np.random.randn() * m.generator.random())
     model.generator = np.random.default_rng(0)
-    return through(run, model), model.generator.random()
+    np.random.randn()  # leaves a second normal number in reserve, for the region
+    return through(run, model), through(run, model), model.generator.random()
 
 
 @hazard(error="other values")

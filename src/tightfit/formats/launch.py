@@ -7,7 +7,6 @@ machine. Raw addresses also avoid `Tensor.numpy()`, which makes a storage unresi
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +24,7 @@ _compiled: list[Any] = []  # keeps the machine code alive
 _launching = threading.Lock()
 
 
-def _cached(compiler: Callable[..., Any], function: Callable[..., None], **options: Any) -> Any:
+def cached(compiler: Callable[..., Any], function: Callable[..., None], **options: Any) -> Any:
     try:
         return compiler(cache=True, **options)(function)
     except RuntimeError:  # no folder to cache in, as in a read-only container
@@ -37,7 +36,7 @@ def compile_loop(loop: Callable[..., None], variant: object, *pointees: Any) -> 
     # Numba names its cache files by function, and variants that share one race between processes.
     loop.__qualname__ = "".join(c if c.isalnum() else "_" for c in f"{loop.__name__}{variant}")
     signature = types.void(*map(types.CPointer, pointees), types.int64, types.int64, types.int64)
-    _compiled.append(_cached(numba.cfunc, loop, sig=signature, error_model="numpy"))
+    _compiled.append(cached(numba.cfunc, loop, sig=signature, error_model="numpy"))
     return int(_compiled[-1].address)
 
 
@@ -56,11 +55,6 @@ def _call(_: Any, loop: Any, arguments: Any, start: Any, stop: Any) -> Any:
     ), generate
 
 
-def as_function(loop: int) -> Callable[[int, int, int, int, int, int], None]:
-    """A compiled loop with its own six arguments, for calls so short that `launch` would show."""
-    return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 6)(loop)
-
-
 def _serial(loop: int, source: int, target: int, extra: int, number: int, count: int) -> None:
     _call(loop, (source, target, extra, number), 0, count)
 
@@ -74,8 +68,8 @@ def _threaded(
         _call(loop, (source, target, extra, number), start, min(start + share, count))
 
 
-_run_serial = _cached(numba.njit, _serial, nogil=True)
-_run_threaded = _cached(numba.njit, _threaded, nogil=True, parallel=True)
+_run_serial = cached(numba.njit, _serial, nogil=True)
+_run_threaded = cached(numba.njit, _threaded, nogil=True, parallel=True)
 
 
 class _Pool(threading.local):

@@ -56,6 +56,14 @@ def shift_right(_: Any, value: Any, places: Any) -> Any:
 
 
 @intrinsic
+def pointer_to(_: Any, address: Any, kind: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(kind.dtype)(address, kind), generate
+
+
+@intrinsic
 def add_atomically(_: Any, pointer: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.atomic_rmw("add", *values, "monotonic")

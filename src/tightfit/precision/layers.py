@@ -38,7 +38,7 @@ class _LastRounded(threading.local):
         return tensor
 
     def is_on_grid(self, tensor: Tensor, quantizer: Quantizer) -> bool:
-        return (
+        return bool(
             self._mark is not None
             and self._mark[0]() is tensor
             and self._mark[1:] == (version_of(tensor), quantizer)

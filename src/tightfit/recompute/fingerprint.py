@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from numba import types
 from torch import Tensor
 
-from tightfit.formats.launch import as_function, compile_loop, launch
+from tightfit.formats.launch import cached, compile_loop, launch
 from tightfit.formats.layout import flat, is_dense
 from tightfit.formats.reference import HASH_MULTIPLIERS
-from tightfit.formats.scalars import add_atomically, u32
+from tightfit.formats.scalars import add_atomically, pointer_to, u32
 from tightfit.memory.views import is_plain
 from tightfit.torch_private import no_dispatch_modes
 
@@ -33,21 +34,20 @@ def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:
     """Equal for tensors with the same layout and bits. None if the bits are out of reach."""
     if not is_plain(tensor):
         return None
-    if tensor.is_cpu and is_dense(tensor):
-        return _cpu_checksum(tensor.data_ptr(), tensor.nbytes, whole)
-    with no_dispatch_modes():
-        part = tensor.detach()
-        if not whole and tensor.nbytes > WHOLE_UP_TO:
-            part = part.as_strided(*_sample(part.shape, part.stride()))
-        part = part if is_dense(part) else part.contiguous()
-        if part.is_cpu:
-            return _cpu_checksum(part.data_ptr(), part.nbytes, whole=True)
-        return device_checksum(part)
+    if not (tensor.is_cpu and (tensor.is_contiguous() or is_dense(tensor))):
+        with no_dispatch_modes():
+            tensor = tensor.detach()
+            if not whole and tensor.nbytes > WHOLE_UP_TO:
+                tensor = tensor.as_strided(*_sample(tensor.shape, tensor.stride()))
+            tensor = tensor if is_dense(tensor) else tensor.contiguous()
+            if not tensor.is_cpu:
+                return device_checksum(tensor)
+    return (_whole_checksum if whole else _sampled_checksum)(tensor.data_ptr(), tensor.nbytes)
 
 
 def differing(first: Sequence[Fingerprint], second: Sequence[Fingerprint]) -> list[int]:
     """The positions at which fingerprints differ. Waits once for an accelerator."""
-    if all(type(value) is int for value in first) and first == second:
+    if Tensor not in set(map(type, first)) and first == second:
         return []
     return [
         position
@@ -89,45 +89,47 @@ def device_checksum(tensor: Tensor) -> Tensor:
     return (torch.cat([sums, signs]) * weights).sum()
 
 
-def _cpu_checksum(address: int, size: int, whole: bool) -> int:
-    result = ctypes.c_uint32()
-    loop, call = _checksum_loop()
-    if size <= WHOLE_UP_TO:
-        call(address, address, ctypes.addressof(result), 0, 0, size)
-    elif whole:
-        launch(loop, address, address, ctypes.addressof(result), 0, size)
-    else:
-        # An odd spacing does not fall in step with rows whose length is a power of two.
-        spacing = size // _LINE // _SAMPLED_LINES | 1
-        call(address, address, ctypes.addressof(result), spacing, 0, size)
-    return result.value
-
-
 _PLACE, _MIXER = map(u32, HASH_MULTIPLIERS[:2])
 
 
 @numba.njit(inline="always")
-def _mixed(value: Any, place: int) -> Any:
-    bits = u32(u32(value + u32(u32(place) * _PLACE)) * _MIXER)
-    return u32(u32(bits ^ (bits >> u32(15))) * _MIXER)
+def _sum_of_mixed(values: Any, start: int, stop: int) -> Any:
+    total = u32(0)
+    for index in range(start, stop):
+        bits = u32(u32(values[index] + u32(u32(index) * _PLACE)) * _MIXER)
+        total = u32(total + u32(u32(bits ^ (bits >> u32(15))) * _MIXER))
+    return total
+
+
+@numba.njit(inline="always")
+def _checksum(words: Any, bytes_: Any, start: int, stop: int) -> Any:
+    tail = _sum_of_mixed(bytes_, max(start, stop // 4 * 4), stop)
+    return u32(_sum_of_mixed(words, start // 4, stop // 4) + tail)
+
+
+def _sample_bytes(address: int, size: int) -> int:
+    words = pointer_to(address, u32)
+    if size <= WHOLE_UP_TO:
+        return int(_checksum(words, pointer_to(address, np.uint8), 0, size))
+    total = 0
+    # An odd spacing does not fall in step with rows whose length is a power of two.
+    for line in range(0, size // _LINE, size // _LINE // _SAMPLED_LINES | 1):
+        total += int(_sum_of_mixed(words, line * (_LINE // 4), (line + 1) * (_LINE // 4)))
+    return total
+
+
+_sampled_checksum: Callable[[int, int], int] = cached(numba.njit, _sample_bytes)
+
+
+def _whole_checksum(address: int, size: int) -> int:
+    result = ctypes.c_uint32()
+    launch(_checksum_loop(), address, address, ctypes.addressof(result), 0, size)
+    return result.value
 
 
 @functools.cache
-def _checksum_loop() -> tuple[int, Callable[..., None]]:
-    def checksum_loop(
-        words: Any, bytes_: Any, result: Any, spacing: int, start: int, stop: int
-    ) -> None:
-        total = u32(0)
-        if spacing:
-            for line in range(0, stop // _LINE, spacing):
-                for index in range(line * (_LINE // 4), (line + 1) * (_LINE // 4)):
-                    total = u32(total + _mixed(words[index], index))
-        else:
-            for index in range(start // 4, stop // 4):
-                total = u32(total + _mixed(words[index], index))
-            for index in range(max(start, stop // 4 * 4), stop):
-                total = u32(total + _mixed(bytes_[index], index))
-        add_atomically(result, total)
+def _checksum_loop() -> int:
+    def checksum_loop(words: Any, bytes_: Any, result: Any, _: int, start: int, stop: int) -> None:
+        add_atomically(result, _checksum(words, bytes_, start, stop))
 
-    loop = compile_loop(checksum_loop, "", types.uint32, types.uint8, types.uint32)
-    return loop, as_function(loop)
+    return compile_loop(checksum_loop, "", types.uint32, types.uint8, types.uint32)

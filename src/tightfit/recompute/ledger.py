@@ -5,16 +5,16 @@ This check is what turns everything that `ReplayState` cannot rewind into an err
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from tightfit.memory.views import is_weight
+from tightfit.memory.saved import Kept
 from tightfit.recompute import watch
 from tightfit.recompute.fingerprint import WHOLE_UP_TO, Fingerprint, differing, fingerprint
 from tightfit.recompute.nested import tensors_in
-from tightfit.torch_private import version_of
 
 
 class Mismatch(Exception):
@@ -41,36 +41,38 @@ def _describe(form: tuple[Any, ...]) -> str:
 
 
 class Ledger:
-    def __init__(self, check: str):
+    def __init__(self, check: str, output_is_used: bool):
+        """`output_is_used` if a replay's output will be computed with, or differentiated."""
         self.check = check
+        self._whole_outputs = output_is_used or check == "all"
         self.checks_values = check in ("sample", "all")
         self.entries: list[_Entry] = []
         self.outputs: list[Fingerprint] | None = None  # until the forward ends
-        self._last_sampled: tuple[_Entry, Tensor, int] | None = None
+        self._last_sampled: tuple[_Entry, Kept] | None = None
 
-    def add(self, tensor: Tensor) -> None:
+    def add(self, tensor: Tensor, is_activation: bool, is_rewound: bool) -> None:
         whole = self.check == "all"
-        values = fingerprint(tensor, whole) if self.checks_values else None
+        values = fingerprint(tensor, whole) if self.checks_values and not is_rewound else None
         may_be_scratch = not tensor.requires_grad and not watch.is_argument(tensor)
         entry = _Entry(_form(tensor), watch.running_module(), values, whole, may_be_scratch)
         self.entries.append(entry)
-        sampled = values is not None and not whole and tensor.nbytes > WHOLE_UP_TO
-        if sampled and not is_weight(tensor):
-            self._last_sampled = entry, tensor.detach(), version_of(tensor)
+        if may_be_scratch and tensor.nbytes > WHOLE_UP_TO:
+            self._whole_outputs = True  # they may have to vouch for it
+        if is_activation and values is not None and not whole and tensor.nbytes > WHOLE_UP_TO:
+            self._last_sampled = entry, Kept(tensor)
 
     def close(self, output: Any) -> None:
         # The last large activation depends on nearly all before it, so reading it whole catches
         # what the samples missed.
         if self._last_sampled is not None:
-            entry, tensor, version = self._last_sampled
-            if version == version_of(tensor):
-                entry.values, entry.whole = fingerprint(tensor, whole=True), True
-        self._last_sampled = None
+            (entry, kept), self._last_sampled = self._last_sampled, None
+            with suppress(RuntimeError):  # changed in place since, which leaves the sample
+                entry.values, entry.whole = fingerprint(kept.load(), whole=True), True
         self.outputs = self.fingerprints_of(output)
 
     def fingerprints_of(self, output: Any) -> list[Fingerprint]:
         outputs = tensors_in(output) if self.checks_values and self.entries else []
-        return [fingerprint(tensor, whole=True) for tensor in outputs]
+        return [fingerprint(tensor, self._whole_outputs) for tensor in outputs]
 
 
 class Audit:
@@ -81,6 +83,8 @@ class Audit:
         self._values: list[Fingerprint] = []
         self._doubted: _Entry | None = None
         self.count = 0
+        self.is_settled = not ledger.entries
+        """Whether all saved tensors are back and right, so that the rest need not run."""
 
     def add(self, tensor: Tensor) -> None:
         entries = self._ledger.entries
@@ -95,12 +99,7 @@ class Audit:
         self._values.append(None if entry.values is None else fingerprint(tensor, entry.whole))
         if self.count == len(entries):
             self._compare_values()
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether all saved tensors are back and right, so that the rest need not run."""
-        in_doubt = self._doubted is not None and self._ledger.outputs is not None
-        return self.count == len(self._ledger.entries) and not in_doubt
+            self.is_settled = self._doubted is None or self._ledger.outputs is None
 
     def _compare_values(self) -> None:
         entries = self._ledger.entries[: len(self._values)]

@@ -12,9 +12,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+_COMMON_LEAVES = frozenset({Tensor, type(None), bool, int, float, str})
+
 
 def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """A container's keys and items, or None for anything else."""
+    if type(value) in _COMMON_LEAVES:
+        return None
     if isinstance(value, (list, tuple)):
         return enumerate(value)
     if isinstance(value, dict):

@@ -123,7 +123,8 @@ class Region:
         # A kept output hides a difference before it from the last tensor, which samples rely on.
         keeps_outputs = options.keep or options.context_fn is not None
         self._ledger = Ledger(
-            "all" if keeps_outputs and options.check == "sample" else options.check
+            "all" if keeps_outputs and options.check == "sample" else options.check,
+            output_is_used=options.reentrant or not options.early_stop,
         )
         self._slots: list[weakref.ref[_Slot]] = []
         self._guards: list[ChangeGuard] = []
@@ -146,7 +147,7 @@ class Region:
         """The first forward."""
         with no_function_modes():
             reachable = [self.function, *leaves((args, kwargs))]
-            tensors = tensors_in((args, kwargs))
+            tensors = tensors_in(reachable)
             versions = [version_of(tensor) for tensor in tensors]
             self._inputs = [_Input(tensor) for tensor in tensors]
             self._arguments = substitute((args, kwargs), tensors, self._inputs)
@@ -184,10 +185,15 @@ class Region:
 
     def _drop(self, tensor: Tensor, _: Store) -> Stored:
         with no_function_modes():
-            self._ledger.add(tensor)
+            base = base_of(tensor)
             # What the region made itself is made again, so a later change to it does no harm.
-            if base_of(tensor).grad_fn is None and tensor not in self._state.writes:
+            is_older = base.grad_fn is None
+            is_rewound = (
+                is_older and not tensor.requires_grad and self._state.writes.rewinds(tensor)
+            )
+            if is_older and not is_rewound and tensor not in self._state.writes:
                 self._guards.append(ChangeGuard(tensor))
+            self._ledger.add(tensor, not isinstance(base, nn.Parameter), is_rewound)
         slot = _Slot(self)
         self._slots.append(weakref.ref(slot))
         return slot
@@ -248,7 +254,7 @@ class Region:
         failures: list[Mismatch] = []  # in case the function swallows the exception
 
         def keep(tensor: Tensor, _: Store) -> Stored:
-            if may_stop and audit.is_settled:
+            if audit.is_settled and may_stop:
                 raise _StopRecomputing
             with no_function_modes():
                 try:

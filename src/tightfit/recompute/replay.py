@@ -73,6 +73,8 @@ class ReplayState:
 
     def _discover(self, value: object, depth: int = 2) -> None:
         """Finds what the watcher cannot: NumPy's generators, and a module whose method runs."""
+        if value is None or type(value) is Tensor:
+            return
         if isinstance(value, nn.Module):
             self._add_module(value)
         elif issubclass(type(value), GENERATOR_TYPES):
@@ -82,8 +84,7 @@ class ReplayState:
                 self._discover(used, depth)
         elif depth and callable(value):
             for used in _used_by(value):
-                if used is not None:
-                    self._discover(used, depth - 1)
+                self._discover(used, depth - 1)
 
     def _add_module(self, module: nn.Module) -> None:
         if id(module) in self._modules:

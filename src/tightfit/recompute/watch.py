@@ -35,6 +35,7 @@ class Observer(Protocol):
 
 class _Watching(threading.local):
     def __init__(self) -> None:
+        self.is_on = False
         self.observers: list[Observer] = []
         # Each running module, with the modes to put back if it runs unwatched.
         self.modules: list[tuple[nn.Module, list[TorchFunctionMode] | None]] = []
@@ -125,9 +126,9 @@ def unwatched_modes() -> list[TorchFunctionMode]:
 
 
 def _enter_module(module: nn.Module, _: object) -> None:
-    if torch.compiler.is_compiling() or not (observers := _watching.observers):
+    if torch.compiler.is_compiling() or not _watching.is_on:
         return
-    for observer in observers:
+    for observer in _watching.observers:
         observer.before_module(module)
     modes = None
     if not module.training and isinstance(module, _MODE_SENSITIVE):
@@ -169,13 +170,14 @@ _hooks = _GlobalHooks()
 
 @contextmanager
 def _switched(observers: list[Observer], modes: list[TorchFunctionMode]) -> Iterator[None]:
-    before = _watching.observers, _watching.modules, function_modes()
+    before = _watching.is_on, _watching.observers, _watching.modules, function_modes()
+    _watching.is_on = bool(modes) and isinstance(modes[-1], _Watcher)
     _watching.observers, _watching.modules = observers, []
     set_function_modes(modes)
     try:
         yield
     finally:
-        _watching.observers, _watching.modules, modes = before
+        _watching.is_on, _watching.observers, _watching.modules, modes = before
         set_function_modes(modes)
 
 

@@ -49,6 +49,10 @@ class Writes:
             key in self._written and self._written[key].storage() is not None
         )
 
+    def rewinds(self, tensor: Tensor) -> bool:
+        """Whether this is a small buffer, and so is sure to get its earlier contents back."""
+        return bool(self._buffers) and storage_id(tensor) in self._buffers
+
     def add_buffer(self, buffer: Tensor) -> bool:
         """Copies a small buffer on suspicion, since some kernels change one unseen."""
         if buffer.requires_grad or not is_plain(buffer) or buffer.is_inference():

@@ -1,0 +1,53 @@
+"""What holds of the project as a whole: its layers, its public names and its examples."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import tightfit
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "src" / "tightfit"
+ORDER = ["torch_private", "wrapping", "formats", "memory", "recompute", "precision", "lab"]
+LAB_ONLY = {"hydra", "omegaconf", "wandb", "torchvision", "rich"}
+PAGES = [
+    path
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in path.read_text()
+]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.split(".")
+
+
+def test_each_part_imports_only_from_those_before_it():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        allowed = ORDER[: ORDER.index(part) + 1]
+        for top, *rest in imports_of(path) if part != "lab" else ():
+            assert top not in LAB_ONLY, path
+            assert top != "tightfit" or (rest and rest[0] in allowed), path
+
+
+def test_the_public_names():
+    expected = """
+        CheckpointError CheckpointOptions Quantizer RandomStreams Recipe checkpoint
+        checkpoint_binomial checkpoint_modules checkpoint_sequential emulate is_first_forward
+        is_recomputing measure pack quantize undo verify
+    """
+    assert sorted(tightfit.__all__) == sorted(expected.split())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_the_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    names = {}
+    exec("\n".join(examples), names)
+    assert names["tightfit"] is tightfit
