@@ -203,7 +203,82 @@ def changed_bias(run):
     return finish(y, model, x)
 
 
+class _ReverseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.strength * gradient, None
+
+
+@hazard(reentrant_error="other settings in _ReverseGradient")
+def setting_of_the_backward(run):
+    """A number that only the backward uses is changed before it"""
+    model, x = Lambda(lambda m, y: _ReverseGradient.apply(y, m.strength)), batch()
+    model.strength = 1.0
+    y = run(model, x)
+    model.strength = 0.1
+    return finish(y, model, x)
+
+
+@hazard(reentrant_error="other parameters")
+def detached_by_a_loop_variable(run):
+    """A loop variable decides what is detached"""
+    model, x, outputs = mlp(), batch(), []
+    for stop in (False, True):
+        outputs.append(run(lambda x: x.sin() + (model(x).detach() if stop else model(x)), x))  # noqa: B023
+    return finish(outputs[0], model, x)
+
+
+@hazard
+def gradient_of_an_inner_activation(run):
+    """`retain_grad` on an inner activation, as in Grad-CAM"""
+    kept = []
+    model = Lambda(lambda _, y: (y.retain_grad(), kept.append(y), y)[2])
+    return through(run, model), kept[0].grad
+
+
+@hazard
+def loss_added_up_in_place(run):
+    """An auxiliary loss is added up in place, on the module"""
+
+    def route(self, y):
+        self.auxiliary += y.square().mean()
+        return y
+
+    model, y = Lambda(route), batch()
+    model.auxiliary = torch.zeros((), requires_grad=True) * 1
+    for _ in range(3):
+        y = run(model, y)
+    return finish(y, model, model.auxiliary)
+
+
+@hazard(error="would do so twice")
+def outside_result_changed_in_place(run):
+    """The region adds in place to an activation that it was not given"""
+    total = batch() * 2
+    return through(run, Lambda(lambda _, y: total.add_(y) * 1)), total
+
+
 # Arguments and results
+
+
+@hazard
+def packed_sequence(run):
+    """A PackedSequence goes in and comes out"""
+    model, sequences = nn.LSTM(8, 4), [batch(3, 8), batch(2, 8)]
+    return finish(run(model, nn.utils.rnn.pack_sequence(sequences))[0].data, model, sequences)
+
+
+@hazard
+def lazy_modules(run):
+    """Lazy modules, in their first call and their second"""
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Dropout(), nn.LazyLinear(2))
+    return through(run, model), through(run, model)
+
 
 Pair = collections.namedtuple("Pair", "first second")
 

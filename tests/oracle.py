@@ -30,15 +30,21 @@ NAMED = {
 def info(name):
     if name in NAMED:
         return NAMED[name]
-    exponent, mantissa = map(int, re.fullmatch(r"e(\d+)m(\d+)", name).groups())
-    return dataclasses.replace(
-        formats.format_info_binary16,
-        name=name,
-        k=1 + exponent + mantissa,
-        precision=mantissa + 1,
-        bias=2 ** (exponent - 1) - 1,
-        num_high_nans=2**mantissa - 1,
-    )
+    if match := re.fullmatch(r"q(\d+)\.(\d+)", name):
+        whole, fraction = map(int, match.groups())
+        bits = whole + fraction
+        return dataclasses.replace(
+            formats.format_info_ocp_int8, k=bits, precision=bits, bias=2 - whole
+        )
+    exponent, mantissa, bias, kind = re.fullmatch(r"e(\d+)m(\d+)(?:b(-?\d+))?(.*)", name).groups()
+    exponent, mantissa = int(exponent), int(mantissa)
+    return gfloat.FormatInfo(
+        name, k=1 + exponent + mantissa, precision=mantissa + 1,
+        bias=int(bias or 2 ** (exponent - 1) - (kind != "fnuz")),
+        domain=gfloat.Domain.Extended if kind in ("", "ieee") else gfloat.Domain.Finite,
+        num_high_nans={"fn": 1, "fnuz": 0, "finite": 0}.get(kind, 2**mantissa - 1),
+        has_nz=kind != "fnuz", has_subnormals=True, is_signed=True, is_twos_complement=False,
+    )  # fmt: skip
 
 
 def rounded(x, name, rounding="nearest", saturate=True):

@@ -38,6 +38,7 @@ def test_each_part_imports_only_from_those_before_it():
 
 def test_the_public_names():
     expected = """
+        Accumulator AdamW SGD diagnose
         CheckpointError CheckpointOptions Quantizer RandomStreams Recipe checkpoint
         checkpoint_binomial checkpoint_modules checkpoint_sequential emulate is_first_forward
         is_recomputing measure pack quantize undo verify

@@ -1,5 +1,22 @@
 autocast: null # bf16 computes in real bfloat16
-format: null # emulates this format at every point: bf8, or any eXmY
-rounding: nearest
-master_weights: true # false rounds the weights themselves after every update
+format: null # emulates a format such as e4m2, or a recipe such as fp8
+rounding: null # for every role; by default the recipe's own
+
+# A format for one role, in place of the recipe's.
+weights: null
+activations: null
+activation_gradients: null
+weight_gradients: null
+
+products_only: null # true rounds only what convolutions and Linear read
+keep_fp32: [] # globs on module names, first, last
+history: 0 # steps of delayed scaling; 0 scales by the current tensor
+accumulator: null # a format in which Linear adds up
+chunk: 64 # terms that it adds up first; null for none
 loss_scale: null # the first value of a dynamic loss scale
+
+master_weights: true # false holds the weights themselves in their format
+state_format: null # packs the optimiser's state
+update: null # how those two are rounded, or kahan; by default as the weights
+
+diagnostics: false # overflow, underflow and error for each layer, at the end of each epoch

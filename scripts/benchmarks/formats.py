@@ -1,24 +1,64 @@
 """Rounding and packing, beside a copy."""
 
+import importlib
+import timeit
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 import tightfit
 from benchmarks.timing import time_ratio
+from tightfit.formats.format import ROUNDINGS
+
+
+def _qtorch(x: Tensor) -> Callable[[], object]:
+    return partial(importlib.import_module("qtorch.quant").float_quantize, x, 5, 2, "nearest")
+
+
+def _pychop(x: Tensor) -> Callable[[], object]:
+    pychop = importlib.import_module("pychop")
+    pychop.backend("torch")
+    return partial(pychop.Chop(exp_bits=5, sig_bits=2, rmode=1), x)
+
+
+def _torchao(x: Tensor) -> Callable[[], object]:
+    mx = importlib.import_module("torchao.prototype.mx_formats.mx_tensor").MXTensor
+    return lambda: mx.to_mx(x, torch.float8_e4m3fn, 32).dequantize(torch.float32)
+
+
+def _peers(x: Tensor) -> Iterator[tuple[str, Callable[[], object]]]:
+    yield "torch's cast to e5m2 and back", lambda: x.to(torch.float8_e5m2).float()
+    for name, prepare in (
+        ("qtorch e5m2", _qtorch),
+        ("pychop e5m2", _pychop),
+        ("torchao mxfp8", _torchao),
+    ):
+        try:
+            yield name, prepare(x)
+        except (ImportError, RuntimeError) as error:  # qtorch compiles as it is imported
+            print(f"  {name:36}not run: {str(error).splitlines()[0]}")
 
 
 def run(device: torch.device, pairs: int) -> None:
-    x = torch.randn(1 << 22, device=device)
-    cases = {
-        f"quantize e5m2, {rounding}": partial(tightfit.quantize, x, "e5m2", rounding)
-        for rounding in ("nearest", "truncate", "stochastic")
-    }
-    for format in ("e5m2", "e2m1"):
+    x = torch.randn(1 << 12, 1 << 10, device=device)
+    cases = {f"quantize e5m2, {r}": partial(tightfit.quantize, x, "e5m2", r) for r in ROUNDINGS}
+    for format in ("bf16", "mxfp8", "mxfp4", "mxint8", "nvfp4", "int8", "e4m3_scaled"):
+        cases[f"quantize {format}"] = partial(tightfit.quantize, x, format)
+    cases["quantize mxfp8, axis 0"] = partial(tightfit.quantize, x, "mxfp8", axis=0)
+    for format in ("e5m2", "e2m1", "mxfp8", "mxfp4", "int8", "int4"):
         cases[f"pack {format}"] = partial(tightfit.pack, x, format)
         cases[f"unpack {format}"] = tightfit.pack(x, format).unpack
-    cases["torch's cast to e5m2 and back"] = lambda: x.to(torch.float8_e5m2).float()
 
     print("\n4M float32 elements, as multiples of x.clone()")
     for name, case in cases.items():
         print(f"  {name:36}{time_ratio(case, x.clone, 10 * pairs):6.2f}x", flush=True)
+    for name, case in _peers(x):
+        print(f"  {name:36}{time_ratio(case, x.clone, pairs):6.2f}x", flush=True)
+
+    print("\none call on 1,000 elements")
+    for format in ("e5m2", "mxfp8"):
+        call = partial(tightfit.quantize, x[0, :1000].clone(), format)
+        microseconds = min(timeit.repeat(call, number=1000, repeat=pairs)) * 1000
+        print(f"  {'quantize ' + format:36}{microseconds:6.1f} µs")

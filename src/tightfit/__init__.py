@@ -5,7 +5,10 @@ A saving is exact, or lossy because you asked, or an error that names the cause.
 
 from tightfit.formats.quantize import Quantizer, pack, quantize
 from tightfit.memory.meter import measure
+from tightfit.precision.accumulation import Accumulator
+from tightfit.precision.diagnostics import diagnose
 from tightfit.precision.emulate import emulate
+from tightfit.precision.optimizers import SGD, AdamW
 from tightfit.precision.recipe import Recipe
 from tightfit.recompute.checkpoint import checkpoint
 from tightfit.recompute.marking import checkpoint_modules
@@ -17,6 +20,9 @@ from tightfit.recompute.verify import verify
 from tightfit.wrapping import undo
 
 __all__ = [
+    "SGD",
+    "Accumulator",
+    "AdamW",
     "CheckpointError",
     "CheckpointOptions",
     "Quantizer",
@@ -26,6 +32,7 @@ __all__ = [
     "checkpoint_binomial",
     "checkpoint_modules",
     "checkpoint_sequential",
+    "diagnose",
     "emulate",
     "is_first_forward",
     "is_recomputing",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ DispatchMode = TorchDispatchMode
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 inside_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+profiler_is_running: Callable[[], bool] = _C._autograd._profiler_enabled
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
 
@@ -64,6 +67,11 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def function_of(node: Node) -> type | None:
+    """The custom autograd Function that made a node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the running backward ends, or now if none is running."""
     if _C._current_graph_task_id() == -1:
@@ -104,6 +112,11 @@ def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
         _C._push_on_torch_function_stack(mode)
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """False for torch's stand-in for zeros, and for the wrappers of `torch.func`."""
+    return not (tensor._is_zerotensor() or _C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def dispatcher_has_work(tensor: Tensor) -> bool:
     """Whether anything would see or change an operator on its way to the kernel."""
     return bool(
@@ -111,6 +124,7 @@ def dispatcher_has_work(tensor: Tensor) -> bool:
         or type(tensor) is not Tensor
         or tensor.is_meta
         or tensor.is_neg()
+        or not has_memory(tensor)
         or _C._len_torch_dispatch_stack()
         or inside_functorch()
         or _C._is_tracing()
@@ -171,6 +185,13 @@ def set_global_module_hooks(key: str, hooks: tuple[Callable[..., None], ...] | N
     else:
         before[key], after[key] = hooks
         tables._global_forward_hooks_always_called[key] = True
+
+
+@functools.cache
+def without_own_dispatch(function: Any) -> Callable[..., Any]:
+    """A Python function of `torch.nn.functional` that runs its body even under a function mode."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, None, function.__defaults__)
 
 
 def convolve_with(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

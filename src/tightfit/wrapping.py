@@ -41,6 +41,11 @@ class _WrappedForward:
         module = self.__self__
         return self.own or type(module).forward.__get__(module)
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads this."""
+        return self.__wrapped__.__code__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__
         for wrapper in self.wrappers.values():
@@ -62,9 +67,21 @@ def wrap_forward(module: nn.Module, technique: str, wrapper: Wrapper) -> None:
     current = vars(module).get("forward")
     if isinstance(current, _WrappedForward):
         own, wrappers = current.own, current.wrappers
+        _clean_up(module, wrappers.get(technique))
     else:
         own, wrappers = current, {}
     vars(module)["forward"] = _WrappedForward(module, own, {**wrappers, technique: wrapper})
+
+
+def wrapper_of(module: nn.Module, technique: str) -> Wrapper | None:
+    current = vars(module).get("forward")
+    return current.wrappers.get(technique) if isinstance(current, _WrappedForward) else None
+
+
+def _clean_up(module: nn.Module, wrapper: Wrapper | None) -> None:
+    """A wrapper that added something to its module has a method that takes it away."""
+    if hasattr(wrapper, "remove_from"):
+        wrapper.remove_from(module)  # type: ignore[union-attr]
 
 
 def undo(model: ModuleT, technique: str | None = None) -> ModuleT:
@@ -75,7 +92,7 @@ def undo(model: ModuleT, technique: str | None = None) -> ModuleT:
         current = vars(module).get("forward")
         if isinstance(current, _WrappedForward):
             for removed in TECHNIQUES if technique is None else [technique]:
-                current.wrappers.pop(removed, None)
+                _clean_up(module, current.wrappers.pop(removed, None))
             if not current.wrappers:
                 del vars(module)["forward"]
                 if current.own is not None:

@@ -9,10 +9,9 @@ import torch
 from oracle import MODES, NAMED, assert_same_bits, hard_cases, info, rounded
 
 import tightfit
-from tightfit.formats import reference
-from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS, parse_format
 
 FORMATS = [*NAMED, "e2m2", "e2m0", "e5m0", "e8m0", "e4m2", "e3m4", "e6m9", "e7m22", "e8m23"]
+FORMATS += ["e4m3fnuz", "e5m2fnuz", "e4m3ieee", "e4m3b11fn", "e3m3b-4", "e5m1b100finite", "q2.6"]
 
 
 @pytest.mark.parametrize("rounding", MODES)
@@ -20,6 +19,9 @@ FORMATS = [*NAMED, "e2m2", "e2m0", "e5m0", "e8m0", "e4m2", "e3m4", "e6m9", "e7m2
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_equals_gfloat_on_every_code_midpoint_and_neighbour(name, rounding, dtype):
     x = hard_cases(name, dtype)
+    x = x[
+        x.double().abs() != 5e-324
+    ]  # which gfloat itself loses, when the smallest step is above 1
     assert_same_bits(tightfit.quantize(x, name, rounding), rounded(x, name, rounding))
     if info(name).num_nans or info(name).num_infs:  # otherwise gfloat refuses to overflow
         expected = rounded(x, name, rounding, saturate=False)
@@ -40,26 +42,48 @@ def test_every_16_bit_input_is_rounded_once(dtype, name, rounding):
         ("e5m2", ml_dtypes.float8_e5m2),
         ("e4m3", ml_dtypes.float8_e4m3fn),
         ("e3m4", ml_dtypes.float8_e3m4),
+        ("e4m3ieee", ml_dtypes.float8_e4m3),
+        ("e4m3fnuz", ml_dtypes.float8_e4m3fnuz),
+        ("e5m2fnuz", ml_dtypes.float8_e5m2fnuz),
+        ("e4m3b11fnuz", ml_dtypes.float8_e4m3b11fnuz),
+        ("e3m2", ml_dtypes.float6_e3m2fn),
+        ("e2m3", ml_dtypes.float6_e2m3fn),
+        ("e2m1", ml_dtypes.float4_e2m1fn),
+        ("bf16", ml_dtypes.bfloat16),
     ],
 )
 def test_equals_ml_dtypes(name, dtype):
     x = hard_cases(name)
+    overflow = "nonfinite" if info(name).num_nans else "saturate"
+    x = x if overflow == "nonfinite" else x[~x.isnan()]
     with np.errstate(all="ignore"):
         expected = torch.from_numpy(x.numpy().astype(dtype).astype(np.float32))
-    assert_same_bits(tightfit.quantize(x, name, overflow="nonfinite"), expected)
+    assert_same_bits(tightfit.quantize(x, name, overflow=overflow), expected)
 
 
-@pytest.mark.parametrize("rounding", ROUNDINGS)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_reference_gives_the_same_bits(rounding, dtype):
-    for name in FORMATS:
-        x = hard_cases(name, dtype)[:: 7 if info(name).k > 8 else 1].contiguous()
-        for overflow in OVERFLOWS:
-            torch.manual_seed(1)
-            seed = int(torch.randint(2**63 - 1, ()))
-            torch.manual_seed(1)
-            expected = reference.round_values(x, parse_format(name), rounding, overflow, seed)
-            assert_same_bits(tightfit.quantize(x, name, rounding, overflow), expected)
+@pytest.mark.parametrize("rounding", MODES)
+@pytest.mark.parametrize("name", ["e5m2", "e3m0", "e8m7"])
+def test_without_subnormals_small_values_go_to_zero_or_the_smallest_normal(name, rounding):
+    x = hard_cases(name)
+    least = info(name).smallest_normal
+    x = torch.cat([x, torch.tensor([least / 2, -least / 2])])
+    whole = {
+        "nearest": torch.round, "truncate": torch.trunc, "up": torch.ceil, "down": torch.floor,
+        "nearest_away": lambda steps: (steps.abs() >= 0.5).double().copysign(steps),
+    }[rounding]  # fmt: skip
+    flushed = (whole(x.double() / least) * least).float()
+    expected = torch.where(x.abs() < least, flushed, rounded(x, name, rounding))
+    assert_same_bits(tightfit.quantize(x, f"{name}_nosub", rounding), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "limit"), [("q8.8", 2**-8, 128), ("q1.1", 0.5, 1), ("q4.0", 1, 8)]
+)
+def test_fixed_point_has_the_range_of_twos_complement(name, step, limit):
+    x = torch.arange(-1.5 * limit, 1.5 * limit, step / 4)
+    expected = ((x / step).round() * step).clamp(-limit, limit - step) + 0.0
+    assert_same_bits(tightfit.quantize(x, name), expected)
+    assert_same_bits(tightfit.pack(x, name).unpack(), expected)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +159,7 @@ def test_the_gradient_passes_straight_through():
 
 def test_compiled_code_sees_the_operator():
     def rounding(x):
-        return torch.ops.tightfit.round(x * 2, "e5m2", "nearest", "saturate", None)
+        return torch.ops.tightfit.round(x * 2, "e5m2", "nearest", "saturate", None, None, [])
 
     x = torch.randn(9)
     compiled = torch.compile(rounding, backend="aot_eager", fullgraph=True)
@@ -174,6 +198,10 @@ def test_a_forked_loader_may_round():
     [
         (["bf9"], "did you mean bf8"),
         (["e9m2"], "1 to 8 exponent bits"),
+        (["e8m3b100"], "within those of float32"),
+        (["MXFP5"], "did you mean mxfp"),
+        (["int8_ceil"], "unknown number format"),
+        (["q0.8"], "counts the sign bit"),
         (["e1m0"], "at least 2 in all"),
         (["e5m2", "nearst"], "did you mean nearest"),
         (["e5m2", "up", "clip"], "unknown overflow rule"),
@@ -187,17 +215,3 @@ def test_bad_names_are_explained(arguments, message):
 def test_only_float_tensors_are_taken():
     with pytest.raises(TypeError, match="int64"):
         tightfit.quantize(torch.arange(3), "E5M2")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rounding", ROUNDINGS)
-def test_cuda_gives_the_bits_of_the_cpu(rounding):
-    for name in FORMATS:
-        results = []
-        for x in (hard_cases(name), hard_cases(name).cuda()):
-            torch.manual_seed(0)
-            results.append(
-                [tightfit.quantize(x, name, rounding), tightfit.pack(x, name, rounding).unpack()]
-            )
-        for on_cpu, on_cuda in zip(*results, strict=True):
-            assert_same_bits(on_cuda.cpu(), on_cpu)

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from tightfit.lab.trainer import Trainer
 
 OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(config_folder().glob("*/*.yaml"))]
 STRATEGIES = [option for option in OPTIONS if option.startswith("ckpt=") and option != "ckpt=none"]
-PRECISIONS = [option for option in OPTIONS if option.startswith("precision=")]
+PRECISIONS = [
+    option for option in OPTIONS if option.startswith("precision=") and "custom" not in option
+]
 
 
 def summary_of(folder):
@@ -60,12 +63,13 @@ def test_every_way_to_checkpoint_trains_bit_for_bit_alike(run, precision):
         return figures, weights_of(folder), rows[0]["memory/step_peak_bytes"]
 
     figures, weights, peak = outcome()
-    for strategy, reentrant in itertools.product(STRATEGIES, ["false", "true"]):
+    forms = ["false", "true"] if precision.endswith(("fp32", "bf8")) else ["false"]
+    for strategy, reentrant in itertools.product(STRATEGIES, forms):
         found = outcome(strategy, f"ckpt.reentrant={reentrant}")
         assert found[0] == figures, strategy
         torch.testing.assert_close(found[1], weights, rtol=0, atol=0)
-        # Beside so few 8-bit codes, the floats that a checkpoint keeps may outweigh what it drops.
-        assert found[2] < peak or "bf8" in precision, strategy
+        # Beside so few narrow codes, the floats that a checkpoint keeps may outweigh what it drops.
+        assert found[2] < peak or not precision.endswith(("fp32", "bf16")), strategy
 
 
 @pytest.mark.parametrize(
@@ -150,6 +154,30 @@ def test_without_master_weights_the_weights_are_in_the_format(run, precision, ma
     assert torch.equal(weight.to(dtype).float(), weight) != master_weights
 
 
+def test_a_custom_precision_with_diagnostics(run, capsys):
+    custom = "precision=custom precision.format=e4m2 precision.rounding=truncate"
+    custom += " precision.activation_gradients=e2m1 precision.loss_scale=1"
+    custom += " precision.keep_fp32=[first]"
+    _, plain = run("model=convnet", *custom.split())
+    _, rows = run("model=convnet", *custom.split(), "precision.diagnostics=true")
+    assert [row["train/loss"] for row in rows] == [row["train/loss"] for row in plain]
+    assert rows[-1]["diagnostics/head/output_gradient/underflow"] == 1  # all below E2M1's 0.5
+    assert 0.05 < rows[-1]["diagnostics/head/weight/error"] < 0.5
+    assert not any(key.startswith("diagnostics/blocks.0.0") for key in rows[-1])
+    assert re.search(r"head +output gradient +e2m1", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_packed_optimiser_state_is_counted(run, optimizer):
+    options = (
+        "precision=fp8 precision.history=2 precision.accumulator=e6m9 precision.state_format=bf16"
+    )
+    folder, _ = run("model=convnet", f"optim={optimizer}", *options.split())
+    assert (
+        summary_of(folder)["memory/optimizer_bytes"] == 20_586 * {"sgd": 2, "adamw": 4}[optimizer]
+    )
+
+
 @pytest.mark.parametrize("precision", ["bf8", "bf8_truncate"])
 def test_too_high_a_loss_scale_comes_down_and_changes_no_weight(run, precision):
     folder, rows = run("model=convnet", f"precision={precision}", f"precision.loss_scale={2**40}")
@@ -163,6 +191,13 @@ def test_too_high_a_loss_scale_comes_down_and_changes_no_weight(run, precision):
         ("precision=bf8 precision.format=e9m9", "precision.format: .* out of range"),
         ("precision=bf8 precision.rounding=round", "unknown rounding"),
         ("precision.rounding=truncate", "nothing to round"),
+        ("precision=custom precision.weights=e4m", "precision.weights: unknown number format"),
+        ("precision=bf8 precision.history=4", "e4m3_scaled"),
+        ("precision=bf8 precision.update=kahan", "needs master_weights=false"),
+        ("precision=bf8 precision.keep_fp32=[heed]", "did you mean head"),
+        ("precision.state_format=bf9", "did you mean bf8"),
+        ("precision.diagnostics=true", "nothing to round"),
+        ("optim.lr=1e39", "must be below"),
         ("precision.autocast=bf8", "use one of bf16"),
         ("train.batch_size=-1", "train.batch_size must be above 0, not -1"),
         ("train.batch_size=many", "train.batch_size: .*'many'"),

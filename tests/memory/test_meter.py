@@ -43,6 +43,11 @@ def test_a_failing_step_leaves_the_meter_usable():
     assert tightfit.measure(lambda: torch.empty(64)).peak_bytes == 256
 
 
+def test_nesting_is_an_error_and_not_a_zero():
+    with pytest.raises(RuntimeError, match="within another measure"):
+        tightfit.measure(lambda: tightfit.measure(list))
+
+
 @pytest.mark.gpu
 def test_agrees_with_the_cuda_allocator():
     model, x = nn.Linear(512, 512).cuda(), torch.randn(4096, 512).cuda()

@@ -8,6 +8,7 @@ import torchvision
 from hazards import HAZARDS
 from oracle import assert_same_bits
 from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel
 from twin import assert_exact, batch, checkpointer, held_after, mlp
 
 import tightfit
@@ -112,19 +113,94 @@ def test_copies_stay_emulated_and_undo_restores():
     assert all(torch.equal(each(x), emulated) for each in copies)
 
 
-def test_a_part_may_have_another_recipe():
-    model, x = tightfit.emulate(mlp(), "bf8"), batch()
-    tightfit.emulate(model[2], tightfit.Recipe())
+@pytest.mark.parametrize(
+    "selector", ["last", "2", lambda module: getattr(module, "out_features", 0) == 3]
+)
+@pytest.mark.parametrize("other", [None, "e8m23"])
+def test_a_part_may_have_another_recipe(selector, other):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3)), batch()
+    tightfit.emulate(model, "bf8", {selector: other})
+    assert torch.equal(model[0](x), tightfit.quantize(model[0](x), "bf8"))
     assert torch.equal(model(x), F.linear(model[:2](x), model[2].weight, model[2].bias))
 
 
+def test_an_override_reaches_attentions_output_projection():
+    layer, x = tightfit.emulate(nn.MultiheadAttention(8, 2), "bf8", {"out_proj": None}), batch()
+    with tightfit.diagnose(layer) as found:
+        layer(x, x, x)
+    assert {row.layer for row in found.rows} == {"MultiheadAttention"}
+    with pytest.raises(ValueError, match="did you mean out_proj"):
+        tightfit.emulate(layer, "bf8", {"outproj": None})
+
+
+def test_resnet50_has_at_most_40_percent_of_its_step_peak():
+    model, x = torchvision.models.resnet50(num_classes=10), torch.randn(16, 3, 96, 96)
+
+    def peak():
+        return tightfit.measure(lambda: model(x).sum().backward()).peak_bytes
+
+    peak()
+    plain = peak()
+    tightfit.emulate(model, "bf8")
+    assert peak() <= 0.4 * plain
+
+
+@pytest.mark.filterwarnings("error:emulate")
+@pytest.mark.parametrize("recipe", ["fp8", "mxfp8"])
+def test_gpt2_trains(recipe):
+    config = GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=16, use_cache=False)
+    model, tokens = (
+        tightfit.emulate(GPT2LMHeadModel(config).train(), recipe),
+        torch.arange(64).view(4, 16) % 16,
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    with tightfit.diagnose(model) as found:
+        assert tightfit.verify(model, lambda: model(tokens, labels=tokens).loss)
+    assert len({row.layer for row in found.rows if row.error > 0}) == 2 * 4 + 1
+    for _ in range(30):
+        optimizer.zero_grad()
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimizer.step()
+    assert loss < 0.3
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def delayed(history):
+    quantizer = tightfit.Quantizer("e4m3_scaled", history=history)
+    return tightfit.Recipe(
+        activations=quantizer, activation_gradients=quantizer, products_only=True
+    )
+
+
+def test_delayed_scaling_uses_the_maxima_of_earlier_steps():
+    layer = tightfit.emulate(nn.Linear(1, 1, bias=False), delayed(2))
+    nn.init.ones_(layer.weight)
+    # 448 needs a scale of 1, under which 2^-11 vanishes; and 7 needs 1/64, which 448 overflows.
+    inputs = [448, 2**-11, 2**-11, 2**-11, 7, 448, 448]
+    found = [layer(torch.tensor([float(value)])).item() for value in inputs]
+    assert found == [448, 0, 0, 2**-11, 448 * 2**-19, 7, 448]
+    assert [layer.eval()(torch.ones(1) * 896).item() for _ in range(2)] == [448, 448]
+    assert list(layer.state_dict()) == ["weight"]
+    assert not list(tightfit.undo(layer).buffers())
+
+
+def test_delayed_scaling_advances_once_under_a_checkpoint(reentrant):
+    def step(run):
+        model = tightfit.emulate(nn.TransformerEncoderLayer(8, 2, 16), delayed(3))
+        for size in (1, 50, 0.1):
+            (run(model, batch(5, 2, 8) * size).square().sum() * size).backward()
+        return model
+
+    assert_exact(step, checkpointer(reentrant))
+
+
 def test_layers_left_in_full_precision_are_named():
-    with pytest.warns(UserWarning, match=r"but not 1 \(PReLU\)$"):
+    with pytest.warns(UserWarning, match=r"how to round 1 \(PReLU\)$"):
         tightfit.emulate(nn.Sequential(nn.Linear(2, 2), nn.PReLU()), "bf8")
 
 
 @pytest.mark.parametrize(
-    ("recipe", "message"), [("bf9", "did you mean bf8"), ("bf8_trunc", "truncate")]
+    ("recipe", "message"), [("bf9", "did you mean bf8"), ("bf8_trunc", "did you mean bf8_truncate")]
 )
 def test_bad_recipes_are_explained(recipe, message):
     with pytest.raises(ValueError, match=message):
@@ -150,6 +226,35 @@ def test_torchs_own_checkpoint_works_within(reentrant):
     assert_exact(
         step, lambda f, x: torch.utils.checkpoint.checkpoint(f, x, use_reentrant=reentrant)
     )
+
+
+def test_torchs_checkpoint_around_bare_functions_is_exact_or_refused(reentrant):
+    torchs, weight = torch.utils.checkpoint.checkpoint, batch(8, 8)
+
+    def step(run):
+        layer, x = nn.Linear(8, 8), batch()
+        model = Calls(lambda x: run(lambda x: F.relu(layer(x)), x))
+        model.layer = layer
+        tightfit.emulate(model, "bf8")(x).sum().backward()
+        return model, x
+
+    assert_exact(step, lambda f, x: torchs(f, x, use_reentrant=reentrant))
+    model = Calls(lambda x: torchs(lambda x: F.linear(x, weight), x, use_reentrant=reentrant))
+    with pytest.raises(RuntimeError, match=r"Use tightfit\.checkpoint"):
+        tightfit.emulate(model, "bf8")(batch())
+
+
+def test_torchs_stand_in_for_zeros_is_a_gradient_like_any_other():
+    model, x = tightfit.emulate(nn.Sequential(mlp(), nn.ReLU()), "bf8"), batch()
+    model(x).sgn().sum().backward()
+    assert x.grad.eq(0).all()
+
+
+def test_an_output_changed_through_data_is_rounded_again():
+    first, second = tightfit.emulate(nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]), "bf8")
+    middle = first(batch())
+    middle.data.mul_(1.1)
+    assert torch.equal(second(middle), second(middle.clone()))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -6,9 +6,11 @@ import pytest
 import torch
 from oracle import assert_same_bits, rounded
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 from twin import held_after
 
 import tightfit
+from tightfit.precision.recipe import ROLES
 
 IMAGES = (3, 4, 7, 6)
 LAYERS = {
@@ -33,6 +35,14 @@ LAYERS = {
     "norm eval": (lambda: nn.BatchNorm2d(4).eval(), IMAGES),
     "norm bare": (lambda: nn.BatchNorm2d(4, affine=False, track_running_stats=False), IMAGES),
     "norm average": (lambda: nn.BatchNorm1d(4, momentum=None, eps=0.1), (9, 4)),
+    "transposed1d": (lambda: nn.ConvTranspose1d(4, 6, 3, bias=False), IMAGES[:3]),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2), IMAGES),
+    "transposed3d": (lambda: nn.ConvTranspose3d(4, 2, 2, dilation=2), (*IMAGES, 3)),
+    "gpt2": (lambda: Conv1D(5, 6), (3, 7, 6)),
+    "layer norm": (lambda: nn.LayerNorm(6), IMAGES),
+    "layer norm 2d": (lambda: nn.LayerNorm((7, 6), bias=False), IMAGES),
+    "layer norm bare": (lambda: nn.LayerNorm(6, elementwise_affine=False), IMAGES),
+    "group norm": (lambda: nn.GroupNorm(2, 4), IMAGES),
     "norm3d": (lambda: nn.BatchNorm3d(4), (*IMAGES, 2)),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -56,7 +66,7 @@ def test_rounds_at_every_point(name, layout, recipe):
     build, shape = LAYERS[name]
     format, _, rounding = recipe.partition("_")
     layer, x = build(), torch.randn(shape)
-    if layout == "permuted" and x.dim() > 1:
+    if layout == "permuted" and x.dim() > 1 and name != "gpt2":  # which takes no such input
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     for tensor in (*layer.parameters(), *layer.buffers()):
         if tensor.is_floating_point():
@@ -89,8 +99,95 @@ def test_saves_a_byte_for_each_input(name, autocast):
         "conv circular": 9 * 8 / 42,
         "conv same, uneven": 8 * 7 / 42,
     }
-    cast_weight = 2 * layer.weight.numel() if autocast and "norm" not in name else 0
-    assert held_after(forward) <= round(x.numel() * padded.get(name, 1)) + cast_weight + 44
+    statistics = (
+        2
+        * 4
+        * {"layer norm": 84, "layer norm bare": 84, "layer norm 2d": 12, "group norm": 6}.get(
+            name, 4
+        )
+    )
+    assert held_after(forward) <= round(x.numel() * padded.get(name, 1)) + statistics + 12
+
+
+@pytest.mark.parametrize("format", ["bf8", "e8m23"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"padding_idx": 2}, {"sparse": True}, {"scale_grad_by_freq": True}, {"max_norm": 1}],
+)
+def test_embedding(format, options):
+    layer, ids, gradient = (
+        nn.Embedding(5, 6, **options),
+        torch.randint(5, (3, 7)),
+        torch.randn(3, 7, 6),
+    )
+    oracle = copy.deepcopy(layer)
+    oracle(ids)  # for max_norm
+    master, oracle.max_norm = oracle.weight.detach().clone(), None
+    oracle.weight.data = rounded(master, format)
+    expected, found = oracle(ids), tightfit.emulate(layer, format)(ids)
+    expected.backward(rounded(gradient, format))
+    found.backward(gradient)
+    assert torch.equal(found, expected)
+    assert torch.equal(layer.weight, master)
+    torch.testing.assert_close(
+        layer.weight.grad.to_dense(), rounded(oracle.weight.grad.to_dense(), format)
+    )
+
+
+@pytest.mark.parametrize("format", ["bf8", "e8m23"])
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_first": True, "bias": False}, {"kdim": 6, "vdim": 6}]
+)
+@pytest.mark.parametrize("same_input", [True, False])
+def test_attention_rounds_its_projections(format, options, same_input, monkeypatch):
+    class Round(torch.autograd.Function):
+        forward = backward = staticmethod(
+            lambda _, x: torch.empty_like(x).copy_(rounded(x, format))
+        )
+
+    def by_gfloat(*operands, linear=nn.functional.linear):
+        return Round.apply(linear(*(None if t is None else Round.apply(t) for t in operands)))
+
+    layer, query = nn.MultiheadAttention(8, 2, **options), torch.randn(5, 5, 8, requires_grad=True)
+    key = query if same_input and "kdim" not in options else torch.randn(5, 5, layer.kdim)
+
+    def step(attention):
+        y = attention(query, key, key)[0]
+        return y, *torch.autograd.grad(y.square().sum(), [query, *attention.parameters()])
+
+    found = step(tightfit.emulate(copy.deepcopy(layer), format))
+    monkeypatch.setattr(nn.functional, "linear", by_gfloat)
+    torch.testing.assert_close(found, step(layer), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4", "int4", "e4m3_scaled"])
+@pytest.mark.parametrize("kind", ["linear", "conv"])
+def test_a_scaled_format_rounds_what_the_product_reads(format, kind):
+    # 50 features leave a short last block, and the input is not contiguous.
+    if kind == "linear":
+        layer, x, axis = nn.Linear(50, 10), torch.randn(50, 7).T, -1
+    else:
+        layer, x, axis = nn.Conv2d(50, 10, 3), torch.randn(2, 50, 5, 9)[..., ::2], 1
+    recipe = tightfit.Recipe(
+        **dict.fromkeys(ROLES[:3], tightfit.Quantizer(format)), products_only=True
+    )
+    oracle, inputs = copy.deepcopy(layer), tightfit.quantize(x, format, axis=axis).requires_grad_()
+    oracle.weight.data = tightfit.quantize(layer.weight.detach(), format, axis=1)
+    expected, found = oracle(inputs), tightfit.emulate(layer, recipe)(x.requires_grad_())
+    found.backward(gradient := torch.randn(found.shape))
+    expected.backward(tightfit.quantize(gradient, format, axis=axis))
+    assert torch.equal(found, expected)
+    assert torch.equal(x.grad, inputs.grad)
+    assert all(
+        torch.equal(a.grad, b.grad)
+        for a, b in zip(layer.parameters(), oracle.parameters(), strict=True)
+    )
+
+    x = torch.randn(999, *x.shape[1:])
+    assert (
+        held_after(lambda: layer(x * 2).sum())
+        < 1.02 * tightfit.pack(x, format, axis=axis).nbytes + 2000
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.fx.immutable_collections import immutable_list
 from torch.utils import checkpoint as torchs
-from torch.utils.flop_counter import FlopCounterMode
 from twin import assert_exact, batch, checkpointer, held_after, mlp
 
 import tightfit
 from tightfit import CheckpointError, CheckpointOptions
 from tightfit.recompute.fingerprint import device_checksum, fingerprint
+from tightfit.torch_private import DispatchMode
 
 
 def noisy_step(run):
@@ -24,10 +25,17 @@ def noisy_step(run):
     return y, model, x
 
 
-def flops(step):
-    with FlopCounterMode(display=False) as counter:
+def count_products(step):
+    class Counting(DispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+            return func(*args, **(kwargs or {}))
+
+    with Counting() as mode:
         step()
-    return counter.get_total_flops()
+    return mode.count
 
 
 @pytest.mark.filterwarnings("error")
@@ -100,10 +108,7 @@ def test_a_context_cannot_swallow_an_error():
 )
 def test_recomputes_no_more_than_it_must(options, products):
     model, x = mlp(), batch()  # two products forward and four back
-    assert (
-        flops(lambda: checkpointer(**options)(model, x * 2).sum().backward())
-        == products * 2 * 4 * 8 * 8
-    )
+    assert count_products(lambda: checkpointer(**options)(model, x).sum().backward()) == products
 
 
 def test_a_kept_random_operator_still_advances_the_generator(reentrant):
@@ -178,6 +183,26 @@ def test_an_attribute_with_a_history_does_not_chain_the_steps(reentrant):
     assert [reference() is not None for reference in inputs] == [False] * 4 + [True]
 
 
+@pytest.mark.usefixtures("no_collector")
+def test_an_output_kept_on_the_module_does_not_chain_the_steps(reentrant):
+    model, inputs = mlp(), []
+    for _ in range(5):
+        x = batch() * 2
+        inputs.append(weakref.ref(x.untyped_storage()))
+        y, model.kept = checkpointer(reentrant)(lambda x: (model(x), x.sin()), x)
+        y.sum().backward()
+    assert [reference() is not None for reference in inputs[:4]] == [False] * 4
+
+
+def test_vmap_and_immutable_containers_within_a_region(reentrant):
+    def step(run):
+        model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True)), batch()
+        run(lambda xs: torch.vmap(model)(xs[0]), immutable_list([x])).sum().backward()
+        return model, x
+
+    assert_exact(step, checkpointer(reentrant))
+
+
 @pytest.mark.filterwarnings("error")
 def test_without_gradients_it_is_a_plain_call(reentrant):
     model, x = nn.Sequential(mlp(), nn.BatchNorm1d(8)), batch()
@@ -227,7 +252,7 @@ def test_a_swapped_parameter_does_not_lose_its_gradient():
     model = mlp()
     y = checkpointer(reentrant=True)(model, batch())
     model[0].weight = nn.Parameter(model[0].weight.detach().clone())
-    with pytest.raises(CheckpointError, match="other parameters"):
+    with pytest.raises(CheckpointError, match="depends on other parameters"):
         y.sum().backward()
 
 

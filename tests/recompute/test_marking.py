@@ -222,6 +222,17 @@ def test_verify_names_the_first_difference(fault, named):
     assert named in str(result)
 
 
+def test_verify_leaves_outside_gradients_alone():
+    model, head, x = tightfit.checkpoint_modules(mlp(), "0"), mlp(), batch()
+    assert tightfit.verify(model, lambda: head(model(x)).sum()).compared > 9
+    assert (x.grad, head[0].bias.grad) == (None, None)
+
+
+def test_a_marked_model_can_be_exported():
+    model, x = tightfit.checkpoint_modules(Model(), Block), batch().detach()
+    assert torch.export.export(model, (x,)).module()(x) == model(x)
+
+
 def test_verify_runs_the_savings_within_the_plan():
     model, x = mlp(), batch()
     result = tightfit.verify(model, lambda: model(x).sum(), plan=torch.autocast("cpu"))

@@ -190,7 +190,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:emulate rounds")
+@pytest.mark.filterwarnings("ignore:emulate does not")
 @given(
     names=st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=8),
     data=st.data(),

@@ -1,12 +1,9 @@
-"""What a number format is, and how one is named."""
+"""What a number format is."""
 
 from __future__ import annotations
 
-import difflib
 import functools
 import math
-import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,23 +13,34 @@ ROUNDINGS = ("nearest", "nearest_away", "truncate", "up", "down", "stochastic")
 OVERFLOWS = ("saturate", "nonfinite", "infinity")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
+Specials = Literal["ieee", "fn", "fnuz", "finite", "fixed"]
+ScaleRule = Literal["floor", "ceil", "fit", "absmax", "two_level"]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)  # each name is parsed once, so identity will do, and is quick
 class Format:
-    """A binary floating-point format with a sign bit, subnormals and the usual bias.
+    """A binary floating-point format with a sign bit. With no exponent bits it is fixed point.
 
-    A value's *code* is its bit pattern: sign, exponent, mantissa. Without the sign, codes count
-    up through the magnitudes, and `specials` says which of the topmost are not numbers: all with
-    the top exponent ("ieee"), the very last ("nan"), or none.
+    A value's *code* is its bit pattern: sign, exponent, mantissa. Without the sign, codes count up
+    through the magnitudes. `specials` says which codes mean something else:
+
+    - "ieee": those with the top exponent are infinity and NaNs
+    - "fn": the very last is NaN
+    - "fnuz": that of -0 is NaN
+    - "finite": none
+    - "fixed": that of -0 is one more negative number, as in two's complement
     """
 
+    name: str
     exponent_bits: int
     mantissa_bits: int
-    specials: Literal["ieee", "nan", "none"] = "ieee"
+    bias: int
+    specials: Specials = "ieee"
+    subnormals: bool = True
 
-    @functools.cached_property
-    def name(self) -> str:
-        return f"e{self.exponent_bits}m{self.mantissa_bits}"
+    @property
+    def element(self) -> Format:
+        return self
 
     @functools.cached_property
     def bits(self) -> int:
@@ -42,15 +50,22 @@ class Format:
     def sign_code(self) -> int:
         return 1 << (self.bits - 1)
 
-    @functools.cached_property
+    @property
     def min_exponent(self) -> int:
         """The exponent of the smallest normal value."""
-        return 2 - (1 << (self.exponent_bits - 1))
+        return 1 - self.bias
+
+    @property
+    def max_exponent(self) -> int:
+        return math.frexp(self.largest)[1] - 1
 
     @functools.cached_property
     def max_code(self) -> int:
-        reserved = {"ieee": 1 << self.mantissa_bits, "nan": 1, "none": 0}[self.specials]
-        return self.sign_code - 1 - reserved
+        return self.sign_code - 1 - {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.specials, 0)
+
+    @functools.cached_property
+    def largest(self) -> float:
+        return self.value_of(self.max_code)
 
     @functools.cached_property
     def infinity_code(self) -> int | None:
@@ -58,8 +73,19 @@ class Format:
 
     @functools.cached_property
     def nan_code(self) -> int | None:
+        if self.specials == "fnuz":
+            return self.sign_code
         last = self.sign_code - 1
         return None if last in (self.max_code, self.infinity_code) else last
+
+    @property
+    def has_negative_zero(self) -> bool:
+        return self.specials not in ("fnuz", "fixed")
+
+    @property
+    def sign_code_value(self) -> float:
+        """What the code with only its sign bit set stands for."""
+        return {"fnuz": math.nan, "fixed": -(2.0**self.min_exponent)}.get(self.specials, -0.0)
 
     @functools.cached_property
     def code_dtype(self) -> torch.dtype:
@@ -73,20 +99,23 @@ class Format:
         return math.ldexp(steps, self.min_exponent + binade - self.mantissa_bits)
 
     def code_below(self, magnitude: float) -> int:
-        """The code of the largest finite value that is at most `magnitude`."""
-        exponent = max(math.frexp(magnitude)[1] - 1, self.min_exponent)
+        """The code of the largest value that is at most `magnitude`, were there no limit."""
+        exponent = (
+            max(math.frexp(magnitude)[1] - 1, self.min_exponent) if magnitude else self.min_exponent
+        )
         steps = math.floor(math.ldexp(magnitude, self.mantissa_bits - exponent))
-        return min(((exponent - self.min_exponent) << self.mantissa_bits) + steps, self.max_code)
+        return ((exponent - self.min_exponent) << self.mantissa_bits) + steps
 
-    def largest_in(self, dtype: torch.dtype) -> float:
-        """The largest value that both this format and `dtype` hold: where rounding saturates."""
+    def largest_in(self, dtype: torch.dtype, negative: bool = False) -> float:
+        """Where rounding saturates: the largest magnitude in both this format and `dtype`."""
         limits = torch.finfo(dtype)
-        largest = self.value_of(self.code_below(limits.max))
-        spacing = math.ldexp(limits.eps, math.frexp(largest)[1] - 1)
+        last_code = self.max_code + (negative and self.specials == "fixed")
+        largest = self.value_of(min(self.code_below(limits.max), last_code))
+        spacing = limits.eps * max(2.0 ** (math.frexp(largest)[1] - 1), limits.smallest_normal)
         return largest // spacing * spacing
 
     def overflow_results(self, overflow: str, dtype: torch.dtype) -> tuple[float, float]:
-        """What too large a magnitude becomes: when rounding outward, and when toward zero."""
+        """What too large a positive value becomes: when rounding outward, and when toward zero."""
         largest = self.largest_in(dtype)
         nonfinite = math.nan if self.infinity_code is None else math.inf
         return {
@@ -96,53 +125,14 @@ class Format:
         }[overflow]
 
 
-_NAMED = {
-    "bf8": Format(5, 2),
-    "fp16": Format(5, 10),
-    "bf16": Format(8, 7),
-    "fp32": Format(8, 23),
-    # The Open Compute Project's formats give up special values for range.
-    "e4m3": Format(4, 3, "nan"),
-    "e3m2": Format(3, 2, "none"),
-    "e2m3": Format(2, 3, "none"),
-    "e2m1": Format(2, 1, "none"),
-}
+@dataclass(frozen=True, eq=False)
+class ScaledFormat:
+    """Elements of one format that share a scale: in blocks, or all of a tensor if `block` is None.
 
+    `scales.py` has the rules.
+    """
 
-def parse_format(name: str) -> Format:
-    """The format with this name, in any letter case."""
-    if not isinstance(name, str):
-        raise TypeError(f"a number format is a name such as 'e5m2', not {name!r}")
-    return _parse_format(name.strip().lower())
-
-
-@functools.cache
-def _parse_format(name: str) -> Format:
-    if name in _NAMED:
-        return _NAMED[name]
-    match = re.fullmatch(r"e(\d+)m(\d+)", name)
-    if match is None:
-        raise ValueError(
-            f"unknown number format {name!r}{suggestion(name, [*_NAMED, 'e5m2'])}; "
-            f"use eXmY or one of {', '.join(_NAMED)}"
-        )
-    exponent_bits, mantissa_bits = map(int, match.groups())
-    if not (1 <= exponent_bits <= 8 and mantissa_bits <= 23 and exponent_bits + mantissa_bits > 1):
-        raise ValueError(
-            f"number format {name!r} is out of range: eXmY takes 1 to 8 exponent bits and "
-            "0 to 23 mantissa bits, and at least 2 in all"
-        )
-    return Format(exponent_bits, mantissa_bits)
-
-
-def suggestion(name: object, choices: Collection[str]) -> str:
-    """A clause for an error message that names the near matches, if there are any."""
-    near = difflib.get_close_matches(str(name).lower(), choices)
-    return f" (did you mean {' or '.join(near)}?)" if near else ""
-
-
-def check_choice(what: str, name: object, choices: Collection[str]) -> None:
-    if name not in choices:
-        raise ValueError(
-            f"unknown {what} {name!r}{suggestion(name, choices)}; use one of {', '.join(choices)}"
-        )
+    name: str
+    element: Format
+    block: int | None
+    rule: ScaleRule

@@ -24,7 +24,7 @@ _compiled: list[Any] = []  # keeps the machine code alive
 _launching = threading.Lock()
 
 
-def cached(compiler: Callable[..., Any], function: Callable[..., None], **options: Any) -> Any:
+def cached(compiler: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
     try:
         return compiler(cache=True, **options)(function)
     except RuntimeError:  # no folder to cache in, as in a read-only container
@@ -41,7 +41,7 @@ def compile_loop(loop: Callable[..., None], variant: object, *pointees: Any) -> 
 
 
 @intrinsic
-def _call(_: Any, loop: Any, arguments: Any, start: Any, stop: Any) -> Any:
+def call_loop(_: Any, loop: Any, arguments: Any, start: Any, stop: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address, integer = ir.IntType(8).as_pointer(), ir.IntType(64)
         loop_type = ir.FunctionType(ir.VoidType(), [address] * 3 + [integer] * 3)
@@ -56,7 +56,7 @@ def _call(_: Any, loop: Any, arguments: Any, start: Any, stop: Any) -> Any:
 
 
 def _serial(loop: int, source: int, target: int, extra: int, number: int, count: int) -> None:
-    _call(loop, (source, target, extra, number), 0, count)
+    call_loop(loop, (source, target, extra, number), 0, count)
 
 
 def _threaded(
@@ -65,7 +65,7 @@ def _threaded(
     share = -(-count // (threads * _ALIGNMENT)) * _ALIGNMENT
     for thread in numba.prange(threads):
         start = min(thread * share, count)
-        _call(loop, (source, target, extra, number), start, min(start + share, count))
+        call_loop(loop, (source, target, extra, number), start, min(start + share, count))
 
 
 _run_serial = cached(numba.njit, _serial, nogil=True)
@@ -81,6 +81,8 @@ _pool = _Pool()
 
 def launch(loop: int, source: int, target: int, extra: int, number: int, count: int) -> None:
     """Runs a compiled loop over the elements 0 to `count`."""
+    if count and not (source and target):
+        raise RuntimeError("a tensor has no memory behind it; its storage may have been freed")
     threads = 1 if count < _THREADED_FROM else torch.get_num_threads()
     # Numba's fallback pool aborts the process when two threads use it at once.
     if threads == 1 or not _launching.acquire(blocking=False):

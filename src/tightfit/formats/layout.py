@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -29,3 +33,40 @@ def dense(x: Tensor) -> Tensor:
 def flat(x: Tensor) -> Tensor:
     """A view of a dense tensor's elements in memory order."""
     return x.as_strided((x.numel(),), (1,))
+
+
+class Blocks(NamedTuple):
+    """A dense tensor's memory, seen as (outer, length, inner) with `length` cut into blocks.
+
+    Its scales lie in the order (outer, block, inner). The last block of a row may be short.
+    """
+
+    length: int
+    inner: int
+    size: int
+
+    @classmethod
+    def of(
+        cls, shape: Sequence[int], strides: Sequence[int], axis: int, size: int | None
+    ) -> Blocks:
+        """With no `size`, the whole tensor is one block."""
+        count = math.prod(shape)
+        if size is None or count <= 1:
+            return cls(max(count, 1), 1, max(count, 1))
+        return cls(shape[axis], strides[axis] if shape[axis] > 1 else 1, size)
+
+    @property
+    def per_row(self) -> int:
+        return -(-self.length // self.size)
+
+    def count(self, elements: int) -> int:
+        return elements // self.length * self.per_row
+
+
+class Scaling(NamedTuple):
+    scales: Tensor  # float32, or float64 for a float64 tensor
+    blocks: Blocks
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32

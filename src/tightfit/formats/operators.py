@@ -1,24 +1,38 @@
 """The kernels as torch operators, so that dispatch modes and `torch.compile` see them.
 
-CPU tensors go to the Numba loops and all others to the reference. Codes, masks and the indices of
-stochastic rounding follow memory order. No operator here has a gradient.
+CPU tensors go to Numba, CUDA tensors to Triton, and all others to the reference. Codes, masks and
+the indices of stochastic rounding follow memory order. No operator here has a gradient.
 """
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tightfit.formats import cpu, cpu_bits, reference
-from tightfit.formats.format import parse_format
-from tightfit.formats.layout import dense, flat, is_dense
+from tightfit.formats import cpu, reference
+from tightfit.formats.layout import Blocks, Scaling, dense, is_dense, working_dtype
+from tightfit.formats.names import parse_format
 from tightfit.torch_private import dispatcher_has_work, no_function_modes
 
 _library = torch.library.Library("tightfit", "DEF")
-_HOW = "str format, str rounding, str overflow, Tensor? seed"
+_SCALING = "Tensor? scales, SymInt[] blocks"
+_LAYOUT = "SymInt[] shape, SymInt[] strides, ScalarType dtype"
+_HOW = f"str format, str rounding, str overflow, Tensor? seed, {_SCALING}"
+
+
+@functools.cache
+def _cuda_kernels() -> Any:
+    has_triton = importlib.util.find_spec("triton") is not None
+    return importlib.import_module("tightfit.formats.gpu") if has_triton else reference
+
+
+def _kernels(x: Tensor) -> Any:
+    return cpu if x.is_cpu else _cuda_kernels() if x.is_cuda else reference
 
 
 def _operator(
@@ -27,9 +41,10 @@ def _operator(
     """Registers a function that fills `out`, its first argument, which `allocate` makes."""
 
     def register(fill: Callable[..., None]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Tensor | None:
-            out = allocate(*arguments)
-            fill(out, *arguments)
+        def run(x: Tensor, *arguments: Any) -> Tensor | None:
+            out = allocate(x, *arguments)
+            if (x if out is None else out).numel():
+                fill(out, x, *arguments)
             return out
 
         name = _library.define(schema)
@@ -53,7 +68,7 @@ def _like(x: Tensor, *_: object) -> Tensor:
 
 
 def _for_codes(x: Tensor, format: str, *_: object) -> Tensor:
-    return x.new_empty(x.numel(), dtype=parse_format(format).code_dtype)
+    return x.new_empty(x.numel(), dtype=parse_format(format).element.code_dtype)
 
 
 def _for_bits(x: Tensor, width: int = 1) -> Tensor:
@@ -61,20 +76,47 @@ def _for_bits(x: Tensor, width: int = 1) -> Tensor:
 
 
 def _for_values(
-    codes: Tensor, _: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    codes: Tensor,
+    _: str,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    *__: object,
 ) -> Tensor:
     return codes.new_empty_strided(shape, strides, dtype=dtype)
 
 
+def _for_maxima(x: Tensor, blocks: Sequence[int]) -> Tensor:
+    return x.new_empty(Blocks(*blocks).count(x.numel()), dtype=working_dtype(x.dtype))
+
+
+def _checked(stored: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    # The kernels read through raw pointers, so the wrong tensor would not fail by itself.
+    if stored.numel() != count or stored.dtype != dtype:
+        raise ValueError(f"expected {count} of {dtype}, but got {stored.numel()} of {stored.dtype}")
+    return stored.contiguous()
+
+
+def _scaling(values: Tensor, scales: Tensor | None, blocks: Sequence[int]) -> Scaling | None:
+    if scales is None:
+        return None
+    blocks = Blocks(*blocks)
+    return Scaling(
+        _checked(scales, blocks.count(values.numel()), working_dtype(values.dtype)), blocks
+    )
+
+
 def _round_into(
-    out: Tensor, x: Tensor, format: str, rounding: str, overflow: str, seed: Tensor | None
+    out: Tensor,
+    x: Tensor,
+    format: str,
+    rounding: str,
+    overflow: str,
+    seed: Tensor | None,
+    *scaling: Any,
 ) -> None:
-    how = parse_format(format), rounding, overflow, 0 if seed is None else int(seed)
-    if x.is_cpu:
-        cpu.round_values(x, out, *how)
-    else:
-        kernel = reference.round_values if out.is_floating_point() else reference.encode
-        flat(out).copy_(kernel(flat(x), *how))
+    how = parse_format(format).element, rounding, overflow, 0 if seed is None else int(seed)
+    _kernels(x).round_values(out, x, *how, _scaling(x, *scaling))
 
 
 @_operator(f"round(Tensor x, {_HOW}) -> Tensor", _like)
@@ -96,23 +138,23 @@ def encode(out: Tensor, x: Tensor, *how: Any) -> None:
 
 
 @_operator(
-    "decode(Tensor codes, str format, SymInt[] shape, SymInt[] stride, ScalarType dtype) -> Tensor",
+    f"decode(Tensor codes, str format, {_LAYOUT}, {_SCALING}) -> Tensor",
     _for_values,
 )
-def decode(out: Tensor, codes: Tensor, format: str, *_: object) -> None:
-    _check_size(codes, out.numel())
-    if codes.is_cpu:
-        cpu.decode(codes.contiguous(), out, parse_format(format))
-    else:
-        flat(out).copy_(reference.decode(codes, parse_format(format), out.dtype))
+def decode(out: Tensor, codes: Tensor, format: str, *rest: Any) -> None:
+    element = parse_format(format).element
+    codes = _checked(codes, out.numel(), element.code_dtype)
+    _kernels(codes).decode(out, codes, element, _scaling(out, *rest[3:]))
+
+
+@_operator("block_maxima(Tensor x, SymInt[] blocks) -> Tensor", _for_maxima)
+def block_maxima(out: Tensor, x: Tensor, blocks: Sequence[int]) -> None:
+    _kernels(x).block_maxima(out, dense(x), Blocks(*blocks))
 
 
 @_operator("pack_bits(Tensor codes, int width) -> Tensor", _for_bits)
 def pack_bits(out: Tensor, codes: Tensor, width: int) -> None:
-    if codes.is_cpu:
-        cpu_bits.pack_bits(codes.contiguous(), out, width)
-    else:
-        out.copy_(reference.pack_bits(codes, width))
+    _kernels(codes).pack_bits(out, codes.contiguous(), width)
 
 
 @_operator(
@@ -120,31 +162,16 @@ def pack_bits(out: Tensor, codes: Tensor, width: int) -> None:
     lambda packed, _, count: packed.new_empty(count),
 )
 def unpack_bits(out: Tensor, packed: Tensor, width: int, count: int) -> None:
-    _check_size(packed, (count + 7) // 8 * width)
-    if packed.is_cpu:
-        cpu_bits.unpack_bits(packed.contiguous(), out, width)
-    else:
-        out.copy_(reference.unpack_bits(packed, width, count))
+    _kernels(packed).unpack_bits(
+        out, _checked(packed, (count + 7) // 8 * width, torch.uint8), width
+    )
 
 
 @_operator("positive_mask(Tensor x) -> Tensor", _for_bits)
 def positive_mask(out: Tensor, x: Tensor) -> None:
-    if x.is_cpu:
-        cpu_bits.positive_mask(dense(x), out)
-    else:
-        out.copy_(reference.positive_mask(flat(dense(x))))
+    _kernels(x).positive_mask(out, dense(x))
 
 
 @_operator("apply_mask(Tensor x, Tensor mask) -> Tensor", _like)
 def apply_mask(out: Tensor, x: Tensor, mask: Tensor) -> None:
-    _check_size(mask, (x.numel() + 7) // 8)
-    if x.is_cpu:
-        cpu_bits.apply_mask(dense(x), mask.contiguous(), out)
-    else:
-        flat(out).copy_(reference.apply_mask(flat(dense(x)), mask))
-
-
-def _check_size(stored: Tensor, expected: int) -> None:
-    # The loops read through raw pointers, so a short tensor would not fail by itself.
-    if stored.numel() != expected:
-        raise ValueError(f"packed data has {stored.numel()} elements, but needs {expected}")
+    _kernels(x).apply_mask(out, dense(x), _checked(mask, (x.numel() + 7) // 8, torch.uint8))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tightfit.formats import operators
-from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS, check_choice, parse_format
-from tightfit.formats.layout import dense, flat
+from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS, Format, ScaledFormat
+from tightfit.formats.layout import Blocks, dense, flat, is_dense, working_dtype
+from tightfit.formats.names import check_choice, parse_format
+from tightfit.formats.scales import choose_scales, scale_values, tensor_maximum
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,17 @@ class Quantizer:
     format: str
     rounding: str = "nearest"
     overflow: str = "saturate"
+    history: int = field(default=0, kw_only=True)
+    """Delayed scaling in `emulate`: a "_scaled" format is scaled for so many earlier steps."""
 
     def __post_init__(self) -> None:
-        parse_format(self.format)
+        format = parse_format(self.format)
         check_choice("rounding", self.rounding, ROUNDINGS)
         check_choice("overflow rule", self.overflow, OVERFLOWS)
+        if not isinstance(self.history, int) or self.history < 0:
+            raise ValueError(f"history must be a whole number, 0 or more, not {self.history!r}")
+        if self.history and not (isinstance(format, ScaledFormat) and format.block is None):
+            raise ValueError(f"history needs a format such as e4m3_scaled, not {self.format}")
 
 
 _quantizer = functools.lru_cache(Quantizer)  # checks each combination once
@@ -35,30 +43,97 @@ _quantizer = functools.lru_cache(Quantizer)  # checks each combination once
 
 def draw_seed(quantizer: Quantizer) -> Tensor | None:
     """The seed of one stochastic rounding, from torch's CPU generator on every device."""
-    return (
-        torch.randint(2**63 - 1, (), device="cpu") if quantizer.rounding == "stochastic" else None
-    )
+    stochastic = quantizer.rounding == "stochastic"
+    return torch.randint(2**63 - 1, (), device="cpu") if stochastic else None
 
 
-def round_with(x: Tensor, quantizer: Quantizer, seed: Tensor | None) -> Tensor:
-    """A rounded copy of `x`, which must need no gradient."""
-    how = quantizer.format, quantizer.rounding, quantizer.overflow
-    rounded: Tensor = operators.round_values(x, *how, seed)
-    return rounded
+def _scaling_arguments(
+    format: Format | ScaledFormat,
+    stored: Sequence[Tensor],
+    blocks: Blocks | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor | None, Sequence[int]]:
+    if isinstance(format, Format) or blocks is None:
+        return None, ()
+    return scale_values(tuple(stored), format, working_dtype(dtype)), blocks
 
 
-def round_in_place(x: Tensor, quantizer: Quantizer) -> Tensor:
-    how = quantizer.format, quantizer.rounding, quantizer.overflow
-    operators.round_in_place(x, *how, draw_seed(quantizer))
-    return x
+class Rounding:
+    """One tensor's rounding, with its seed and scales chosen, so that it can be repeated.
+
+    `x` must be dense if the format is scaled. `maximum` stands in for a whole tensor's own.
+    """
+
+    __slots__ = ("_blocks", "_how", "_scales", "format", "scaling")
+
+    def __init__(
+        self,
+        x: Tensor,
+        quantizer: Quantizer,
+        seed: Tensor | None,
+        axis: int = -1,
+        maximum: Tensor | None = None,
+    ):
+        self.format = format = parse_format(quantizer.format)
+        overflow = quantizer.overflow
+        self._scales: tuple[Tensor, ...] = ()
+        self._blocks: Blocks | None = None
+        if isinstance(format, ScaledFormat):
+            self._blocks = Blocks.of(x.shape, x.stride(), axis, format.block)
+            if format.block is not None:
+                maximum = operators.block_maxima(x, self._blocks)
+                overflow = "saturate"  # its scale rule counts on that
+            self._scales = choose_scales(tensor_maximum(x) if maximum is None else maximum, format)
+        self.scaling = _scaling_arguments(format, self._scales, self._blocks, x.dtype)
+        self._how = format.name, quantizer.rounding, overflow, seed, *self.scaling
+
+    def values(self, x: Tensor) -> Tensor:
+        rounded: Tensor = operators.round_values(x, *self._how)
+        return rounded
+
+    def in_place(self, x: Tensor) -> Tensor:
+        operators.round_in_place(x, *self._how)
+        return x
+
+    @property
+    def has_code_for_all(self) -> bool:
+        return self._how[2] != "infinity" or self.format.element.infinity_code is not None
+
+    def packed(self, x: Tensor) -> Packed:
+        """`x` must be dense, and need no gradient."""
+        element = self.format.element
+        if not self.has_code_for_all:
+            raise ValueError(f"{element.name} has no code for infinity; use another overflow rule")
+        codes = operators.encode(x, *self._how)
+        tensors = [operators.pack_bits(codes, element.bits) if element.bits < 8 else codes]
+        tensors += self._scales
+        # The sum is a quick way to rule out NaNs, which spares most tensors a second rounding.
+        if element.nan_code is None and (self._how[2] == "nonfinite" or not x.sum().isfinite()):
+            is_nan = flat(self.values(x)).isnan()
+            if is_nan.any():
+                tensors.append(operators.pack_bits(is_nan.view(torch.uint8), 1))
+        return Packed(self.format.name, x.shape, x.dtype, x.stride(), self._blocks, tuple(tensors))
+
+
+def rounded_copy(x: Tensor, quantizer: Quantizer, axis: int = -1) -> Tensor:
+    """With no gradient."""
+    if is_dense(x):
+        return Rounding(x, quantizer, draw_seed(quantizer), axis).values(x)
+    return round_in_place(x.clone(), quantizer, axis)
+
+
+def round_in_place(x: Tensor, quantizer: Quantizer, axis: int = -1) -> Tensor:
+    if is_dense(x):
+        return Rounding(x, quantizer, draw_seed(quantizer), axis).in_place(x)
+    return x.copy_(rounded_copy(x, quantizer, axis))
 
 
 class _StraightThrough(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, quantizer: Quantizer) -> Tensor:
-        return round_with(x, quantizer, draw_seed(quantizer))
+    def forward(x: Tensor, round_: Callable[[Tensor], Tensor]) -> Tensor:
+        return round_(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -69,22 +144,31 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None
 
 
+def straight_through(x: Tensor, round_: Callable[[Tensor], Tensor]) -> Tensor:
+    """`round_(x)`, with the gradient of the identity."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return round_(x)
+    rounded: Tensor = _StraightThrough.apply(x, round_)
+    return rounded
+
+
 def quantize(
-    x: Tensor, format: str, rounding: str = "nearest", overflow: str = "saturate"
+    x: Tensor, format: str, rounding: str = "nearest", overflow: str = "saturate", *, axis: int = -1
 ) -> Tensor:
     """A copy of `x`, in the same dtype and layout, whose values are on the grid of `format`.
 
     `rounding` is "nearest" (ties to even), "nearest_away", "truncate", "up", "down" or
     "stochastic". `overflow` is "saturate" (infinities too), "nonfinite" (as IEEE 754, with NaN
     where the format has no infinity) or "infinity" (in every format and rounding, for loss
-    scaling). NaN stays NaN and -0 stays -0. The gradient passes straight through.
+    scaling). NaN stays NaN, and -0 stays -0 where the format has it. The gradient passes straight
+    through.
+
+    A block format's blocks run along `axis`, and its elements always saturate. In every scaled
+    format an infinity becomes NaN, and the other elements are scaled as if it were not there.
     """
-    _check_tensor(x)
+    check_tensor(x, axis)
     quantizer = _quantizer(format, rounding, overflow)
-    if x.requires_grad and torch.is_grad_enabled():
-        rounded: Tensor = _StraightThrough.apply(x, quantizer)
-        return rounded
-    return round_with(x, quantizer, draw_seed(quantizer))
+    return straight_through(x, lambda x: rounded_copy(x, quantizer, axis))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +179,8 @@ class Packed:
     shape: torch.Size
     dtype: torch.dtype
     _strides: tuple[int, ...]
-    # The codes; then a mask of the NaNs, if there are any and the format has no code for them.
+    _blocks: Blocks | None
+    # The codes; any scales; and a mask of the NaNs, if there are any and they have no code.
     _tensors: tuple[Tensor, ...]
 
     @property
@@ -104,11 +189,14 @@ class Packed:
 
     def unpack(self) -> Tensor:
         """What `quantize` gives for the tensor that was packed."""
-        codes, *nan_mask = self._tensors
-        bits, count = parse_format(self.format).bits, self.shape.numel()
-        if bits < 8:
-            codes = operators.unpack_bits(codes, bits, count)
-        values: Tensor = operators.decode(codes, self.format, self.shape, self._strides, self.dtype)
+        format, count = parse_format(self.format), self.shape.numel()
+        end_of_scales = 1 if isinstance(format, Format) else 3 if format.rule == "two_level" else 2
+        (codes, *scales), nan_mask = self._tensors[:end_of_scales], self._tensors[end_of_scales:]
+        if format.element.bits < 8:
+            codes = operators.unpack_bits(codes, format.element.bits, count)
+        scaling = _scaling_arguments(format, scales, self._blocks, self.dtype)
+        layout = self.shape, self._strides, self.dtype
+        values: Tensor = operators.decode(codes, self.format, *layout, *scaling)
         if nan_mask:
             flat(values).masked_fill_(operators.unpack_bits(*nan_mask, 1, count).bool(), math.nan)
         return values
@@ -117,39 +205,37 @@ class Packed:
         return f"Packed({self.format}, shape={tuple(self.shape)}, nbytes={self.nbytes})"
 
 
-def pack(x: Tensor, format: str, rounding: str = "nearest", overflow: str = "saturate") -> Packed:
+def pack(
+    x: Tensor, format: str, rounding: str = "nearest", overflow: str = "saturate", *, axis: int = -1
+) -> Packed:
     """Rounds `x` as `quantize` does, and stores it in the bits of `format`.
 
-    Formats of up to 8 bits take exactly their width per element; wider ones take 2 or 4 bytes.
-    A format with no code for NaN takes one more bit per element if the tensor holds one.
+    Elements of up to 8 bits take exactly their width; wider ones take 2 or 4 bytes. A format with
+    no code for NaN takes one more bit per element if the tensor holds one.
     """
-    _check_tensor(x)
-    quantizer, parsed = _quantizer(format, rounding, overflow), parse_format(format)
-    if overflow == "infinity" and parsed.infinity_code is None:
-        raise ValueError(f"{format} has no code for infinity; pack it with another overflow rule")
-    x, seed = dense(x.detach()), draw_seed(quantizer)
-    codes = operators.encode(x, format, rounding, overflow, seed)
-    if parsed.bits < 8:
-        codes = operators.pack_bits(codes, parsed.bits)
-
-    tensors = [codes]
-    # The sum is a quick way to rule out NaNs, which spares most tensors a second rounding.
-    if parsed.nan_code is None and (overflow == "nonfinite" or x.sum().isnan()):
-        is_nan = flat(round_with(x, quantizer, seed)).isnan()
-        if is_nan.any():
-            tensors.append(operators.pack_bits(is_nan.view(torch.uint8), 1))
-    return Packed(parsed.name, x.shape, x.dtype, x.stride(), tuple(tensors))
+    check_tensor(x, axis)
+    x, quantizer = dense(x.detach()), _quantizer(format, rounding, overflow)
+    return Rounding(x, quantizer, draw_seed(quantizer), axis).packed(x)
 
 
 def take_apart(packed: Packed) -> tuple[tuple[Tensor, ...], Callable[..., Packed]]:
     """The tensors that `packed` holds, and a function that rebuilds it from them."""
-    header = packed.format, packed.shape, packed.dtype, packed._strides
+    header = packed.format, packed.shape, packed.dtype, packed._strides, packed._blocks
     return packed._tensors, lambda *tensors: Packed(*header, tensors)
 
 
-def _check_tensor(x: Tensor) -> None:
+def unpack_vector(tensors: Sequence[Tensor], format: str, count: int, dtype: torch.dtype) -> Tensor:
+    """Unpacks a one-dimensional tensor from what `take_apart` gave."""
+    parsed = parse_format(format)
+    blocks = None if isinstance(parsed, Format) else Blocks.of((count,), (1,), 0, parsed.block)
+    return Packed(format, torch.Size([count]), dtype, (1,), blocks, tuple(tensors)).unpack()
+
+
+def check_tensor(x: Tensor, axis: int) -> None:
     if not isinstance(x, Tensor) or x.dtype not in DTYPES:
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"expected a float16, bfloat16, float32 or float64 tensor, not {found}")
-    if x.layout != torch.strided:
+    if x.layout is not torch.strided:
         raise TypeError(f"expected a dense tensor, not {x.layout}; call to_dense() first")
+    if axis not in (-1, 0) and not -x.dim() <= axis < x.dim():
+        raise IndexError(f"axis {axis} is out of range for a tensor of {x.dim()} dimensions")

@@ -1,6 +1,7 @@
 """The kernels in plain torch: the definition of every result, and the path for other devices.
 
-Each function takes and returns one-dimensional tensors. `cpu.py` gives the same bits, faster.
+Each kernel fills `out`. Tensors are dense, and are taken in memory order. `cpu.py` and `gpu.py`
+have the same functions, and give the same bits.
 """
 
 from __future__ import annotations
@@ -8,19 +9,86 @@ from __future__ import annotations
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tightfit.formats.format import Format
+from tightfit.formats.layout import Blocks, Scaling, flat, working_dtype
 
 # Odd multipliers that spread each input bit over the whole word.
 HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
 RANDOM_BITS = 24  # all that a float32 holds
 
 
-def round_values(x: Tensor, format: Format, rounding: str, overflow: str, seed: int) -> Tensor:
-    magnitude = x.to(torch.promote_types(x.dtype, torch.float32)).abs()
+def round_values(
+    out: Tensor,
+    x: Tensor,
+    format: Format,
+    rounding: str,
+    overflow: str,
+    seed: int,
+    scaling: Scaling | None,
+) -> None:
+    """Writes rounded values to `out`, which may be `x`; or their codes, if `out` holds integers."""
+    values = flat(x) if scaling is None else _divided(flat(x), scaling)
+    rounded = _round(values, format, rounding, overflow, seed)
+    if not out.is_floating_point():
+        flat(out).copy_(_encode(rounded, format))
+    else:
+        flat(out).copy_(rounded if scaling is None else _multiplied(rounded, scaling, out.dtype))
+
+
+def decode(out: Tensor, codes: Tensor, format: Format, scaling: Scaling | None) -> None:
+    unsigned, negative = codes.long() & (format.sign_code - 1), codes.long() & format.sign_code != 0
+    binade = ((unsigned >> format.mantissa_bits) - 1).clamp(min=0)
+    steps = unsigned - (binade << format.mantissa_bits)
+    values = _from_steps(steps.to(working_dtype(out.dtype)), binade, format)
+    values = values.masked_fill(unsigned > format.max_code, math.nan)
+    if format.infinity_code is not None:
+        values = values.masked_fill(unsigned == format.infinity_code, math.inf)
+    values = torch.where(negative, -values, values)
+    values = values.masked_fill(negative & (unsigned == 0), format.sign_code_value)
+    flat(out).copy_(values if scaling is None else _multiplied(values, scaling, out.dtype))
+
+
+def block_maxima(out: Tensor, x: Tensor, blocks: Blocks) -> None:
+    """The largest finite magnitude in each block."""
+    rows = flat(x).abs().nan_to_num_(0, 0).view(-1, blocks.length, blocks.inner)
+    rows = F.pad(rows, (0, 0, 0, -blocks.length % blocks.size))
+    out.copy_(rows.unflatten(1, (-1, blocks.size)).amax(2).flatten())
+
+
+def scale_of_each(scaling: Scaling) -> Tensor:
+    scales, blocks = scaling
+    rows = scales.view(-1, blocks.per_row, blocks.inner)
+    return rows.repeat_interleave(blocks.size, 1)[:, : blocks.length].flatten()
+
+
+def pack_bits(out: Tensor, codes: Tensor, width: int) -> None:
+    """Byte codes of `width` bits laid end to end, lowest bit first; eight fill `width` bytes."""
+    out.copy_(_join(_split(F.pad(codes, (0, -codes.numel() % 8)), width), 8))
+
+
+def unpack_bits(out: Tensor, packed: Tensor, width: int) -> None:
+    out.copy_(_join(_split(packed, 8), width)[: out.numel()])
+
+
+def positive_mask(out: Tensor, x: Tensor) -> None:
+    """One bit per element: whether a ReLU with this output passes its gradient (NaN does)."""
+    pack_bits(out, (~(flat(x) <= 0)).to(torch.uint8), 1)
+
+
+def apply_mask(out: Tensor, x: Tensor, mask: Tensor) -> None:
+    flat(out).copy_(flat(x).masked_fill(_split(mask, 8)[: x.numel()] == 0, 0))
+
+
+def _round(x: Tensor, format: Format, rounding: str, overflow: str, seed: int) -> Tensor:
+    magnitude = x.to(working_dtype(x.dtype)).abs()
     binade = _binade(magnitude, format)
-    steps = _in_steps(magnitude, binade, format)
+    # Without subnormals, one long step leads from zero to the smallest normal value.
+    flushed = (magnitude < 2.0**format.min_exponent) & (not format.subnormals)
+    stretch = torch.where(flushed, 1 << format.mantissa_bits, 1)
+    steps = _in_steps(magnitude, binade, format) / stretch
     whole = steps.floor()
     fraction = steps - whole
 
@@ -35,55 +103,41 @@ def round_values(x: Tensor, format: Format, rounding: str, overflow: str, seed: 
     else:
         if rounding != "truncate":
             outward = x.signbit() == (rounding == "down")
-        next_step = outward & (fraction > 0)
-    rounded = _from_steps(whole + next_step, binade, format)
+        next_step = outward & ((fraction > 0) | ((steps == 0) & (magnitude > 0)))
+    rounded = _from_steps((whole + next_step) * stretch, binade, format)
 
+    extra = x.signbit().to(rounded.dtype) * (
+        format.largest_in(x.dtype, True) - format.largest_in(x.dtype)
+    )
     outward_result, inward_result = format.overflow_results(overflow, x.dtype)
-    overflowed = rounded > format.largest_in(x.dtype)
-    rounded = rounded.masked_fill(overflowed, inward_result)
-    rounded = rounded.masked_fill(overflowed & (outward | x.isinf()), outward_result)
-    return rounded.copysign(x).to(x.dtype)
+    overflowed = torch.where(outward | x.isinf(), extra + outward_result, extra + inward_result)
+    rounded = torch.where(rounded > extra + format.largest_in(x.dtype), overflowed, rounded)
+    rounded = rounded.copysign(x).to(x.dtype)
+    return rounded if format.has_negative_zero else rounded.masked_fill(rounded == 0, 0)
 
 
-def encode(x: Tensor, format: Format, rounding: str, overflow: str, seed: int) -> Tensor:
-    """The code of each rounded value. One that has no code gets that of zero."""
-    rounded = round_values(x, format, rounding, overflow, seed)
-    magnitude = rounded.to(torch.promote_types(x.dtype, torch.float32)).abs()
+def _encode(rounded: Tensor, format: Format) -> Tensor:
+    """A value that has no code gets any."""
+    magnitude = rounded.to(working_dtype(rounded.dtype)).abs()
     binade = _binade(magnitude, format)
     codes = _code(_in_steps(magnitude, binade, format), binade, format)
     codes = codes.masked_fill(rounded.isinf(), format.infinity_code or 0)
     codes = codes.masked_fill(rounded.isnan(), format.nan_code or 0)
-    return (codes + x.signbit() * format.sign_code).to(format.code_dtype)
+    return (codes | rounded.signbit() * format.sign_code).to(format.code_dtype)
 
 
-def decode(codes: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
-    unsigned = codes.long() & (format.sign_code - 1)
-    binade = ((unsigned >> format.mantissa_bits) - 1).clamp(min=0)
-    steps = unsigned - (binade << format.mantissa_bits)
-    values = _from_steps(steps.to(torch.promote_types(dtype, torch.float32)), binade, format)
-    values = values.masked_fill(unsigned > format.max_code, math.nan)
-    if format.infinity_code is not None:
-        values = values.masked_fill(unsigned == format.infinity_code, math.inf)
-    return torch.where(codes.long() & format.sign_code != 0, -values, values).to(dtype)
+def _divided(x: Tensor, scaling: Scaling) -> Tensor:
+    """No scale covers an infinity, so it becomes NaN, which no saturation can hide."""
+    values = x.to(scaling.scales.dtype)
+    quotient = (values / scale_of_each(scaling)).masked_fill(values.isinf(), math.nan)
+    # Rounding up must still see a value whose quotient is too small for a float.
+    return torch.where((quotient == 0) & (values != 0), values.sign() * 2.0**-126, quotient)
 
 
-def pack_bits(codes: Tensor, width: int) -> Tensor:
-    """Byte codes of `width` bits laid end to end, lowest bit first; eight fill `width` bytes."""
-    bits = _split(torch.nn.functional.pad(codes, (0, -codes.numel() % 8)), width)
-    return _join(bits, 8)
-
-
-def unpack_bits(packed: Tensor, width: int, count: int) -> Tensor:
-    return _join(_split(packed, 8), width)[:count]
-
-
-def positive_mask(x: Tensor) -> Tensor:
-    """One bit per element: whether a ReLU with this output passes its gradient (NaN does)."""
-    return pack_bits((~(x <= 0)).to(torch.uint8), 1)
-
-
-def apply_mask(x: Tensor, mask: Tensor) -> Tensor:
-    return x.masked_fill(unpack_bits(mask, 1, x.numel()) == 0, 0)
+def _multiplied(values: Tensor, scaling: Scaling, dtype: torch.dtype) -> Tensor:
+    limit = torch.finfo(dtype).max
+    product = (values * scale_of_each(scaling)).clamp(-limit, limit)
+    return torch.where(values.isinf(), values, product)
 
 
 def _binade(magnitude: Tensor, format: Format) -> Tensor:
@@ -98,11 +152,7 @@ def _binade_start(binade: Tensor, format: Format) -> Tensor:
 
 
 def _in_steps(magnitude: Tensor, binade: Tensor, format: Format) -> Tensor:
-    # Scaling up first keeps a subnormal input from vanishing, where it cannot overflow.
-    start, per_binade = _binade_start(binade, format), 1 << format.mantissa_bits
-    return torch.where(
-        magnitude < 1, magnitude * per_binade / start, magnitude / start * per_binade
-    )
+    return magnitude / _binade_start(binade, format) * (1 << format.mantissa_bits)
 
 
 def _from_steps(steps: Tensor, binade: Tensor, format: Format) -> Tensor:

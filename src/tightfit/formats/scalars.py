@@ -8,6 +8,7 @@ import numba
 import numpy as np
 import torch
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from tightfit.formats.reference import HASH_MULTIPLIERS, RANDOM_BITS
@@ -28,6 +29,13 @@ POINTEES = {
 u32 = np.uint32
 _FIRST, _SECOND, _THIRD = map(u32, HASH_MULTIPLIERS)
 _HALF_REBIAS = (127 - 15) << 23
+
+
+def arithmetic_of(dtype: torch.dtype) -> tuple[Any, Any, int, int]:
+    """The float and integer types to compute in, the float's mantissa bits, its exponent mask."""
+    if dtype == torch.float64:
+        return np.float64, np.int64, 52, 0x7FF << 52
+    return np.float32, np.int32, 23, 0xFF << 23
 
 
 def _bitcast(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -64,6 +72,24 @@ def pointer_to(_: Any, address: Any, kind: Any) -> Any:
 
 
 @intrinsic
+def address_of(_: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], context.get_value_type(types.int64))
+
+    return types.int64(pointer), generate
+
+
+@intrinsic
+def stack_buffer(_: Any, kind: Any) -> Any:
+    """Room for 2,048 elements, until the calling function returns."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(kind.dtype), size=2048)
+
+    return types.CPointer(kind.dtype)(kind), generate
+
+
+@intrinsic
 def add_atomically(_: Any, pointer: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.atomic_rmw("add", *values, "monotonic")
@@ -76,7 +102,7 @@ def load(pointer: Any, index: Any) -> Any:
 
 
 def store(pointer: Any, index: Any, value: Any) -> None:
-    """Writes a value that the element's type holds exactly. Compiled code alone can call this."""
+    """Writes a value, rounded to the nearest of its type. Compiled code alone can call this."""
 
 
 @overload(load)
@@ -101,15 +127,17 @@ def _load(pointer: Any, index: Any) -> Any:
 def _store(pointer: Any, index: Any, value: Any) -> Any:
     def half(pointer: Any, index: Any, value: Any) -> None:
         magnitude = abs(value)
-        code = u32(u32(bits_of(magnitude) - _HALF_REBIAS) >> 13)
-        subnormal = u32(np.int32(magnitude * np.float32(2.0**24)))
+        bits = u32(bits_of(magnitude) - _HALF_REBIAS)
+        code = u32(u32(bits + 0xFFF + (bits >> 13 & 1)) >> 13)
+        subnormal = u32(np.int32(np.rint(magnitude * np.float32(2.0**24))))
         code = subnormal if magnitude < np.float32(2.0**-14) else code
         code = u32(0x7C00) if magnitude > np.float32(65504) else code
         code = u32(0x7E00) if value != value else code
         pointer[index] = code | (u32(bits_of(value)) >> 16 & 0x8000)
 
     def brain(pointer: Any, index: Any, value: Any) -> None:
-        pointer[index] = u32(bits_of(value)) >> 16
+        bits = u32(bits_of(value))
+        pointer[index] = u32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
     def native(pointer: Any, index: Any, value: Any) -> None:
         pointer[index] = value

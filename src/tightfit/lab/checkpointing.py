@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import tightfit
-from tightfit.formats.format import check_choice
+from tightfit.formats.names import check_choice
 from tightfit.lab.segments import balanced_lengths, block_bytes, run_blocks_with
 from tightfit.lab.settings import CheckpointSettings, UsageError, blaming
 from tightfit.memory.offload import HOST

@@ -14,7 +14,7 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from tightfit.formats.format import suggestion
+from tightfit.formats.names import suggestion
 from tightfit.lab.settings import UsageError, unknown_key
 
 _EXPECTED = (UsageError, HydraException, OSError)

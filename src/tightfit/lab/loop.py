@@ -66,6 +66,17 @@ def train(config: DictConfig, path: Path, name: str) -> dict[str, Any]:
     return summary
 
 
+def _diagnose(trainer: Trainer, show: bool) -> dict[str, float]:
+    found = trainer.diagnose()
+    if show:
+        print(found, flush=True)
+    return {
+        f"diagnostics/{row.layer}/{row.point.replace(' ', '_')}/{figure}": getattr(row, figure)
+        for row in found.rows
+        for figure in ("overflow", "underflow", "error")
+    }
+
+
 def _rows(trainer: Trainer, settings: Settings, steps: int) -> Iterator[dict[str, Any]]:
     """Trains, and yields the metrics of each logged step. Stops if the loss is not finite."""
     step = 0
@@ -96,6 +107,8 @@ def _rows(trainer: Trainer, settings: Settings, steps: int) -> Iterator[dict[str
                 row["train/loss_scale"] = trainer.precision.scaler.get_scale()
             if ends_epoch or not math.isfinite(loss):
                 row |= trainer.validate()
+                if settings.precision.diagnostics:
+                    row |= _diagnose(trainer, show=step == steps or not math.isfinite(loss))
             yield row
             if step == steps or not math.isfinite(loss):
                 return

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
-from tightfit.formats.format import check_choice
+import tightfit
+from tightfit.formats.names import check_choice
 from tightfit.lab.settings import OptimizerSettings, blaming
 
 _WARM_UP = 0.25  # of a cycle
@@ -20,14 +22,21 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 
 
-def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: nn.Module, settings: OptimizerSettings, formats: dict[str, Any]
+) -> torch.optim.Optimizer:
     with blaming("optim"):
         check_choice("optimiser", settings.name, ("sgd", "adamw"))
         check_choice("schedule", settings.schedule, _SCHEDULES)
-    weights, decay = model.parameters(), settings.weight_decay
-    if settings.name == "sgd":
-        return torch.optim.SGD(weights, settings.lr, settings.momentum, weight_decay=decay)
-    return torch.optim.AdamW(weights, settings.lr, (settings.momentum, 0.999), weight_decay=decay)
+    family: Any = tightfit if formats else torch.optim
+    weights, options = model.parameters(), {"weight_decay": settings.weight_decay, **formats}
+    with blaming("precision"):
+        if settings.name == "sgd":
+            optimizer = family.SGD(weights, settings.lr, settings.momentum, **options)
+        else:
+            optimizer = family.AdamW(weights, settings.lr, (settings.momentum, 0.999), **options)
+    assert isinstance(optimizer, torch.optim.Optimizer)
+    return optimizer
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:

@@ -2,38 +2,73 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 import tightfit
-from tightfit.formats.format import check_choice
+from tightfit.formats.names import check_choice
 from tightfit.lab.settings import PrecisionSettings, UsageError, blaming
+from tightfit.precision.optimizers import UPDATES
+from tightfit.precision.recipe import ROLES, gradient_quantizer, with_each
 
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Torch's 2,000 would keep a short run at a scale that its first, largest gradients chose.
 _STEPS_BEFORE_SCALE_DOUBLES = 200
 
 
+def build_recipe(settings: PrecisionSettings) -> tightfit.Recipe:
+    with blaming("precision.format"):
+        recipe = (
+            tightfit.Recipe() if settings.format is None else tightfit.Recipe.named(settings.format)
+        )
+    changes: dict[str, Any] = {}
+    for role in ROLES:
+        if (format := getattr(settings, role)) is not None:
+            make = gradient_quantizer if role.endswith("gradients") else tightfit.Quantizer
+            with blaming(f"precision.{role}"):
+                changes[role] = make(format, getattr(getattr(recipe, role), "rounding", "nearest"))
+    if settings.products_only is not None:
+        changes["products_only"] = settings.products_only
+    if settings.accumulator is not None:
+        with blaming("precision.accumulator"):
+            rounding = settings.rounding or "nearest"
+            changes["accumulator"] = tightfit.Accumulator(
+                settings.accumulator, rounding, chunk=settings.chunk
+            )
+    recipe = dataclasses.replace(recipe, **changes)
+    if settings.rounding is not None:
+        recipe = with_each(recipe, rounding=settings.rounding)
+    with blaming("precision.history"):
+        return with_each(recipe, history=settings.history)
+
+
 class Precision:
     def __init__(self, model: nn.Module, settings: PrecisionSettings, device: torch.device):
-        self._model, self._settings, self._device = model, settings, device
+        self._settings, self._device = settings, device
         if settings.autocast is not None:
             with blaming("precision.autocast"):
                 check_choice("type", settings.autocast, _AUTOCAST_DTYPES)
-        self._weight_format = (
-            None if settings.master_weights else settings.format or settings.autocast
-        )
-        if settings.format is not None:
-            tightfit.emulate(model, tightfit.Recipe.uniform(settings.format, settings.rounding))
-        elif settings.rounding != "nearest" and self._weight_format is None:
-            raise UsageError("precision.rounding has nothing to round; set precision.format too")
+        recipe = build_recipe(settings)
+        self.optimizer_formats = _optimizer_formats(settings, recipe)
+        if recipe.accumulator or any(getattr(recipe, role) for role in ROLES):
+            with blaming("precision.keep_fp32"):
+                tightfit.emulate(model, recipe, dict.fromkeys(settings.keep_fp32))
+        else:
+            unused = ["history", "products_only", "keep_fp32", "diagnostics"]
+            for key in unused + ["rounding"] * (not self.optimizer_formats):
+                if getattr(settings, key):
+                    raise UsageError(
+                        f"precision.{key} has nothing to round; set precision.format too"
+                    )
         self.scaler = torch.amp.GradScaler(
             device.type,
             init_scale=settings.loss_scale or 1,
             growth_interval=_STEPS_BEFORE_SCALE_DOUBLES,
             enabled=settings.loss_scale is not None,
         )
-        self._round_weights()
 
     def autocast(self) -> torch.autocast:
         dtype = _AUTOCAST_DTYPES.get(self._settings.autocast or "")
@@ -46,12 +81,18 @@ class Precision:
         """Steps the optimiser, unless a gradient overflowed; then it halves the loss scale."""
         self.scaler.step(optimizer)
         self.scaler.update()
-        self._round_weights()
 
-    @torch.no_grad()
-    def _round_weights(self) -> None:
-        if self._weight_format is not None:
-            for weight in self._model.parameters():
-                weight.copy_(
-                    tightfit.quantize(weight, self._weight_format, self._settings.rounding)
-                )
+
+def _optimizer_formats(settings: PrecisionSettings, recipe: tightfit.Recipe) -> dict[str, Any]:
+    """The arguments of tightfit's optimisers, or none if torch's will do."""
+    weight_format = None
+    if not settings.master_weights:
+        weight_format = settings.autocast if recipe.weights is None else recipe.weights.format
+    if weight_format is None and settings.state_format is None:
+        if settings.update is not None:
+            raise UsageError("precision.update needs master_weights=false or a state_format")
+        return {}
+    update = settings.update or settings.rounding or getattr(recipe.weights, "rounding", "nearest")
+    with blaming("precision.update"):
+        check_choice("update", update, UPDATES)
+    return {"weight_format": weight_format, "state_format": settings.state_format, "update": update}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ from typing import Any, get_type_hints
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tightfit.formats.format import ROUNDINGS, check_choice, parse_format, suggestion
+from tightfit.formats.format import ROUNDINGS
+from tightfit.formats.names import check_choice, suggestion
 
 
 class UsageError(Exception):
@@ -52,9 +52,21 @@ class CheckpointSettings:
 class PrecisionSettings:
     autocast: str | None = MISSING
     format: str | None = MISSING
-    rounding: str = MISSING
-    master_weights: bool = MISSING
+    rounding: str | None = MISSING
+    weights: str | None = MISSING
+    activations: str | None = MISSING
+    activation_gradients: str | None = MISSING
+    weight_gradients: str | None = MISSING
+    products_only: bool | None = MISSING
+    keep_fp32: list[str] = MISSING
+    history: int = MISSING
+    accumulator: str | None = MISSING
+    chunk: int | None = MISSING
     loss_scale: float | None = MISSING
+    master_weights: bool = MISSING
+    state_format: str | None = MISSING
+    update: str | None = MISSING
+    diagnostics: bool = MISSING
 
 
 @dataclass
@@ -104,6 +116,7 @@ _POSITIVE = (
     "precision.loss_scale",
 )
 _NOT_NEGATIVE = ("seed", "data.shift", "optim.momentum", "optim.weight_decay")
+_FLOAT32_RANGE = 1e38
 _BELOW = {"seed": 2**63, "optim.momentum": 1}
 # Keys that only one way of checkpointing reads, and that another would silently ignore.
 _CHECKPOINT_KEYS = {
@@ -152,16 +165,14 @@ def read_settings(config: DictConfig) -> Settings:
         if value is not None and not (value > 0 or (value == 0 and key in _NOT_NEGATIVE)):
             least = "above 0" if key in _POSITIVE else "0 or more"
             raise UsageError(f"{key} must be {least}, not {value}")
-        if value is not None and value >= _BELOW.get(key, math.inf):
-            raise UsageError(f"{key} must be below {_BELOW.get(key, 'infinity')}, not {value}")
+        if value is not None and value >= _BELOW.get(key, _FLOAT32_RANGE):
+            raise UsageError(f"{key} must be below {_BELOW.get(key, _FLOAT32_RANGE)}, not {value}")
     for name, strategy in _CHECKPOINT_KEYS.items():
         if name in config.ckpt and settings.ckpt.name != strategy:
             raise unknown_key(f"ckpt.{name}")
     with blaming("wandb.mode"):
         check_choice("mode", settings.wandb.mode, ("auto", "online", "offline", "disabled"))
-    with blaming("precision.rounding"):
-        check_choice("rounding", settings.precision.rounding, ROUNDINGS)
-    if settings.precision.format is not None:
-        with blaming("precision.format"):
-            parse_format(settings.precision.format)
+    if settings.precision.rounding is not None:
+        with blaming("precision.rounding"):
+            check_choice("rounding", settings.precision.rounding, ROUNDINGS)
     return settings

@@ -22,6 +22,8 @@ from tightfit.lab.data.sources import load_images
 from tightfit.lab.optimizers import build_optimizer
 from tightfit.lab.precision import Precision
 from tightfit.lab.settings import Settings, UsageError
+from tightfit.precision.diagnostics import Diagnostics
+from tightfit.recompute.nested import tensors_in
 from tightfit.recompute.randomness import RandomState
 
 _TRIAL_SAMPLES = 8
@@ -37,8 +39,10 @@ class Trainer:
 
         _seed_everything(settings.seed)
         self.model = _build_model(settings, self.batches).to(self.device)
-        self.optimizer = build_optimizer(self.model, settings.optim)
         self.precision = Precision(self.model, settings.precision, self.device)
+        self.optimizer = build_optimizer(
+            self.model, settings.optim, self.precision.optimizer_formats
+        )
         images, labels = next(self.batches.training(epoch=0))
         few = images[:_TRIAL_SAMPLES].clone(), labels[:_TRIAL_SAMPLES]
         with self._leaving_no_trace():
@@ -78,6 +82,12 @@ class Trainer:
             forward_and_backward()  # allocates the gradients, which are no part of the step peak
             return tightfit.measure(forward_and_backward, self.device).peak_bytes
 
+    def diagnose(self) -> Diagnostics:
+        """On a trial step, which leaves the run as it would be without."""
+        with self._leaving_no_trace(), tightfit.diagnose(self.model) as found:
+            self.precision.backward(self._loss(next(self.batches.training(epoch=0))))
+        return found
+
     def clock(self) -> float:
         """The time in seconds, once the device has done all that it was asked to."""
         if self.device.type != "cpu":
@@ -86,10 +96,10 @@ class Trainer:
 
     def held_bytes(self) -> dict[str, int]:
         """The memory that stays allocated between steps."""
-        state = [value for values in self.optimizer.state.values() for value in values.values()]
+        state = tensors_in(list(self.optimizer.state.values()))
         return {
             "memory/weight_bytes": sum(t.nbytes for t in self.model.state_dict().values()),
-            "memory/optimizer_bytes": sum(t.nbytes for t in state if isinstance(t, Tensor)),
+            "memory/optimizer_bytes": sum(t.nbytes for t in state),
         }
 
     def _logits(self, images: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from tightfit.torch_private import Allocation, Range, profiler_events
+from tightfit.torch_private import Allocation, Range, profiler_events, profiler_is_running
 
 OUTSIDE = "(backward, and outside modules)"
 _MARK = "tightfit.module:"
@@ -58,6 +58,8 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
     """
     if not callable(step):
         raise TypeError(f"measure takes a function that runs one step, not {type(step).__name__}")
+    if profiler_is_running():
+        raise RuntimeError("measure cannot run within another measure, or within torch's profiler")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints as it starts and stops
     marks = _ModuleMarks()
     with (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tightfit.torch_private import base_of
+from tightfit.torch_private import base_of, has_memory
 
 # Some kernels round differently at another alignment, so a copy keeps its place in a cache line.
 _ALIGNMENT = 64
@@ -21,6 +21,7 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
         and not (tensor.is_conj() or tensor.is_neg())
+        and has_memory(tensor)
     )
 
 
@@ -30,7 +31,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     """Equal for views of one storage. Like any `id`, it may be reused once that is freed."""
-    if type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided:
+    if type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and has_memory(tensor):
         return id(tensor.untyped_storage())
     return id(base_of(tensor))
 

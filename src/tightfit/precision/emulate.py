@@ -6,70 +6,106 @@ of their own, and parametrised weights.
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
-from tightfit.formats.format import DTYPES
-from tightfit.memory.pooling import Windows, narrow_indices
-from tightfit.memory.relu import BitReLU
-from tightfit.memory.saved import savings_are_on, storing
-from tightfit.memory.views import is_plain
-from tightfit.precision.layers import run_rounded
+from tightfit.precision.functions import Emulation, convolve_with_padding
 from tightfit.precision.recipe import Recipe, as_recipe
-from tightfit.torch_private import (
-    base_of,
-    convolve_with,
-    function_modes,
-    inside_functorch,
-    set_function_modes,
-)
+from tightfit.precision.sites import HISTORY, add_history
+from tightfit.recompute.selectors import Selector, as_test, no_match
+from tightfit.torch_private import function_modes, inside_functorch, set_function_modes
 from tightfit.wrapping import Forward, ModuleT, wrap_forward
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_LAYERS = (*_CONVOLUTIONS, nn.Linear, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_Handler = Callable[[Recipe, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_PRODUCTS = (
+    *_CONVOLUTIONS,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.Linear,
+    nn.MultiheadAttention,
+)
+_OTHER_LAYERS = (
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.LayerNorm,
+    nn.GroupNorm,
+    nn.Embedding,
+)
 
 
-def emulate(model: ModuleT, recipe: Recipe | str) -> ModuleT:
+def emulate(
+    model: ModuleT,
+    recipe: Recipe | str,
+    overrides: Mapping[Selector, Recipe | str | None] | None = None,
+) -> ModuleT:
     """Makes `model` compute as if in a low-precision format, in place, and returns it.
 
-    Convolutions, Linear and BatchNorm round their input, weight, bias and output, and all four
-    gradients, and save codes in place of floats. ReLU saves bits and max-pooling bytes. The
-    parameters stay as they are. `recipe` is a `Recipe`, or a name such as "bf8" or "bf8_truncate".
-    A warning names any layer with parameters that is not rounded. `undo` reverses this.
+    Convolutions, Linear, the projections of attention, normalisation and Embedding round as
+    `recipe` says, and save codes in place of floats. ReLU saves bits and max-pooling bytes. The
+    parameters stay as they are. `recipe` is a `Recipe`, or a name such as "bf8", "fp8" or "mxfp4".
+
+    `overrides` gives parts of the model another recipe, or with None no rounding. Its keys are
+    classes, globs on names, predicates, or "first" and "last" for those convolutions or Linears.
+    A later key wins. A warning names every other layer with parameters that is not rounded.
+    `undo` reverses all this.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"emulate takes an nn.Module, not {type(model).__name__}")
-    wrapper = _Emulated(as_recipe(recipe))
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TypeError("emulate cannot see into TorchScript; pass the model before scripting it")
-    if unrounded := _unrounded_layers(model):
-        warnings.warn(
-            f"emulate rounds convolutions, Linear and BatchNorm, but not {', '.join(unrounded)}",
-            stacklevel=2,
-        )
+    recipes = dict.fromkeys(model.modules(), as_recipe(recipe))
+    for selector, other in (overrides or {}).items():
+        for part in _selected(model, selector):
+            recipes |= dict.fromkeys(
+                part.modules(), Recipe() if other is None else as_recipe(other)
+            )
+
+    if unrounded := _unrounded_layers(model, recipes):
+        warnings.warn(f"emulate does not know how to round {', '.join(unrounded)}", stacklevel=2)
     # Every module, so that a part rounds when it is called, or recomputed, by itself.
-    for module in model.modules():
-        wrap_forward(module, "emulate", wrapper)
+    for module, its_recipe in recipes.items():
+        wrap_forward(module, "emulate", _Emulated(its_recipe))
+        add_history(module, its_recipe)
     return model
 
 
-def _unrounded_layers(model: nn.Module) -> list[str]:
-    parts = {
-        part for layer in model.modules() if isinstance(layer, _LAYERS) for part in layer.modules()
+def _is_product(module: nn.Module) -> bool:
+    is_gpt2s = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+    return is_gpt2s or isinstance(module, _PRODUCTS)
+
+
+def _selected(model: nn.Module, selector: Selector) -> list[nn.Module]:
+    test = as_test(selector)
+    found = [module for name, module in model.named_modules() if test(name, module)]
+    if not found and selector in ("first", "last"):
+        products = list(filter(_is_product, model.modules()))
+        found = products[:1] if selector == "first" else products[-1:]
+    if not found:
+        raise no_match(selector, model)
+    return found
+
+
+def _unrounded_layers(model: nn.Module, recipes: dict[nn.Module, Recipe]) -> list[str]:
+    layers = [m for m in model.modules() if _is_product(m) or isinstance(m, _OTHER_LAYERS)]
+    known = {
+        part
+        for layer in layers
+        for part in getattr(layer, "parametrizations", nn.Module()).modules()
     }
+    known.update(layers)
     return [
         f"{name or 'the model itself'} ({type(module).__name__})"
         for name, module in model.named_modules()
-        if module not in parts and any(True for _ in module.parameters(recurse=False))
+        if module not in known
+        and recipes[module] != Recipe()
+        and list(module.parameters(recurse=False))
     ]
 
 
@@ -80,23 +116,27 @@ class _Emulated:
     def __call__(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if torch.compiler.is_exporting():
+            raise RuntimeError("an emulated model cannot be exported; call tightfit.undo first")
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(module, forward, args, kwargs)
         if inside_functorch():
             raise RuntimeError("an emulated model cannot run within torch.func; use torch.autograd")
         before = function_modes()
-        others = [mode for mode in before if not isinstance(mode, _Emulation)]
+        others = [mode for mode in before if not isinstance(mode, Emulation)]
         try:
             if _pads_by_itself(module):
-                # The padding belongs between the rounding points, as zero padding is.
                 set_function_modes(others)
-                given: list[Any] = [*args, *kwargs.values(), module.weight, module.bias]
-                tensors = [tensor for tensor in given if tensor is not None]
-                return run_rounded(functools.partial(convolve_with, module), tensors, self.recipe)
-            set_function_modes([*others, _Emulation(self.recipe)])
+                return convolve_with_padding(module, self.recipe, *args, *kwargs.values())
+            set_function_modes([*others, Emulation(module, self.recipe)])
             return forward(*args, **kwargs)
         finally:
             set_function_modes(before)
+
+    @staticmethod
+    def remove_from(module: nn.Module) -> None:
+        if hasattr(module, HISTORY):
+            delattr(module, HISTORY)
 
 
 def _pads_by_itself(module: nn.Module) -> bool:
@@ -105,85 +145,3 @@ def _pads_by_itself(module: nn.Module) -> bool:
         and module.padding_mode != "zeros"
         and any(type(module).forward is layer.forward for layer in _CONVOLUTIONS)
     )
-
-
-class _Emulation(TorchFunctionMode):
-    def __init__(self, recipe: Recipe):
-        self.recipe = recipe
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        handler = _HANDLERS.get(func)
-        if handler is None:
-            return func(*args, **(kwargs or {}))
-        return handler(self.recipe, func, args, kwargs or {})
-
-
-def _layer(weight_position: int) -> _Handler:
-    """For a function whose input comes first, and whose bias follows its weight."""
-    places = {"input": 0, "weight": weight_position, "bias": weight_position + 1}
-
-    def handle(recipe: Recipe, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        keys = [place if place < len(args) else name for name, place in places.items()]
-        keys = [key for key in keys if arguments.get(key) is not None]
-        tensors = [arguments[key] for key in keys]
-        for tensor in tensors:
-            if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
-                raise TypeError(
-                    f"cannot emulate {func.__name__} of {tensor.dtype}, {tensor.layout}"
-                )
-
-        def operator(*rounded: Tensor) -> Any:
-            merged = {**arguments, **dict(zip(keys, rounded, strict=True))}
-            return func(*[merged.pop(place) for place in range(len(args))], **merged)
-
-        return run_rounded(operator, tensors, recipe)
-
-    return handle
-
-
-def _saves(args: tuple[Any, ...]) -> bool:
-    """Whether a call saves its first argument, as a tensor that our kernels can read."""
-    x = args[0] if args else None
-    return (
-        isinstance(x, Tensor)
-        and torch.is_grad_enabled()
-        and savings_are_on()
-        and x.requires_grad
-        and x.dtype in DTYPES
-        and is_plain(x)
-    )
-
-
-def _relu(_: Recipe, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    in_place = func.__name__ == "relu_" or bool(kwargs.get("inplace"))
-    # In place on a leaf is an error, which torch raises before it changes anything.
-    if not _saves(args) or (in_place and base_of(args[0]).is_leaf):
-        return func(*args, **kwargs)
-    return BitReLU.apply(args[0], in_place)
-
-
-def _max_pool(dimensions: int) -> _Handler:
-    def handle(_: Recipe, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The backward of other devices, such as MPS, reads the input's values.
-        if not _saves(args) or args[0].device.type not in ("cpu", "cuda"):
-            return func(*args, **kwargs)
-        with storing(functools.partial(narrow_indices, Windows.of(dimensions, *args, **kwargs))):
-            return func(*args, **kwargs)
-
-    return handle
-
-
-_WEIGHT_POSITIONS = {F.conv1d: 1, F.conv2d: 1, F.conv3d: 1, F.linear: 1, F.batch_norm: 3}
-_RELUS: tuple[Any, ...] = F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_
-_HANDLERS: dict[Any, _Handler] = {
-    **{function: _layer(position) for function, position in _WEIGHT_POSITIONS.items()},
-    **dict.fromkeys(_RELUS, _relu),
-    **{
-        getattr(namespace, f"max_pool{dimensions}d{suffix}"): _max_pool(dimensions)
-        for dimensions in (1, 2, 3)
-        for namespace, suffix in ((F, ""), (F, "_with_indices"), (torch, ""))
-    },
-}

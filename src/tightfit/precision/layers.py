@@ -9,78 +9,66 @@ It saves values that are on the grid, so they are stored as codes with no furthe
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tightfit.formats.layout import is_dense
-from tightfit.formats.quantize import Quantizer, draw_seed, quantize, round_in_place, round_with
-from tightfit.memory.codes import codes_are_smaller, store_codes
+from tightfit.formats.layout import dense, is_dense
+from tightfit.formats.quantize import Rounding, pack, straight_through
+from tightfit.memory.codes import store_codes
 from tightfit.memory.saved import Store, Stored, savings_are_on, storing
 from tightfit.memory.views import View, is_plain
-from tightfit.precision.recipe import Recipe
-from tightfit.torch_private import version_of
+from tightfit.precision.points import Point
+
+_LAYOUTS = torch.preserve_format, torch.contiguous_format
 
 
-class _LastRounded(threading.local):
-    """A layer often reads what the one before has just rounded, which then needs no second pass."""
+class Points(NamedTuple):
+    """Where one tensor is rounded on the way forward, and where its gradient is."""
 
-    _mark: tuple[weakref.ref[Tensor], int, Quantizer] | None = None
-
-    def note(self, tensor: Tensor, quantizer: Quantizer) -> Tensor:
-        self._mark = weakref.ref(tensor), version_of(tensor), quantizer
-        return tensor
-
-    def is_on_grid(self, tensor: Tensor, quantizer: Quantizer) -> bool:
-        return bool(
-            self._mark is not None
-            and self._mark[0]() is tensor
-            and self._mark[1:] == (version_of(tensor), quantizer)
-            and not tensor.is_inference()
-            and tensor.storage_offset() == 0
-            and is_dense(tensor)
-        )
+    forward: Point | None
+    backward: Point | None
+    is_input: bool = False
 
 
-_last_rounded = _LastRounded()
-
-
-def _round_gradient(
-    gradient: Tensor | None, quantizer: Quantizer | None, own: bool
-) -> Tensor | None:
-    if gradient is None or quantizer is None:
-        return gradient
-    if torch.is_grad_enabled():  # a backward that will itself be differentiated
-        return quantize(gradient, quantizer.format, quantizer.rounding, quantizer.overflow)
-    if own:
-        return _last_rounded.note(round_in_place(gradient, quantizer), quantizer)
-    return _Operand(quantizer, None, draw_seed(quantizer)).rounded(gradient)
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Operand:
-    forward: Quantizer | None
-    backward: Quantizer | None
-    seed: Tensor | None
+    points: Points
+    source: Tensor
+    rounding: Rounding | None = None
 
-    def rounded(self, tensor: Tensor) -> Tensor:
-        if self.forward is None or _last_rounded.is_on_grid(tensor, self.forward):
-            return tensor.detach()
-        return round_with(tensor.detach(), self.forward, self.seed)
+
+def _round_gradient(gradient: Tensor | None, point: Point | None, own: bool) -> Tensor | None:
+    if gradient is None or point is None:
+        return gradient
+    if gradient.is_sparse:  # an Embedding's
+        gradient = gradient.coalesce()
+        values = gradient.values()
+        values.copy_(point.apply(values, point.choose(values), own=False))
+        return gradient
+    own = own and not torch.is_grad_enabled()  # or this backward will itself be differentiated
+    return straight_through(dense(gradient), lambda x: point.apply(x, point.choose(x), own))
 
 
 class RoundOperands(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operands: list[_Operand], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.quantizers = [operand.backward for operand in operands]
-        rounded = [o.rounded(t) for o, t in zip(operands, tensors, strict=True)]
+        ctx.points = [operand.points for operand in operands]
+        rounded = []
+        for operand, tensor in zip(operands, tensors, strict=True):
+            if (point := operand.points.forward) is None:
+                rounded.append(tensor.detach())
+            else:
+                tensor = dense(tensor)
+                operand.rounding = point.choose(tensor)
+                rounded.append(point.apply(tensor, operand.rounding, own=False))
         needed = ctx.needs_input_grad[1:]
         ctx.mark_non_differentiable(*(r for r, n in zip(rounded, needed, strict=True) if not n))
         return tuple(rounded)
@@ -89,88 +77,124 @@ class RoundOperands(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         # The input's gradient is the operator's own. A bias's may be the incoming gradient itself.
         return None, *(
-            _round_gradient(gradient, quantizer, own=position == 0)
-            for position, (gradient, quantizer) in enumerate(
-                zip(gradients, ctx.quantizers, strict=True)
-            )
+            _round_gradient(gradient, points.backward, own=points.is_input)
+            for gradient, points in zip(gradients, ctx.points, strict=True)
         )
 
 
 class RoundResult(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, result: Tensor) -> Tensor:
+    def forward(ctx: Any, points: Points, result: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.quantizer = recipe.activation_gradients
+        ctx.point = points.backward
+        if points.forward is None:
+            return result.detach()
         # In place, since nobody else holds the result: these operators do not save theirs.
-        result = result.detach()
-        if recipe.activations is not None:
-            _last_rounded.note(round_in_place(result, recipe.activations), recipe.activations)
-        return result
+        result = dense(result)
+        return points.forward.apply(result, points.forward.choose(result), own=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:
-        return None, _round_gradient(gradient, ctx.quantizer, own=False)
+        return None, _round_gradient(gradient, ctx.point, own=False)
 
 
 @dataclass(slots=True)
 class _RoundedAgain:
-    """A weight takes no memory of its own: the same seed rounds it to the same values."""
+    """A weight takes no memory of its own: the same seed and scales give the same values."""
 
     master: Stored
-    operand: _Operand
+    rounding: Rounding
+
+    def load(self) -> Tensor:
+        return self.rounding.values(self.master.load())
+
+
+@dataclass(slots=True)
+class _Derived:
+    """A view of a rounded operand, or of the operator's own copy of it."""
+
+    operand: Stored
+    copy: Callable[[Tensor], Tensor] | None
     view: View
 
     def load(self) -> Tensor:
-        return self.view.over(self.operand.rounded(self.master.load()))
+        values = self.operand.load()
+        return self.view.over(values if self.copy is None else self.copy(values))
 
 
 class _Packing:
     """The stage that stores what one operator saves."""
 
-    def __init__(self, operands: list[_Operand], given: list[Tensor], rounded: tuple[Tensor, ...]):
-        self._operands, self._given, self._rounded = operands, given, rounded
+    def __init__(self, operands: list[_Operand], rounded: Sequence[Tensor]):
+        self._operands = [(o, r) for o, r in zip(operands, rounded, strict=True) if o.rounding]
 
     def release(self) -> None:
-        self._given, self._rounded = [], ()
+        self._operands = []
 
     def __call__(self, tensor: Tensor, beneath: Store) -> Stored:
         if not is_plain(tensor) or not tensor.is_floating_point() or tensor.numel() == 0:
             return beneath(tensor)
-        storage = tensor.untyped_storage()
-        for position, (operand, rounded) in enumerate(
-            zip(self._operands, self._rounded, strict=True)
-        ):
-            if operand.forward is not None and storage is rounded.untyped_storage():
-                if position > 0:
-                    return _RoundedAgain(beneath(self._given[position]), operand, View.of(tensor))
-                if codes_are_smaller(tensor, operand.forward):
-                    return store_codes(rounded, operand.forward, self._given[0], beneath, tensor)
-        # The operator's own copy of the input (padded, contiguous or cast), or something else.
-        quantizer = self._operands[0].forward
+        for operand, rounded in self._operands:
+            if tensor.untyped_storage() is rounded.untyped_storage():
+                return self._derive(tensor, operand, None, beneath)
         if (
-            quantizer is not None
-            and codes_are_smaller(tensor, quantizer)
-            and tensor.numel() >= self._rounded[0].numel()
-            and is_dense(tensor)
-            and torch.equal(quantize(tensor.detach(), quantizer.format), tensor)
-        ):
-            return store_codes(tensor, quantizer, self._given[0], beneath)
+            tensor.dim() < 2 or tensor.storage_offset() or not is_dense(tensor)
+        ):  # such as statistics
+            return beneath(tensor)
+        for (operand, rounded), layout in itertools.product(self._operands, _LAYOUTS):
+            if tensor.numel() == rounded.numel():
+                copy = functools.partial(
+                    Tensor.to, dtype=tensor.dtype, memory_format=layout, copy=True
+                )
+                if torch.equal(View.of(tensor).over(copy(rounded.detach())), tensor):
+                    return self._derive(tensor, operand, copy, beneath)
+        for operand, rounded in self._operands:
+            if operand.points.is_input and tensor.numel() > rounded.numel():
+                return self._padded(tensor.detach(), operand, beneath)
+        return beneath(tensor)
+
+    @staticmethod
+    def _derive(
+        tensor: Tensor, operand: _Operand, copy: Callable[[Tensor], Tensor] | None, beneath: Store
+    ) -> Stored:
+        source, rounding = operand.source, operand.rounding
+        assert rounding is not None
+        if not operand.points.is_input:
+            return _Derived(_RoundedAgain(beneath(source), rounding), copy, View.of(tensor))
+        if not rounding.has_code_for_all or not _is_narrower(rounding, tensor):
+            return beneath(tensor)
+        codes = store_codes(rounding.packed(dense(source.detach())), source, beneath)
+        return _Derived(codes, copy, View.of(tensor))
+
+    @staticmethod
+    def _padded(tensor: Tensor, operand: _Operand, beneath: Store) -> Stored:
+        assert operand.rounding is not None
+        if operand.rounding.scaling[0] is None and _is_narrower(operand.rounding, tensor):
+            packed = pack(tensor, operand.rounding.format.name)
+            if torch.equal(packed.unpack(), tensor):
+                return store_codes(packed, tensor, beneath)
         return beneath(tensor)
 
 
-def run_rounded(operator: Callable[..., Tensor], tensors: list[Tensor], recipe: Recipe) -> Tensor:
-    """`operator(*tensors)`, rounded at every point. The first tensor is the layer's input."""
-    roles = [(recipe.activations, recipe.activation_gradients)]
-    roles += [(recipe.weights, recipe.weight_gradients)] * (len(tensors) - 1)
-    operands = [_Operand(f, b, None if f is None else draw_seed(f)) for f, b in roles]
-    rounded = RoundOperands.apply(operands, *tensors)
+def _is_narrower(rounding: Rounding, tensor: Tensor) -> bool:
+    return rounding.format.element.code_dtype.itemsize < tensor.itemsize
 
-    packing = _Packing(operands, tensors, rounded)
+
+def run_rounded(
+    operator: Callable[..., Tensor],
+    tensors: Sequence[Tensor],
+    points: Sequence[Points],
+    result: Points,
+) -> Tensor:
+    """`operator(*tensors)`, rounded at the points of each tensor and of the result."""
+    operands = list(map(_Operand, points, tensors))
+    rounded = RoundOperands.apply(operands, *tensors)
+    packing = _Packing(operands, rounded)
     try:
         with storing(packing) if savings_are_on() else nullcontext():
-            result = operator(*rounded)
+            output = operator(*rounded)
     finally:
         packing.release()
     del rounded
-    output: Tensor = RoundResult.apply(recipe, result)
-    return output
+    rounded_output: Tensor = RoundResult.apply(result, output)
+    return rounded_output

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+import dataclasses
+from dataclasses import dataclass
 
+from tightfit.formats.format import ROUNDINGS, ScaledFormat
+from tightfit.formats.names import KNOWN_NAMES, parse_format, suggestion
 from tightfit.formats.quantize import Quantizer
+from tightfit.precision.accumulation import Accumulator
+
+ROLES = ("weights", "activations", "activation_gradients", "weight_gradients")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,33 +22,90 @@ class Recipe:
     activation_gradients: Quantizer | None = None
     weight_gradients: Quantizer | None = None
 
+    products_only: bool = False
+    """Round just what a low-precision matrix unit reads: the input, weight and incoming gradient
+    of convolutions and Linear. Otherwise every layer rounds all that goes in and comes out."""
+
+    accumulator: Accumulator | None = None
+    """How Linear adds up its products, in both passes. None leaves that to torch."""
+
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value is not None and not isinstance(value, Quantizer):
-                raise TypeError(f"{field.name} takes a Quantizer or None, not {value!r}")
+        for name, kind in (*dict.fromkeys(ROLES, Quantizer).items(), ("accumulator", Accumulator)):
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, kind):
+                raise TypeError(f"{name} takes a {kind.__name__} or None, not {value!r}")
 
     @classmethod
-    def uniform(cls, format: str, rounding: str = "nearest") -> Recipe:
-        """One format at every point.
+    def named(cls, name: str) -> Recipe:
+        """A preset or a format, and after an underscore any rounding, as in "bf8_truncate".
 
-        Values saturate. A gradient that overflows becomes infinite, whatever the format and the
-        rounding, so that `torch.amp.GradScaler` sees it and lowers its scale.
+        A plain format applies at every point; a scaled one to products only.
         """
-        forward, backward = Quantizer(format, rounding), Quantizer(format, rounding, "infinity")
-        return cls(
-            weights=forward,
-            activations=forward,
-            activation_gradients=backward,
-            weight_gradients=backward,
-        )
+        name = name.strip().lower()
+        rounding = next((r for r in ROUNDINGS if name.endswith(f"_{r}")), None)
+        name = name.removesuffix(f"_{rounding}")
+        if name in _PRESETS:
+            recipe = _PRESETS[name]
+        else:
+            try:
+                format = parse_format(name)
+            except ValueError as error:
+                if "out of range" in str(error):
+                    raise
+                near = suggestion(name, [*_PRESETS, *KNOWN_NAMES, *(f"bf8_{r}" for r in ROUNDINGS)])
+                raise ValueError(
+                    f"unknown format or recipe {name!r}{near}; use eXmY, qI.F or one of "
+                    f"{', '.join({**dict.fromkeys(KNOWN_NAMES), **_PRESETS})}"
+                ) from None
+            recipe = (
+                _for_products(name, name) if isinstance(format, ScaledFormat) else _everywhere(name)
+            )
+        return recipe if rounding is None else with_each(recipe, rounding=rounding)
+
+
+def gradient_quantizer(format: str, rounding: str = "nearest") -> Quantizer:
+    """An unscaled gradient that overflows becomes infinite, so that a loss scaler sees it."""
+    is_scaled = isinstance(parse_format(format), ScaledFormat)
+    return Quantizer(format, rounding, "saturate" if is_scaled else "infinity")
+
+
+def with_each(recipe: Recipe, **changes: object) -> Recipe:
+    """The recipe, with these changes to each of its quantizers."""
+    quantizers = {role: getattr(recipe, role) for role in ROLES}
+    changed = {r: dataclasses.replace(q, **changes) for r, q in quantizers.items() if q is not None}
+    return dataclasses.replace(recipe, **changed)
+
+
+def _everywhere(format: str) -> Recipe:
+    forward, backward = Quantizer(format), gradient_quantizer(format)
+    return Recipe(
+        weights=forward,
+        activations=forward,
+        activation_gradients=backward,
+        weight_gradients=backward,
+    )
+
+
+def _for_products(forward: str, backward: str, gradient_rounding: str = "nearest") -> Recipe:
+    return Recipe(
+        weights=Quantizer(forward),
+        activations=Quantizer(forward),
+        activation_gradients=gradient_quantizer(backward, gradient_rounding),
+        products_only=True,
+    )
+
+
+_PRESETS = {
+    "hfp8": _for_products("e4m3", "e5m2"),
+    "fp8": _for_products("e4m3_scaled", "e5m2_scaled"),
+    "mxfp4": _for_products("mxfp4", "mxfp4", "stochastic"),
+    "nvfp4": _for_products("nvfp4", "nvfp4", "stochastic"),
+}
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:
-    """A name is a format, with a rounding after an underscore if it is not nearest."""
-    if isinstance(recipe, Recipe):
-        return recipe
-    if not isinstance(recipe, str):
+    if isinstance(recipe, str):
+        return Recipe.named(recipe)
+    if not isinstance(recipe, Recipe):
         raise TypeError(f"a recipe is a Recipe or a name such as 'bf8', not {recipe!r}")
-    format, _, rounding = recipe.lower().partition("_")
-    return Recipe.uniform(format, rounding or "nearest")
+    return recipe

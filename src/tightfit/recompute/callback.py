@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightfit.recompute.graph import made_since, stand_alone
 from tightfit.recompute.nested import substitute, tensors_in
-from tightfit.recompute.reentrant import made_since, stand_alone
 from tightfit.torch_private import after_this_backward, next_node_number
 
 

@@ -44,6 +44,7 @@ class Link(Region):
         # For each input: how it is stored, or its position among the previous link's outputs.
         self._sources: list[Stored | int] = []
         self._carried: dict[int, int] = {}
+        self._can_replay = False
         self._snapshot: list[Stored] | None = None  # one that a backward left here
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,10 +56,12 @@ class Link(Region):
             if (tensor := reference()) is not None and version_of(tensor) == version
         }
         output = run_region(self, args, kwargs)
-        self._outputs = [(weakref.ref(tensor), version_of(tensor)) for tensor in tensors_in(output)]
+        if self._can_replay:
+            self._outputs = [(weakref.ref(t), version_of(t)) for t in tensors_in(output)]
         return output
 
     def _store_inputs(self, at_start: list[Tensor], given: list[Tensor], output: Any) -> None:
+        self._can_replay = not (self._state.has_lazy_module or self._state.changed_older_result)
         # A block such as Flatten hands its input on, and the next may change that in place.
         handed_on = set() if self.saved_anything else set(map(storage_id, tensors_in(output)))
         for tensor, original in zip(at_start, given, strict=True):

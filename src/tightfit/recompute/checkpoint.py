@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tightfit.formats.format import check_choice
+from tightfit.formats.names import check_choice
 from tightfit.memory.saved import savings_are_on
 from tightfit.recompute.callback import with_callback
 from tightfit.recompute.nested import tensors_in
@@ -97,6 +97,8 @@ def can_save_memory() -> bool:
 
 
 def run_region(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_exporting():
+        return region.function(*args, **kwargs)
     if torch.compiler.is_compiling():
         # Decorating this function would import the compiler with tightfit.
         return torch.compiler.disable(run_region)(region, args, kwargs)

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import fnmatch
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from tightfit.formats.format import suggestion
 from tightfit.recompute.chain import Link
 from tightfit.recompute.checkpoint import run_region
 from tightfit.recompute.options import CheckpointOptions, resolve_options
 from tightfit.recompute.region import Region
+from tightfit.recompute.selectors import Selector, Test, as_test, no_match
 from tightfit.wrapping import Forward, ModuleT, wrap_forward
-
-Selector = type[nn.Module] | str | Callable[[nn.Module], bool]
-_Test = Callable[[str, nn.Module], bool]
 
 _FLAG, _STEP = "grad_checkpointing", "grad_checkpointing_step"
 _LISTS = (nn.Sequential, nn.ModuleList)
@@ -65,14 +61,12 @@ def checkpoint_modules(
     if not isinstance(model, nn.Module):
         raise TypeError(f"checkpoint_modules takes an nn.Module, not {type(model).__name__}")
     options = resolve_options(checkpoint_options)
-    test = _is_flagged if select is None else _as_test(select)
+    test = _is_flagged if select is None else as_test(select)
     chosen = dict(_choose(model, "", test, by_flag=select is None))
     if not chosen:
         if select is None:
             raise ValueError(f"no module has {_FLAG} = True; set that, or pass select")
-        names = [name for name, _ in model.named_modules()]
-        near = suggestion(select, names) if isinstance(select, str) else ""
-        raise ValueError(f"{select!r} matches no module of {type(model).__name__}{near}")
+        raise no_match(select, model)
 
     places = {
         block: index % step
@@ -86,21 +80,6 @@ def checkpoint_modules(
     return model
 
 
-def _as_test(select: Selector | Sequence[Selector]) -> _Test:
-    if isinstance(select, str):
-        return lambda name, _: bool(name) and fnmatch.fnmatchcase(name, select)
-    if isinstance(select, type):
-        return lambda _, module: isinstance(module, select)
-    if isinstance(select, nn.Module):
-        return lambda _, module: module is select
-    if isinstance(select, (list, tuple, set)):
-        tests = [_as_test(selector) for selector in select]
-        return lambda name, module: any(test(name, module) for test in tests)
-    if callable(select):
-        return lambda _, module: bool(select(module))
-    raise TypeError(f"select takes a class, a glob, a function or a list of these, not {select!r}")
-
-
 def _is_flagged(_: str, module: nn.Module) -> bool:
     # Codebases that flag every module mean the lists of blocks, not the model that holds them.
     holds_flagged_list = not isinstance(module, _LISTS) and any(
@@ -110,7 +89,7 @@ def _is_flagged(_: str, module: nn.Module) -> bool:
 
 
 def _choose(
-    module: nn.Module, path: str, test: _Test, by_flag: bool
+    module: nn.Module, path: str, test: Test, by_flag: bool
 ) -> Iterator[tuple[nn.Module, str]]:
     if test(path, module):
         never_called = isinstance(module, (nn.ModuleList, nn.ModuleDict))

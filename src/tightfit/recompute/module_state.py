@@ -11,8 +11,10 @@ from collections.abc import Callable
 from operator import is_
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from tightfit.memory.views import storage_id
 from tightfit.recompute.randomness import GENERATOR_TYPES
 from tightfit.torch_private import module_tables
 
@@ -28,6 +30,30 @@ def _same_values(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first.values(), second.values()))
 
 
+class _Result:
+    """Stands for a held tensor that has a history.
+
+    Its graph may hold the last step's region, which would hold the one before, without end. A
+    replay needs only its values.
+    """
+
+    def __init__(self, tensor: Tensor):
+        self.values, self.is_changed = tensor.detach(), False
+
+    def stand_in(self) -> Tensor:
+        leaf = self.values.detach().requires_grad_()
+        with torch.enable_grad():
+            return leaf.clone() if self.is_changed else leaf
+
+
+def _without_history(value: Any) -> Any:
+    return _Result(value) if isinstance(value, Tensor) and value.grad_fn is not None else value
+
+
+def _for_replay(values: dict[str, Any]) -> dict[str, Any]:
+    return {k: value.stand_in() if type(value) is _Result else value for k, value in values.items()}
+
+
 class ModuleState:
     """A module's attributes at one moment. `Writes` holds the contents of its tensors.
 
@@ -40,14 +66,17 @@ class ModuleState:
     def __init__(self, module: nn.Module):
         self.module = module
         parameters, buffers, _ = module_tables(module)
-        self._parameters, self._buffers = parameters.copy(), buffers.copy()
+        self._parameters, self._buffers = (
+            parameters.copy(),
+            {name: _without_history(value) for name, value in buffers.items()},
+        )
         self._attributes = attributes = vars(module).copy()
         self._rewound: dict[str, Any] = {"training": attributes.get("training", _MISSING)}
         self.generators: list[Any] = []
         if any(map(_is_state, set(map(type, attributes.values())))):
             for name, value in attributes.items():
                 if isinstance(value, Tensor):
-                    self._rewound[name] = value
+                    self._rewound[name] = _without_history(value)
                 elif isinstance(value, GENERATOR_TYPES):
                     self.generators.append(value)
 
@@ -60,6 +89,14 @@ class ModuleState:
             return []
         held = *self._buffers.values(), *self._rewound.values()
         return [value for value in held if isinstance(value, Tensor)]
+
+    def copy_result(self, storage: int) -> bool:
+        """Copies held results that are about to change in place. Returns whether there are any."""
+        held = *self._buffers.values(), *self._rewound.values()
+        results = [r for r in held if type(r) is _Result and storage_id(r.values) == storage]
+        for result in results:
+            result.values, result.is_changed = result.values.clone(), True
+        return bool(results)
 
     def name_of(self, tensor: Tensor) -> str | None:
         held = {**self._parameters, **self._buffers, **self._rewound}
@@ -78,11 +115,7 @@ class ModuleState:
             or any(map(was_written, (*self.parameters(), *self.buffers())))
         ):
             for name in replaced:
-                earlier = before.get(name, _MISSING)
-                if isinstance(earlier, Tensor) and earlier.grad_fn is not None:
-                    # Its graph may hold the last step's region, and so on back to the first step.
-                    earlier = earlier.detach().requires_grad_()
-                self._rewound[name] = earlier
+                self._rewound.setdefault(name, before.get(name, _MISSING))
 
     def rewind(self) -> Callable[[], None] | None:
         """Returns the function that undoes this, and whatever a replay changes meanwhile."""
@@ -113,5 +146,9 @@ class ModuleState:
             buffers.update(held)
             parameters.update(weights)
 
-        assign(self._rewound, self._buffers, {name: self._parameters[name] for name in swapped})
+        assign(
+            _for_replay(self._rewound),
+            _for_replay(self._buffers),
+            {name: self._parameters[name] for name in swapped},
+        )
         return functools.partial(assign, current, current_buffers, swapped)

@@ -59,13 +59,20 @@ def map_leaves(value: Any, replace: Callable[[Any], Any], _parents: tuple[int, .
         if not changed:
             return value
         items = [changed.get(index, item) for index, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        # Past the type's own constructor, which may inspect its items, as PackedSequence's does.
+        return (
+            type(value)(items) if hasattr(value, "n_fields") else tuple.__new__(type(value), items)
+        )
     result = copy.copy(value)
     for key, item in changed.items():
-        if isinstance(result, (list, dict)):
-            result[key] = item
-        else:
+        if not isinstance(result, (list, dict)):
             object.__setattr__(result, key, item)  # also when the dataclass is frozen
+            continue
+        try:
+            result[key] = item
+        except TypeError:  # an immutable subclass, as in torch.fx
+            plain: Any = list if isinstance(result, list) else dict
+            plain.__setitem__(result, key, item)
     return result
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.utils.checkpoint
 
-from tightfit.formats.format import check_choice
+from tightfit.formats.names import check_choice
 from tightfit.memory.offload import HOST
 from tightfit.recompute.selective import operator_name
 

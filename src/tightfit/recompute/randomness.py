@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import random
 import weakref
@@ -34,35 +33,7 @@ def default_generators() -> list[Any]:
     return [torch.default_generator, *getattr(backend, "default_generators", [backend])]
 
 
-class _NumPyState:
-    """Reads NumPy's global state, which is slow, only if the generator's bytes have changed."""
-
-    _SIZE = 625 * 4  # the Mersenne Twister's words and its position
-
-    def __init__(self) -> None:
-        self._latest: tuple[bytes, Any] = b"", None
-
-    def __call__(self) -> Any:
-        source = np.random.get_bit_generator()
-        if type(source) is not np.random.MT19937:
-            return np.random.get_state(legacy=False)
-        raw, (latest_raw, state) = (
-            ctypes.string_at(source.ctypes.state_address, self._SIZE),
-            self._latest,
-        )
-        # A normal number held in reserve is handed out without touching those bytes.
-        if raw != latest_raw or state["has_gauss"]:
-            state = np.random.get_state(legacy=False)
-            self._latest = raw, state
-        return state
-
-
-_numpy_state = _NumPyState()
-
-
 def get_state(generator: Any) -> Any:
-    if generator is np.random:
-        return _numpy_state()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if generator is random or isinstance(generator, random.Random):
@@ -83,8 +54,6 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def same_state(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
     if isinstance(first, Tensor):
         return torch.equal(first, second)
     if isinstance(first, np.ndarray):

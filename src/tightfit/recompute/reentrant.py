@@ -5,84 +5,30 @@ Parameters are inputs of that node, so `autograd.grad` finds them and their hook
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
-from tightfit.memory.views import storage_id
+from tightfit.recompute.graph import Ancestry, ancestry, made_since, stand_alone
 from tightfit.recompute.nested import substitute, tensors_in
 from tightfit.recompute.options import CheckpointError
 from tightfit.recompute.region import Region
 from tightfit.torch_private import (
     backward_keeps_graph,
     next_node_number,
-    node_number,
     without_gradient_hooks,
 )
-
-
-def made_since(start: int, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors whose history ends in a node numbered from `start` on."""
-    return [t for t in tensors if t.grad_fn is not None and node_number(t.grad_fn) >= start]
-
-
-def stand_alone(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    """Those of `tensors` that share memory with no other tensor of either list.
-
-    Only these may be given a new history: a later in-place change would not reach their aliases'.
-    """
-    users = Counter(map(storage_id, (*tensors, *others)))
-    return [tensor for tensor in tensors if users[storage_id(tensor)] == 1]
-
-
-def _sources(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], start: int
-) -> tuple[list[int], list[Tensor]] | None:
-    """The positions of the inputs that `outputs` depend on, and the leaves that they depend on.
-
-    None if they depend on an older intermediate result as well.
-    """
-    input_edges = {
-        (edge.node, edge.output_nr): position
-        for position, input in enumerate(inputs)
-        if input.requires_grad and (edge := get_gradient_edge(input))
-    }
-    used: set[int] = set()
-    leaves: list[Tensor] = []
-    seen: set[Node] = set()
-    pending = [(output.grad_fn, output.output_nr) for output in outputs]
-    while pending:
-        node, number = pending.pop()
-        if node is None:
-            continue
-        position = input_edges.get((node, number))
-        if position is not None:
-            used.add(position)
-        if hasattr(node, "variable"):
-            if node not in seen:
-                leaves.append(node.variable)
-        elif position is not None:
-            continue
-        elif node_number(node) < start:
-            return None
-        elif node not in seen:
-            pending.extend(node.next_functions)
-        seen.add(node)
-    return sorted(used), leaves
 
 
 class _Reentrant(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, region: Region, outputs: dict[int, Tensor], used: list[int], *sources: Tensor
+        ctx: Any, region: Region, outputs: dict[int, Tensor], found: Ancestry, *sources: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.region, ctx.outputs, ctx.used = region, list(outputs), used
-        ctx.leaves = sources[len(used) :]
+        ctx.region, ctx.outputs, ctx.found = region, list(outputs), found
         return tuple(output.detach() for output in outputs.values())
 
     @staticmethod
@@ -105,28 +51,38 @@ class _Reentrant(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
 
         roots, output = region.replay(region.load_inputs(), fill_slots=False, whole=True)
-        outputs = [tensors_in(output)[position] for position in given]
-        del output
-        _check_leaves(region, outputs, [*roots, *ctx.leaves])
-        edges = [get_gradient_edge(tensor) for tensor in outputs]
-        del outputs  # so that their memory is free during the backward
+        returned, first = tensors_in(output), ctx.found
+        _check_graph(region, first, [returned[position] for position in ctx.outputs], roots)
+        edges = [get_gradient_edge(returned[position]) for position in given]
+        del output, returned  # so that their memory is free during the backward
 
-        sources = [*(roots[position] for position in ctx.used), *ctx.leaves]
+        sources = [*(roots[position] for position in sorted(first.inputs)), *first.leaves]
         wanted = [source for source in sources if source.requires_grad]
-        with without_gradient_hooks(ctx.leaves):  # they fire when the outer backward gets there
+        with without_gradient_hooks(first.leaves):  # they fire when the outer backward gets there
             found = torch.autograd.grad(edges, wanted, list(given.values()), allow_unused=True)
         by_source = dict(zip(map(id, wanted), found, strict=True))
         return None, None, None, *(by_source.get(id(source)) for source in sources)
 
 
-def _check_leaves(region: Region, outputs: list[Tensor], known: list[Tensor]) -> None:
-    """A weight swapped for an equal one passes the value check, yet would lose its gradient."""
-    _, leaves = _sources(outputs, [], start=0) or ([], [])
-    if not {id(leaf) for leaf in leaves} <= {id(tensor) for tensor in known}:
-        raise CheckpointError(
-            f"Recomputing {region.name} used other parameters than its first forward. "
-            "Pass them as arguments, or pass use_reentrant=False."
-        )
+def _check_graph(
+    region: Region, first: Ancestry, outputs: list[Tensor], roots: list[Tensor]
+) -> None:
+    """The recomputed graph is the one that runs, and equal values do not make it the same."""
+    again = ancestry(outputs, roots)
+    weights = {id(leaf) for leaf in again.leaves} - set(map(id, roots))
+    known = {id(leaf) for leaf in first.leaves}
+    # An input that is a leaf was among the first forward's leaves, and now has a stand-in.
+    stand_ins = sum(region.input_is_leaf(position) for position in first.inputs)
+    if again.inputs != first.inputs or not weights <= known or len(known - weights) > stand_ins:
+        difference = "depends on other parameters or inputs"
+    elif changed := (first.functions - again.functions) + (again.functions - first.functions):
+        difference = f"has other settings in {next(iter(changed))[0]}"
+    else:
+        return
+    raise CheckpointError(
+        f"Recomputing {region.name} gave a graph that {difference} than its first forward's. "
+        "Pass what has changed as an argument, or pass use_reentrant=False."
+    )
 
 
 def run_reentrant(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -139,13 +95,16 @@ def run_reentrant(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any])
     output = region.run(args, kwargs)
     returned = tensors_in(output)
     made = made_since(start, returned)
-    if not made or not region.saved_anything or region.changed_an_input:
+    if not made or not region.saved_anything or region.needs_its_first_graph:
         return output
-    sources = _sources(made, inputs, start)
-    if sources is None or len(stand_alone(made, [*inputs, *sources[1]])) < len(made):
+    found = ancestry(made, inputs, start)
+    has_module_hooks = any(name == "BackwardHookFunctionBackward" for name, _ in found.functions)
+    is_aliased = len(stand_alone(made, [*inputs, *found.leaves])) < len(made)
+    if found.has_older_results or has_module_hooks or is_aliased:
         return output
-    used, leaves = sources
     positions = {id(tensor): position for position, tensor in enumerate(returned)}
     outputs = {positions[id(tensor)]: tensor for tensor in made}
-    replaced = _Reentrant.apply(region, outputs, used, *(inputs[p] for p in used), *leaves)
+    replaced = _Reentrant.apply(
+        region, outputs, found, *(inputs[p] for p in sorted(found.inputs)), *found.leaves
+    )
     return substitute(output, made, replaced)

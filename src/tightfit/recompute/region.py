@@ -140,8 +140,12 @@ class Region:
         return bool(self._slots)
 
     @property
-    def changed_an_input(self) -> bool:
-        return any(input.is_changed for input in self._inputs)
+    def needs_its_first_graph(self) -> bool:
+        """Whether a recomputed graph could not stand in for it."""
+        return self._state.added_hooks or any(input.is_changed for input in self._inputs)
+
+    def input_is_leaf(self, position: int) -> bool:
+        return self._inputs[position].is_leaf
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The first forward."""
@@ -163,7 +167,7 @@ class Region:
                     self._running_inputs = None
                 if self._running_inputs is not None:
                     raise CheckpointError(f"the context_fn of {self.name} swallowed an exception")
-                self._check_draws()
+                self._check_repeatable()
         finally:
             self._running_inputs = None
 
@@ -183,7 +187,9 @@ class Region:
         if self._keeping is not None:
             contexts.enter_context(self._keeping)
 
-    def _drop(self, tensor: Tensor, _: Store) -> Stored:
+    def _drop(self, tensor: Tensor, beneath: Store) -> Stored:
+        if self._state.has_lazy_module:  # its first call initialises it, which cannot be repeated
+            return beneath(tensor)
         with no_function_modes():
             base = base_of(tensor)
             # What the region made itself is made again, so a later change to it does no harm.
@@ -198,10 +204,19 @@ class Region:
         self._slots.append(weakref.ref(slot))
         return slot
 
-    def _check_draws(self) -> None:
-        if self.options.preserve_rng_state or not self.saved_anything:
+    def _check_repeatable(self) -> None:
+        if not self.saved_anything:
             return
-        if drawn := self._state.random.advanced():
+        if self._state.has_lazy_module:
+            raise CheckpointError(
+                f"{self.name} initialised a lazy module; run one forward without gradients first"
+            )
+        if self._state.changed_older_result:
+            raise CheckpointError(
+                f"{self.name} changed in place a tensor from outside it that needs a gradient, and "
+                "would do so twice. Pass that tensor as an argument, or return the new value."
+            )
+        if not self.options.preserve_rng_state and (drawn := self._state.random.advanced()):
             raise CheckpointError(
                 f"{self.name} drew random numbers from {drawn[0]} with preserve_rng_state=False, "
                 "so it cannot be recomputed. Leave preserve_rng_state at True."

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from tightfit.memory.saved import changed_in_place
 from tightfit.memory.views import exact_copy, storage_id
@@ -18,7 +19,15 @@ from tightfit.recompute.module_state import ModuleState
 from tightfit.recompute.nested import leaves
 from tightfit.recompute.randomness import GENERATOR_TYPES, RandomState, accelerator_type
 from tightfit.recompute.writes import Writes
-from tightfit.torch_private import module_tables, no_dispatch_modes, no_function_modes, versions_of
+from tightfit.torch_private import (
+    base_of,
+    module_tables,
+    next_node_number,
+    no_dispatch_modes,
+    no_function_modes,
+    node_number,
+    versions_of,
+)
 
 
 class ReplayState:
@@ -33,6 +42,8 @@ class ReplayState:
         self.writes = Writes()
         self.inputs_before_write: dict[int, Tensor] = {}
         """Copies of the inputs that the forward changed in place, by their position."""
+        self.added_hooks = self.has_lazy_module = self.changed_older_result = False
+        self._start = next_node_number()
         devices = filter(None, ("cpu", accelerator_type()))
         self._autocast = [
             (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
@@ -89,6 +100,9 @@ class ReplayState:
     def _add_module(self, module: nn.Module) -> None:
         if id(module) in self._modules:
             return
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            self.has_lazy_module = True
+            return
         state = self._modules[id(module)] = ModuleState(module)
         for generator in state.generators:
             self.random.add(generator)
@@ -96,8 +110,7 @@ class ReplayState:
             self._weights.append(weight)
             self._trainable.append(weight.requires_grad)
         for buffer in state.buffers():
-            # One with a history is left to the value check: holding it would hold its graph.
-            if not self.writes.add_buffer(buffer) and buffer.grad_fn is None:
+            if not self.writes.add_buffer(buffer):
                 self._uncopied.append(buffer)
 
     def before_module(self, module: nn.Module) -> None:
@@ -117,24 +130,36 @@ class ReplayState:
         self.random.add(generator)
 
     def before_write(self, tensor: Tensor) -> None:
+        if self.has_lazy_module:
+            return
         storage = storage_id(tensor)
-        for position, input in self._inputs.pop(storage, {}).items():
-            with no_dispatch_modes():
-                self.inputs_before_write[position] = exact_copy(input)
-        # A tensor with a history is a result, which the replay makes anew.
-        if tensor.grad_fn is None:
+        for position, input in self._inputs.get(storage, {}).items():
+            if position not in self.inputs_before_write:
+                with no_dispatch_modes():
+                    self.inputs_before_write[position] = exact_copy(input)
+        history = base_of(tensor).grad_fn
+        if history is None:
             self._written_storages.add(storage)
             if tensor not in self.writes:
                 with no_dispatch_modes():
                     self.writes.add(tensor, self._is_of_a_module)
+        elif node_number(history) < self._start and storage not in self._inputs:
+            # The replay makes its own results anew, but not this one.
+            with no_dispatch_modes():
+                copied = [state.copy_result(storage) for state in self._modules.values()]
+            self.changed_older_result |= not any(copied)
+
+    def before_hook(self) -> None:
+        self.added_hooks = True
 
     def _is_of_a_module(self, tensor: Tensor) -> bool:
         buffers = (buffer for state in self._modules.values() for buffer in state.buffers())
         return storage_id(tensor) in map(storage_id, (*self._weights, *buffers))
 
     def before_new_data(self, tensor: Tensor) -> None:
-        self._written_storages.add(storage_id(tensor))
-        self.writes.add_new_data(tensor)
+        if not self.has_lazy_module:
+            self._written_storages.add(storage_id(tensor))
+            self.writes.add_new_data(tensor)
 
     def _finish(self) -> None:
         self.writes.forget_freed()

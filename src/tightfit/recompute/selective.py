@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.formats.format import suggestion
+from tightfit.formats.names import suggestion
 from tightfit.recompute.nested import map_leaves, tensors_in
 from tightfit.recompute.randomness import default_generators, get_state, set_state
 from tightfit.torch_private import (

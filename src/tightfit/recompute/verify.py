@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.parameter import is_lazy
 
 from tightfit.memory.saved import savings_off
 from tightfit.recompute.fingerprint import Fingerprint, differing, fingerprint
+from tightfit.recompute.graph import ancestry
 from tightfit.recompute.nested import tensors_in
 from tightfit.recompute.randomness import same_state
 from tightfit.recompute.region import is_recomputing
@@ -50,7 +52,8 @@ def verify(
     """
     required = [p for p in inspect.signature(loss_fn).parameters.values() if p.default is p.empty]
     forward = (lambda: loss_fn(model)) if required else loss_fn
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy modules; run one forward before verify")
     state = ReplayState()
     try:
         with state.recording([], [loss_fn], model), savings_off():
@@ -59,8 +62,6 @@ def verify(
             found = _run(model, forward, plan or nullcontext(), state)
     finally:
         state.rewind()
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
 
     # A generator that the first run left alone has been forgotten since.
     expected = {k: v for k, v in expected.items() if k in found or not isinstance(v, tuple)}
@@ -98,22 +99,38 @@ def _run(
                 name = f"output{f' {position}' if position else ''} of {names[module]}{call}"
                 results[name] = _Output(fingerprint(tensor, whole=True))
 
-    model.zero_grad()
     with register_module_forward_hook(note_output), plan, torch.enable_grad():
         loss = forward()
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise ValueError("loss_fn must return a loss: one number that needs a gradient")
-    loss.backward()
-
     results["loss"] = loss.detach()
-    for name, parameter in reversed(list(model.named_parameters())):  # as the backward gets to them
-        if parameter.grad is not None:
-            results[f"gradient of {name}"] = parameter.grad
+    for name, gradient in _gradients(model, loss).items():
+        results[f"gradient of {name}"] = gradient
     for name, buffer in model.named_buffers():
         results[f"buffer {name}"] = buffer.clone()
     for name, random_state in state.random.current().items():
         results[f"state of {name}"] = (random_state,)
     return results
+
+
+def _gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
+    """Of every leaf, in the model or not, from the last layer back. No `.grad` is changed."""
+    leaves = dict[str, Tensor](reversed(list(model.named_parameters())))
+    own = set(map(id, leaves.values()))
+    others = [leaf for leaf in ancestry([loss]).leaves if id(leaf) not in own and leaf.numel()]
+    for number, leaf in enumerate(
+        sorted(others, key=lambda leaf: (leaf.shape, float(leaf.detach().abs().sum()))), start=1
+    ):
+        leaves[f"outside tensor {number}, of shape {tuple(leaf.shape)},"] = leaf
+    before = [leaf.grad for leaf in leaves.values()]
+    try:
+        for leaf in leaves.values():
+            leaf.grad = None
+        loss.backward()
+        return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+    finally:
+        for leaf, gradient in zip(leaves.values(), before, strict=True):
+            leaf.grad = gradient
 
 
 def _difference(expected: Any, found: Any) -> str | None:

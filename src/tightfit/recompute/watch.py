@@ -31,6 +31,7 @@ class Observer(Protocol):
     def before_draw(self, generator: torch.Generator) -> None: ...
     def before_write(self, tensor: Tensor) -> None: ...
     def before_new_data(self, tensor: Tensor) -> None: ...
+    def before_hook(self) -> None: ...
 
 
 class _Watching(threading.local):
@@ -56,6 +57,7 @@ _STATISTICS = {
     torch.instance_norm: slice(3, 5),
     torch.native_batch_norm: slice(3, 5),
 }
+_HOOKING = frozenset({Tensor.register_hook, Tensor.retain_grad})
 _TELLING_KEYWORDS = frozenset({"inplace", "out", "generator", "max_norm"})
 # In eval mode these choose other kernels when any function mode is active.
 _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -68,7 +70,7 @@ _SET_DATA = vars(Tensor.__base__)["data"].__set__
 def _changed_arguments(function: Any) -> slice | None:
     name = getattr(function, "__name__", "").partition(".")[0]
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    if function == _SET_DATA:
+    if function == _SET_DATA or function in _HOOKING:
         return slice(0)
     return slice(1) if in_place or name in _IN_PLACE_OPERATORS else _STATISTICS.get(function)
 
@@ -108,6 +110,9 @@ class _Watcher(TorchFunctionMode):
             if func == _SET_DATA:
                 for observer in _watching.observers:
                     observer.before_new_data(args[0])
+            elif func in _HOOKING:
+                for observer in _watching.observers:
+                    observer.before_hook()
             elif changed is not None or kwargs.get("inplace"):
                 _announce_writes(args[changed or slice(1)] or [*kwargs.values()][:1])
             if "out" in kwargs:

@@ -1,4 +1,4 @@
-"""The CPU kernels for fields narrower than a byte: packed codes and one-bit masks."""
+"""The Numba loops for fields narrower than a byte: packed codes and one-bit masks."""
 
 from __future__ import annotations
 
@@ -10,33 +10,13 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
-from torch import Tensor
 
-from tightfit.formats.launch import compile_loop, launch
+from tightfit.formats.launch import compile_loop
 from tightfit.formats.scalars import POINTEES, load
-
-_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def pack_bits(codes: Tensor, out: Tensor, width: int) -> None:
-    launch(_packing_loop(width), codes.data_ptr(), out.data_ptr(), 0, 0, codes.numel())
-
-
-def unpack_bits(packed: Tensor, out: Tensor, width: int) -> None:
-    launch(_unpacking_loop(width), packed.data_ptr(), out.data_ptr(), 0, 0, out.numel())
-
-
-def positive_mask(x: Tensor, out: Tensor) -> None:
-    launch(_mask_making_loop(x.dtype), x.data_ptr(), out.data_ptr(), 0, 0, x.numel())
-
-
-def apply_mask(x: Tensor, mask: Tensor, out: Tensor) -> None:
-    loop = _masking_loop(_SAME_WIDTH[x.element_size()])
-    launch(loop, x.data_ptr(), out.data_ptr(), mask.data_ptr(), 0, x.numel())
 
 
 @functools.cache
-def _packing_loop(width: int) -> int:
+def packing_loop(width: int) -> int:
     def pack_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
         for group in range(start // 8, stop // 8):
             word = np.int64(0)
@@ -55,7 +35,7 @@ def _packing_loop(width: int) -> int:
 
 
 @functools.cache
-def _unpacking_loop(width: int) -> int:
+def unpacking_loop(width: int) -> int:
     def unpack_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
         for group in range(start // 8, stop // 8):
             word = np.int64(0)
@@ -74,7 +54,7 @@ def _unpacking_loop(width: int) -> int:
 
 
 @functools.cache
-def _mask_making_loop(dtype: torch.dtype) -> int:
+def mask_making_loop(dtype: torch.dtype) -> int:
     def mask_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
         for group in range(start // 8, stop // 8):
             byte = 0
@@ -110,11 +90,11 @@ def _mask_sixteen(_: Any, source: Any, target: Any, mask: Any, group: Any) -> An
 
 
 @functools.cache
-def _masking_loop(dtype: torch.dtype) -> int:
-    def masking_loop(source: Any, target: Any, mask: Any, _: int, start: int, stop: int) -> None:
+def masking_loop(dtype: torch.dtype) -> int:
+    def select_loop(source: Any, target: Any, mask: Any, _: int, start: int, stop: int) -> None:
         for group in range(start // 16, stop // 16):
             _mask_sixteen(source, target, mask, group)
         for index in range(max(start, stop // 16 * 16), stop):
             target[index] = source[index] if mask[index // 8] & (1 << index % 8) else 0
 
-    return compile_loop(masking_loop, dtype, POINTEES[dtype], POINTEES[dtype], types.uint8)
+    return compile_loop(select_loop, dtype, POINTEES[dtype], POINTEES[dtype], types.uint8)

@@ -1,0 +1,4 @@
+# Set format and rounding, or a format for each role.
+defaults: [bf8, _self_]
+
+format: null

@@ -1,0 +1,3 @@
+defaults: [bf8, _self_]
+
+format: fp16

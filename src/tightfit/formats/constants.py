@@ -1,0 +1,31 @@
+"""A format as a table of numbers, which is how the Numba and Triton kernels take one."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from tightfit.formats.format import Format
+
+MANTISSA_BITS, MIN_NORMAL, STEPS, SIGN_CODE, MAX_CODE, INFINITY_CODE, NAN_CODE = range(7)
+LARGEST, OUTWARD, OUTWARD_CODE, INWARD, INWARD_CODE = range(7, 12)
+NEGATIVE_EXTRA, NEGATIVE_EXTRA_CODE, ZERO, SIGN_CODE_VALUE, FLUSH_BELOW = range(12, 17)
+
+
+def table_of(format: Format, overflow: str, dtype: torch.dtype) -> list[float]:
+    infinity_code, nan_code = format.infinity_code or 0, format.nan_code or 0
+    min_normal, largest = 2.0**format.min_exponent, format.largest_in(dtype)
+    table = [format.mantissa_bits, min_normal, 1 << format.mantissa_bits]
+    table += [format.sign_code, format.max_code, infinity_code, nan_code, largest]
+    for value in format.overflow_results(overflow, dtype):
+        special_code = nan_code if math.isnan(value) else infinity_code
+        table += [value, format.code_below(value) if math.isfinite(value) else special_code]
+    most_negative = format.largest_in(dtype, negative=True)
+    table += [
+        most_negative - largest,
+        format.code_below(most_negative) - format.code_below(largest),
+    ]
+    # Adding -0 changes nothing, and adding +0 turns -0 into +0.
+    table += [-0.0 if format.has_negative_zero else 0.0, format.sign_code_value]
+    return [*table, 0 if format.subnormals else min_normal]

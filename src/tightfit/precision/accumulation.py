@@ -1,0 +1,109 @@
+"""Sums in a low-precision accumulator, which is rounded after every addition.
+
+A long sum stalls once its total dwarfs each term. Adding up short chunks first, and then their
+totals, puts that off (Wang et al. 2018).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tightfit.formats.format import ScaledFormat
+from tightfit.formats.layout import working_dtype
+from tightfit.formats.names import parse_format
+from tightfit.formats.quantize import Quantizer, check_tensor, round_in_place, straight_through
+
+_ELEMENTS_AT_ONCE = 1 << 20  # bounds the memory of the chunks that are added up side by side
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """A format to add in. With `chunk=None`, all terms go into one running total.
+
+    Each addition is done in float32 (float64 for such tensors) and then rounded.
+    """
+
+    format: str
+    rounding: str = "nearest"
+    overflow: str = "nonfinite"
+    chunk: int | None = 64
+
+    def __post_init__(self) -> None:
+        Quantizer(self.format, self.rounding, self.overflow)
+        if isinstance(parse_format(self.format), ScaledFormat):
+            raise ValueError(f"an accumulator needs a format with no scale, not {self.format}")
+        if self.chunk is not None and (not isinstance(self.chunk, int) or self.chunk < 1):
+            raise ValueError(f"chunk must be None or a whole number, 1 or more, not {self.chunk!r}")
+
+    def sum(self, x: Tensor, dim: int | None = None) -> Tensor:
+        """As `x.sum(dim)`, adding the terms in their order."""
+        check_tensor(x, dim or 0)
+        terms = x.flatten() if dim is None or x.dim() == 0 else x.movedim(dim, -1)
+        rows = terms.detach().reshape(terms.shape[:-1].numel(), terms.shape[-1])
+        total = _product(self, rows.T, rows.new_ones(rows.shape[1], 1)).view(terms.shape[:-1])
+        return straight_through(terms.sum(-1), lambda _: total.clone())
+
+
+def _product(accumulator: Accumulator, left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`."""
+    quantizer = Quantizer(accumulator.format, accumulator.rounding, accumulator.overflow)
+    dtype, terms = left.dtype, len(left)
+    chunk = max(min(accumulator.chunk or terms, terms), 1)
+    left, right = (
+        F.pad(side.to(working_dtype(dtype)), (0, 0, 0, -terms % chunk)).unflatten(
+            0, (-(-terms // chunk), chunk)
+        )
+        for side in (left, right)
+    )
+    total = left.new_zeros(left.shape[2], right.shape[2])
+    at_once = max(_ELEMENTS_AT_ONCE // max(total.numel(), 1), 1)
+    for lefts, rights in zip(left.split(at_once), right.split(at_once), strict=True):
+        partials = total.new_zeros(len(lefts), *total.shape)
+        for term in range(chunk):
+            round_in_place(
+                partials.add_(lefts[:, term, :, None] * rights[:, term, None, :]), quantizer
+            )
+        for partial in partials:
+            round_in_place(total.add_(partial), quantizer)
+    return total.to(dtype)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, accumulator: Accumulator, rows: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.accumulator = accumulator
+        ctx.save_for_backward(rows, weight)
+        output = _product(accumulator, rows.T, weight.T)
+        return output if bias is None else output.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("a low-precision accumulator cannot be differentiated twice")
+        (rows, weight), (_, for_rows, for_weight, for_bias) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        ones = gradient.new_ones(len(gradient), 1)
+        return (
+            None,
+            _product(ctx.accumulator, gradient.T, weight) if for_rows else None,
+            _product(ctx.accumulator, gradient, rows) if for_weight else None,
+            _product(ctx.accumulator, gradient, ones)[:, 0] if for_bias else None,
+        )
+
+
+def linear(
+    accumulator: Accumulator, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`F.linear`, with the sums of both passes in the accumulator. The bias is added last."""
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    output: Tensor = _Linear.apply(accumulator, rows, torch.atleast_2d(weight), bias)
+    return output.view(x.shape[:-1] + weight.shape[:-1])

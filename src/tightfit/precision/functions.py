@@ -1,0 +1,206 @@
+"""The torch functions that `emulate` intercepts, and what it does with each."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tightfit.formats.format import DTYPES
+from tightfit.memory.pooling import Windows, narrow_indices
+from tightfit.memory.relu import BitReLU
+from tightfit.memory.saved import savings_are_on, storing
+from tightfit.memory.views import is_plain, is_weight
+from tightfit.precision import accumulation
+from tightfit.precision.layers import run_rounded
+from tightfit.precision.recipe import Recipe
+from tightfit.precision.sites import Site, site_of
+from tightfit.torch_private import base_of, convolve_with, without_own_dispatch
+
+_Arguments = tuple[Any, ...]
+
+
+class Emulation(TorchFunctionMode):
+    """Active during one module's forward."""
+
+    def __init__(self, module: nn.Module, recipe: Recipe):
+        self.module, self.recipe = module, recipe
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        handler = _HANDLERS.get(func)
+        if handler is None:
+            return func(*args, **(kwargs or {}))
+        return handler(self, func, args, kwargs or {})
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A function of an input, a weight and a bias. Blocks run along the axis that it sums over."""
+
+    places: dict[str, tuple[int, str]]  # each operand's position and keyword
+    axis: int
+    weight_axis: int
+    is_product: bool
+
+    def __call__(self, mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        keys = {
+            operand: key
+            for operand, (position, keyword) in self.places.items()
+            if arguments.get(key := position if position < len(args) else keyword) is not None
+        }
+        tensors = {operand: arguments[key] for operand, key in keys.items()}
+        site = site_of(mode.module, mode.recipe, tensors.get("weight"))
+        if not site.rounds(self.is_product):
+            return func(*args, **kwargs)
+        if _is_under_torchs_checkpoint():
+            raise RuntimeError(
+                f"torch's checkpoint would recompute this {func.__name__} without rounding, "
+                "since no module within the region makes it. Use tightfit.checkpoint."
+            )
+
+        def operator(*rounded: Tensor) -> Any:
+            if func is F.linear and site.recipe.accumulator is not None:
+                return accumulation.linear(site.recipe.accumulator, *rounded)
+            merged = {**arguments, **dict(zip(keys.values(), rounded, strict=True))}
+            return func(*[merged.pop(position) for position in range(len(args))], **merged)
+
+        return self.run(operator, tensors, site)
+
+    def run(
+        self, operator: Callable[..., Tensor], tensors: dict[str, Tensor], site: Site
+    ) -> Tensor:
+        for tensor in tensors.values():
+            if tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
+                raise TypeError(f"cannot emulate a layer on {tensor.dtype}, {tensor.layout}")
+        axes = {"input": self.axis, "weight": self.weight_axis, "bias": -1}
+        points = [site.points(operand, axes[operand]) for operand in tensors]
+        return run_rounded(
+            operator, list(tensors.values()), points, site.points("output", self.axis)
+        )
+
+
+def _layer(
+    weight_position: int, axis: int, weight_axis: int = -1, is_product: bool = False
+) -> _Layer:
+    positions = {"input": 0, "weight": weight_position, "bias": weight_position + 1}
+    return _Layer(
+        {name: (at, name) for name, at in positions.items()}, axis, weight_axis, is_product
+    )
+
+
+_LINEAR = _layer(1, -1, is_product=True)
+_CONVOLUTIONS = {n: _layer(1, -n - 1, weight_axis=1, is_product=True) for n in (1, 2, 3)}
+_EMBEDDING = _Layer({"weight": (1, "weight")}, -1, -1, is_product=False)
+
+
+def convolve_with_padding(module: Any, recipe: Recipe, x: Tensor) -> Tensor:
+    """For a `padding_mode`, whose padding belongs between the rounding points as zeros do."""
+    tensors = {"input": x, "weight": module.weight, "bias": module.bias}
+    tensors = {operand: tensor for operand, tensor in tensors.items() if tensor is not None}
+    operator, site = functools.partial(convolve_with, module), site_of(module, recipe, None)
+    return _CONVOLUTIONS[len(module.kernel_size)].run(operator, tensors, site)
+
+
+def _addmm(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """A Linear with its weight transposed, as GPT-2 has, if the last factor is a parameter."""
+    if len(args) != 3 or kwargs or args[0].dim() != 1 or not is_weight(args[2]):
+        return func(*args, **kwargs)
+    bias, x, weight = args
+    return _LINEAR(mode, F.linear, (x, weight.T, bias), {})
+
+
+def _embedding(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("max_norm") is not None:  # it must shrink the weight itself, not a rounded copy
+        with torch.no_grad():
+            func(*args, **kwargs)
+    return _EMBEDDING(mode, func, args, {**kwargs, "max_norm": None})
+
+
+def _attention(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """Goes into the function, so that its projections come by as calls of `F.linear`."""
+    with mode:
+        return without_own_dispatch(func)(*args, **kwargs)
+
+
+def _is_under_torchs_checkpoint() -> bool:
+    """Whether torch's checkpoint lies between the running module's forward and this call.
+
+    Its recomputation would then run outside any forward, where nothing is intercepted.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") not in _SCOPES:
+        if frame.f_globals is vars(torch.utils.checkpoint):
+            return True
+        frame = frame.f_back
+    return False
+
+
+# Modules whose frames set the mode up: a wrapped forward, and our own replay.
+_SCOPES = ("tightfit.precision.emulate", "tightfit.recompute.region")
+
+
+def _saves(args: _Arguments) -> bool:
+    """Whether a call saves its first argument, as a tensor that our kernels can read."""
+    x = args[0] if args else None
+    return (
+        isinstance(x, Tensor)
+        and torch.is_grad_enabled()
+        and savings_are_on()
+        and x.requires_grad
+        and x.dtype in DTYPES
+        and is_plain(x)
+        and not _is_under_torchs_checkpoint()
+    )
+
+
+def _relu(_: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    in_place = func.__name__ == "relu_" or bool(kwargs.get("inplace"))
+    # In place on a leaf is an error, which torch raises before it changes anything.
+    if not _saves(args) or (in_place and base_of(args[0]).is_leaf):
+        return func(*args, **kwargs)
+    return BitReLU.apply(args[0], in_place)
+
+
+def _max_pool(
+    dimensions: int, _: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]
+) -> Any:
+    # The backward of other devices, such as MPS, reads the input's values.
+    if not _saves(args) or args[0].device.type not in ("cpu", "cuda"):
+        return func(*args, **kwargs)
+    with storing(functools.partial(narrow_indices, Windows.of(dimensions, *args, **kwargs))):
+        return func(*args, **kwargs)
+
+
+_HANDLERS: dict[Any, Callable[[Emulation, Any, _Arguments, dict[str, Any]], Any]] = {
+    F.linear: _LINEAR,
+    torch.addmm: _addmm,
+    F.multi_head_attention_forward: _attention,
+    F.embedding: _embedding,
+    F.batch_norm: _layer(3, axis=1),
+    F.layer_norm: _layer(2, axis=-1),
+    F.group_norm: _layer(2, axis=1),
+    F.relu: _relu,
+    torch.relu: _relu,
+    torch.relu_: _relu,
+    Tensor.relu: _relu,
+    Tensor.relu_: _relu,
+}
+for _n, _convolution in _CONVOLUTIONS.items():
+    _HANDLERS[getattr(F, f"conv{_n}d")] = _convolution
+    _HANDLERS[getattr(F, f"conv_transpose{_n}d")] = _layer(
+        1, -_n - 1, weight_axis=0, is_product=True
+    )
+    for _space, _suffix in ((F, ""), (F, "_with_indices"), (torch, "")):
+        _HANDLERS[getattr(_space, f"max_pool{_n}d{_suffix}")] = functools.partial(_max_pool, _n)

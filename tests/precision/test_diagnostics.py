@@ -1,0 +1,52 @@
+import pytest
+import torch
+from oracle import rounded
+from torch import nn
+from twin import batch, call, checkpointer, mlp
+
+import tightfit
+
+
+def test_counts_overflow_underflow_and_error():
+    model = tightfit.emulate(nn.Sequential(nn.Linear(8, 1)), "e4m3")
+    x = torch.tensor([500, -1000, 1e-5, 1e-4, -1e-4, 0, 448, 1.1])
+    with tightfit.diagnose(model) as found:
+        model(x).backward()
+    model(x * 0)  # no longer collected
+
+    row = found.rows[0]
+    assert row[:5] == ("0", "input", "e4m3", 2 / 8, 3 / 7)
+    assert row.error == pytest.approx((rounded(x, "e4m3") - x).norm() / x.norm())
+    assert [row.point for row in found.rows[4:]] == [
+        "weight gradient",
+        "bias gradient",
+        "output gradient",
+    ]
+    assert str(found).splitlines()[1].split()[:5] == ["0", "input", "e4m3", "25.00%", "42.86%"]
+
+
+@pytest.mark.parametrize(("format", "share"), [("mxfp4", 1 / 32), ("mxfp4_ceil", 0), ("int4", 0)])
+def test_overflow_is_judged_at_the_blocks_scale(format, share):
+    layer, x = tightfit.emulate(nn.Linear(32, 1), format), torch.full((32,), 2.0**40)
+    x[3] *= 1.9
+    with tightfit.diagnose(layer) as found:
+        layer(x)
+    assert found.rows[0].overflow == share
+
+
+def test_changes_nothing_and_counts_no_recomputation(reentrant):
+    def step(run, diagnosed):
+        torch.manual_seed(0)
+        model, x = tightfit.emulate(nn.Sequential(mlp(), mlp()), "e4m3_stochastic"), batch()
+        with tightfit.diagnose(model if diagnosed else tightfit.emulate(nn.ReLU(), "bf8")) as found:
+            (run(model, x).sum() + model(x * 1000).sum()).backward()
+        return x.grad, found.rows
+
+    plain, diagnosed = step(call, False), step(call, True)
+    assert torch.equal(plain[0], diagnosed[0])
+    assert step(checkpointer(reentrant), True)[1] == diagnosed[1] != plain[1] == []
+
+
+def test_a_plain_model_is_an_error():
+    with pytest.raises(ValueError, match="emulate first"), tightfit.diagnose(mlp()):
+        pass
