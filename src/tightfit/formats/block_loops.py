@@ -8,8 +8,13 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
+from tightfit.formats.constants import TABLE_LENGTH
+from tightfit.formats.element_loops import SCALES_OFFSET
 from tightfit.formats.launch import call_loop, compile_loop
 from tightfit.formats.scalars import (
     POINTEES,
@@ -20,11 +25,44 @@ from tightfit.formats.scalars import (
     load,
     pointer_to,
     stack_buffer,
-    store,
 )
 
 _TILE = 1024  # elements, so that a tile stays in the fastest cache
 _LANES = 16
+
+
+# Numba vectorises long loops alone, so the short ones are spelt out as vectors.
+
+
+def _vector_at(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
+
+
+@intrinsic
+def _fill_lanes(_: Any, buffer: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        buffer, index, value = values
+        vector, lanes = ir.VectorType(value.type, _LANES), ir.VectorType(ir.IntType(32), _LANES)
+        first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
+        filled = builder.shuffle_vector(first, first, lanes(None))
+        builder.store(filled, _vector_at(builder, buffer, index, vector), align=1)
+
+    return types.void(buffer, types.int64, buffer.dtype), generate
+
+
+@intrinsic(prefer_literal=True)
+def _maximum_of(_: Any, integers: Any, index: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        element = context.get_value_type(integers.dtype)
+        vector = ir.VectorType(element, count.literal_value)
+        name = f"llvm.vector.reduce.smax.v{vector.count}i{element.width}"
+        reduce = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(element, [vector]), name
+        )
+        address = _vector_at(builder, values[0], values[1], vector)
+        return builder.call(reduce, [builder.load(address, align=1)])
+
+    return integers.dtype(integers, types.int64, count), generate
 
 
 @numba.njit(inline="always")
@@ -41,8 +79,7 @@ def _spread(buffer: Any, scales: Any, arguments: Any, first: int, count: int) ->
             run = advance = min(size - within, length - position, count - done)
             scale = scales[block]
             for lane_start in range(done, done + run, _LANES):  # may overshoot, into the next run
-                for lane in range(_LANES):
-                    buffer[lane_start + lane] = scale
+                _fill_lanes(buffer, lane_start, scale)
         else:
             run, advance = min(inner - offset, count - done), 1
             for index in range(run):
@@ -55,50 +92,33 @@ def _spread(buffer: Any, scales: Any, arguments: Any, first: int, count: int) ->
 
 
 @functools.cache
-def scaling_loop(dtype: torch.dtype, out_dtype: torch.dtype) -> int:
-    """Runs an element loop tile by tile, dividing values before it and multiplying them after.
+def scaling_loop(dtype: torch.dtype, regular_size: int) -> int:
+    """Runs a scaled element loop tile by tile, with its table and each element's scale.
 
     Its arguments are that loop, its table, the scales, and the three numbers of `Blocks`.
     """
-    divides, multiplies = dtype.is_floating_point, out_dtype.is_floating_point
-    real = arithmetic_of(dtype if divides else out_dtype)[0]
-    width = np.dtype(real).itemsize
-    largest = torch.finfo(out_dtype).max if multiplies else 0.0
+    real = arithmetic_of(dtype)[0]
 
     def scaled_loop(
         source: Any, target: Any, arguments: Any, seed: int, start: int, stop: int
     ) -> None:
-        scales = pointer_to(arguments[2], real)
-        tile, scale_of = stack_buffer(real), stack_buffer(real)
+        table, scales = stack_buffer(np.float64), pointer_to(arguments[2], real)
+        for index in range(TABLE_LENGTH):
+            table[index] = pointer_to(arguments[1], np.float64)[index]
+        scale_of = pointer_to(address_of(table) + SCALES_OFFSET, real)
+        pointers = address_of(source), address_of(target), address_of(table), seed
         for first in range(start, stop, _TILE):
             count = min(_TILE, stop - first)
-            _spread(scale_of, scales, arguments, first, count)
-            # Shifted, so that the element loop sees the true indices, on which its hash depends.
-            reads = writes = address_of(tile) - first * width
-            if divides:
-                for index in range(count):
-                    value = load(source, first + index)
-                    quotient = value / scale_of[index]
-                    trace = np.copysign(real(2.0**-126), value)
-                    quotient = trace if (quotient == 0) & (value != 0) else quotient
-                    tile[index] = real(np.nan) if abs(value) == real(np.inf) else quotient
+            if regular_size:
+                for block in range(count // regular_size):
+                    scale = scales[first // regular_size + block]
+                    for lane in range(0, regular_size, _LANES):
+                        _fill_lanes(scale_of, block * regular_size + lane, scale)
             else:
-                reads = address_of(source)
-            if not multiplies:
-                writes = address_of(target)
-            call_loop(arguments[0], (reads, writes, arguments[1], seed), first, first + count)
-            if multiplies:
-                for index in range(count):
-                    product = tile[index] * scale_of[index]
-                    spilled = (abs(product) > real(largest)) & (abs(tile[index]) != real(np.inf))
-                    store(
-                        target,
-                        first + index,
-                        np.copysign(real(largest), product) if spilled else product,
-                    )
+                _spread(scale_of, scales, arguments, first, count)
+            call_loop(arguments[0], pointers, first, first + count)
 
-    pointees = POINTEES[dtype], POINTEES[out_dtype], types.int64
-    return compile_loop(scaled_loop, (dtype, out_dtype), *pointees)
+    return compile_loop(scaled_loop, (dtype, regular_size), types.uint8, types.uint8, types.int64)
 
 
 @functools.cache
@@ -107,41 +127,58 @@ def maxima_loop(dtype: torch.dtype, regular_size: int) -> int:
     real, integer, _, infinity = arithmetic_of(dtype)
 
     def maxima_loop(source: Any, target: Any, blocks: Any, _: int, start: int, stop: int) -> None:
-        def finite_bits(index: int) -> Any:
-            bits = bits_of(abs(load(source, index)))
-            return bits if bits < integer(infinity) else integer(0)
+        def magnitude_bits(index: int) -> Any:
+            return bits_of(abs(load(source, index)))
+
+        def finish(place: int, most: Any, first: int, count: int, step: int) -> None:
+            if most < integer(infinity):
+                target[place] = float_of(most)
+            else:
+                most = integer(0)
+                for index in range(first, first + count * step, step):
+                    bits = magnitude_bits(index)
+                    most = max(most, bits) if bits < integer(infinity) else most
+                target[place] = -float_of(most)
 
         if regular_size:
-            for block in range(start // regular_size, stop // regular_size):
-                most = integer(0)
-                for index in range(regular_size):
-                    most = max(most, finite_bits(block * regular_size + index))
-                target[block] = float_of(most)
+            tile = stack_buffer(integer)
+            for first in range(start, stop, _TILE):
+                count = min(_TILE, stop - first)
+                for index in range(count):
+                    tile[index] = magnitude_bits(first + index)
+                place, highest = first // regular_size, integer(0)
+                for block in range(count // regular_size):
+                    most = _maximum_of(tile, block * regular_size, regular_size)
+                    target[place + block], highest = float_of(most), max(highest, most)
+                for block in range(count // regular_size if highest >= integer(infinity) else 0):
+                    at = first + block * regular_size
+                    finish(place + block, bits_of(target[place + block]), at, regular_size, 1)
             return
 
         length, inner, size = blocks[0], blocks[1], blocks[2]
         per_row = -(-length // size)
         for outer in range(start // (length * inner), -(-stop // (length * inner))):
             for block in range(per_row):
-                first, rows = (
-                    (outer * length + block * size) * inner,
-                    min(size, length - block * size),
-                )
+                first = (outer * length + block * size) * inner
                 if not start <= first < stop:
                     continue
-                place = (outer * per_row + block) * inner
+                place, rows = (outer * per_row + block) * inner, min(size, length - block * size)
                 if inner == 1:
                     most = integer(0)
                     for index in range(first, first + rows):
-                        most = max(most, finite_bits(index))
-                    target[place] = float_of(most)
+                        most = max(most, magnitude_bits(index))
+                    finish(place, most, first, rows, 1)
                     continue
                 for index in range(inner):
                     target[place + index] = real(0)
-                for row_start in range(first, first + rows * inner, inner):
+                for row in range(first, first + rows * inner, inner):
                     for index in range(inner):
-                        most = max(bits_of(target[place + index]), finite_bits(row_start + index))
+                        most = max(bits_of(target[place + index]), magnitude_bits(row + index))
                         target[place + index] = float_of(most)
+                for index in range(inner):
+                    finish(
+                        place + index, bits_of(target[place + index]), first + index, rows, inner
+                    )
 
     pointees = POINTEES[dtype], numba.from_dtype(np.dtype(real)), types.int64
     return compile_loop(maxima_loop, (dtype, regular_size), *pointees)

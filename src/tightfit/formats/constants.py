@@ -11,6 +11,7 @@ from tightfit.formats.format import Format
 MANTISSA_BITS, MIN_NORMAL, STEPS, SIGN_CODE, MAX_CODE, INFINITY_CODE, NAN_CODE = range(7)
 LARGEST, OUTWARD, OUTWARD_CODE, INWARD, INWARD_CODE = range(7, 12)
 NEGATIVE_EXTRA, NEGATIVE_EXTRA_CODE, ZERO, SIGN_CODE_VALUE, FLUSH_BELOW = range(12, 17)
+TABLE_LENGTH = 17
 
 
 def table_of(format: Format, overflow: str, dtype: torch.dtype) -> list[float]:

@@ -13,7 +13,7 @@ from tightfit.formats import bit_loops, block_loops, element_loops
 from tightfit.formats.constants import table_of
 from tightfit.formats.format import Format
 from tightfit.formats.launch import launch
-from tightfit.formats.layout import Blocks, Scaling, working_dtype
+from tightfit.formats.layout import Blocks, Scaling
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -27,37 +27,39 @@ def round_values(
     seed: int,
     scaling: Scaling | None,
 ) -> None:
-    dtype = x.dtype if scaling is None else working_dtype(x.dtype)
-    in_place = out is x or (scaling is not None and out.is_floating_point())
-    loop = element_loops.rounding_loop(
-        dtype, None if in_place else out.dtype, rounding, _is_unusual(format)
-    )
-    _run(loop, x, out, _table(format, overflow, dtype)[1], seed, scaling)
+    variant = x.dtype, None if out is x else out.dtype, rounding, _is_unusual(format)
+    loop = element_loops.rounding_loop(*variant, scaling is not None)
+    _, table = _table(format, overflow, x.dtype if scaling is None else scaling.scales.dtype)
+    _run(loop, x, out, table, seed, scaling)
 
 
 def decode(out: Tensor, codes: Tensor, format: Format, scaling: Scaling | None) -> None:
-    dtype = out.dtype if scaling is None else working_dtype(out.dtype)
-    loop = element_loops.decoding_loop(codes.dtype, dtype, not format.has_negative_zero)
-    _run(loop, codes, out, _table(format, "saturate", dtype)[1], 0, scaling)
+    variant = codes.dtype, out.dtype, not format.has_negative_zero
+    loop = element_loops.decoding_loop(*variant, scaling is not None)
+    _run(loop, codes, out, _table(format, "saturate", torch.float32)[1], 0, scaling)
 
 
 def _run(
     loop: int, source: Tensor, out: Tensor, table: int, seed: int, scaling: Scaling | None
 ) -> None:
     if scaling is not None:
-        arguments = (ctypes.c_int64 * 6)(loop, table, scaling.scales.data_ptr(), *scaling.blocks)
-        loop, table = block_loops.scaling_loop(source.dtype, out.dtype), ctypes.addressof(arguments)
+        scales, blocks = scaling
+        arguments = (ctypes.c_int64 * 6)(loop, table, scales.data_ptr(), *blocks)
+        loop = block_loops.scaling_loop(scales.dtype, _regular_size(blocks))
+        table = ctypes.addressof(arguments)
     launch(loop, source.data_ptr(), out.data_ptr(), table, seed, out.numel())
 
 
 def block_maxima(out: Tensor, x: Tensor, blocks: Blocks) -> None:
-    # Where all blocks are whole and contiguous, their size as a constant lets the loop unroll.
-    is_regular = (
-        blocks.inner == 1 and blocks.length % blocks.size == 0 and blocks.size in (16, 32, 64)
-    )
-    loop = block_loops.maxima_loop(x.dtype, blocks.size if is_regular else 0)
+    loop = block_loops.maxima_loop(x.dtype, _regular_size(blocks))
     arguments = (ctypes.c_int64 * 3)(*blocks)
     launch(loop, x.data_ptr(), out.data_ptr(), ctypes.addressof(arguments), 0, x.numel())
+
+
+def _regular_size(blocks: Blocks) -> int:
+    """The blocks' size if all are whole, contiguous and a few vectors long; otherwise 0."""
+    is_regular = blocks.inner == 1 and blocks.length % blocks.size == 0
+    return blocks.size if is_regular and blocks.size in (16, 32, 64) else 0
 
 
 def pack_bits(out: Tensor, codes: Tensor, width: int) -> None:
@@ -87,7 +89,7 @@ def _table(format: Format, overflow: str, dtype: torch.dtype) -> tuple[object, i
 @functools.cache
 def _is_unusual(format: Format) -> bool:
     """Whether the format needs the loop that takes more care, and half as long again."""
-    has_float32_range = format.min_exponent - format.mantissa_bits < -126
-    return has_float32_range or not (
-        format.mantissa_bits and format.subnormals and format.has_negative_zero
+    has_usual_steps = -126 <= format.min_exponent - format.mantissa_bits <= 0
+    return not (
+        has_usual_steps and format.mantissa_bits and format.subnormals and format.has_negative_zero
     )

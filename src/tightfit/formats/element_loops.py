@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from numba import types
@@ -16,28 +17,43 @@ from tightfit.formats import constants as c
 from tightfit.formats.launch import compile_loop
 from tightfit.formats.scalars import (
     POINTEES,
+    address_of,
     arithmetic_of,
     bits_of,
     float_of,
     load,
+    pointer_to,
     shift_left,
     shift_right,
     store,
     uniform,
 )
 
+# A scaled loop finds each element's scale this many bytes after the start of its table.
+SCALES_OFFSET = 256
+
+
+@numba.njit(inline="always")
+def _multiplied(value: Any, scale: Any, largest: Any) -> Any:
+    product = value * scale
+    spilled = (abs(product) > largest) & np.isfinite(value)
+    return np.copysign(largest, product) if spilled else product
+
 
 @functools.cache
 def rounding_loop(
-    dtype: torch.dtype, out_dtype: torch.dtype | None, rounding: str, unusual: bool
+    dtype: torch.dtype, out_dtype: torch.dtype | None, rounding: str, unusual: bool, scaled: bool
 ) -> int:
     """Writes values or codes, by `out_dtype`. With None it works in place."""
     real, integer, mantissa_bits, exponent_mask = arithmetic_of(dtype)
+    dtype_largest = torch.finfo(dtype).max
     # Two pointers to one buffer would fail the compiler's overlap test and run unvectorised.
     in_place = out_dtype is None
     encodes = out_dtype is not None and not out_dtype.is_floating_point
-    nearest, away, stochastic = (rounding == r for r in ("nearest", "nearest_away", "stochastic"))
+    nearest, away = rounding == "nearest", rounding == "nearest_away"
     up, down, truncate = (rounding == r for r in ("up", "down", "truncate"))
+
+    sees_tiny_values = unusual or not (nearest or away or truncate)
 
     def round_loop(source: Any, target: Any, table: Any, seed: int, start: int, stop: int) -> None:
         lowest = bits_of(real(table[c.MIN_NORMAL]))
@@ -52,11 +68,18 @@ def rounding_loop(
         nan_code, sign_code = integer(table[c.NAN_CODE]), integer(np.int64(table[c.SIGN_CODE]))
         extra_code, has_negative_zero = integer(table[c.NEGATIVE_EXTRA_CODE]), bits_of(zero) < 0
         code_shift = integer(mantissa_bits - table[c.MANTISSA_BITS])
+        scales = pointer_to(address_of(table) + SCALES_OFFSET, real)
         # With no mantissa, it is the exponent that makes a code odd.
         odd_binade = integer(1 << mantissa_bits if table[c.MANTISSA_BITS] == 0 else 0)
 
         for index in range(start, stop):
             value = load(source, index)
+            if scaled:
+                quotient = value / scales[index - start]
+                if sees_tiny_values:
+                    vanished = (quotient == 0) & (value != 0)
+                    quotient = np.copysign(real(2.0**-149), value) if vanished else quotient
+                value = real(np.nan) if abs(value) == real(np.inf) else quotient
             magnitude, negative = abs(value), bits_of(value) < 0
             binade = min(max(integer(bits_of(value) & exponent_mask), lowest), highest)
             # Subtracting exponents divides. 2 / binade, unlike 1 / binade, is never subnormal.
@@ -75,18 +98,19 @@ def rounding_loop(
                 whole = np.rint(steps)
             elif truncate:
                 whole, outward = np.floor(steps), magnitude == real(np.inf)
+            elif up or down:
+                signed_steps = np.copysign(steps, value)
+                whole = abs(np.ceil(signed_steps) if up else np.floor(signed_steps))
+                # As integers, the bits of finite negative floats lie below those of all others.
+                outward = bits_of(value if up else -value) >= bits_of(real(-np.inf))
+                if unusual:  # with steps above 1, a tiny value may have vanished
+                    whole = real(1) if outward & (steps == 0) & (magnitude > 0) else whole
             else:
                 whole = np.floor(steps)
                 if away:
-                    next_step = steps - whole >= real(0.5)
-                elif stochastic:
-                    next_step = steps - whole > uniform(seed, index)
+                    whole = whole + real(1) if steps - whole >= real(0.5) else whole
                 else:
-                    outward = (down & negative) | (up & (not negative))
-                    vanished = (steps == 0) & (magnitude > 0)
-                    next_step = outward & ((steps > whole) | vanished)
-                    outward |= magnitude == real(np.inf)
-                whole = whole + real(1) if next_step else whole
+                    whole = whole + real(1) if steps - whole > uniform(seed, index) else whole
 
             limit, overflowed = largest, outward_result if outward else inward_result
             if unusual:
@@ -112,17 +136,22 @@ def rounding_loop(
                 result = np.copysign(overflowed if rounded > limit else rounded, value)
                 if unusual:
                     result += zero
+                if scaled:
+                    result = _multiplied(result, scales[index - start], real(dtype_largest))
                 if in_place:
                     store(source, index, result)
                 else:
                     store(target, index, result)
 
     pointees = POINTEES[dtype], POINTEES[out_dtype or dtype], types.float64
-    return compile_loop(round_loop, (dtype, out_dtype, rounding, unusual), *pointees)
+    return compile_loop(round_loop, (dtype, out_dtype, rounding, unusual, scaled), *pointees)
 
 
 @functools.cache
-def decoding_loop(code_dtype: torch.dtype, dtype: torch.dtype, reuses_sign_code: bool) -> int:
+def decoding_loop(
+    code_dtype: torch.dtype, dtype: torch.dtype, reuses_sign_code: bool, scaled: bool
+) -> int:
+    dtype_largest = torch.finfo(dtype).max
     real, integer, mantissa_bits, _ = arithmetic_of(dtype)
 
     def decode_loop(source: Any, target: Any, table: Any, _: int, start: int, stop: int) -> None:
@@ -130,6 +159,7 @@ def decoding_loop(code_dtype: torch.dtype, dtype: torch.dtype, reuses_sign_code:
         shift, sign_code_value = integer(table[c.MANTISSA_BITS]), real(table[c.SIGN_CODE_VALUE])
         sign_code, max_code = integer(np.int64(table[c.SIGN_CODE])), integer(table[c.MAX_CODE])
         infinity_code = integer(table[c.INFINITY_CODE])
+        scales = pointer_to(address_of(table) + SCALES_OFFSET, real)
 
         for index in range(start, stop):
             code = integer(source[index])
@@ -145,7 +175,9 @@ def decoding_loop(code_dtype: torch.dtype, dtype: torch.dtype, reuses_sign_code:
             value = -value if negative else value
             if reuses_sign_code:
                 value = sign_code_value if negative & (unsigned == 0) else value
+            if scaled:
+                value = _multiplied(value, scales[index - start], real(dtype_largest))
             store(target, index, value)
 
     pointees = POINTEES[code_dtype], POINTEES[dtype], types.float64
-    return compile_loop(decode_loop, (code_dtype, dtype, reuses_sign_code), *pointees)
+    return compile_loop(decode_loop, (code_dtype, dtype, reuses_sign_code, scaled), *pointees)

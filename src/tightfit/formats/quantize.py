@@ -64,7 +64,7 @@ class Rounding:
     `x` must be dense if the format is scaled. `maximum` stands in for a whole tensor's own.
     """
 
-    __slots__ = ("_blocks", "_how", "_scales", "format", "scaling")
+    __slots__ = ("_blocks", "_how", "_scales", "_signs", "format", "scaling")
 
     def __init__(
         self,
@@ -78,10 +78,16 @@ class Rounding:
         overflow = quantizer.overflow
         self._scales: tuple[Tensor, ...] = ()
         self._blocks: Blocks | None = None
+        self._signs: Tensor | None = None  # negative if any block is not finite
         if isinstance(format, ScaledFormat):
             self._blocks = Blocks.of(x.shape, x.stride(), axis, format.block)
             if format.block is not None:
-                maximum = operators.block_maxima(x, self._blocks)
+                maxima = operators.block_maxima(x, self._blocks)
+                if format.element.nan_code is None and x.numel():
+                    self._signs = maxima.view(
+                        torch.int64 if maxima.itemsize == 8 else torch.int32
+                    ).min()
+                maximum = maxima.abs_()
                 overflow = "saturate"  # its scale rule counts on that
             self._scales = choose_scales(tensor_maximum(x) if maximum is None else maximum, format)
         self.scaling = _scaling_arguments(format, self._scales, self._blocks, x.dtype)
@@ -99,6 +105,12 @@ class Rounding:
     def has_code_for_all(self) -> bool:
         return self._how[2] != "infinity" or self.format.element.infinity_code is not None
 
+    def _may_give_nan(self, x: Tensor) -> bool:
+        """A quick test, which spares most tensors a second rounding."""
+        if self._signs is not None:
+            return bool(self._signs < 0)
+        return self._how[2] == "nonfinite" or not x.sum().isfinite()
+
     def packed(self, x: Tensor) -> Packed:
         """`x` must be dense, and need no gradient."""
         element = self.format.element
@@ -107,8 +119,7 @@ class Rounding:
         codes = operators.encode(x, *self._how)
         tensors = [operators.pack_bits(codes, element.bits) if element.bits < 8 else codes]
         tensors += self._scales
-        # The sum is a quick way to rule out NaNs, which spares most tensors a second rounding.
-        if element.nan_code is None and (self._how[2] == "nonfinite" or not x.sum().isfinite()):
+        if element.nan_code is None and self._may_give_nan(x):
             is_nan = flat(self.values(x)).isnan()
             if is_nan.any():
                 tensors.append(operators.pack_bits(is_nan.view(torch.uint8), 1))

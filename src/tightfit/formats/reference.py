@@ -52,10 +52,12 @@ def decode(out: Tensor, codes: Tensor, format: Format, scaling: Scaling | None) 
 
 
 def block_maxima(out: Tensor, x: Tensor, blocks: Blocks) -> None:
-    """The largest finite magnitude in each block."""
-    rows = flat(x).abs().nan_to_num_(0, 0).view(-1, blocks.length, blocks.inner)
-    rows = F.pad(rows, (0, 0, 0, -blocks.length % blocks.size))
-    out.copy_(rows.unflatten(1, (-1, blocks.size)).amax(2).flatten())
+    """The largest finite magnitude in each block, negated if the block holds others too."""
+    rows = flat(x).abs().view(-1, blocks.length, blocks.inner)
+    rows = F.pad(rows, (0, 0, 0, -blocks.length % blocks.size)).unflatten(1, (-1, blocks.size))
+    is_finite = rows.amax(2).isfinite()
+    maxima = rows.nan_to_num_(0, 0).amax(2)
+    out.copy_(torch.where(is_finite, maxima, -maxima).flatten())
 
 
 def scale_of_each(scaling: Scaling) -> Tensor:
@@ -131,7 +133,7 @@ def _divided(x: Tensor, scaling: Scaling) -> Tensor:
     values = x.to(scaling.scales.dtype)
     quotient = (values / scale_of_each(scaling)).masked_fill(values.isinf(), math.nan)
     # Rounding up must still see a value whose quotient is too small for a float.
-    return torch.where((quotient == 0) & (values != 0), values.sign() * 2.0**-126, quotient)
+    return torch.where((quotient == 0) & (values != 0), values.sign() * 2.0**-149, quotient)
 
 
 def _multiplied(values: Tensor, scaling: Scaling, dtype: torch.dtype) -> Tensor:

@@ -30,7 +30,7 @@ _PIECE = 4096  # a whole tensor's maximum is found in pieces, which threads can 
 def tensor_maximum(x: Tensor) -> Tensor:
     """The largest finite magnitude of a dense tensor, with shape (1,)."""
     maxima: Tensor = operators.block_maxima(x, Blocks(max(x.numel(), 1), 1, _PIECE))
-    return maxima.amax(0, keepdim=True) if x.numel() else maxima.new_zeros(1)
+    return maxima.abs_().amax(0, keepdim=True) if x.numel() else maxima.new_zeros(1)
 
 
 def choose_scales(maxima: Tensor, format: ScaledFormat) -> tuple[Tensor, ...]:

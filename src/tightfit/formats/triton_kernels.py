@@ -110,7 +110,9 @@ def round_kernel(
         scale = _scale_of(index, inside, scales, length, inner, size)
         # For float32, `/` is approximate.
         quotient = tl.div_rn(magnitude, scale) if PLACES == 23 else magnitude / scale
-        quotient = tl.where((quotient == 0) & (magnitude != 0), 2.0**-126, quotient)
+        quotient = tl.where(
+            (quotient == 0) & (magnitude != 0), tl.full([TILE], 2.0**-149, REAL), quotient
+        )
         magnitude = tl.where(magnitude == _INFINITY, float("nan"), quotient)
 
     lowest = tl.load(table + c.MIN_NORMAL).to(REAL).to(INTEGER, bitcast=True)
