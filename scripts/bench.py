@@ -8,9 +8,14 @@ import argparse
 import platform
 
 import torch
-from benchmarks import checkpoints, formats, resnet56, timing
+from benchmarks import checkpoints, formats, resnet56, reversible, timing
 
-SECTIONS = {"formats": formats.run, "resnet56": resnet56.run, "checkpoints": checkpoints.run}
+SECTIONS = {
+    "formats": formats.run,
+    "resnet56": resnet56.run,
+    "checkpoints": checkpoints.run,
+    "reversible": reversible.run,
+}
 
 
 def main() -> None:

@@ -10,7 +10,16 @@ import tightfit
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "tightfit"
-ORDER = ["torch_private", "wrapping", "formats", "memory", "recompute", "precision", "lab"]
+ORDER = [
+    "torch_private",
+    "wrapping",
+    "formats",
+    "memory",
+    "recompute",
+    "reversible",
+    "precision",
+    "lab",
+]
 LAB_ONLY = {"hydra", "omegaconf", "wandb", "torchvision", "rich"}
 PAGES = [
     path
@@ -38,7 +47,7 @@ def test_each_part_imports_only_from_those_before_it():
 
 def test_the_public_names():
     expected = """
-        Accumulator AdamW SGD diagnose
+        Accumulator AdamW SGD diagnose Coupling ReversibleSequential
         CheckpointError CheckpointOptions Quantizer RandomStreams Recipe checkpoint
         checkpoint_binomial checkpoint_modules checkpoint_sequential emulate is_first_forward
         is_recomputing measure pack quantize undo verify

@@ -17,6 +17,8 @@ from tightfit.recompute.randomness import RandomStreams
 from tightfit.recompute.region import is_first_forward, is_recomputing
 from tightfit.recompute.sequential import checkpoint_binomial, checkpoint_sequential
 from tightfit.recompute.verify import verify
+from tightfit.reversible.coupling import Coupling
+from tightfit.reversible.stack import ReversibleSequential
 from tightfit.wrapping import undo
 
 __all__ = [
@@ -25,9 +27,11 @@ __all__ = [
     "AdamW",
     "CheckpointError",
     "CheckpointOptions",
+    "Coupling",
     "Quantizer",
     "RandomStreams",
     "Recipe",
+    "ReversibleSequential",
     "checkpoint",
     "checkpoint_binomial",
     "checkpoint_modules",

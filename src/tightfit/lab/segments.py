@@ -1,17 +1,22 @@
-"""Cuts a model's blocks into segments that balance bytes. Needs none of the lab's packages."""
+"""Runs a model's blocks by a schedule, cut to balance bytes. Needs none of the lab's packages."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from tightfit.memory.saved import Store, Stored, storing
 from tightfit.memory.views import is_weight, storage_id
-from tightfit.wrapping import undo, wrap_forward
+from tightfit.recompute.marking import checkpoint_modules
+from tightfit.recompute.nested import tensors_in
+from tightfit.reversible.stack import ReversibleSequential
+from tightfit.wrapping import wrap_forward
 
 # A block's backward holds gradients and kernel scratch of about this many times its input.
 _TEMPORARIES = 5
@@ -20,6 +25,16 @@ _TEMPORARIES = 5
 def run_blocks_with(blocks: nn.Sequential, schedule: Callable[..., Any]) -> None:
     """Makes `blocks(x)` call `schedule(blocks, input=x)`."""
     wrap_forward(blocks, "checkpoint", functools.partial(_run_schedule, schedule))
+
+
+def reverse_blocks(model: nn.Module) -> None:
+    """Makes a reversible model rebuild its blocks' activations, and recompute its stem's."""
+    checkpoint_modules(model, "stem")
+    run_blocks_with(cast(nn.Sequential, model.blocks), _run_reversed)
+
+
+def _run_reversed(blocks: nn.Sequential, input: Sequence[Tensor]) -> Any:
+    return ReversibleSequential(*blocks)(*input)
 
 
 def _run_schedule(
@@ -33,31 +48,30 @@ class BlockBytes(NamedTuple):
     saved: int
 
 
-def block_bytes(blocks: nn.Sequential, forward: Callable[[], object]) -> list[BlockBytes]:
+def block_bytes(blocks: Iterable[nn.Module], forward: Callable[[], object]) -> list[BlockBytes]:
     """What each block takes in and saves, in the precision that the model has now."""
-    sizes: list[BlockBytes] = []
-    saved: dict[int, int] = {}
+    blocks = list(blocks)
+    inputs, saved = Counter[nn.Module](), Counter[nn.Module]()
+    seen: dict[int, Tensor] = {}  # held, so that no id is used twice
+    running: list[nn.Module] = []
 
     def count(tensor: Tensor, beneath: Store) -> Stored:
-        if not is_weight(tensor):
-            saved[storage_id(tensor)] = tensor.untyped_storage().nbytes()
+        if not is_weight(tensor) and storage_id(tensor) not in seen:
+            seen[storage_id(tensor)] = tensor.detach()
+            for block in running:
+                saved[block] += tensor.untyped_storage().nbytes()
         return beneath(tensor)
 
-    def run_counted(blocks: nn.Sequential, input: Tensor) -> Tensor:
-        x = input
-        for block in blocks:
-            before, input_bytes = sum(saved.values()), x.nbytes
-            x = block(x)
-            sizes.append(BlockBytes(input_bytes, sum(saved.values()) - before))
-        return x
+    def enter(block: nn.Module, args: tuple[Any, ...]) -> None:
+        running.append(block)
+        inputs[block] = sum(tensor.nbytes for tensor in tensors_in(args))
 
-    run_blocks_with(blocks, run_counted)
-    try:
-        with storing(count):
-            forward()
-    finally:
-        undo(blocks, "checkpoint")
-    return sizes
+    with ExitStack() as hooks, storing(count):
+        for block in set(blocks):
+            hooks.enter_context(block.register_forward_pre_hook(enter))
+            hooks.enter_context(block.register_forward_hook(lambda m, *_: running.remove(m)))
+        forward()
+    return [BlockBytes(inputs[block], saved[block] // blocks.count(block)) for block in blocks]
 
 
 def balanced_lengths(blocks: Sequence[BlockBytes], segments: int) -> list[int]:

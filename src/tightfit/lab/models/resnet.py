@@ -10,6 +10,20 @@ from torch import Tensor, nn
 _STAGE_CHANNELS = (16, 32, 64)
 
 
+def make_stem(in_channels: int, channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(in_channels, channels, 3, padding=1, bias=False),
+        nn.BatchNorm2d(channels),
+        nn.ReLU(inplace=True),
+    )
+
+
+def initialize_convolutions(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
+
+
 class BasicBlock(nn.Module):
     def __init__(self, in_channels: int, channels: int):
         super().__init__()
@@ -34,16 +48,10 @@ class ResNet(nn.Module):
         if not isinstance(depth, int) or depth < 8 or depth % 6 != 2:
             raise ValueError(f"depth must be 6n + 2, such as 8, 20 or 56, not {depth!r}")
         channels = [width for width in _STAGE_CHANNELS for _ in range(depth // 6)]
-        self.stem = nn.Sequential(
-            nn.Conv2d(input_shape[0], channels[0], 3, padding=1, bias=False),
-            nn.BatchNorm2d(channels[0]),
-            nn.ReLU(inplace=True),
-        )
+        self.stem = make_stem(input_shape[0], channels[0])
         self.blocks = nn.Sequential(*map(BasicBlock, [channels[0], *channels], channels))
         self.head = nn.Linear(channels[-1], classes)
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                nn.init.kaiming_normal_(module.weight, nonlinearity="relu")
+        initialize_convolutions(self)
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.blocks(self.stem(images)).mean((2, 3)))

@@ -1,0 +1,106 @@
+"""The CIFAR RevNets of Gomez et al. 2017."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tightfit.lab.models.checks import check_counts, check_flags
+from tightfit.lab.models.resnet import initialize_convolutions, make_stem
+from tightfit.lab.models.streams import TwoStreams
+from tightfit.reversible.coupling import Coupling
+
+_EXPANSION = 4  # of a bottleneck
+
+
+def _residual(in_channels: int, channels: int, stride: int, bottleneck: bool) -> nn.Sequential:
+    inner = channels // _EXPANSION
+    convolutions = (
+        [(in_channels, inner, 1), (inner, inner, 3), (inner, channels, 1)]
+        if bottleneck
+        else [(in_channels, channels, 3), (channels, channels, 3)]
+    )
+    layers = nn.Sequential()
+    for reads, writes, size in convolutions:
+        layers.extend([nn.BatchNorm2d(reads), nn.ReLU(inplace=True)])
+        layers.append(nn.Conv2d(reads, writes, size, stride, padding=size // 2, bias=False))
+        stride = 1
+    return layers
+
+
+class _PoolAndPad(nn.Module):
+    def __init__(self, added_channels: int, stride: int):
+        super().__init__()
+        self.added_channels, self.stride = added_channels, stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.avg_pool2d(x, self.stride, ceil_mode=True)
+        return F.pad(x, (0, 0, 0, 0, self.added_channels // 2, -(-self.added_channels // 2)))
+
+
+class Transition(nn.Module):
+    """A stage's first unit. It changes the streams' shape, and so has no inverse."""
+
+    def __init__(self, f: nn.Module, g: nn.Module, shortcuts: Sequence[nn.Module]):
+        super().__init__()
+        self.f, self.g = f, g
+        self.shortcut1, self.shortcut2 = shortcuts
+
+    def forward(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+        y1 = self.f(x2) + self.shortcut1(x1)
+        return y1, self.g(y1) + self.shortcut2(x2)
+
+
+class RevNet(nn.Module):
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        classes: int,
+        units: int,
+        channels: Sequence[int],
+        bottleneck: bool = False,
+        exact: bool = True,
+    ):
+        """`units` in each stage; `channels` of the stem and then of each stage."""
+        super().__init__()
+        check_counts(units=units)
+        check_flags(bottleneck=bottleneck, exact=exact)
+        are_even = isinstance(channels, Sequence) and all(
+            type(count) is int and count > 0 and count % 2 == 0 for count in channels
+        )
+        if not are_even or len(channels) < 2:
+            raise ValueError(f"channels must be a list of two or more even numbers, not {channels}")
+        self.stem = make_stem(input_shape[0], channels[0])
+        self.blocks = TwoStreams()
+        before = channels[0] // 2
+        for stage, width in enumerate(channels[1:]):
+            half = width // 2 * (_EXPANSION if bottleneck else 1)
+            for unit in range(units):
+                stride = 2 if stage and not unit else 1
+                f = _residual(before, half, stride, bottleneck)
+                g = _residual(half, half, 1, bottleneck)
+                if not self.blocks:
+                    del f[:2]  # the stem has just normalised and rectified
+                if stride == 1 and before == half:
+                    self.blocks.append(Coupling(f, g, exact))
+                else:
+                    shortcuts = [_shortcut(before, half, stride, bottleneck) for _ in range(2)]
+                    self.blocks.append(Transition(f, g, shortcuts))
+                before = half
+        self.norm = nn.BatchNorm2d(2 * before)
+        self.head = nn.Linear(2 * before, classes)
+        initialize_convolutions(self)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = torch.cat(self.blocks(self.stem(images).chunk(2, 1)), 1)
+        logits: Tensor = self.head(F.relu(self.norm(features), inplace=True).mean((2, 3)))
+        return logits
+
+
+def _shortcut(in_channels: int, channels: int, stride: int, projects: bool) -> nn.Module:
+    if projects:
+        return nn.Conv2d(in_channels, channels, 1, stride, bias=False)
+    return _PoolAndPad(channels - in_channels, stride)

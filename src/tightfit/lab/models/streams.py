@@ -1,0 +1,14 @@
+"""The list of blocks of a reversible model."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+
+class TwoStreams(nn.Sequential):
+    """Hands a pair of tensors from block to block. Like any Sequential, it stores activations."""
+
+    def forward(self, streams: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        for block in self:
+            streams = block(*streams)
+        return streams

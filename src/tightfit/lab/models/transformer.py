@@ -1,0 +1,96 @@
+"""The blocks that the vision and language Transformers share, in plain and reversible form."""
+
+from __future__ import annotations
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tightfit.lab.models.checks import check_counts, check_flags
+from tightfit.lab.models.streams import TwoStreams
+from tightfit.reversible.coupling import Coupling
+
+_DEVIATION = 0.02  # of the first weights, as in GPT-2
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float, bias: bool, causal: bool):
+        super().__init__()
+        self.heads, self.causal = heads, causal
+        self.norm = nn.LayerNorm(width, bias=bias)
+        self.qkv = nn.Linear(width, 3 * width, bias)
+        self.out = nn.Linear(width, width, bias)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, -1))
+        query, key, value = (part.transpose(1, 2) for part in parts.unbind(2))
+        dropout = self.dropout.p if self.training else 0
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, dropout_p=dropout, is_causal=self.causal
+        )
+        update: Tensor = self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+        return update
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, dropout: float, bias: bool):
+        super().__init__()
+        self.norm = nn.LayerNorm(width, bias=bias)
+        self.hidden = nn.Linear(width, 4 * width, bias)
+        self.out = nn.Linear(4 * width, width, bias)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        update: Tensor = self.dropout(self.out(F.gelu(self.hidden(self.norm(x)))))
+        return update
+
+
+class Block(nn.Module):
+    def __init__(self, attention: Attention, feed_forward: FeedForward):
+        super().__init__()
+        self.attention, self.feed_forward = attention, feed_forward
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(x)
+        x = x + self.feed_forward(x)
+        return x
+
+
+def make_blocks(
+    depth: int,
+    width: int,
+    heads: int,
+    dropout: float,
+    *,
+    bias: bool,
+    causal: bool,
+    reversible: bool,
+    exact: bool,
+) -> nn.Sequential:
+    """Reversible blocks have attention as f and the feed-forward as g, with no inner skips."""
+    check_counts(depth=depth, width=width, heads=heads)
+    check_flags(reversible=reversible, exact=exact)
+    if width % heads:
+        raise ValueError(f"width must be a multiple of the {heads} heads, not {width}")
+    if not isinstance(dropout, (int, float)) or not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be from 0 to below 1, not {dropout!r}")
+    pairs = [
+        (Attention(width, heads, dropout, bias, causal), FeedForward(width, dropout, bias))
+        for _ in range(depth)
+    ]
+    if reversible:
+        return TwoStreams(*(Coupling(f, g, exact) for f, g in pairs))
+    return nn.Sequential(*(Block(f, g) for f, g in pairs))
+
+
+def initialize(model: nn.Module) -> None:
+    """Layers that add to the stream start smaller, so that their sum does not grow with depth."""
+    adding = [part.out for part in model.modules() if isinstance(part, (Attention, FeedForward))]
+    for layer in model.modules():
+        if isinstance(layer, (nn.Linear, nn.Embedding)):
+            scale = math.sqrt(len(adding)) if layer in adding else 1
+            nn.init.normal_(layer.weight, std=_DEVIATION / scale)
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            nn.init.zeros_(layer.bias)

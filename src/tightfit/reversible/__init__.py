@@ -1,0 +1,1 @@
+"""Blocks whose inputs are rebuilt from their outputs, so that none need be stored."""

@@ -1,0 +1,41 @@
+"""Hands shared arguments, such as a mask, to those blocks and branches that have a use for them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class Shared(NamedTuple):
+    """The arguments that follow the streams."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def taken_by(self, function: Callable[..., Any], streams: int) -> Shared:
+        """The keywords that `function` names, and the others if it takes more than its streams."""
+        if not self.args and not self.kwargs:
+            return self
+        try:
+            target = function.forward if isinstance(function, nn.Module) else function
+            parameters = list(inspect.signature(target).parameters.values())
+        except (TypeError, ValueError):  # a built-in, such as torch.tanh
+            return Shared((), {})
+        kinds = [parameter.kind for parameter in parameters]
+        places = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+        names = {p.name for index, p in enumerate(parameters) if index >= min(streams, places)}
+        takes_any = inspect.Parameter.VAR_KEYWORD in kinds
+        return Shared(
+            self.args if places > streams or inspect.Parameter.VAR_POSITIONAL in kinds else (),
+            {name: value for name, value in self.kwargs.items() if takes_any or name in names},
+        )
+
+    def check_used(self, taken: Sequence[Shared], takers: str) -> None:
+        for name in self.kwargs:
+            if not any(name in each.kwargs for each in taken):
+                raise TypeError(f"no {takers} takes the keyword argument {name!r}")
+        if self.args and not any(each.args for each in taken):
+            raise TypeError(f"no {takers} takes an argument after its input")

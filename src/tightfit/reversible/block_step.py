@@ -1,0 +1,140 @@
+"""The step of a whole block: undone by the block's own `inverse`, or else checkpointed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tightfit.formats.layout import flat
+from tightfit.memory.saved import Kept, Stored
+from tightfit.recompute.nested import substitute, tensors_in
+from tightfit.recompute.options import CheckpointError, CheckpointOptions
+from tightfit.reversible.arguments import Shared
+from tightfit.reversible.draws import Draws
+from tightfit.reversible.half_step import allowing_drift
+from tightfit.reversible.step import Step
+
+# An inverse is wrong, not merely inexact, if it misses by this share of what the block does...
+_WRONG = 0.1
+_ROUNDINGS = 8  # ...and by more than so many rounding errors.
+
+
+def has_inverse(block: nn.Module) -> bool:
+    return callable(getattr(block, "inverse", None))
+
+
+def as_streams(output: Any) -> tuple[Any, ...]:
+    return tuple(output) if isinstance(output, (tuple, list)) else (output,)
+
+
+def trailing_arguments(opposite: Any, given: Sequence[Any], output: Any) -> tuple[Any, ...]:
+    """Those of `given` that are shared: beyond what came out, and wanted in both directions."""
+    count = len(as_streams(output))
+    if opposite is None or count >= len(given):
+        return ()
+    try:
+        inspect.signature(opposite).bind_partial(*given)
+    except TypeError:
+        return ()
+    return tuple(given[count:])
+
+
+def same_bits(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return all(
+        a is b or ((a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(_bytes(a), _bytes(b)))
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return flat(tensor.detach().contiguous()).view(torch.uint8)
+
+
+class BlockStep(Step):
+    def __init__(
+        self, block: nn.Module, options: CheckpointOptions, name: str, must_be_exact: bool
+    ):
+        """With `must_be_exact` the inverse is tried at once, and not used unless it is exact."""
+        may_drift = has_inverse(block) and not must_be_exact
+        super().__init__(block, allowing_drift(options) if may_drift else options, block, name)
+        self._must_be_exact, self._draws = must_be_exact, Draws()
+        self._forms: list[tuple[torch.Size, torch.dtype]] = []
+        self._shared = Shared((), {})
+        self._places: list[Any] = []  # what stands for each tensor in `_shared`
+        self._stored_shared: list[Stored] = []
+
+    def call(self, streams: Sequence[Any], shared: Shared) -> Any:
+        """Runs the block. `settle_with` must follow."""
+        watches = has_inverse(self.owner) and self.options.preserve_rng_state
+        with self._draws.recording() if watches else nullcontext():
+            output = self.run((*streams, *shared.args), shared.kwargs)
+        self._draws.finish()
+        return output
+
+    def settle_with(self, streams: Sequence[Any], shared: Shared, outputs: Sequence[Any]) -> None:
+        are_tensors = all(isinstance(value, Tensor) for value in (*streams, *outputs))
+        if not (has_inverse(self.owner) and are_tensors and self.can_replay):
+            self.settle(None)
+            return
+        self._forms = [(stream.shape, stream.dtype) for stream in streams]
+        shared = shared.taken_by(self.owner.inverse, len(outputs))
+        tensors = tensors_in(shared)
+        self._places = [object() for _ in tensors]
+        self._shared = substitute(shared, tensors, self._places)
+        self._stored_shared = self.store(self.at_start(tensors))
+        if self._must_be_exact:
+            self.exact = same_bits(self._invert(outputs), self.at_start(streams))
+            if not self.exact:
+                self.settle(None)
+                return
+        self.settle({id(stream): place for place, stream in enumerate(streams)})
+
+    def _invert(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        self._state.check_unchanged()
+        shared = substitute(self._shared, self._places, [s.load() for s in self._stored_shared])
+        # With gradients on, for without them some layers take other kernels.
+        with (
+            torch.enable_grad(),
+            self._replaying(lambda tensor, _: Kept(tensor)),
+            self._draws.replaying(),
+        ):
+            copies = [output.detach().clone() for output in outputs]  # it may work in place
+            inputs = as_streams(self.owner.inverse(*copies, *shared.args, **shared.kwargs))
+        shapes = [tuple(shape) for shape, _ in self._forms]
+        if [getattr(input, "shape", None) for input in inputs] != shapes:
+            raise CheckpointError(
+                f"The inverse of {self.name} must return its inputs, of shapes {shapes}"
+            )
+        return [x.detach().to(dtype) for x, (_, dtype) in zip(inputs, self._forms, strict=True)]
+
+    def undo(self, outputs: list[Tensor], fill_slots: bool) -> list[Tensor]:
+        inputs = self._invert(outputs)
+        if fill_slots or not self.exact:
+            again = as_streams(self.replay(self.inputs_with(inputs), fill_slots, whole=True)[1])
+            if not self.exact and self.options.check != "none":
+                self._check_round_trip(inputs, outputs, again)
+        return inputs
+
+    @torch.no_grad()
+    def _check_round_trip(
+        self, inputs: list[Tensor], outputs: list[Tensor], again: Sequence[Tensor]
+    ) -> None:
+        for place, (output, found) in enumerate(zip(outputs, again, strict=True)):
+            if not output.is_floating_point():
+                continue
+            size = change = output.float().norm()
+            if place < len(inputs) and inputs[place].shape == output.shape:
+                change = torch.minimum(size, (output - inputs[place]).float().norm())
+            miss = (found - output).float().norm()
+            if miss > _WRONG * change + _ROUNDINGS * torch.finfo(output.dtype).eps * size:
+                raise CheckpointError(
+                    f"The inverse of {self.name} does not undo its forward: running both changes "
+                    f"output {place} by {float(miss / size):.1%}. Mend the inverse, draw random "
+                    "numbers within submodules, or remove the inverse to have the block "
+                    "checkpointed."
+                )

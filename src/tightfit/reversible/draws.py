@@ -1,0 +1,58 @@
+"""Replays random numbers for an `inverse`, which calls the block's parts in the opposite order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from tightfit.recompute import watch
+from tightfit.recompute.randomness import RandomState
+
+
+class Draws:
+    """Notes the generators' states at each call of a module, and later goes back to them."""
+
+    def __init__(self) -> None:
+        self._states: dict[nn.Module, list[RandomState]] = defaultdict(list)
+        self._generators: set[torch.Generator] = set()
+        self._left: dict[nn.Module, list[RandomState]] | None = None  # to replay
+
+    def recording(self) -> AbstractContextManager[None]:
+        return watch.watching(self)
+
+    def finish(self) -> None:
+        for module, states in list(self._states.items()):
+            for state in states:
+                state.forget_unused()
+            if not any(state.advanced() for state in states):
+                del self._states[module]
+
+    def replaying(self) -> AbstractContextManager[None]:
+        self._left = {module: list(states) for module, states in self._states.items()}
+        return watch.watching(self)
+
+    def before_module(self, module: nn.Module) -> None:
+        if self._left is None:
+            self._states[module].append(state := RandomState())
+            for generator in self._generators:
+                state.add(generator)
+        elif watch.running_module() is None and self._left.get(module):
+            self._left[module].pop().rewind()  # within a part, the order is the forward's
+
+    def before_draw(self, generator: torch.Generator) -> None:
+        if self._left is None and generator not in self._generators:
+            self._generators.add(generator)
+            for states in self._states.values():
+                for state in states:
+                    state.add(generator)
+
+    def before_write(self, tensor: Tensor) -> None:
+        """The block's `ReplayState` sees to all else."""
+
+    before_new_data = before_raw_access = before_write
+
+    def before_hook(self) -> None:
+        pass

@@ -1,0 +1,212 @@
+"""Blocks with an inverse of their own, float couplings, and blocks with no inverse."""
+
+import pytest
+import torch
+from hazards import finish
+from torch import nn
+from twin import assert_exact, batch, call, mlp
+
+import tightfit
+from tightfit import CheckpointError, Coupling, ReversibleSequential
+
+
+def loop_or_stack(run, blocks, *streams, **kwargs):
+    if run is not call:
+        return ReversibleSequential(*blocks)(*streams, **kwargs)
+    for block in blocks:
+        streams = block(*streams, **kwargs)
+        streams = streams if isinstance(streams, tuple) else (streams,)
+    return streams if len(streams) > 1 else streams[0]
+
+
+def noisy():
+    return nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(), mlp())
+
+
+class Affine(nn.Module):
+    """A flow's coupling on one tensor, with a running log-determinant and a condition."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.shift = noisy(), noisy()
+
+    def forward(self, x, volume, condition):
+        a, b = x.chunk(2, 1)
+        scale = self.scale(a + condition).tanh()
+        b = b * scale.exp()
+        return torch.cat([b, a + self.shift(b)], 1), volume + scale.sum(1)
+
+    def inverse(self, y, volume, condition):
+        b, a = y.chunk(2, 1)
+        a = a - self.shift(b)
+        scale = self.scale(a + condition).tanh()
+        return torch.cat([a, b / scale.exp()], 1), volume - scale.sum(1)
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_an_inverse_gets_each_parts_own_random_numbers_and_buffers(by_keyword):
+    calls = []
+
+    def step(run):
+        blocks = nn.ModuleList(Affine() for _ in range(4)).double()
+        x, condition = batch(6, 16), batch(6, 8)
+        streams = x.double(), torch.zeros(6).double()
+        blocks[0].scale.register_forward_hook(lambda *_: calls.append(run))
+        if by_keyword or run is call:
+            y, volume = loop_or_stack(run, blocks, *streams, condition=condition)
+        else:
+            y, volume = loop_or_stack(run, blocks, *streams, condition)
+        return finish(y + volume[:, None], blocks, x, condition)
+
+    assert_exact(step, "stack", up_to_order=True)
+    assert calls == [call] + ["stack"] * 3  # forward, inverse, and forward again
+
+
+class Shuffle(nn.Module):
+    def forward(self, x1, x2):
+        return x2.roll(1, 1), x1
+
+    def inverse(self, y1, y2):
+        return y2, y1.roll(-1, 1)
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor = nn.Parameter(torch.rand(8) + 0.7)
+
+    def forward(self, *streams):
+        return tuple(x * self.factor for x in streams)
+
+    def inverse(self, *streams):
+        return tuple(y / self.factor for y in streams)
+
+
+class Down(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.ReLU(inplace=True), noisy())
+
+    def forward(self, x1, x2):
+        return x1[:3].sin(), self.layers(x2)[:3]
+
+
+class Joined(Coupling):
+    def forward(self, x1, x2):
+        return super().forward(x2, x1)
+
+    def inverse(self, y1, y2):
+        return super().inverse(y1, y2)[::-1]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "middle",
+    [
+        Shuffle,
+        Scale,
+        Down,
+        lambda: Joined(noisy(), noisy()),
+        lambda: ReversibleSequential(Coupling(noisy(), noisy()), Shuffle()),
+    ],
+)
+def test_exact_couplings_stay_exact_around_any_block(middle):
+    def step(run):
+        blocks = nn.ModuleList([Coupling(noisy(), noisy())])
+        for _ in range(2):
+            blocks.extend([middle(), Coupling(noisy(), noisy())])
+        x = batch(6, 8)
+        return finish(sum(loop_or_stack(run, blocks, x, x)), blocks, x)
+
+    assert_exact(step, "stack")
+
+
+def test_exact_couplings_before_float_ones_get_their_true_streams():
+    blocks = [Coupling(noisy(), noisy(), exact=index < 2) for index in range(12)]
+    errors = list(ReversibleSequential(*blocks).drift(batch(), batch()).by_block.values())
+    assert errors[:2] == [(0, 0), (0, 0)]
+    assert errors[2].relative > 0
+
+
+class Split(nn.Module):
+    def forward(self, x):
+        return x.chunk(2, 1)
+
+    def inverse(self, x1, x2):
+        return torch.cat([x1, x2], 1)
+
+
+class Merge(nn.Module):
+    forward, inverse = Split.inverse, Split.forward
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_number_of_streams_may_change_and_the_stack_inverts_it_all():
+    blocks = [Merge(), Split(), *(Coupling(mlp(), mlp()) for _ in range(64)), Merge()]
+    stack, x = ReversibleSequential(*blocks), torch.randint(-999, 999, (2, 4, 8)) / 256
+    y = stack(*x)
+    assert y.shape == (4, 16)
+    assert torch.equal(torch.stack(stack.inverse(y)), x)
+    assert tightfit.verify(stack, lambda: stack(*x).square().sum())
+
+
+def test_an_inverse_that_cannot_be_exact_warns():
+    x = torch.randn(4, 8)
+    with pytest.warns(UserWarning, match="call eval"):
+        ReversibleSequential(Coupling(noisy(), noisy())).inverse(x, x)
+    with pytest.warns(UserWarning, match="exact range of ±1024"):
+        ReversibleSequential(Coupling(mlp(), mlp())).inverse(x * 1e4, x)
+
+
+@pytest.mark.parametrize(
+    ("inverse", "message"),
+    [
+        (lambda y: y * 1.1, r"inverse of block 1 \(Scale\) does not undo"),
+        (lambda y: y[:2], r"must return its inputs, of shapes \[\(4, 8\)\]"),
+    ],
+)
+def test_a_wrong_inverse_is_an_error(inverse, message):
+    stack = ReversibleSequential(Scale(), Scale())
+    stack[1].inverse = inverse
+    with pytest.raises(CheckpointError, match=message):
+        finish(*stack(batch()))
+
+
+@pytest.mark.filterwarnings("error")
+def test_float_couplings_are_close_to_their_loop():
+    def step(run):
+        blocks = nn.ModuleList(Coupling(noisy(), noisy(), exact=False) for _ in range(4)).double()
+        x = batch()
+        return finish(sum(loop_or_stack(run, blocks, x.double(), x.double())), blocks, x)
+
+    assert_exact(step, "stack", up_to_order=True)
+
+
+def test_a_float_coupling_that_does_not_repeat_warns():
+    signs = iter([1, -1])
+    stack = ReversibleSequential(Coupling(mlp(), lambda x: x.sin() * next(signs), exact=False))
+    with pytest.warns(UserWarning, match="branch [fg] of block 0 .* gradients are wrong"):
+        finish(sum(stack(batch(), batch())))
+
+
+def test_the_drift_report_is_the_error_of_the_inverse():
+    stack = ReversibleSequential(*(Coupling(mlp(), mlp(), exact=False) for _ in range(40)))
+    x = torch.randn(2, 4, 8)
+    miss = torch.stack(stack.inverse(*stack(*x))).detach() - x
+    drift = stack.drift(*x)
+    assert len(drift.by_block) == 40
+    assert drift.by_block["block 0 (Coupling)"] == pytest.approx(
+        (miss.abs().max().item(), (miss.norm() / x.norm()).item())
+    )
+    assert 0 < drift.relative < 1e-4
+    assert f"{miss.abs().max():.1e}" in str(drift).splitlines()[1]
+
+
+def test_the_drift_report_leaves_no_trace():
+    def step(run):
+        stack, x = ReversibleSequential(*(Coupling(noisy(), noisy()) for _ in range(3))), batch()
+        if run is not call:
+            assert str(stack.drift(x, x)).startswith("no drift: the inputs of 3 blocks")
+        return stack
+
+    assert_exact(step, "with a report")
