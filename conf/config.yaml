@@ -1,10 +1,10 @@
 defaults:
   - _self_
-  - model: resnet20
   - data: fashion_sample
+  - optim: sgd
+  - model: resnet20 # after those two, for which a model may set other defaults
   - ckpt: none
   - precision: fp32
-  - optim: sgd
   - experiment: null
   - override hydra/job_logging: none # the lab prints for itself
 

@@ -17,6 +17,7 @@ from tightfit.lab.trainer import Trainer
 
 OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(config_folder().glob("*/*.yaml"))]
 STRATEGIES = [option for option in OPTIONS if option.startswith("ckpt=") and option != "ckpt=none"]
+STRATEGIES.remove("ckpt=reversible")  # it fits no ResNet
 PRECISIONS = [
     option for option in OPTIONS if option.startswith("precision=") and "custom" not in option
 ]
@@ -42,6 +43,12 @@ def test_every_option_composes(config, option):
         ("resnet32", 464_154),
         ("resnet56", 853_018),
         ("resnet110", 1_727_962),
+        ("revnet38", 464_890),
+        ("revnet110", 1_729_194),
+        ("revnet164", 1_748_778),
+        # Patches, positions, blocks, then a norm and the head's weights for each stream.
+        ("vit", 148 * 128 + 25 * 128 + 6 * (12 * 128 + 13) * 128 + 12 * 128 + 10),
+        ("rev_vit", 148 * 128 + 25 * 128 + 6 * (12 * 128 + 13) * 128 + 24 * 128 + 10),
         ("convnet", 28 * 16 + 32 + 145 * 32 + 64 + (32 * 8 * 8 + 1) * 10),
     ],
 )
@@ -218,6 +225,24 @@ def test_too_high_a_loss_scale_comes_down_and_changes_no_weight(run, precision):
         ("device=gpu", "unknown device"),
         ("device=cuda:99", "not available"),
         ("data.shift=28", "less than"),
+        ("ckpt=reversible", "needs a reversible model: revnet38, revnet110, revnet164, rev_vit"),
+        ("model=revnet38 ckpt=reversible +ckpt.reentrant=true", "does not apply"),
+        ("model=revnet38 model.channels=[8,7]", "even numbers"),
+        ("model=vit model.width=30", "multiple of the 4 heads"),
+        ("model=vit model.depth=0", "depth must be a whole number"),
+        ("model=rev_vit model.exact=maybe", "true or false"),
+        ("model=gpt data=fashion_sample", "reads text, but the data is images"),
+        ("data=text", "reads images, but the data is text"),
+        ("model=gpt +data.flip=true", "do not apply to a text"),
+        ("+data.path=photos", "needs data=image_folder or data=text"),
+        ("+optim.beta2=0.9", "needs optim=adamw"),
+        ("model=torchvision model.name=resnet5", "did you mean resnet50"),
+        ("model=custom", "_target_ must name"),
+        ("model=custom model._target_=no_such.Net", "no_such"),
+        ("model=custom model._target_=torch.nn.Linear", "missing 2 required"),
+        ("model=custom model._target_=torch.nn.ReLU", "no parameters"),
+        ("model=custom model._target_=torch.nn.LazyLinear +model.out_features=4", r"needs \(8, 10"),
+        ("model=custom model._target_=torch.nn.LayerNorm +model.normalized_shape=3", "on a batch"),
     ],
 )
 def test_a_bad_value_is_one_line_before_training(run, tmp_path, overrides, message):

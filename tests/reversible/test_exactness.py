@@ -296,7 +296,7 @@ def test_streams_beyond_the_exact_range_still_come_back(values, gain):
 def test_verify_compares_a_stack_with_its_loop():
     stack, x = ReversibleSequential(*couplings(3).blocks), batch()
     calls = []
-    stack[0].f.register_forward_hook(lambda *_: calls.append(tightfit.is_recomputing()))
+    stack[0].f.register_forward_pre_hook(lambda *_: calls.append(tightfit.is_recomputing()))
     assert tightfit.verify(stack, lambda: sum(stack(x, x)).square().sum())
     assert calls == [False, False, True]
 

@@ -189,6 +189,16 @@ def test_a_float_coupling_that_does_not_repeat_warns():
         finish(sum(stack(batch(), batch())))
 
 
+def test_a_block_that_has_changed_since_the_forward_warns():
+    stack = ReversibleSequential(Scale(), Scale())
+    del stack[1].factor
+    stack[1].factor = 1.0
+    (y,) = stack(batch())
+    stack[1].factor = 4.0
+    with pytest.warns(UserWarning, match="input of block [01] .* gradients are wrong"):
+        finish(y)
+
+
 def test_the_drift_report_is_the_error_of_the_inverse():
     stack = ReversibleSequential(*(Coupling(mlp(), mlp(), exact=False) for _ in range(40)))
     x = torch.randn(2, 4, 8)

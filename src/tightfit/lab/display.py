@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from tightfit.memory.meter import format_bytes
 
 def show_start(name: str, parameters: int, trainer: Trainer) -> None:
     print(f"{name}: {parameters:,} parameters on {trainer.device}")
+    print(f"data: {trainer.batches.description}")
     print(f"checkpointing: {trainer.checkpointing}", flush=True)
 
 
@@ -44,19 +46,33 @@ def progress(steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
             loss = f"loss {row['train/loss']:.4f}"
             bar.update(task, completed=row["step"], description=loss, refresh=True)
             if "val/accuracy" in row:
+                name, value = _quality(row)
                 print(
                     f"epoch {row['epoch']}, step {row['step']}/{steps}: {loss}, "
-                    f"validation loss {row['val/loss']:.4f}, accuracy {row['val/accuracy']:.1%}",
+                    f"validation loss {row['val/loss']:.4f}, {name} {value}",
                     flush=True,
                 )
 
         yield advance
 
 
+def _quality(row: Mapping[str, Any]) -> tuple[str, str]:
+    if "val/perplexity" in row:
+        return "perplexity", f"{row['val/perplexity']:.4g}"
+    return "accuracy", f"{row['val/accuracy']:.1%}"
+
+
 def show_summary(summary: Mapping[str, Any], path: Path) -> None:
+    if summary.get("sample"):
+        # A terminal may lack some characters, and must not act on control codes from the text.
+        shown = "".join(c if c.isprintable() or c in "\n\t" else " " for c in summary["sample"])
+        encoding = sys.stdout.encoding or "utf-8"
+        print(f"sample:\n{shown.encode(encoding, 'replace').decode(encoding)}\n")
+    name, value = _quality(summary)
     table = Table(f"{summary['status']}", f"{summary['steps']} steps")
     table.columns[1].justify = "right"
-    table.add_row("validation accuracy", f"{summary['val/accuracy']:.1%}")
+    table.add_row("validation loss", f"{summary['val/loss']:.4f}")
+    table.add_row(f"validation {name}", value)
     table.add_row("step peak", format_bytes(summary["memory/step_peak_bytes"]))
     table.add_row("step time", f"{summary['time/step_seconds'] * 1000:.0f} ms")
     table.add_row("weights", format_bytes(summary["memory/weight_bytes"]))

@@ -50,7 +50,9 @@ def train(config: DictConfig, path: Path, name: str) -> dict[str, Any]:
                 summary |= {"steps": row.pop("step"), **row}
                 for key, values in timings.items():
                     values.append(row[key])
-        folder.write_snapshot(trainer.model, summary["steps"])
+        folder.write_snapshot(trainer.model, summary["steps"], trainer.batches.labels)
+        if (sample := trainer.sample()) is not None:
+            summary["sample"] = sample
         summary["status"] = "finished" if math.isfinite(summary["train/loss"]) else "diverged"
     except BaseException as error:
         summary["status"] = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

@@ -77,8 +77,12 @@ class Precision:
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def update(self, optimizer: torch.optim.Optimizer) -> None:
+    def update(self, optimizer: torch.optim.Optimizer, clip: float | None) -> None:
         """Steps the optimiser, unless a gradient overflowed; then it halves the loss scale."""
+        if clip is not None:
+            self.scaler.unscale_(optimizer)
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            nn.utils.clip_grad_norm_(weights, clip)
         self.scaler.step(optimizer)
         self.scaler.update()
 

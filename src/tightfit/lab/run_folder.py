@@ -58,13 +58,14 @@ class RunFolder:
         content = _as_json({"format_version": FORMAT_VERSION, **summary}, indent=2)
         write_atomically(self.path / _SUMMARY, content.encode())
 
-    def write_snapshot(self, model: nn.Module, step: int) -> None:
+    def write_snapshot(self, model: nn.Module, step: int, labels: list[str] | None) -> None:
         weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         snapshot = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "config": self._config,
             "model": weights,
+            "labels": labels,
         }
         torch.save(snapshot, buffer := io.BytesIO())
         write_atomically(self.path / _SNAPSHOT, buffer.getvalue())

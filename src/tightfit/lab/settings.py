@@ -31,10 +31,15 @@ def blaming(key: str) -> Iterator[None]:
 @dataclass
 class DataSettings:
     name: str = MISSING
-    shift: int = MISSING
-    flip: bool = MISSING
+    shift: int = 0
+    flip: bool = False
     root: str = "."
     download: bool = False
+    path: str | None = None
+    holdout: float = 0.1
+    size: int = 32
+    context: int = 64
+    encoding: str = "utf-8"
 
 
 @dataclass
@@ -76,6 +81,9 @@ class OptimizerSettings:
     momentum: float = MISSING
     weight_decay: float = MISSING
     schedule: str = MISSING
+    beta2: float = 0.999
+    decay_vectors: bool = True
+    clip: float | None = None
 
 
 @dataclass
@@ -112,19 +120,30 @@ _POSITIVE = (
     "train.max_steps",
     "train.batch_size",
     "train.log_every",
+    "data.holdout",
+    "data.size",
+    "data.context",
     "optim.lr",
+    "optim.clip",
     "precision.loss_scale",
 )
-_NOT_NEGATIVE = ("seed", "data.shift", "optim.momentum", "optim.weight_decay")
+_NOT_NEGATIVE = ("seed", "data.shift", "optim.momentum", "optim.beta2", "optim.weight_decay")
 _FLOAT32_RANGE = 1e38
-_BELOW = {"seed": 2**63, "optim.momentum": 1}
-# Keys that only one way of checkpointing reads, and that another would silently ignore.
-_CHECKPOINT_KEYS = {
-    "segments": "sequential",
-    "blocks_per_segment": "sequential",
-    "snapshots": "binomial",
-    "keep": "selective",
-    "directory": "offload",
+_BELOW = {"seed": 2**63, "data.holdout": 1, "optim.momentum": 1, "optim.beta2": 1}
+TEXTS = ("text", "shakespeare")
+# Keys that only some choices of their group read, and that another would silently ignore.
+_READERS = {
+    "ckpt.segments": ("sequential",),
+    "ckpt.blocks_per_segment": ("sequential",),
+    "ckpt.snapshots": ("binomial",),
+    "ckpt.keep": ("selective",),
+    "ckpt.directory": ("offload",),
+    "data.path": ("image_folder", *TEXTS),
+    "data.holdout": ("image_folder", *TEXTS),
+    "data.size": ("image_folder",),
+    "data.context": TEXTS,
+    "data.encoding": TEXTS,
+    "optim.beta2": ("adamw",),
 }
 
 
@@ -143,8 +162,10 @@ def known_keys() -> list[str]:
 
 def unknown_key(key: str) -> UsageError:
     group, _, name = key.partition(".")
-    if group == "ckpt" and name in _CHECKPOINT_KEYS:
-        return UsageError(f"{key} needs ckpt={_CHECKPOINT_KEYS[name]}")
+    if key in _READERS:
+        return UsageError(f"{key} needs {' or '.join(f'{group}={c}' for c in _READERS[key])}")
+    if group == "model" and name:
+        return UsageError(f"this model has no key {name!r}; if its _target_ takes it, use +{key}=")
     if key in known_keys():
         return UsageError(f"{key} does not apply to this choice of {group}")
     return UsageError(f"unknown key {key!r}{suggestion(key, [*known_keys(), 'experiment'])}")
@@ -167,9 +188,12 @@ def read_settings(config: DictConfig) -> Settings:
             raise UsageError(f"{key} must be {least}, not {value}")
         if value is not None and value >= _BELOW.get(key, _FLOAT32_RANGE):
             raise UsageError(f"{key} must be below {_BELOW.get(key, _FLOAT32_RANGE)}, not {value}")
-    for name, strategy in _CHECKPOINT_KEYS.items():
-        if name in config.ckpt and settings.ckpt.name != strategy:
-            raise unknown_key(f"ckpt.{name}")
+    for key, readers in _READERS.items():
+        group, name = key.split(".")
+        if name in config[group] and config[group].name not in readers:
+            raise unknown_key(key)
+    if settings.data.name in TEXTS and (settings.data.shift or settings.data.flip):
+        raise UsageError("data.shift and data.flip do not apply to a text")
     with blaming("wandb.mode"):
         check_choice("mode", settings.wandb.mode, ("auto", "online", "offline", "disabled"))
     if settings.precision.rounding is not None:

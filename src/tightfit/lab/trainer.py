@@ -11,17 +11,20 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-from torch import Tensor, nn
+from torch import Tensor
 
 import tightfit
+from tightfit.lab.building import build_model, check_fit, logits_in
 from tightfit.lab.checkpointing import apply_checkpointing
 from tightfit.lab.data.batches import Batch, Batches
+from tightfit.lab.data.image_folder import load_image_folder
 from tightfit.lab.data.sources import load_images
+from tightfit.lab.data.text import load_text
+from tightfit.lab.data.windows import Windows
 from tightfit.lab.optimizers import build_optimizer
 from tightfit.lab.precision import Precision
-from tightfit.lab.settings import Settings, UsageError
+from tightfit.lab.sampling import write_sample
+from tightfit.lab.settings import TEXTS, Settings, UsageError
 from tightfit.precision.diagnostics import Diagnostics
 from tightfit.recompute.nested import tensors_in
 from tightfit.recompute.randomness import RandomState
@@ -32,19 +35,21 @@ _TRIAL_SAMPLES = 8
 class Trainer:
     def __init__(self, settings: Settings, run_folder: Path):
         self.device = _choose_device(settings.device)
-        data = load_images(settings.data)
-        self.batches = Batches(
-            data, settings.data, settings.train.batch_size, settings.seed, self.device
-        )
+        self.batches = _load_batches(settings, self.device)
+        inputs, targets = next(self.batches.training(epoch=0))
+        few = inputs[:_TRIAL_SAMPLES].clone(), targets[:_TRIAL_SAMPLES]
+        self._seed, self._clip = settings.seed, settings.optim.clip
 
         _seed_everything(settings.seed)
-        self.model = _build_model(settings, self.batches).to(self.device)
+        self.model = build_model(settings.model, self.batches).to(self.device)
+        with self._evaluating():  # also gives lazy modules their shapes
+            check_fit(self.model, few, self.batches.classes)
+        with self._leaving_no_trace():
+            check_fit(self.model, few, self.batches.classes)
         self.precision = Precision(self.model, settings.precision, self.device)
         self.optimizer = build_optimizer(
             self.model, settings.optim, self.precision.optimizer_formats
         )
-        images, labels = next(self.batches.training(epoch=0))
-        few = images[:_TRIAL_SAMPLES].clone(), labels[:_TRIAL_SAMPLES]
         with self._leaving_no_trace():
             self.checkpointing = apply_checkpointing(
                 self.model, settings.ckpt, lambda: self._loss(few), self.device, run_folder
@@ -56,20 +61,29 @@ class Trainer:
         self.optimizer.zero_grad()
         loss = self._loss(batch)
         self.precision.backward(loss)
-        self.precision.update(self.optimizer)
+        self.precision.update(self.optimizer, self._clip)
         return loss.detach()
 
-    @torch.no_grad()
     def validate(self) -> dict[str, float]:
-        self.model.eval()
         loss = correct = count = 0.0
-        for images, labels in self.batches.validation():
-            logits = self._logits(images)
-            loss += F.cross_entropy(logits, labels, reduction="sum").item()
-            correct += (logits.argmax(1) == labels).sum().item()
-            count += len(labels)
-        self.model.train()
-        return {"val/loss": loss / count, "val/accuracy": correct / count}
+        with self._evaluating():
+            for inputs, targets in self.batches.validation():
+                logits, targets = self._logits(inputs).flatten(0, -2), targets.flatten()
+                loss += F.cross_entropy(logits, targets, reduction="sum").item()
+                correct += (logits.argmax(1) == targets).sum().item()
+                count += len(targets)
+        figures = {"val/loss": loss / count, "val/accuracy": correct / count}
+        if isinstance(self.batches, Windows):
+            # Through torch, where too large a loss gives infinity and no error.
+            figures["val/perplexity"] = torch.tensor(loss / count, dtype=torch.float64).exp().item()
+        return figures
+
+    def sample(self) -> str | None:
+        """Text that the model writes, if it is a language model."""
+        if not isinstance(self.batches, Windows):
+            return None
+        with self._evaluating():
+            return write_sample(self._logits, self.batches, self._seed)
 
     def measure_step_peak(self) -> int:
         """On trial steps, since the profiler would slow a real one."""
@@ -97,18 +111,26 @@ class Trainer:
     def held_bytes(self) -> dict[str, int]:
         """The memory that stays allocated between steps."""
         state = tensors_in(list(self.optimizer.state.values()))
+        weights = tensors_in(self.model.state_dict(keep_vars=True))  # tied ones count once
         return {
-            "memory/weight_bytes": sum(t.nbytes for t in self.model.state_dict().values()),
+            "memory/weight_bytes": sum(t.nbytes for t in weights),
             "memory/optimizer_bytes": sum(t.nbytes for t in state),
         }
 
-    def _logits(self, images: Tensor) -> Tensor:
+    def _logits(self, inputs: Tensor) -> Tensor:
         with self.precision.autocast():
-            logits: Tensor = self.model(images)
-        return logits.float()
+            return logits_in(self.model(inputs)).float()
 
     def _loss(self, batch: Batch) -> Tensor:
-        return F.cross_entropy(self._logits(batch[0]), batch[1])
+        """Every training loss comes from here, in trial steps too."""
+        return F.cross_entropy(self._logits(batch[0]).flatten(0, -2), batch[1].flatten())
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad():
+            yield
+        self.model.train()
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
@@ -145,13 +167,10 @@ def _seed_everything(seed: int) -> None:
     torch.backends.cudnn.deterministic = True
 
 
-def _build_model(settings: Settings, batches: Batches) -> nn.Module:
-    try:
-        model = instantiate(
-            settings.model, input_shape=batches.input_shape, classes=batches.classes
-        )
-    except InstantiationException as error:
-        raise UsageError(f"model: {str(error.__cause__ or error).splitlines()[0]}") from None
-    if not isinstance(model, nn.Module):
-        raise UsageError("model: its _target_ must make an nn.Module")
-    return model
+def _load_batches(settings: Settings, device: torch.device) -> Batches | Windows:
+    data = settings.data
+    serving = data, settings.train.batch_size, settings.seed, device
+    if data.name in TEXTS:
+        return Windows(load_text(data), *serving)
+    load = load_image_folder if data.name == "image_folder" else load_images
+    return Batches(load(data), *serving)

@@ -16,8 +16,8 @@ from tightfit.recompute.nested import substitute, tensors_in
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.draws import Draws
-from tightfit.reversible.half_step import allowing_drift
-from tightfit.reversible.step import Step
+from tightfit.reversible.sample import Sample
+from tightfit.reversible.step import Step, for_reversal
 
 # An inverse is wrong, not merely inexact, if it misses by this share of what the block does...
 _WRONG = 0.1
@@ -60,10 +60,13 @@ class BlockStep(Step):
         self, block: nn.Module, options: CheckpointOptions, name: str, must_be_exact: bool
     ):
         """With `must_be_exact` the inverse is tried at once, and not used unless it is exact."""
-        may_drift = has_inverse(block) and not must_be_exact
-        super().__init__(block, allowing_drift(options) if may_drift else options, block, name)
+        self._checks_values = options.check in ("sample", "all")
+        if has_inverse(block):
+            options = for_reversal(options, may_drift=not must_be_exact)
+        super().__init__(block, options, block, name)
         self._must_be_exact, self._draws = must_be_exact, Draws()
         self._forms: list[tuple[torch.Size, torch.dtype]] = []
+        self._samples: list[Sample] = []
         self._shared = Shared((), {})
         self._places: list[Any] = []  # what stands for each tensor in `_shared`
         self._stored_shared: list[Stored] = []
@@ -92,6 +95,8 @@ class BlockStep(Step):
             if not self.exact:
                 self.settle(None)
                 return
+        elif self._checks_values:
+            self._samples = [Sample(x, f"An input of {self.name}") for x in self.at_start(streams)]
         self.settle({id(stream): place for place, stream in enumerate(streams)})
 
     def _invert(self, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -116,8 +121,10 @@ class BlockStep(Step):
         inputs = self._invert(outputs)
         if fill_slots or not self.exact:
             again = as_streams(self.replay(self.inputs_with(inputs), fill_slots, whole=True)[1])
-            if not self.exact and self.options.check != "none":
+            if self._samples:
                 self._check_round_trip(inputs, outputs, again)
+                for sample, input in zip(self._samples, inputs, strict=True):
+                    sample.compare(input)
         return inputs
 
     @torch.no_grad()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -52,8 +51,7 @@ class ReversibleSequential(nn.Sequential):
         for name in ("reentrant", "keep", "after_backward", "context_fn"):
             if getattr(options, name):
                 raise ValueError(f"the option {name} does not apply to a ReversibleSequential")
-        # A branch's output is subtracted, so it is always needed, and compared whole.
-        self._options = dataclasses.replace(options, early_stop=False)
+        self._options = options
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)

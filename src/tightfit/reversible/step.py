@@ -10,6 +10,7 @@ References lead only towards the outputs, so the graph's slots alone keep steps 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,6 +24,13 @@ from tightfit.memory.views import is_plain
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.region import Region
 from tightfit.torch_private import after_this_backward, backward_keeps_graph
+
+
+@functools.lru_cache(maxsize=16)
+def for_reversal(options: CheckpointOptions, may_drift: bool) -> CheckpointOptions:
+    """A reversed step's output is computed with, so it is compared whole, unless it may drift."""
+    check = "shapes" if may_drift and options.check != "none" else options.check
+    return dataclasses.replace(options, early_stop=False, check=check)
 
 
 class Joint:
@@ -73,6 +81,10 @@ class Step(Region):
     def undo(self, outputs: list[Tensor], fill_slots: bool) -> list[Tensor]:
         """The step's input streams."""
         raise NotImplementedError
+
+    def fill_slots(self, outputs: list[Tensor]) -> None:
+        """In place of `undo`, where no step before this one needs its inputs."""
+        self.undo(outputs, fill_slots=True)
 
     @property
     def can_replay(self) -> bool:
@@ -125,7 +137,10 @@ class Step(Region):
         elif not any(step.saved_anything for step in path[1:]):  # or those may yet be asked for
             joint.stored = joint.next = None
 
-        for step in reversed(path):
-            streams = step.undo(step.after.laid_out(streams), fill_slots=step is self)
-        if self.before is not None and (before := self.before()) is not None:
-            before.leave(streams)
+        for step in path[:0:-1]:
+            streams = step.undo(step.after.laid_out(streams), fill_slots=False)
+        streams = self.after.laid_out(streams)
+        if self.before is None or (before := self.before()) is None:
+            self.fill_slots(streams)
+        else:
+            before.leave(self.undo(streams, fill_slots=True))

@@ -27,7 +27,11 @@ class Batches:
         self.input_shape = tuple(data.train.images.shape[1:])
         if settings.shift >= min(self.input_shape[1:]):
             raise UsageError(f"data.shift must be less than the images' side, not {settings.shift}")
-        self.classes = data.classes
+        self.classes, self.labels = data.classes, data.labels
+        self.description = (
+            f"{len(data.train.labels):,} training and {len(data.validation.labels):,} validation "
+            f"images of {self.classes} classes"
+        )
         # A short last batch would give BatchNorm noisy statistics, so an epoch leaves it out.
         self.per_epoch = len(data.train.labels) // size
         self._data, self._settings, self._size, self._seed = data, settings, size, seed

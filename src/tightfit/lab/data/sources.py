@@ -23,7 +23,7 @@ _TORCHVISION_NAMES = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
 }
-_DOWNLOAD_TIMEOUT_SECONDS = 20
+DOWNLOAD_TIMEOUT_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class ImageData:
     train: Split
     validation: Split
     classes: int
+    labels: list[str] | None = None  # the classes' names, where they are the user's own
 
 
 def load_images(settings: DataSettings) -> ImageData:
@@ -68,7 +69,7 @@ def load_images(settings: DataSettings) -> ImageData:
         getattr(datasets, _TORCHVISION_NAMES[settings.name]),
     )
     timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)  # torchvision would wait for ever
+    socket.setdefaulttimeout(DOWNLOAD_TIMEOUT_SECONDS)  # torchvision would wait for ever
     try:
         if settings.name == "fashion_mnist":
             _unpack_debian_files(root / "FashionMNIST" / "raw")

@@ -1,4 +1,5 @@
 """Plain modules that know nothing of checkpointing or precision.
 
-Each takes `input_shape` and `classes`, and runs its repeated part as a Sequential named `blocks`.
+Each takes `input_shape` and `classes`, or for text `vocabulary` and `context`, and runs its
+repeated part as a Sequential named `blocks`.
 """

@@ -54,8 +54,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(x)
-        x = x + self.feed_forward(x)
-        return x
+        output: Tensor = x + self.feed_forward(x)
+        return output
 
 
 def make_blocks(

@@ -23,9 +23,9 @@ class PatchEmbedding(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = F.pad(images, self.padding) if any(self.padding) else images
-        x: Tensor = self.patches(images).flatten(2).transpose(1, 2).contiguous()
-        x = x + self.positions(torch.arange(x.shape[1], device=x.device))
-        return x
+        x = self.patches(images).flatten(2).transpose(1, 2).contiguous()
+        places: Tensor = self.positions(torch.arange(x.shape[1], device=x.device))
+        return torch.add(x, places)
 
 
 class ViT(nn.Module):

@@ -1,0 +1,2 @@
+# A reversible model's blocks rebuild their inputs from their outputs.
+name: reversible

@@ -1,0 +1,132 @@
+"""Loads the user's images: a folder for each class, with or without `train` and `val` above."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tightfit.lab.data.sources import ImageData, Split
+from tightfit.lab.settings import DataSettings, UsageError
+
+_TRAIN = ("train", "training")
+_VALIDATION = ("val", "valid", "validation", "test", "testing")  # the first that exists
+_SUFFIXES = frozenset(
+    f".{name}"
+    for name in "avif bmp gif jfif jpeg jpg pbm pgm png ppm tif tiff webp".split()  # noqa: SIM905
+)
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini")
+
+_Files = dict[str, list[Path]]  # by class
+
+
+def load_image_folder(settings: DataSettings) -> ImageData:
+    if settings.path is None:
+        raise UsageError("data=image_folder needs data.path, with a folder for each class in it")
+    root = Path(settings.path).expanduser()
+    if not root.is_dir():
+        raise UsageError(f"data.path: {root} is not a folder")
+    splits = {folder.name.lower(): folder for folder in _visible(root) if folder.is_dir()}
+    train_folder = next((splits[name] for name in _TRAIN if name in splits), None)
+    held_folder = next((splits[name] for name in _VALIDATION if name in splits), None)
+    if train_folder is None or not any(entry.is_dir() for entry in _visible(train_folder)):
+        train_folder, held_folder = root, None  # "train" may be a class, beside "bus"
+
+    train = _files_by_class(train_folder)
+    if len(train) < 2:
+        raise UsageError(f"{train_folder} needs a folder of images for each of two or more classes")
+    if empty := [name for name, files in train.items() if not files]:
+        raise UsageError(f"{train_folder / empty[0]} holds no images")
+    held = (
+        _hold_out(train, settings.holdout) if held_folder is None else _files_by_class(held_folder)
+    )
+    if held_folder is not None and (unknown := sorted(held.keys() - train.keys())):
+        raise UsageError(f"{held_folder / unknown[0]} is not a class of {train_folder}")
+    if not any(held.values()):
+        raise UsageError(
+            f"{root} has too few images to hold some out for validation"
+            if held_folder is None
+            else f"{held_folder} holds no images in class folders; remove it to hold some out"
+        )
+    labels = list(train)
+    training, validation = (_load(files, labels, settings.size) for files in (train, held))
+    return ImageData(training, validation, len(labels), labels)
+
+
+def _visible(folder: Path) -> list[Path]:
+    entries = sorted(folder.iterdir())
+    return [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _LITTER]
+
+
+def _walk(folder: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if (real := folder.resolve()) not in parents:  # a link may lead back up
+        for entry in _visible(folder):
+            yield from _walk(entry, (*parents, real)) if entry.is_dir() else [entry]
+
+
+def _files_by_class(folder: Path) -> _Files:
+    entries = _visible(folder)
+    found = {entry: list(_walk(entry)) for entry in entries if entry.is_dir()}
+    skipped = [entry for entry in entries if entry not in found]
+    skipped += [f for files in found.values() for f in files if f.suffix.lower() not in _SUFFIXES]
+    if skipped:
+        print(f"skipping {len(skipped):,} files that are not images of a class, as {skipped[0]}")
+    by_class = {
+        # macOS spells accents in two parts.
+        unicodedata.normalize("NFC", entry.name): [
+            f for f in files if f.suffix.lower() in _SUFFIXES
+        ]
+        for entry, files in found.items()
+    }
+    return dict(sorted(by_class.items()))
+
+
+def _hold_out(train: _Files, share: float) -> _Files:
+    """Moves a share of each class out of `train`: the same files for every seed."""
+    held = {}
+    for name, files in train.items():
+        count = min(max(1, round(share * len(files))), len(files) - 1)
+        order = np.random.default_rng(0).permutation(len(files))
+        held[name], train[name] = ([files[i] for i in sorted(p)] for p in np.split(order, [count]))
+    return held
+
+
+def _load(files: _Files, labels: list[str], size: int) -> Split:
+    paths = [path for members in files.values() for path in members]
+    images = torch.empty(len(paths), 3, size, size, dtype=torch.uint8)
+
+    def load_into(index: int) -> None:
+        images[index] = torch.from_numpy(_pixels(paths[index], size)).permute(2, 0, 1)
+
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        list(pool.map(load_into, range(len(paths))))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    classes = [labels.index(name) for name, members in files.items() for _ in members]
+    return Split(images, torch.tensor(classes))
+
+
+def _pixels(path: Path, size: int) -> np.ndarray:
+    """Upright, in colour, on white where it is transparent, and scaled to fill a square."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith("I;16"):  # which `convert` would clip, not scale
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return np.array(ImageOps.fit(image.convert("RGB"), (size, size), Image.Resampling.BILINEAR))
+    except Exception as error:  # Pillow has no one type for damaged files
+        unknown = isinstance(error, UnidentifiedImageError)
+        cause = "it is damaged, or not an image" if unknown else " ".join(str(error).split())
+        raise UsageError(f"cannot read the image {path}: {cause}") from None

@@ -1,0 +1,34 @@
+"""Notices gross differences where rounding errors rule out a comparison of bits."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+from torch import Tensor
+
+_ELEMENTS = 256
+_GROSS = 0.5
+
+
+def _thinned(tensor: Tensor) -> Tensor:
+    spacing = tensor.numel() // _ELEMENTS | 1  # odd, so as not to fall in step with the rows
+    places = torch.arange(0, tensor.numel(), spacing, device=tensor.device)[:_ELEMENTS]
+    values = tensor.detach().take(places)
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+class Sample:
+    """A few elements of a tensor from the first forward."""
+
+    def __init__(self, tensor: Tensor, what: str):
+        self._values, self._what = _thinned(tensor), what
+
+    def compare(self, tensor: Tensor) -> None:
+        if (_thinned(tensor) - self._values).norm() > _GROSS * self._values.norm() > 0:
+            warnings.warn(
+                f"{self._what} is very different in the backward, so the gradients are wrong. The "
+                "streams have drifted, which exact couplings prevent, or the block reads "
+                "something that has changed since the forward.",
+                stacklevel=1,
+            )
