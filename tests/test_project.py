@@ -18,9 +18,10 @@ ORDER = [
     "recompute",
     "reversible",
     "precision",
+    "budget",
     "lab",
 ]
-LAB_ONLY = {"hydra", "omegaconf", "wandb", "torchvision", "rich"}
+LAB_ONLY = {"hydra", "omegaconf", "wandb", "torchvision", "rich", "matplotlib"}
 PAGES = [
     path
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
@@ -47,6 +48,7 @@ def test_each_part_imports_only_from_those_before_it():
 
 def test_the_public_names():
     expected = """
+        BudgetError Plan plan
         Accumulator AdamW SGD diagnose Coupling ReversibleSequential
         CheckpointError CheckpointOptions Quantizer RandomStreams Recipe checkpoint
         checkpoint_binomial checkpoint_modules checkpoint_sequential emulate is_first_forward

@@ -3,6 +3,8 @@
 A saving is exact, or lossy because you asked, or an error that names the cause.
 """
 
+from tightfit.budget.planner import BudgetError, plan
+from tightfit.budget.plans import Plan
 from tightfit.formats.quantize import Quantizer, pack, quantize
 from tightfit.memory.meter import measure
 from tightfit.precision.accumulation import Accumulator
@@ -25,9 +27,11 @@ __all__ = [
     "SGD",
     "Accumulator",
     "AdamW",
+    "BudgetError",
     "CheckpointError",
     "CheckpointOptions",
     "Coupling",
+    "Plan",
     "Quantizer",
     "RandomStreams",
     "Recipe",
@@ -42,6 +46,7 @@ __all__ = [
     "is_recomputing",
     "measure",
     "pack",
+    "plan",
     "quantize",
     "undo",
     "verify",

@@ -24,6 +24,18 @@ inside_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 profiler_is_running: Callable[[], bool] = _C._autograd._profiler_enabled
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+running_node: Callable[[], Node | None] = _C._current_autograd_node
+no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
+
+
+class LeanDispatchMode(TorchDispatchMode):
+    """A dispatch mode without the wrapper that hides it from the compiler, at a cost per call."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def version_of(tensor: Tensor) -> int:
@@ -56,10 +68,26 @@ def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
     _C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
 
 
+def tracking_changes() -> AbstractContextManager[None]:
+    """For a dispatch mode, where a detached tensor would otherwise lose track of changes."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)  # type: ignore[no-any-return]
+
+
 def detach_below_autograd(tensor: Tensor) -> Tensor:
-    """`detach` for a dispatch mode, where the result would otherwise lose track of changes."""
-    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+    with tracking_changes():
         return tensor.detach()
+
+
+def version_counter_of(tensor: Tensor) -> Tensor:
+    """An empty tensor that has the version of `tensor`, now and later, but none of its memory."""
+    counter = tensor.detach()
+    counter.data = _nothing_on(tensor.device)
+    return counter
+
+
+@functools.cache
+def _nothing_on(device: torch.device) -> Tensor:
+    return torch.empty(0, device=device)
 
 
 def node_number(node: Node) -> int:
@@ -140,6 +168,28 @@ def makes_new_tensors(operator: Any) -> bool:
     schema = operator._schema
     return not schema.is_mutable and any(
         "Tensor" in str(result.type) and result.alias_info is None for result in schema.returns
+    )
+
+
+class Schema(NamedTuple):
+    name: str  # as "aten::add.Tensor"
+    call: Callable[..., Any]
+    arguments: list[str]
+    written: list[int]  # positions in `arguments`
+    returns_views: bool
+
+
+def schema_of(operator: Any) -> Schema:
+    """What an operator declares. A higher-order one, such as `cond`, declares nothing."""
+    if not isinstance(operator, torch._ops.OpOverload):
+        return Schema(f"higher_order::{operator.name()}", operator, [], [], False)
+    schema = operator._schema
+    return Schema(
+        operator.name(),
+        operator._op,
+        [argument.name for argument in schema.arguments],
+        [at for at, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write],
+        any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
     )
 
 

@@ -65,13 +65,15 @@ def _parse(name: str) -> Format | ScaledFormat:
         return Format(name, 0, whole + fraction - 1, bias=2 - whole, specials="fixed")
     if name.endswith("_scaled") and isinstance(element := _parse(name[:-7]), Format):
         return ScaledFormat(name, element, None, "fit")
-    if (match := _BLOCKS.fullmatch(name)) and (
-        base := _ALIASES.get(match[1], match[1])
-    ) in _BLOCK_FORMATS:
-        element_name, block, rule = _BLOCK_FORMATS[base]
-        if match[2] is None or rule == "floor":
-            rule = cast(ScaleRule, match[2] or rule)
-            return ScaledFormat(name, _parse(element_name).element, int(match[3] or block), rule)
+    if match := _BLOCKS.fullmatch(name):
+        base, named_rule, length = _ALIASES.get(match[1], match[1]), match[2], match[3]
+        if base in _BLOCK_FORMATS:
+            element_name, block, rule = _BLOCK_FORMATS[base]
+            if named_rule is None or rule == "floor":
+                rule = cast(ScaleRule, named_rule or rule)
+                return ScaledFormat(name, _parse(element_name).element, int(length or block), rule)
+        elif length and not named_rule and (_FLOAT.fullmatch(base) or _FIXED.fullmatch(base)):
+            return ScaledFormat(name, _parse(base).element, int(length), "fit")
     raise ValueError(
         f"unknown number format {name!r}{suggestion(name, KNOWN_NAMES)}; "
         f"use eXmY, qI.F or one of {', '.join(KNOWN_NAMES)}"

@@ -58,20 +58,16 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
     """
     if not callable(step):
         raise TypeError(f"measure takes a function that runs one step, not {type(step).__name__}")
-    if profiler_is_running():
-        raise RuntimeError("measure cannot run within another measure, or within torch's profiler")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints as it starts and stops
     marks = _ModuleMarks()
     with (
         register_module_forward_pre_hook(marks.enter),
         register_module_forward_hook(marks.leave, always_call=True),
-        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
     ):
-        step()
+        events = traced(step)
 
     timelines: dict[torch.device, list[tuple[Allocation, str]]] = defaultdict(list)
     owner = OUTSIDE
-    for event in sorted(profiler_events(trace), key=lambda event: event.time):
+    for event in events:
         if not isinstance(event, Range):
             timelines[event.device].append((event, owner))
         elif event.name.startswith(_MARK):
@@ -85,6 +81,18 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
     ]
     nothing = Measurement(0, wanted or torch.device("cpu"), {})
     return max(found, key=lambda m: (m.device.type != "cpu", m.peak_bytes), default=nothing)
+
+
+def traced(step: Callable[[], object]) -> list[Allocation | Range]:
+    """Runs `step`, and returns its allocations and its `record_function` ranges, in order."""
+    if profiler_is_running():
+        raise RuntimeError(
+            "cannot measure or plan within another measure, or within torch's profiler"
+        )
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints as it starts and stops
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        step()
+    return sorted(profiler_events(trace), key=lambda event: event.time)
 
 
 def _peak(timeline: list[tuple[Allocation, str]], device: torch.device) -> Measurement:
@@ -109,6 +117,15 @@ def _peak(timeline: list[tuple[Allocation, str]], device: torch.device) -> Measu
     return Measurement(peak, device, dict((+held).most_common()))
 
 
+def name_modules(module: nn.Module, names: dict[nn.Module, str]) -> None:
+    """Adds a module that has no name yet to `names`, by its class, and its parts by their paths."""
+    if module not in names:
+        root, taken = type(module).__name__, set(names.values())
+        name = next(n for i in range(len(taken) + 1) if (n := f"{root}{i or ''}") not in taken)
+        for path, part in module.named_modules(prefix=name):
+            names.setdefault(part, path)
+
+
 class _ModuleMarks:
     """Writes the name of the running module into the trace whenever it changes."""
 
@@ -119,11 +136,7 @@ class _ModuleMarks:
     def enter(self, module: nn.Module, _: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        if module not in self._names:
-            root = type(module).__name__
-            taken = set(self._names.values())
-            name = next(n for i in range(len(taken) + 1) if (n := f"{root}{i or ''}") not in taken)
-            self._names = {m: n for n, m in module.named_modules(prefix=name)} | self._names
+        name_modules(module, self._names)
         self._running.append(self._names[module])
         self._mark()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,10 @@ class Windows:
 
         sizes = map(each, (kernel_size, stride or kernel_size, padding, dilation))
         return cls(tuple(input.shape[-dimensions:]), *sizes)
+
+    @property
+    def place_dtype(self) -> torch.dtype:
+        return torch.uint8 if math.prod(self.kernel_size) <= 256 else torch.int32
 
     def corners(self, output: Tensor) -> Tensor:
         """The index at which each window starts, were the padding part of the input."""
@@ -106,8 +111,7 @@ def narrow_indices(windows: Windows, tensor: Tensor, beneath: Store) -> Stored:
         # With strides of 0 the stand-in takes no memory, and still counts as not channels-last.
         strides = (0,) * tensor.dim() if tensor.is_contiguous() else tensor.stride()
         return _OnlyItsShape(tensor.shape, strides, tensor.dtype, tensor.device)
-    offsets = windows.offsets(tensor.device)
-    dtype = torch.uint8 if len(offsets) <= 256 else torch.int32
+    offsets, dtype = windows.offsets(tensor.device), windows.place_dtype
     # Where two places of a window that overhangs the input share an offset, either will do.
     place_at = offsets.new_zeros(windows.reach() + 1, dtype=dtype)
     place_at[offsets] = torch.arange(len(offsets), device=tensor.device).to(dtype)

@@ -8,7 +8,9 @@ of its gradients. Several calls of one module share that node, which then waits 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -63,10 +65,25 @@ class _Tie(torch.autograd.Function):
 _tokens: weakref.WeakValueDictionary[tuple[Any, ...], Tensor] = weakref.WeakValueDictionary()
 
 
+_are_on = ContextVar("callbacks are on", default=True)
+
+
+@contextmanager
+def callbacks_off() -> Iterator[None]:
+    """For trial steps, in which a callback that steps the optimiser must not run."""
+    token = _are_on.set(False)
+    try:
+        yield
+    finally:
+        _are_on.reset(token)
+
+
 def with_callback(
     run: Callable[[], Any], inputs: list[Tensor], callback: Callable[[Any], object], owner: Any
 ) -> Any:
     """The result of `run`, arranged so that `callback(owner)` follows its backward."""
+    if not _are_on.get():
+        return run()
     key = _identity(callback), _identity(owner)
     token = _tokens.get(key)
     if token is None or token.grad_fn.pending.has_fired:  # type: ignore[union-attr]

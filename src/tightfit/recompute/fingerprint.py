@@ -45,6 +45,11 @@ def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:
     return (_whole_checksum if whole else _sampled_checksum)(tensor.data_ptr(), tensor.nbytes)
 
 
+def sample_of_storage(storage: torch.UntypedStorage) -> int:
+    """A sampled fingerprint of all the bytes of a storage on the CPU."""
+    return _sampled_checksum(storage.data_ptr(), storage.nbytes())
+
+
 def differing(first: Sequence[Fingerprint], second: Sequence[Fingerprint]) -> list[int]:
     """The positions at which fingerprints differ. Waits once for an accelerator."""
     if Tensor not in set(map(type, first)) and first == second:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from tightfit.memory.views import storage_id
 from tightfit.torch_private import function_of, node_number
@@ -33,7 +33,7 @@ class Ancestry:
 
     inputs: set[int] = field(default_factory=set)  # by position
     leaves: list[Tensor] = field(default_factory=list)
-    has_older_results: bool = False
+    older_results: list[GradientEdge] = field(default_factory=list)
     functions: Counter[tuple[object, ...]] = field(default_factory=Counter)
     """Each custom Function's name, with the numbers that it noted for its backward."""
 
@@ -65,7 +65,7 @@ def ancestry(outputs: Sequence[Tensor], inputs: Sequence[Tensor] = (), start: in
         if is_leaf:
             found.leaves.append(node.variable)  # type: ignore[attr-defined]
         elif node_number(node) < start:
-            found.has_older_results = True
+            found.older_results.append(GradientEdge(node, number))
         else:
             pending.extend(node.next_functions)
             if isinstance(inner := getattr(node, "found", None), Ancestry):  # a reentrant region

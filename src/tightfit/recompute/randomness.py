@@ -33,6 +33,14 @@ def default_generators() -> list[Any]:
     return [torch.default_generator, *getattr(backend, "default_generators", [backend])]
 
 
+def default_generator_of(device: torch.device) -> Any:
+    if device.type == "cpu":
+        return torch.default_generator
+    on_devices = default_generators()[1:]
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return on_devices[index]
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state

@@ -100,7 +100,7 @@ def run_reentrant(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any])
     found = ancestry(made, inputs, start)
     has_module_hooks = any(name == "BackwardHookFunctionBackward" for name, _ in found.functions)
     is_aliased = len(stand_alone(made, [*inputs, *found.leaves])) < len(made)
-    if found.has_older_results or has_module_hooks or is_aliased:
+    if found.older_results or has_module_hooks or is_aliased:
         return output
     positions = {id(tensor): position for position, tensor in enumerate(returned)}
     outputs = {positions[id(tensor)]: tensor for tensor in made}

@@ -152,6 +152,9 @@ class ReplayState:
     def before_hook(self) -> None:
         self.added_hooks = True
 
+    def before_raw_access(self, tensor: Tensor) -> None:
+        """A replay runs the same code, and so does the same with the memory."""
+
     def _is_of_a_module(self, tensor: Tensor) -> bool:
         buffers = (buffer for state in self._modules.values() for buffer in state.buffers())
         return storage_id(tensor) in map(storage_id, (*self._weights, *buffers))

@@ -32,6 +32,7 @@ class Observer(Protocol):
     def before_write(self, tensor: Tensor) -> None: ...
     def before_new_data(self, tensor: Tensor) -> None: ...
     def before_hook(self) -> None: ...
+    def before_raw_access(self, tensor: Tensor) -> None: ...
 
 
 class _Watching(threading.local):
@@ -58,6 +59,7 @@ _STATISTICS = {
     torch.native_batch_norm: slice(3, 5),
 }
 _HOOKING = frozenset({Tensor.register_hook, Tensor.retain_grad})
+_RAW_ACCESS = frozenset({Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})
 _TELLING_KEYWORDS = frozenset({"inplace", "out", "generator", "max_norm"})
 # In eval mode these choose other kernels when any function mode is active.
 _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -70,7 +72,7 @@ _SET_DATA = vars(Tensor.__base__)["data"].__set__
 def _changed_arguments(function: Any) -> slice | None:
     name = getattr(function, "__name__", "").partition(".")[0]
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    if function == _SET_DATA or function in _HOOKING:
+    if function == _SET_DATA or function in _HOOKING or function in _RAW_ACCESS:
         return slice(0)
     return slice(1) if in_place or name in _IN_PLACE_OPERATORS else _STATISTICS.get(function)
 
@@ -113,6 +115,9 @@ class _Watcher(TorchFunctionMode):
             elif func in _HOOKING:
                 for observer in _watching.observers:
                     observer.before_hook()
+            elif func in _RAW_ACCESS:
+                for observer in _watching.observers:
+                    observer.before_raw_access(args[0])
             elif changed is not None or kwargs.get("inplace"):
                 _announce_writes(args[changed or slice(1)] or [*kwargs.values()][:1])
             if "out" in kwargs:

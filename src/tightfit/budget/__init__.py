@@ -1,0 +1,1 @@
+"""A memory budget in, the fastest plan out."""

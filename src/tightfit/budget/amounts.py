@@ -1,0 +1,36 @@
+"""Budgets as people write them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from typing import NamedTuple
+
+_AMOUNT = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i?))?b?)")
+
+
+class Budget(NamedTuple):
+    amount: float
+    is_share: bool
+
+    def in_bytes(self, plain_peak: int) -> int:
+        return math.floor(self.amount * plain_peak if self.is_share else self.amount)
+
+
+def parse_budget(budget: object) -> Budget:
+    """ "2GB" and "2G" count in thousands and "2GiB" in 1,024s, in any letter case."""
+    advice = "use a number of bytes, a size such as '2GiB' or '512MB', or a share such as '40%'"
+    if isinstance(budget, bool) or not isinstance(budget, (str, numbers.Real)):
+        raise TypeError(f"a budget cannot be {budget!r}; {advice}")
+    text = budget if isinstance(budget, str) else repr(float(budget))
+    match = _AMOUNT.fullmatch(text.strip().lower())
+    if match is None or not 0 < float(match[1]) < math.inf:
+        raise ValueError(f"cannot read {budget!r} as a budget above zero; {advice}")
+    number, percent, prefix, binary = float(match[1]), *match.groups()[1:]
+    if percent:
+        return Budget(number / 100, is_share=True)
+    if not prefix and (number <= 1 or (number % 1 and number < 1000)):
+        raise ValueError(f"a budget of {budget!r} has no unit, and so would be bytes; {advice}")
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return Budget(number * (1024 if binary else 1000) ** power, is_share=False)

@@ -1,0 +1,160 @@
+"""`plan`: probes a step, searches for plans, and checks its choice with the meter."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from tightfit.budget import search
+from tightfit.budget.amounts import parse_budget
+from tightfit.budget.packing import storage_format
+from tightfit.budget.plans import Plan
+from tightfit.budget.probe import Probe
+from tightfit.budget.problem import SECONDS_PER_OPERATOR, Problem, build_problem, main_device
+from tightfit.budget.records import Work
+from tightfit.budget.report import Point
+from tightfit.budget.schedule import Entry
+from tightfit.budget.solution import entries_of, shares_of
+from tightfit.budget.tape import Tape
+from tightfit.budget.trial import Trials
+from tightfit.memory.meter import format_bytes, measure, traced
+from tightfit.torch_private import inside_functorch, profiler_is_running
+
+
+class BudgetError(ValueError):
+    """No plan fits the budget. `minimum` is the least budget that works, in bytes."""
+
+    def __init__(self, message: str, minimum: int):
+        super().__init__(message, minimum)  # both, so that it survives pickling
+        self.minimum = minimum
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def plan(
+    forward: Callable[[], Tensor], budget: int | float | str, lossy: str | None = None
+) -> Plan:
+    """The fastest way to run a step within `budget`: which tensors to keep, pack or recompute.
+
+    `forward` runs the model and returns the loss; it is called a few times. `budget` limits the
+    step peak, in bytes, as "2GiB", or as a share of the plain step's such as "40%". The plan is
+    exact, unless `lossy` names a format such as "int8" in which it may store activations.
+
+    Planning needs little more memory than the budget, and leaves weights, gradients, buffers and
+    random generators as they were. It raises `BudgetError` if no plan fits.
+    """
+    if not callable(forward):
+        raise TypeError(
+            f"plan takes a function that returns the loss, not {type(forward).__name__}"
+        )
+    if profiler_is_running() or inside_functorch() or torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            "plan cannot run within measure, a profiler, torch.func or inference mode"
+        )
+    amount, format = parse_budget(budget), None if lossy is None else storage_format(lossy)
+
+    with Trials(forward) as trials:
+        problem, seconds_of, plain = _study(trials, format)
+        limit = amount.in_bytes(plain.peak_bytes)
+
+        def peak_of(entries: list[Entry]) -> int:
+            return measure(trials.step(Tape(entries, format)), problem.device).peak_bytes
+
+        candidates = _candidates(problem, seconds_of)
+        overhead = plain.seconds + SECONDS_PER_OPERATOR * len(problem.operators)
+        points = [Point(c.peak, overhead + c.seconds) for c in candidates]
+        chosen, peak = None, plain.peak_bytes
+        if limit < plain.peak_bytes and candidates:
+            chosen, peak = _choose(
+                candidates, limit, lambda c: peak_of(entries_of(problem, c.state))
+            )
+    if peak > limit:
+        minimum = min(peak, plain.peak_bytes)
+        raise BudgetError(_refusal(limit, minimum, plain.peak_bytes), minimum)
+
+    state = None if chosen is None else candidates[chosen].state
+    return Plan(
+        budget_bytes=limit,
+        peak_bytes=peak,
+        seconds=plain.seconds if chosen is None else points[chosen].seconds,
+        lossy=lossy,
+        frontier=[*points, plain],
+        _entries=[] if state is None else entries_of(problem, state),
+        _by_module=shares_of(problem, state),
+    )
+
+
+def _candidates(problem: Problem, seconds_of: Callable[[Work], float]) -> list[search.Candidate]:
+    if not problem.values:
+        return []
+    least = search.least(problem.priced(None), problem.plain_peak)
+    found = search.frontier(problem.priced(seconds_of), problem.plain_peak, least)
+    return [candidate for candidate in found if candidate.peak < problem.plain_peak]
+
+
+def _choose(
+    candidates: list[search.Candidate], limit: int, peak_of: Callable[[search.Candidate], int]
+) -> tuple[int, int]:
+    """The number and measured peak of the fastest candidate that fits, or else of the least."""
+    margin = 0
+    while True:
+        number = max((n for n, c in enumerate(candidates) if c.peak + margin <= limit), default=0)
+        peak = peak_of(candidates[number])
+        if peak <= limit or number == 0:
+            return number, peak
+        margin = max(peak - candidates[number].peak, 2 * margin)
+
+
+def _refusal(limit: int, minimum: int, plain_peak: int) -> str:
+    share = -(-1000 * minimum // plain_peak) / 10
+    return (
+        f"no plan fits a budget of {format_bytes(limit)}. The least that works is {minimum:,} "
+        f"bytes ({format_bytes(minimum)}, or {share}% of the plain step's {format_bytes(plain_peak)}); "
+        "below that, use a smaller batch"
+    )
+
+
+# Work keeps the time that it first took, so that plans made in one process agree with each other.
+_seconds: dict[Hashable, float] = {}
+
+
+def _study(trials: Trials, format: str | None) -> tuple[Problem, Callable[[Work], float], Point]:
+    """Probes twice: a first run also fills caches, which takes other time and memory."""
+    first, second = Probe(format), Probe(format)
+
+    def run(step: Callable[[], None], probe: Probe) -> None:
+        step()
+        probe.finish()
+
+    run(trials.step(first), first)
+    events = traced(functools.partial(run, trials.step(second), second))
+    device = main_device(second)
+    problem = build_problem(second, second.marks.timeline(events, device), device)
+
+    threads = torch.get_num_threads()
+    earlier, later = _median_seconds(first), _median_seconds(second)
+    for kind, seconds in later.items():
+        _seconds.setdefault((threads, kind), min(seconds, earlier.get(kind, seconds)))
+    whole_step = threads, hash(tuple(later)), len(second.operators)
+    _seconds.setdefault(
+        whole_step, min(p.forward_seconds + p.backward_seconds for p in (first, second))
+    )
+    plain = Point(problem.plain_peak, _seconds[whole_step])
+    return problem, lambda work: _seconds[threads, work.kind], plain
+
+
+def _median_seconds(probe: Probe) -> dict[Hashable, float]:
+    works = [operator.work for operator in probe.operators if operator.work is not None]
+    works += [
+        work for packing in probe.packings.values() for work in (packing.pack, packing.unpack)
+    ]
+    samples = defaultdict(list)
+    for work in works:
+        samples[work.kind].append(work.seconds)
+    return {kind: statistics.median(seconds) for kind, seconds in samples.items()}

@@ -1,0 +1,151 @@
+"""A plan as its user holds it: a context manager that can be printed, saved and loaded."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tightfit.budget.packing import storage_format
+from tightfit.budget.report import Point, Shares, plot_frontier, table
+from tightfit.budget.schedule import Entry, Treatment
+from tightfit.budget.tape import Tape
+from tightfit.memory.meter import format_bytes
+from tightfit.memory.saved import savings_are_on
+from tightfit.recompute.region import is_first_forward, is_recomputing
+from tightfit.torch_private import inside_functorch
+
+FORMAT_VERSION = 1
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.tapes: list[Tape | None] = []
+
+
+_open = _Open()
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Plan:
+    """What `plan` returns. Wrap the forward and the loss in it, and call `backward` outside."""
+
+    budget_bytes: int
+    peak_bytes: int
+    """The step peak, as measured under this plan."""
+    seconds: float
+    """The predicted time of forward and backward."""
+    lossy: str | None
+    frontier: list[Point]
+    """From the least feasible budget up to the plain step."""
+    _entries: list[Entry]  # none if the plain step fits
+    _by_module: dict[str, Shares]
+    _has_warned: bool = field(default=False, init=False)
+
+    def __enter__(self) -> Plan:
+        tape = None
+        # Within a checkpoint nothing is kept anyway.
+        has_work = (
+            self._entries and savings_are_on() and not (is_first_forward() or is_recomputing())
+        )
+        if has_work and torch.is_grad_enabled():
+            if any(_open.tapes):
+                raise RuntimeError("plans cannot be nested; make one plan for the whole step")
+            if inside_functorch():
+                warnings.warn("a plan saves no memory within torch.func transforms", stacklevel=2)
+            else:
+                lossy = None if self.lossy is None else storage_format(self.lossy)
+                tape = Tape(self._entries, lossy)
+                tape.__enter__()
+        _open.tapes.append(tape)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        tape = _open.tapes.pop()
+        if tape is None:
+            return
+        tape.__exit__(*error)
+        if tape.difference is not None and error[0] is None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"This step differs from the planned one: {tape.difference}. Its results are not "
+                f"affected, but it may exceed the budget of {format_bytes(self.budget_bytes)}. "
+                "Plan on the largest step, or make a plan for each kind of step.",
+                stacklevel=2,
+            )
+
+    def __repr__(self) -> str:
+        return f"<Plan {self._headline()}>"
+
+    def __str__(self) -> str:
+        least = format_bytes(self.frontier[0].peak_bytes)
+        kind = "exact" if self.lossy is None else f"lossy, {self.lossy}"
+        lines = [f"plan for {format_bytes(self.budget_bytes)} ({kind}): {self._headline()}"]
+        lines += [f"  {line}" for line in table(self._by_module)]
+        return "\n".join([*lines, f"the least feasible budget is {least}"])
+
+    def _headline(self) -> str:
+        plain = self.frontier[-1]
+        share, ratio = self.peak_bytes / max(plain.peak_bytes, 1), self.seconds / plain.seconds
+        return (
+            f"step peak {format_bytes(self.peak_bytes)}, {share:.0%} of the plain step's; "
+            f"predicted time {self.seconds * 1000:.0f} ms, {ratio:.2f}x"
+        )
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """The frontier as a matplotlib Figure, which is saved to `path` if there is one."""
+        return plot_frontier(self.frontier, Point(self.peak_bytes, self.seconds), path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Lists, numbers and strings, which JSON and `torch.load(weights_only=True)` accept."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "budget_bytes": self.budget_bytes,
+            "peak_bytes": self.peak_bytes,
+            "seconds": self.seconds,
+            "lossy": self.lossy,
+            "frontier": list(map(list, self.frontier)),
+            "operators": [
+                [*entry[:3], list(map(list, entry.treatments))] for entry in self._entries
+            ],
+            "modules": {name: list(shares) for name, shares in self._by_module.items()},
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Plan:
+        """The plan that gave `state`, with no planning."""
+        version = state.get("format_version") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ValueError(f"this plan has format version {version}; upgrade tightfit to load it")
+        try:
+            if state["lossy"] is not None:
+                storage_format(state["lossy"])
+            if version != FORMAT_VERSION or not state["frontier"]:
+                raise KeyError("frontier" if version == FORMAT_VERSION else "format_version")
+            return cls(
+                budget_bytes=int(state["budget_bytes"]),
+                peak_bytes=int(state["peak_bytes"]),
+                seconds=float(state["seconds"]),
+                lossy=state["lossy"],
+                frontier=[Point(int(peak), float(time)) for peak, time in state["frontier"]],
+                _entries=[_entry(*row) for row in state["operators"]],
+                _by_module={name: Shares(*map(int, row)) for name, row in state["modules"].items()},
+            )
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ValueError(f"this is not the state_dict of a plan: {error!r}") from None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(vars(self.from_state_dict(state)), _has_warned=False)
+
+
+def _entry(name: str, elements: int, is_minor: bool, treatments: list[list[int]]) -> Entry:
+    each = (
+        Treatment(int(at), int(builds), bool(packed), bool(mask))
+        for at, builds, packed, mask in treatments
+    )
+    return Entry(str(name), int(elements), bool(is_minor), tuple(each))

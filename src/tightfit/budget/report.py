@@ -1,0 +1,71 @@
+"""What a plan does, for people to read."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tightfit.memory.meter import format_bytes
+
+_MOST_ROWS = 40
+
+
+class Shares(NamedTuple):
+    """What becomes of the bytes that a module's operators make and the plain step saves."""
+
+    kept: int = 0
+    packed: int = 0
+    recomputed: int = 0
+
+
+class Point(NamedTuple):
+    """A step peak, and the predicted time of the fastest plan within it."""
+
+    peak_bytes: int
+    seconds: float
+
+
+def total(rows: Sequence[Shares]) -> Shares:
+    return Shares(*map(sum, zip(*rows, strict=True)))
+
+
+def _merged(by_module: Mapping[str, Shares], depth: int) -> dict[str, Shares]:
+    rows: dict[str, Shares] = {}
+    for name, shares in by_module.items():
+        name = ".".join(name.split(".")[:depth])
+        rows[name] = total([rows.get(name, Shares()), shares])
+    return rows
+
+
+def table(by_module: Mapping[str, Shares]) -> list[str]:
+    """As deep into the modules as fits a screen."""
+    deepest = max((name.count(".") + 1 for name in by_module), default=1)
+    depth = next((d for d in range(deepest, 1, -1) if len(_merged(by_module, d)) <= _MOST_ROWS), 1)
+    rows = _merged(by_module, depth) | {"total": total([Shares(), *by_module.values()])}
+    lines: list[tuple[str, ...]] = [("module", *Shares._fields)]
+    lines += [(name, *(format_bytes(n) if n else "-" for n in row)) for name, row in rows.items()]
+    width = max(len(line[0]) for line in lines)
+    return [f"{name:{width}}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in lines]
+
+
+def plot_frontier(
+    frontier: Sequence[Point], chosen: Point, path: str | os.PathLike[str] | None
+) -> Any:
+    # Only now, so that `import tightfit` stays light. A bare Figure needs no display.
+    figure = importlib.import_module("matplotlib.figure").Figure((5.5, 3.6), layout="constrained")
+    axes, plain = figure.add_subplot(), frontier[-1]
+    unit, size = ("GiB", 2**30) if plain.peak_bytes >= 2**31 else ("MiB", 2**20)
+    peaks = [point.peak_bytes / size for point in frontier]
+    times = [point.seconds / plain.seconds for point in frontier]
+    axes.step(peaks, times, where="post", label="fastest plan, predicted")
+    axes.plot(chosen.peak_bytes / size, chosen.seconds / plain.seconds, "o", label="this plan")
+    axes.set(
+        xlabel=f"step peak ({unit})", ylabel="time, relative to the plain step", xlim=(0, None)
+    )
+    axes.grid(alpha=0.3)
+    axes.legend()
+    if path is not None:
+        figure.savefig(path, dpi=150)
+    return figure

@@ -1,0 +1,108 @@
+"""Runs a user's step for planning, and leaves no trace of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from tightfit.recompute.callback import callbacks_off
+from tightfit.recompute.graph import ancestry
+from tightfit.recompute.replay import ReplayState
+from tightfit.torch_private import next_node_number, without_gradient_hooks
+
+_Zeros = dict[tuple[torch.dtype, torch.device], Tensor]
+
+
+class Trials:
+    """Within this context the step may run any number of times, from the same random state."""
+
+    def __init__(self, forward: Callable[[], Tensor]):
+        self._forward = forward
+        self._state = ReplayState()
+        self._has_run = False
+        self._exits = ExitStack()
+        self._zeros: _Zeros = {}  # made in the first run, so that later ones do not count them
+        self._replicated: set[nn.Module] = set()
+
+    def __enter__(self) -> Trials:
+        self._exits.callback(torch.clear_autocast_cache)
+        self._exits.callback(self._state.rewind)
+        self._exits.enter_context(callbacks_off())
+        self._exits.enter_context(torch.enable_grad())
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exits.__exit__(*error)
+
+    def step(self, context: AbstractContextManager[object]) -> Callable[[], None]:
+        """Prepares one run: the forward within `context`, and a backward that keeps no gradient."""
+        self._state.random.rewind()
+        torch.clear_autocast_cache()
+        return functools.partial(self._run, context)
+
+    def _run(self, context: AbstractContextManager[object]) -> None:
+        start = next_node_number()
+        with self._watching_the_first(), context:
+            loss = self._forward()
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise ValueError(
+                "plan takes a function that runs the forward and returns the loss: "
+                f"one number that needs a gradient, not {_in_words(loss)}"
+            )
+        _backward_to_nowhere(loss, start, self._zeros)
+
+    @contextmanager
+    def _watching_the_first(self) -> Iterator[None]:
+        if self._has_run:
+            yield
+            return
+        self._has_run = True
+        with (
+            register_module_forward_pre_hook(self._before_module),
+            self._state.recording([], [self._forward]),
+        ):
+            yield
+
+    def _before_module(self, module: nn.Module, _: object) -> None:
+        if isinstance(module, DistributedDataParallel) and module not in self._replicated:
+            # Ranks may need different numbers of trials, so none may wait for another.
+            self._replicated.add(module)
+            self._exits.enter_context(module.no_sync())
+            syncs = module.require_forward_param_sync
+            self._exits.callback(setattr, module, "require_forward_param_sync", syncs)
+            module.require_forward_param_sync = False
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise ValueError("the model has lazy modules; run one forward before plan")
+
+
+def _in_words(loss: object) -> str:
+    if not isinstance(loss, Tensor):
+        return type(loss).__name__
+    return f"a tensor of shape {tuple(loss.shape)}" if loss.numel() != 1 else "one that needs none"
+
+
+def _backward_to_nowhere(loss: Tensor, start: int, zeros: _Zeros) -> None:
+    """Frees each gradient when `backward` would add it to `.grad`, and fires no leaf's hooks."""
+    found = ancestry([loss], start=start)
+    leaves = found.leaves or [loss] * (loss.grad_fn is None)
+
+    def discard(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.layout is not torch.strided or type(gradient) is not Tensor:
+            return None
+        key = gradient.dtype, gradient.device
+        if key not in zeros:
+            zeros[key] = gradient.new_zeros(())
+        return zeros[key].expand(gradient.shape)
+
+    with without_gradient_hooks(leaves), ExitStack() as hooks:
+        for leaf in leaves:
+            hooks.enter_context(leaf.register_hook(discard))
+        torch.autograd.grad(loss, [*leaves, *found.older_results], allow_unused=True)  # type: ignore[arg-type]

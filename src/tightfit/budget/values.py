@@ -1,0 +1,247 @@
+"""Values, the calls that make them, and how a dropped one is rebuilt.
+
+A *value* is what a storage holds between two writes. Saved tensors and calls refer to values, and a
+value refers to its call only until it is rebuilt for good. So reference counts free everything as
+early as can be. `simulate.py` mirrors this file, step for step.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tightfit.budget.operators import Arguments, Keywords, Operator, outputs_of
+from tightfit.memory.saved import Stored, changed_in_place, describe
+from tightfit.memory.views import View, storage_bytes
+from tightfit.recompute.fingerprint import sample_of_storage
+from tightfit.recompute.options import CheckpointError
+from tightfit.recompute.randomness import get_state, set_state
+from tightfit.torch_private import (
+    backward_keeps_graph,
+    no_autocast,
+    no_dispatch_modes,
+    no_function_modes,
+    running_node,
+    version_counter_of,
+    version_of,
+)
+
+NEVER = 100  # as a number of builds: the value is rebuilt each time that it is needed
+
+
+class Value:
+    __slots__ = (
+        "__weakref__", "builds_left", "is_rough", "later", "lent", "maker", "memory",
+        "sample", "source", "version", "watch",
+    )  # fmt: skip
+
+    def __init__(self, source: Call | Stored | None, builds: int = NEVER, is_rough: bool = False):
+        self.source, self.is_rough = source, is_rough
+        self.builds_left = builds  # until it stays in memory
+        self.memory: Tensor | None = None
+        self.version = 0
+        self.maker: Operator | None = None
+        self.sample: int | None = None  # of its bytes, when it was saved
+        self.later: LaterWrite | None = None  # once it is saved
+        self.lent: weakref.ref[torch.UntypedStorage] | None = None  # while a node reads it
+        self.watch: weakref.ref[torch.UntypedStorage] | None = None  # on the forward's storage
+
+    def hold(self, memory: Tensor) -> Value:
+        self.memory, self.version, self.source = memory, version_of(memory), None
+        return self
+
+
+class Read(NamedTuple):
+    """A tensor among a call's arguments."""
+
+    value: Value
+    view: View
+
+
+@dataclass(slots=True)
+class Blank:
+    """The source of memory that a call overwrites."""
+
+    nbytes: int
+    device: torch.device
+
+    def load(self) -> Tensor:
+        return torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
+
+
+class Call:
+    __slots__ = ("args", "function", "inputs", "kwargs", "number", "outputs", "random", "written")
+
+    def __init__(self, number: int, function: Callable[..., Any]):
+        self.number, self.function = number, function
+        self.args: Arguments = ()
+        self.kwargs: Keywords = {}
+        self.inputs: list[Value] = []  # one for each `Read`
+        self.written: Value | None = None
+        self.outputs: list[tuple[int, weakref.ref[Value]]] = []  # by position
+        self.random: tuple[Any, Any] | None = None  # a generator and its state
+
+
+def copy_of_storage(tensor: Tensor) -> Tensor:
+    return storage_bytes(tensor, range(tensor.untyped_storage().nbytes())).clone()
+
+
+def _lent_memory(value: Value) -> Tensor | None:
+    storage = None if value.lent is None else value.lent()
+    if storage is None:
+        return None
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _held_memory(value: Value) -> Tensor:
+    memory = value.memory
+    assert memory is not None
+    if version_of(memory) != value.version:
+        raise changed_in_place(describe(memory))
+    if memory.numel() and not memory.untyped_storage().nbytes():
+        raise CheckpointError(
+            f"{describe(memory)} is needed to recompute under the plan, but its memory has been "
+            "freed. A plan does not work with sharded weights; use tightfit.checkpoint."
+        )
+    return memory
+
+
+class _Rebuild:
+    """Runs the calls that one value needs, in the forward's order."""
+
+    def __init__(self, target: Value):
+        self._uses = Counter([target])
+        self._passing: dict[Value, Tensor] = {}  # held for their uses here, and no longer
+        self._borrowed: set[int] = set()
+        # A graph that is kept needs its values again, and holding them all would break the budget.
+        self._may_hold = running_node() is not None and not backward_keeps_graph()
+        calls, pending = set[Call](), [target]
+        while pending:
+            value = pending.pop()
+            if value.memory is not None or value in self._passing:
+                continue
+            if (memory := _lent_memory(value)) is not None:
+                self._passing[value] = memory
+                self._borrowed.add(id(value))
+            elif type(call := value.source) is Call and call not in calls:
+                calls.add(call)
+                self._uses.update(call.inputs)
+                pending += call.inputs
+        self._calls = sorted(calls, key=lambda call: -call.number)
+
+    def finish(self, target: Value) -> Tensor:
+        while self._calls:
+            self._run(self._calls.pop())
+        return self._memory_of(target)
+
+    def _memory_of(self, value: Value) -> Tensor:
+        if value.memory is not None:
+            return _held_memory(value)
+        memory = self._passing.get(value)
+        if memory is None:
+            assert value.source is not None
+            assert not isinstance(value.source, Call)
+            self._note_built(value, memory := value.source.load())
+        return memory
+
+    def _note_built(self, value: Value, memory: Tensor) -> None:
+        if self._may_hold and value.builds_left < NEVER:
+            value.builds_left -= 1
+        if value.builds_left == 0:
+            value.hold(memory)
+        elif value in self._uses:
+            self._passing[value] = memory
+
+    def _run(self, call: Call) -> None:
+        memories = {value: self._memory_of(value) for value in call.inputs}
+        self._uses.subtract(call.inputs)
+        for value in memories:
+            if not self._uses[value]:
+                del self._uses[value]
+                self._passing.pop(value, None)
+        written = call.written
+        if written is not None and (
+            written.memory is not None or written in self._uses or id(written) in self._borrowed
+        ):
+            memories[written] = copy_of_storage(memories[written])
+
+        args = [_filled(argument, memories) for argument in call.args]
+        kwargs = {name: _filled(argument, memories) for name, argument in call.kwargs.items()}
+        if call.random is None:
+            result = call.function(*args, **kwargs)
+        else:
+            with _rewound(*call.random):
+                result = call.function(*args, **kwargs)
+
+        outputs = outputs_of(result) if written is None else [memories[written]]
+        for position, reference in call.outputs:
+            output = reference()
+            if output is not None and output.memory is None and output not in self._passing:
+                self._note_built(output, outputs[position])
+
+
+def _filled(argument: Any, memories: dict[Value, Tensor]) -> Any:
+    if type(argument) is Read:
+        return argument.view.over(memories[argument.value])
+    return [_filled(item, memories) for item in argument] if type(argument) is list else argument
+
+
+@contextmanager
+def _rewound(generator: Any, state: Any) -> Iterator[None]:
+    now = get_state(generator)
+    set_state(generator, state)
+    try:
+        yield
+    finally:
+        set_state(generator, now)
+
+
+class LaterWrite:
+    """A write through `.data` passes autograd's check, so the backward reads the new values."""
+
+    __slots__ = ("memory",)
+
+    def __init__(self) -> None:
+        self.memory: Tensor | None = None
+
+
+class Dropped:
+    """A saved tensor whose memory is not kept. It is rebuilt, or something stands in for it."""
+
+    __slots__ = ("_counter", "_later", "_source", "_version", "_view")
+
+    def __init__(
+        self, tensor: Tensor, view: View, source: Value | Stored, later: LaterWrite | None
+    ):
+        self._view, self._source, self._later = view, source, later
+        self._counter, self._version = version_counter_of(tensor), version_of(tensor)
+
+    def load(self) -> Tensor:
+        view, source = self._view, self._source
+        if version_of(self._counter) != self._version:
+            raise changed_in_place(f"A {view.dtype} tensor of shape {tuple(view.shape)}")
+        with no_function_modes(), no_dispatch_modes(), no_autocast(), torch.no_grad():
+            if self._later is not None and self._later.memory is not None:
+                return view.over(self._later.memory)
+            return view.over(_rebuilt(source) if isinstance(source, Value) else source.load())
+
+
+def _rebuilt(value: Value) -> Tensor:
+    memory = _held_memory(value) if value.memory is not None else _Rebuild(value).finish(value)
+    storage = memory.untyped_storage()
+    value.lent = weakref.ref(storage)
+    if value.sample is not None and value.sample != sample_of_storage(storage):
+        raise CheckpointError(
+            f"The plan recomputed the output of {value.maker} and got other values than the "
+            "forward. Something changed it or its inputs unseen: a write through `.data` before "
+            "the backward, a custom kernel that did not run during planning, or another setting "
+            "of torch's. Make that change after the backward, or plan on a step that has it."
+        )
+    return memory

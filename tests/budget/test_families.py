@@ -1,0 +1,51 @@
+"""Models that others wrote, with dropout on: exact, and within half of the plain step's peak."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from plans import assert_fits_exactly
+from torchvision import models
+
+pytestmark = pytest.mark.filterwarnings("error:This step differs")
+
+_CONVNEXT = [models.convnext.CNBlockConfig(16, 32, 3), models.convnext.CNBlockConfig(32, None, 3)]
+_VGG = [16, 16, 16, 16, "M", 32, 32, 32, 32, "M", 32, 32, 32, 32]
+VISION = {
+    "resnet": lambda: models.resnet.ResNet(models.resnet.BasicBlock, [4, 2, 1, 1], num_classes=10),
+    "densenet": lambda: models.DenseNet(8, (4, 4), 16, drop_rate=0.1, num_classes=10),
+    "mobilenet": lambda: models.mobilenet_v3_small(num_classes=10),
+    "convnext": lambda: models.ConvNeXt(_CONVNEXT, stochastic_depth_prob=0.2, num_classes=10),
+    "swin": lambda: models.SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4], dropout=0.1),
+    "vgg": lambda: torch.nn.Sequential(
+        models.vgg.make_layers(_VGG, batch_norm=True), torch.nn.Dropout(), torch.nn.Flatten()
+    ),
+}
+_SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
+_DECODER = {**_SIZES, "intermediate_size": 64, "attention_dropout": 0.1, "num_key_value_heads": 1}
+TEXT = {
+    "gpt2": (transformers.AutoModelForCausalLM, _SIZES),
+    "bert": (transformers.AutoModelForMaskedLM, {**_SIZES, "intermediate_size": 64}),
+    "llama": (transformers.AutoModelForCausalLM, {**_DECODER, "use_cache": False}),
+    "mixtral": (transformers.AutoModelForCausalLM, {**_DECODER, "num_local_experts": 4}),
+    "t5": (
+        transformers.AutoModelForSeq2SeqLM,
+        {**_SIZES, "num_hidden_layers": 2, "d_kv": 16, "d_ff": 64, "decoder_start_token_id": 0},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_torchvision(family):
+    model = VISION[family]().train()
+    images = torch.randn(32, 3, 64, 64) if family == "resnet" else torch.randn(16, 3, 48, 48)
+    labels = torch.randint(10, (len(images),))
+    assert_fits_exactly(model, lambda: F.cross_entropy(model(images), labels), "50%")
+
+
+@pytest.mark.parametrize("family", TEXT)
+def test_transformers(family):
+    kind, sizes = TEXT[family]
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes)).train()
+    tokens = torch.randint(64, (8, 48))
+    assert_fits_exactly(model, lambda: model(tokens, labels=tokens).loss, "50%")

@@ -1,0 +1,412 @@
+import copy
+import json
+import pickle
+import random
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from plans import assert_fits_exactly, gradients_of, least_budget, peak_of, step_of, whimsical_tape
+from torch import nn
+
+import tightfit
+from tightfit.budget.amounts import parse_budget
+
+STORED = Path(__file__).with_name("plan_version_1.json")
+pytestmark = pytest.mark.filterwarnings("error:This step differs")
+
+
+class Block(nn.Module):
+    def __init__(self, width=32):
+        super().__init__()
+        layers = nn.Linear(width, 2 * width), nn.GELU(), nn.Dropout(), nn.Linear(2 * width, width)
+        self.norm, self.layers = nn.BatchNorm1d(width), nn.Sequential(*layers)
+
+    def forward(self, x):
+        return (x + self.layers(self.norm(x))).relu()
+
+
+def network(rows=512, depth=6):
+    model, x = nn.Sequential(*[Block() for _ in range(depth)]), torch.randn(rows, 32)
+
+    def forward(x=x):
+        return model(x).square().mean()
+
+    step_of(forward)()
+    return model, forward
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("2 GB", 2 * 10**9),
+        ("2gib", 2 * 2**30),
+        ("512M", 512 * 10**6),
+        (" 1.5 KiB ", 1536),
+        ("40 %", 400),
+        ("4096", 4096),
+        (4096, 4096),
+        (np.int64(4096), 4096),
+        (2e20, 2 * 10**20),
+    ],
+)
+def test_budgets(text, expected):
+    assert parse_budget(text).in_bytes(plain_peak=1000) == expected
+
+
+@pytest.mark.parametrize(
+    "nonsense",
+    [
+        "",
+        "lots",
+        "2 GX",
+        "2ib",
+        "-1GB",
+        "0%",
+        "1,5GB",
+        "%",
+        0,
+        -5,
+        0.4,
+        1,
+        True,
+        None,
+        float("nan"),
+    ],
+)
+def test_nonsense_is_refused_before_the_step_runs(nonsense):
+    with pytest.raises((TypeError, ValueError), match="such as '40%'"):
+        tightfit.plan(lambda: 1 / 0, nonsense)
+
+
+def test_other_bad_arguments():
+    model, forward = network()
+    before = gradients_of(model, forward)
+    with pytest.raises(ValueError, match="did you mean int8"):
+        tightfit.plan(forward, "50%", lossy="int88")
+    with pytest.raises(TypeError, match="not Tensor"):
+        tightfit.plan(forward(), "50%")
+    with pytest.raises(ValueError, match=r"not a tensor of shape \(4, 32\)"):
+        tightfit.plan(lambda: model(torch.randn(4, 32)), "50%")
+    with pytest.raises(ValueError, match="runs the backward itself"):
+        tightfit.plan(lambda: forward().backward(), "50%")
+    assert torch.equal(torch.cat([p.grad.flatten() for p in model.parameters()]), before)
+    lazy = nn.LazyLinear(2)
+    with pytest.raises(ValueError, match="lazy"):
+        tightfit.plan(lambda: lazy(torch.ones(3)).sum(), "50%")
+
+
+def test_a_larger_budget_is_never_slower_and_each_holds():
+    model, forward = network()
+    plain = peak_of(forward)
+    plans = [assert_fits_exactly(model, forward, f"{share}%") for share in (30, 50, 70, 99, 100)]
+    assert [plan.budget_bytes for plan in plans] == [
+        plain * s // 100 for s in (30, 50, 70, 99, 100)
+    ]
+    times = [plan.seconds for plan in plans]
+    assert times == sorted(times, reverse=True)
+    peaks, seconds = zip(*plans[0].frontier, strict=True)
+    assert (list(peaks), list(seconds)) == (sorted(peaks), sorted(seconds, reverse=True))
+    assert peaks[-1] == plain
+
+
+def test_a_budget_that_the_plain_step_fits_does_nothing():
+    _, forward = network()
+    with tightfit.plan(forward, peak_of(forward)):
+        assert torch._C._len_torch_dispatch_stack() == 0
+        assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+
+
+def test_the_minimum_is_the_least_budget_that_works():
+    model, forward = network()
+    with pytest.raises(tightfit.BudgetError, match="The least that works is") as caught:
+        tightfit.plan(forward, "1%")
+    minimum = pickle.loads(pickle.dumps(caught.value)).minimum
+    assert minimum < 0.25 * peak_of(forward)
+    tightfit.budget.planner._seconds.clear()  # as in another process, with other timings
+    assert assert_fits_exactly(model, forward, minimum).frontier[0].peak_bytes == minimum
+    with pytest.raises(tightfit.BudgetError):
+        tightfit.plan(forward, minimum - 1)
+
+
+def test_a_step_with_nothing_to_save():
+    weight = torch.ones(1000, requires_grad=True)
+    step_of(weight.sum)()
+    assert least_budget(weight.sum) == peak_of(weight.sum)
+    assert "total" in str(tightfit.plan(weight.sum, "100%"))
+
+
+@pytest.mark.parametrize("budget", ["50%", "1%"])
+def test_planning_leaves_no_trace(budget):
+    model, forward = network()
+    calls = []
+    model[0].zero_grad()
+    model[1].layers[0].weight.register_hook(calls.append)
+    model[1].layers[0].weight.register_post_accumulate_grad_hook(calls.append)
+    options = tightfit.CheckpointOptions(after_backward=calls.append)
+    tightfit.checkpoint_modules(model, [model[2]], options)
+    outside = torch.randn(512, 32, requires_grad=True).exp()
+
+    def state():
+        gradients = [None if p.grad is None else p.grad.tolist() for p in model.parameters()]
+        tensors = [t.tolist() for t in (*model.state_dict().values(), torch.get_rng_state())]
+        return gradients, tensors, random.getstate(), np.random.get_state()[2]
+
+    before = state()
+    with pytest.raises(tightfit.BudgetError) if budget == "1%" else torch.no_grad():
+        tightfit.plan(lambda: forward(outside * random.random() * np.random.rand()), budget)
+    assert (state(), calls) == (before, [])
+    forward(outside).backward()  # its graph is still there
+    assert len(calls) == 3
+
+
+_PLAN_WHAT_DOES_NOT_FIT = """
+import resource, torch, tightfit
+def plan(rows):
+    layers = [(torch.nn.Linear(16, 16), torch.nn.Tanh()) for _ in range(32)]
+    model = torch.nn.Sequential(*sum(layers, ()))
+    x = torch.randn(rows, 16)
+    found = tightfit.plan(lambda: model(x).sum(), "25%")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, found.budget_bytes
+before, (after, budget) = plan(256)[0], plan(1 << 16)
+print((after - before) / budget)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident memory")
+def test_planning_takes_little_more_than_the_budget(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that freed memory leaves the count
+    command = [sys.executable, "-c", _PLAN_WHAT_DOES_NOT_FIT]
+    assert float(subprocess.run(command, capture_output=True, check=True).stdout) < 1.25
+
+
+def test_under_ddp(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    store = dist.FileStore(str(tmp_path / "store"))
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        model, _ = network()
+        x, reduced = torch.randn(512, 32), []
+        replica = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+        def note(_, bucket):
+            reduced.append(bucket.index())
+            (future := torch.futures.Future()).set_result(bucket.buffer())
+            return future
+
+        replica.register_comm_hook(None, note)
+        plan = tightfit.plan(lambda: replica(x).sum(), "40%")
+        assert reduced == []
+        found = gradients_of(model, lambda: replica(x).sum(), plan)
+        assert reduced == [0]
+        assert torch.equal(found, gradients_of(model, lambda: replica(x).sum()))
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_autocast_tied_weights_and_accumulation(where):
+    model, _ = network()
+    model[1].layers[0].weight = model[0].layers[0].weight
+    x = torch.randn(512, 32)
+
+    def forward():
+        with torch.autocast("cpu", enabled=where == "inside" or torch.is_autocast_enabled("cpu")):
+            return model(x).square().mean()
+
+    def accumulated(plan):
+        model.zero_grad()
+        torch.manual_seed(0)
+        for _ in range(3):
+            step_of(forward, plan)()
+        return [p.grad for p in model.parameters()]
+
+    with torch.autocast("cpu", enabled=where == "outside"):
+        plan = tightfit.plan(forward, "40%")
+        torch.testing.assert_close(accumulated(plan), accumulated(None), rtol=0, atol=0)
+        assert peak_of(forward, plan) <= plan.budget_bytes
+
+
+def test_a_backward_within_the_context():
+    _, forward = network()
+    plan = tightfit.plan(forward, "30%")
+
+    def two_steps():
+        with plan:
+            forward().backward()
+            forward().backward()
+
+    assert tightfit.measure(two_steps).peak_bytes <= plan.budget_bytes
+
+
+def test_a_gradient_penalty():
+    model, forward = network()
+    x = torch.randn(512, 32, requires_grad=True)
+
+    def penalised():
+        (gradient,) = torch.autograd.grad(forward(x), x, create_graph=True)
+        return gradient.square().sum()
+
+    assert_fits_exactly(model, penalised, "90%")
+
+
+def test_frozen_convolutions_keep_no_input():
+    model = nn.Sequential(*[nn.Conv2d(8, 8, 3, padding=1) for _ in range(12)])
+    model[1:].requires_grad_(False)
+    x = torch.randn(8, 8, 32, 32)
+    plan = assert_fits_exactly(model, lambda: model(x).sum(), "50%")
+    assert not any(treatments for *_, treatments in plan.state_dict()["operators"])
+
+
+@pytest.mark.parametrize("rows", [2, 100])
+def test_a_smaller_batch_keeps_the_budget(rows):
+    model, forward = network()
+    plan, x = tightfit.plan(forward, "30%"), torch.randn(rows, 32)
+    assert tightfit.verify(model, lambda: forward(x), plan)
+    assert peak_of(lambda: forward(x), plan) <= plan.budget_bytes * max(rows / 512, 0.2) * 1.5
+
+
+def test_a_batch_of_one_which_needs_fewer_copies():
+    class Mixer(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.transpose(0, 1).contiguous()).tanh().exp().transpose(0, 1)
+
+    model, x = nn.Sequential(*[Mixer(32, 32) for _ in range(8)]), torch.randn(2, 256, 32)
+    plan = assert_fits_exactly(model, lambda: model(x).square().sum(), "45%")
+    for smaller in (x[:1], x[:, :50]):
+        assert tightfit.verify(model, lambda x=smaller: model(x).square().sum(), plan)
+        assert peak_of(lambda x=smaller: model(x).square().sum(), plan) <= plan.budget_bytes
+
+
+@pytest.mark.parametrize("change", ["larger", "skipped", "added", "eval", "twice"])
+def test_another_step_is_exact_and_warns_once(change):
+    model, forward = network()
+    plan, x = tightfit.plan(forward, "30%"), torch.randn(512, 32)
+    model.train(change != "eval")
+    other = {
+        "larger": lambda: forward(x.repeat(2, 1)),
+        "skipped": lambda: model[3:](model[:2](x)).square().mean(),
+        "added": lambda: model[3:](model[:3](x).sin().exp()).square().mean(),
+        "eval": forward,
+        "twice": lambda: forward() + forward(),
+    }[change]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert tightfit.verify(model, other, plan)
+        peak = peak_of(other, plan)
+    assert ["Plan on the largest step" in str(w.message) for w in caught] == [True]
+    assert change in ("eval", "twice") or peak < 0.55 * peak_of(other)
+
+
+def test_where_a_plan_stands_aside():
+    model, forward = network()
+    plan, x = tightfit.plan(forward, "30%"), torch.randn(8, 32)
+    with torch.no_grad(), plan:
+        assert torch._C._len_torch_dispatch_stack() == 0
+
+    def planned(x):
+        with plan:
+            return model.eval()(x).sum()
+
+    with pytest.warns(UserWarning, match="torch.func"):
+        found = torch.func.grad(planned)(x)
+    assert torch.equal(found, torch.func.grad(lambda x: model(x).sum())(x))
+    with plan, pytest.raises(RuntimeError, match="cannot be nested"), plan:
+        pass
+    with pytest.raises(ZeroDivisionError), plan:
+        model.train()(x).sum().item() / 0
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_saving_and_loading(tmp_path):
+    model, forward = network()
+    plan = tightfit.plan(forward, "30%", lossy="int8")
+    torch.save(plan.state_dict(), tmp_path / "plan.pt")
+    loaded = tightfit.Plan.from_state_dict(torch.load(tmp_path / "plan.pt", weights_only=True))
+    other = tightfit.plan(forward, "100%")
+    other.load_state_dict(json.loads(json.dumps(plan.state_dict())))
+    for same in (loaded, other, copy.deepcopy(plan)):
+        assert str(same) == str(plan)
+        assert torch.equal(gradients_of(model, forward, same), gradients_of(model, forward, plan))
+
+    with pytest.raises(ValueError, match="upgrade tightfit"):
+        other.load_state_dict({**plan.state_dict(), "format_version": 2})
+    for broken in (model.state_dict(), {**plan.state_dict(), "operators": [[1]]}, None):
+        with pytest.raises(ValueError, match="not the state_dict of a plan"):
+            other.load_state_dict(broken)
+    assert other.state_dict() == plan.state_dict()
+
+
+def test_a_plan_of_format_version_1_still_loads():
+    model, forward = network(depth=3)
+    plan = tightfit.Plan.from_state_dict(json.loads(STORED.read_text()))
+    assert tightfit.verify(model, forward, plan)
+    assert peak_of(forward, plan) <= plan.budget_bytes < 0.51 * peak_of(forward)
+
+
+def test_the_report(tmp_path):
+    _, forward = network()
+    plan = tightfit.plan(forward, "30%")
+    rows = plan.state_dict()["modules"]
+    # In each block: two tensors of the input's size, three of twice that, and two statistics.
+    assert sum(map(sum, rows.values())) == 6 * (512 * 32 * 4 * 8 + 2 * 32 * 4)
+    assert all(word in str(plan) for word in ("Sequential.3.layers", "recomputed", "exact", " ms"))
+    figure = plan.plot(tmp_path / "frontier.png")
+    assert (tmp_path / "frontier.png").read_bytes().startswith(b"\x89PNG")
+    assert len(figure.axes[0].lines[0].get_xdata()) == len(plan.frontier)
+
+
+def _convolutions():
+    blocks = [(nn.Conv2d(32, 32, 5, padding=2), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(10)]
+    model, x = nn.Sequential(*sum(blocks, ())), torch.randn(8, 32, 16, 16)
+    labels = torch.randint(32, (8,))
+    return model, lambda: F.cross_entropy(model(x).mean((2, 3)), labels)
+
+
+@pytest.mark.parametrize(
+    ("lossy", "error"),
+    [("int8", 0.02), ("int4", 0.3), ("e4m3", 0.1), ("fp16", 1e-3), ("bf16", 0.01), ("mxfp8", 0.1)],
+)
+def test_lossy_storage(lossy, error):
+    model, forward = _convolutions()
+    expected = gradients_of(model, forward)
+    plan = tightfit.plan(forward, "45%", lossy)
+    found = gradients_of(model, forward, plan)
+    assert 0 < (found - expected).norm() / expected.norm() < error
+    assert torch.equal(step_of(forward, plan)(), step_of(forward)())
+    assert peak_of(forward, plan) <= plan.budget_bytes
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_decisions_and_statistics_stay_exact_in_a_lossy_plan(seed):
+    """No backward here can take a rough copy, so two bits per element must change nothing."""
+    x = torch.randn(8, 4, 16, 16, requires_grad=True)
+
+    def gradient():
+        y = F.max_pool2d((x + 0.1).relu() + 0.5, 2) - 1
+        y = F.leaky_relu(F.hardtanh(y * 2) * 3).abs().add(1).log().pow(0.5)
+        return y.log_softmax(1).logsumexp(2).amax(1).sum()
+
+    with whimsical_tape(seed, "int2"):
+        loss = gradient()
+    assert torch.equal(*torch.autograd.grad(loss, x), *torch.autograd.grad(gradient(), x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lossy", [None, "int8"])
+def test_on_cuda(lossy):
+    model, x = network()[0].cuda(), torch.randn(1 << 15, 32, device="cuda")
+
+    def forward():
+        return model(x).square().mean()
+
+    expected, plan = gradients_of(model, forward), tightfit.plan(forward, "40%", lossy)
+    error = (gradients_of(model, forward, plan) - expected).norm() / expected.norm()
+    assert error <= (0.02 if lossy else 0)
+    assert peak_of(forward, plan) <= plan.budget_bytes

@@ -1,0 +1,79 @@
+"""Plans for tests: the planner's, and ones drawn at random, under which a step is just as exact."""
+
+import random
+
+import torch
+
+import tightfit
+from tightfit.budget.schedule import Entry, Treatment
+from tightfit.budget.tape import Tape
+from tightfit.budget.values import NEVER
+
+
+class _Whims:
+    difference = None
+
+    def __init__(self, seed):
+        self._random = None if seed is None else random.Random(seed)
+
+    def advance(self, *_):
+        return Entry("", 0, True, tuple(filter(None, map(self._treatment, range(3)))))
+
+    def _treatment(self, position):
+        if self._random is None:
+            return Treatment(position, 1, False, True)
+        builds = self._random.choice([0, 1, 1, 2, NEVER, NEVER])
+        packed, masked = self._random.random() < 0.3, self._random.random() < 0.5
+        return Treatment(position, builds, packed and builds > 0, masked)
+
+    def check(self, *_):
+        pass
+
+
+def whimsical_tape(seed, lossy=None):
+    """Treats each tensor at random, or for no seed recomputes all that it can."""
+    tape = Tape([], lossy)
+    tape._cursor = _Whims(seed)
+    return tape
+
+
+def least_budget(forward, lossy=None):
+    try:
+        tightfit.plan(forward, 2, lossy)
+    except tightfit.BudgetError as error:
+        return error.minimum
+    raise AssertionError("two bytes were enough")
+
+
+def step_of(forward, plan=None):
+    def step():
+        if plan is None:
+            loss = forward()
+        else:
+            with plan:
+                loss = forward()
+        loss.backward()
+        return loss.detach()
+
+    return step
+
+
+def peak_of(forward, plan=None):
+    """Gradients must have been allocated."""
+    return tightfit.measure(step_of(forward, plan)).peak_bytes
+
+
+def gradients_of(model, forward, plan=None):
+    model.zero_grad()
+    torch.manual_seed(1)
+    step_of(forward, plan)()
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def assert_fits_exactly(model, forward, budget):
+    step_of(forward)()
+    plan = tightfit.plan(forward, budget)
+    verdict = tightfit.verify(model, forward, plan)
+    assert verdict, str(verdict)
+    assert peak_of(forward, plan) <= plan.peak_bytes <= plan.budget_bytes
+    return plan
