@@ -28,6 +28,17 @@ def is_in_range(stream: Tensor) -> bool:
     return bool(torch.maximum(-lowest, highest) < exact_range(stream.dtype))
 
 
+def _in_spacings(update: Tensor, dtype: torch.dtype) -> Tensor:
+    return (update.to(dtype) * (1 / SPACING)).round_()
+
+
+def subtract_on_grid(stream: Tensor, update: Tensor) -> Tensor:
+    """`add_on_grid` with a sign of -1, for the backward: with no graph, and one tensor less."""
+    spacings = _in_spacings(update, stream.dtype)
+    fits = (spacings.shape, spacings.stride()) == (stream.shape, stream.stride())
+    return torch.sub(stream, spacings, alpha=SPACING, out=spacings if fits else None)
+
+
 class _AddRounded(torch.autograd.Function):
     """`stream + sign * update`, with `update` rounded. The gradient passes straight through."""
 
@@ -35,8 +46,7 @@ class _AddRounded(torch.autograd.Function):
 
     @staticmethod
     def forward(stream: Tensor, update: Tensor, sign: int) -> Tensor:
-        spacings = (update.to(stream.dtype) * (1 / SPACING)).round_()
-        return torch.add(stream, spacings, alpha=sign * SPACING)
+        return torch.add(stream, _in_spacings(update, stream.dtype), alpha=sign * SPACING)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:

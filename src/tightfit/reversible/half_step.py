@@ -12,7 +12,7 @@ from tightfit.recompute.fingerprint import Fingerprint, differing, fingerprint
 from tightfit.recompute.ledger import Mismatch
 from tightfit.recompute.options import CheckpointOptions
 from tightfit.reversible.arguments import Shared
-from tightfit.reversible.grid import exact_range, is_in_range
+from tightfit.reversible.grid import exact_range, is_in_range, subtract_on_grid
 from tightfit.reversible.half import Half, call_branch
 from tightfit.reversible.sample import Sample
 from tightfit.reversible.step import Step, for_reversal
@@ -63,7 +63,8 @@ class HalfStep(Step):
     def undo(self, outputs: list[Tensor], fill_slots: bool) -> list[Tensor]:
         update = self.replay(self.inputs_with(outputs), fill_slots, whole=True)[1].detach()
         self._check(update)
-        inputs, target = self._half.add(outputs, update, sign=-1), self._half.target
+        inputs, target = list(outputs), self._half.target
+        inputs[target] = (subtract_on_grid if self.exact else torch.sub)(outputs[target], update)
         match [stored.load() for stored in self._beyond_range]:
             case [whole]:
                 inputs[target] = whole
