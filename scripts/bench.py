@@ -8,12 +8,13 @@ import argparse
 import platform
 
 import torch
-from benchmarks import checkpoints, formats, resnet56, reversible, timing
+from benchmarks import checkpoints, formats, plans, resnet56, reversible, timing
 
 SECTIONS = {
     "formats": formats.run,
     "resnet56": resnet56.run,
     "checkpoints": checkpoints.run,
+    "plans": plans.run,
     "reversible": reversible.run,
 }
 

@@ -89,6 +89,62 @@ def test_operators():
     assert "addmm" in private.operator_names()
 
 
+def test_schemas():
+    add_, view = private.schema_of(aten.add_.Tensor), private.schema_of(aten.t.default)
+    assert add_[::2] == ("aten::add_.Tensor", ["self", "other", "alpha"], False)
+    assert (add_.written, view.written, view.returns_views) == ([0], [], True)
+    assert add_.call(torch.ones(()), 2) == 3
+    assert private.schema_of(torch.ops.higher_order.cond).name == "higher_order::cond"
+
+
+def test_what_intercepts_a_call():
+    x = torch.ones(2, 2)
+    assert private.calls_are_intercepted()
+    with torch.no_grad():
+        assert not private.calls_are_intercepted()
+        assert not private.dispatcher_has_work(x)
+        for context in (
+            torch.autocast("cpu"),
+            BaseTorchFunctionMode(),
+            FlopCounterMode(display=False),
+        ):
+            with context:
+                assert private.calls_are_intercepted()
+    with FlopCounterMode(display=False):
+        assert private.dispatcher_has_work(x)
+    with torch.autocast("cpu"), private.no_autocast():
+        assert (x @ x).dtype == torch.float32
+
+
+def test_the_running_node_and_its_function():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 2)
+        backward = staticmethod(lambda _, g: seen.append(private.running_node()) or g * 2)
+
+    seen, y = [], Double.apply(torch.ones((), requires_grad=True))
+    y.backward()
+    assert (seen, private.running_node()) == ([y.grad_fn], None)
+    assert (private.function_of(y.grad_fn), private.function_of(y.exp().grad_fn)) == (Double, None)
+
+
+def test_tensors_with_no_memory():
+    found = [private.has_memory(torch.ones(1)), private.has_memory(torch._efficientzerotensor(1))]
+    torch.vmap(lambda x: found.append(private.has_memory(x)) or x)(torch.ones(1))
+    assert found == [True, False, False]
+
+
+def test_global_module_hooks():
+    calls = []
+    private.set_global_module_hooks(
+        "test", (lambda *_: calls.append(1), lambda *_: calls.append(2))
+    )
+    with pytest.raises(RuntimeError):
+        nn.Linear(2, 2)(torch.ones(3))
+    private.set_global_module_hooks("test", None)
+    nn.Identity()(0)
+    assert calls == [1, 2]
+
+
 def test_switches():
     inside = []
     torch.vmap(lambda x: inside.append(private.inside_functorch()) or x)(torch.ones(1))
@@ -113,6 +169,7 @@ def test_modules():
 def test_profiler_events():
     with torch.profiler.profile(profile_memory=True) as trace:
         torch.empty(10)
+        assert private.profiler_is_running()
     events = sorted(private.profiler_events(trace), key=lambda event: event.time)
     assert [event.size for event in events if isinstance(event, private.Allocation)] == [40, -40]
     assert "aten::empty" in [event.name for event in events if isinstance(event, private.Range)]

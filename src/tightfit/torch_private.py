@@ -28,16 +28,6 @@ running_node: Callable[[], Node | None] = _C._current_autograd_node
 no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 
 
-class LeanDispatchMode(TorchDispatchMode):
-    """A dispatch mode without the wrapper that hides it from the compiler, at a cost per call."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-
 def version_of(tensor: Tensor) -> int:
     """Counts in-place changes. Inference tensors keep no count."""
     try:
@@ -76,18 +66,6 @@ def tracking_changes() -> AbstractContextManager[None]:
 def detach_below_autograd(tensor: Tensor) -> Tensor:
     with tracking_changes():
         return tensor.detach()
-
-
-def version_counter_of(tensor: Tensor) -> Tensor:
-    """An empty tensor that has the version of `tensor`, now and later, but none of its memory."""
-    counter = tensor.detach()
-    counter.data = _nothing_on(tensor.device)
-    return counter
-
-
-@functools.cache
-def _nothing_on(device: torch.device) -> Tensor:
-    return torch.empty(0, device=device)
 
 
 def node_number(node: Node) -> int:
@@ -156,6 +134,16 @@ def dispatcher_has_work(tensor: Tensor) -> bool:
         or _C._len_torch_dispatch_stack()
         or inside_functorch()
         or _C._is_tracing()
+    )
+
+
+def calls_are_intercepted() -> bool:
+    """Whether autograd, autocast or a mode would see an operator that is called now."""
+    return bool(
+        torch.is_grad_enabled()
+        or _C._is_any_autocast_enabled()
+        or _C._len_torch_dispatch_stack()
+        or _C._len_torch_function_stack()
     )
 
 

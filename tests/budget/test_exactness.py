@@ -129,6 +129,14 @@ def test_a_weight_changed_through_data_is_detected():
         loss.backward()
 
 
+def test_statistics_that_are_read_and_then_moved_by_batch_norm():
+    def step(run):
+        norm, x = nn.BatchNorm1d(2000), batch(4, 2000)
+        return finish(run(lambda: (x - norm.running_mean).sin() + norm(x)), x, norm)
+
+    assert_exact(step, under_whims(None))
+
+
 def test_a_function_that_saves_a_relus_output_gets_its_values():
     class SquaredReLU(torch.autograd.Function):
         @staticmethod

@@ -256,6 +256,17 @@ def test_a_gradient_penalty():
     assert_fits_exactly(model, penalised, "90%")
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_part_stays_compiled():
+    model, forward = network()
+    graphs = []
+    model[2].compile(backend=lambda graph, _: lambda *inputs: graphs.append(1) or graph(*inputs))
+    plan = assert_fits_exactly(model, forward, "50%")
+    graphs.clear()
+    step_of(forward, plan)()
+    assert graphs == [1]
+
+
 def test_frozen_convolutions_keep_no_input():
     model = nn.Sequential(*[nn.Conv2d(8, 8, 3, padding=1) for _ in range(12)])
     model[1:].requires_grad_(False)

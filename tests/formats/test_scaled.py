@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from oracle import MODES, assert_same_bits, rounded
 
 import tightfit
+from tightfit.formats import integer_groups
+from tightfit.formats.names import parse_format
 
 MX = {
     "mxfp8": formats.format_info_mxfp8_e4m3,
@@ -64,6 +66,20 @@ def test_integer_groups_span_their_largest_element(name, top):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["int8", "int4", "int2", "int8_g16", "int4_g32"])
+def test_the_one_pass_kernels_give_the_general_ones_bits(name, dtype):
+    x = torch.randn(1100, 64) * torch.logspace(-45, 37, 1100, dtype=torch.float64)[:, None]
+    x[0], x[1] = -0.0, torch.arange(-32, 32) * 127 / 64
+    x, expected = x.to(dtype), tightfit.quantize(x.to(dtype), name)
+    parts = integer_groups.encode(x, parse_format(name))
+    assert_same_bits(integer_groups.decode(torch.empty_like(x), *parts), expected)
+    assert_same_bits(tightfit.pack(x, name).unpack(), expected)
+    for unusual in (math.nan, math.inf, torch.finfo(dtype).max):
+        x[-1, -1] = unusual
+        assert integer_groups.encode(x, parse_format(name)) is None
+
+
 def test_nvfp4_has_e4m3_scales_under_one_float():
     x = torch.randn(40, 16) * torch.logspace(-3, 0, 40)[:, None]
     overall = x.abs().max() * (1 / (6 * 448))
@@ -80,6 +96,13 @@ def test_nvfp4_has_e4m3_scales_under_one_float():
 def test_a_tensors_scale_is_the_least_power_of_two_that_fits(largest, scale):
     x = torch.logspace(-9, 0, 9000) * largest
     assert_same_bits(tightfit.quantize(x, "e4m3_scaled"), rounded(x / scale, "e4m3") * scale)
+
+
+@pytest.mark.parametrize("name", ["mxfp4_fit", "e2m1_g32"])
+def test_a_blocks_scale_can_be_the_least_that_fits(name):
+    x = torch.randn(200, 32) * torch.logspace(-9, 9, 200)[:, None]
+    scales = (x.abs().amax(1, keepdim=True).double() / 6).log2().ceil().exp2().float()
+    assert_same_bits(tightfit.quantize(x, name), rounded(x / scales, "e2m1") * scales)
 
 
 @given(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tightfit.budget.operators import Arguments, Operator
-from tightfit.formats import operators
+from tightfit.formats import cpu, integer_groups, operators
 from tightfit.formats.format import DTYPES, Format
 from tightfit.formats.layout import flat
 from tightfit.formats.names import parse_format
@@ -42,6 +42,10 @@ class _Bits:
         return self.bits.nbytes
 
     def load(self) -> Tensor:
+        if self.bits.is_cpu and self.dtype is not torch.bool:
+            out = torch.empty(self.count, dtype=self.dtype, device="cpu")
+            cpu.mask_as_ones(out, self.bits)
+            return out
         ones: Tensor = operators.unpack_bits(self.bits, 1, self.count)
         return ones.view(torch.bool) if self.dtype is torch.bool else ones.to(self.dtype)
 
@@ -50,6 +54,9 @@ def as_bits(tensor: Tensor) -> Compact:
     """Loads as 1 where the tensor is positive, and as 0 elsewhere."""
     if tensor.dtype is torch.bool:
         bits = operators.pack_bits(flat(tensor).view(torch.uint8), 1)
+    elif tensor.is_cpu:  # straight to the kernel, since each torch call here costs as much
+        bits = torch.empty((tensor.numel() + 7) // 8, dtype=torch.uint8, device="cpu")
+        cpu.positive_mask(bits, tensor)
     else:
         bits = operators.positive_mask(tensor.detach())
     return _Bits(bits, tensor.numel(), tensor.dtype)
@@ -104,5 +111,24 @@ class _Rough:
         return self.packed.unpack()
 
 
+@dataclass(slots=True)
+class _Integers:
+    codes: Tensor
+    scales: Tensor
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def load(self) -> Tensor:
+        out = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        return integer_groups.decode(out, self.codes, self.scales)
+
+
 def as_rough(format: str, tensor: Tensor) -> Compact:
+    if parts := integer_groups.encode(tensor, parse_format(format)):
+        return _Integers(*parts, tensor.shape, tensor.stride(), tensor.dtype)
     return _Rough(pack(flat(tensor.detach()), format))

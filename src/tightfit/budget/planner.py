@@ -115,8 +115,8 @@ def _refusal(limit: int, minimum: int, plain_peak: int) -> str:
     share = -(-1000 * minimum // plain_peak) / 10
     return (
         f"no plan fits a budget of {format_bytes(limit)}. The least that works is {minimum:,} "
-        f"bytes ({format_bytes(minimum)}, or {share}% of the plain step's {format_bytes(plain_peak)}); "
-        "below that, use a smaller batch"
+        f"bytes ({format_bytes(minimum)}, or {share}% of the plain step's "
+        f"{format_bytes(plain_peak)}); below that, use a smaller batch"
     )
 
 

@@ -29,9 +29,9 @@ _IGNORED_SHARE = (
     0.004  # the smallest storages, up to this share of all that is saved, are just kept
 )
 
-# What the tape's own Python costs, measured on a 3 GHz core between large kernels.
-SECONDS_PER_OPERATOR = 40e-6
-_SECONDS_PER_CALL = 80e-6  # to record one, or to run one again, beside its kernel
+# What the tape's own Python costs, as measured between large CPU kernels.
+SECONDS_PER_OPERATOR = 150e-6
+_SECONDS_PER_CALL = 200e-6  # to run one again, beside its kernel; recording it takes half that
 _BYTES_PER_SECOND = 4e9  # for costs that do not rest on timings
 
 

@@ -87,10 +87,13 @@ class Cursor:
         if elements > entry.elements and not entry.is_minor:
             planned = f"{elements:,} elements, where {entry.elements:,} were planned"
             self.difference = self.difference or f"{operator} made {planned}"
-        elif entry is _UNPLANNED and self._next <= len(self._entries):
-            if not is_minor(operator, makes_a_node(args), elements, self._most_elements):
-                self.difference = self.difference or f"it ran {operator} where none was planned"
-                self._jump_to(operator, elements)
+        elif (
+            entry is _UNPLANNED
+            and self._next <= len(self._entries)
+            and not is_minor(operator, makes_a_node(args), elements, self._most_elements)
+        ):
+            self.difference = self.difference or f"it ran {operator} where none was planned"
+            self._jump_to(operator, elements)
 
     def _jump_to(self, operator: Operator, elements: int) -> None:
         places = range(max(self._next - _SEARCHED, 0), self._next + _SEARCHED)

@@ -19,11 +19,11 @@ from tightfit.budget.operators import Arguments, Keywords, Operator, outputs_of,
 from tightfit.budget.packing import as_bits, as_rough, exact_packer
 from tightfit.budget.schedule import Cursor, Entry, Treatment
 from tightfit.budget.stream import OperatorStream, Use
-from tightfit.budget.values import Blank, Call, Dropped, LaterWrite, Read, Value, copy_of_storage
+from tightfit.budget.values import Blank, Call, Dropped, Read, SavedMemory, Value, copy_of_storage
 from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import is_dense
 from tightfit.memory.saved import Store, Stored
-from tightfit.memory.views import View, byte_range, is_plain, is_weight
+from tightfit.memory.views import View, byte_range, is_plain, is_weight, storage_id
 from tightfit.recompute.fingerprint import sample_of_storage
 from tightfit.recompute.randomness import default_generator_of, get_state
 from tightfit.torch_private import detach_below_autograd
@@ -81,6 +81,8 @@ class Tape(OperatorStream):
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         entry = self._cursor.advance(operator, args, self._value_of)
         self._to_mask = None
+        if operator.is_batch_norm and args[5] and self._held:  # it does not declare these writes
+            self._before_writes(tensors_of(args[3:5]))
         if entry.treatments:
             result = self._record(operator, args, kwargs, entry.treatments)
         else:
@@ -142,11 +144,14 @@ class Tape(OperatorStream):
             self._to_mask = value
 
     def _value_of(self, tensor: Tensor) -> Value | None:
-        if not self._followed or not is_plain(tensor):
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
             return None
         storage = tensor.untyped_storage()
-        # `numpy()` leaves this trace, and NumPy may write at any time.
-        return self._followed.get(id(storage)) if storage.resizable() else None
+        value = self._followed.get(id(storage))
+        # `numpy()` leaves a storage unresizable, and NumPy may write at any time.
+        if value is None or not storage.resizable() or tensor.is_conj() or tensor.is_neg():
+            return None
+        return value
 
     def _bind(self, call: Call, operator: Operator, args: Arguments, kwargs: Keywords) -> None:
         is_smooth = self._lossy is not None and operator.is_smooth(args)
@@ -185,21 +190,20 @@ class Tape(OperatorStream):
         return self._held[key]() if key in self._held else None
 
     def _before_writes(self, tensors: list[Tensor]) -> None:
-        for tensor in filter(is_plain, tensors):
-            key = id(tensor.untyped_storage())
+        for tensor in tensors:
+            key = storage_id(tensor)
             value = self._followed.pop(key, None)
-            if value is not None and value.later is not None:
-                value.later.memory = tensor.detach()
+            if value is not None and value.saved is not None:
+                value.saved.note_write(tensor)
             if held := self._held_value(key):
                 held.hold(copy_of_storage(tensor))
                 del self._held[key]
 
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
         if use is Use.SHAPE and is_plain(tensor):
-            part = byte_range(tensor)
-            return Dropped(
-                tensor, View.of(tensor, part.start), Blank(len(part), tensor.device), None
-            )
+            part, memory = byte_range(tensor), SavedMemory()
+            memory.add(tensor)
+            return Dropped(View.of(tensor, part.start), Blank(len(part), tensor.device), memory)
         value = self._value_of(tensor)
         if value is None:
             return beneath(tensor)
@@ -211,8 +215,9 @@ class Tape(OperatorStream):
             return beneath(tensor)
         elif value.sample is None and not value.is_rough and tensor.is_cpu:
             value.sample = sample_of_storage(tensor.untyped_storage())
-        value.later = value.later or LaterWrite()
-        return Dropped(tensor, View.of(tensor), source, value.later)
+        value.saved = value.saved or SavedMemory()
+        value.saved.add(tensor)
+        return Dropped(View.of(tensor), source, value.saved)
 
 
 def _can_rebuild(value: Value) -> bool:

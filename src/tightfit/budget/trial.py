@@ -72,6 +72,8 @@ class Trials:
             yield
 
     def _before_module(self, module: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling():
+            return
         if isinstance(module, DistributedDataParallel) and module not in self._replicated:
             # Ranks may need different numbers of trials, so none may wait for another.
             self._replicated.add(module)

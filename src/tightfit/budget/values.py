@@ -8,7 +8,6 @@ early as can be. `simulate.py` mirrors this file, step for step.
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,11 +24,13 @@ from tightfit.recompute.options import CheckpointError
 from tightfit.recompute.randomness import get_state, set_state
 from tightfit.torch_private import (
     backward_keeps_graph,
+    base_of,
+    calls_are_intercepted,
+    detach_below_autograd,
     no_autocast,
     no_dispatch_modes,
     no_function_modes,
     running_node,
-    version_counter_of,
     version_of,
 )
 
@@ -38,8 +39,17 @@ NEVER = 100  # as a number of builds: the value is rebuilt each time that it is 
 
 class Value:
     __slots__ = (
-        "__weakref__", "builds_left", "is_rough", "later", "lent", "maker", "memory",
-        "sample", "source", "version", "watch",
+        "__weakref__",
+        "builds_left",
+        "is_rough",
+        "lent",
+        "maker",
+        "memory",
+        "sample",
+        "saved",
+        "source",
+        "version",
+        "watch",
     )  # fmt: skip
 
     def __init__(self, source: Call | Stored | None, builds: int = NEVER, is_rough: bool = False):
@@ -49,7 +59,7 @@ class Value:
         self.version = 0
         self.maker: Operator | None = None
         self.sample: int | None = None  # of its bytes, when it was saved
-        self.later: LaterWrite | None = None  # once it is saved
+        self.saved: SavedMemory | None = None  # once it is saved
         self.lent: weakref.ref[torch.UntypedStorage] | None = None  # while a node reads it
         self.watch: weakref.ref[torch.UntypedStorage] | None = None  # on the forward's storage
 
@@ -117,7 +127,7 @@ class _Rebuild:
     """Runs the calls that one value needs, in the forward's order."""
 
     def __init__(self, target: Value):
-        self._uses = Counter([target])
+        self._uses = {target: 1}
         self._passing: dict[Value, Tensor] = {}  # held for their uses here, and no longer
         self._borrowed: set[int] = set()
         # A graph that is kept needs its values again, and holding them all would break the budget.
@@ -132,7 +142,8 @@ class _Rebuild:
                 self._borrowed.add(id(value))
             elif type(call := value.source) is Call and call not in calls:
                 calls.add(call)
-                self._uses.update(call.inputs)
+                for input in call.inputs:
+                    self._uses[input] = self._uses.get(input, 0) + 1
                 pending += call.inputs
         self._calls = sorted(calls, key=lambda call: -call.number)
 
@@ -161,8 +172,8 @@ class _Rebuild:
 
     def _run(self, call: Call) -> None:
         memories = {value: self._memory_of(value) for value in call.inputs}
-        self._uses.subtract(call.inputs)
-        for value in memories:
+        for value in call.inputs:
+            self._uses[value] -= 1
             if not self._uses[value]:
                 del self._uses[value]
                 self._passing.pop(value, None)
@@ -187,9 +198,13 @@ class _Rebuild:
                 self._note_built(output, outputs[position])
 
 
+def _viewed(memory: Tensor, view: View) -> Tensor:
+    return memory if View.of(memory) == view else view.over(memory)
+
+
 def _filled(argument: Any, memories: dict[Value, Tensor]) -> Any:
     if type(argument) is Read:
-        return argument.view.over(memories[argument.value])
+        return _viewed(memories[argument.value], argument.view)
     return [_filled(item, memories) for item in argument] if type(argument) is list else argument
 
 
@@ -203,34 +218,55 @@ def _rewound(generator: Any, state: Any) -> Iterator[None]:
         set_state(generator, now)
 
 
-class LaterWrite:
-    """A write through `.data` passes autograd's check, so the backward reads the new values."""
+class SavedMemory:
+    """Stands for a storage that autograd believes it holds, and does its check for changes."""
 
-    __slots__ = ("memory",)
+    __slots__ = ("_saved", "_was_lost", "rewritten")
 
     def __init__(self) -> None:
-        self.memory: Tensor | None = None
+        self._saved: list[tuple[Callable[[], Tensor | None], int]] = []
+        self._was_lost = False
+        self.rewritten: Tensor | None = None
+
+    def add(self, tensor: Tensor) -> None:
+        self._saved.append((weakref.ref(base_of(tensor)), version_of(tensor)))
+
+    def note_write(self, tensor: Tensor) -> None:
+        """A write through `.data` passes the check, and the backward then reads the new values."""
+        self.rewritten = detach_below_autograd(tensor)
+        for number, (reference, version) in enumerate(self._saved):
+            if (saved := reference()) is None:  # there is no telling, so assume the worse
+                self._was_lost = True
+            else:
+                self._saved[number] = detach_below_autograd(saved).detach, version
+
+    def has_changed(self) -> bool:
+        for reference, version in self._saved:
+            if (saved := reference()) is not None and version_of(saved) != version:
+                return True
+        return self._was_lost
 
 
-class Dropped:
+class Dropped(NamedTuple):
     """A saved tensor whose memory is not kept. It is rebuilt, or something stands in for it."""
 
-    __slots__ = ("_counter", "_later", "_source", "_version", "_view")
-
-    def __init__(
-        self, tensor: Tensor, view: View, source: Value | Stored, later: LaterWrite | None
-    ):
-        self._view, self._source, self._later = view, source, later
-        self._counter, self._version = version_counter_of(tensor), version_of(tensor)
+    view: View
+    source: Value | Stored
+    memory: SavedMemory
 
     def load(self) -> Tensor:
-        view, source = self._view, self._source
-        if version_of(self._counter) != self._version:
-            raise changed_in_place(f"A {view.dtype} tensor of shape {tuple(view.shape)}")
+        if not calls_are_intercepted():
+            return self._load()
         with no_function_modes(), no_dispatch_modes(), no_autocast(), torch.no_grad():
-            if self._later is not None and self._later.memory is not None:
-                return view.over(self._later.memory)
-            return view.over(_rebuilt(source) if isinstance(source, Value) else source.load())
+            return self._load()
+
+    def _load(self) -> Tensor:
+        view, source, memory = self
+        if memory.has_changed():
+            raise changed_in_place(f"A {view.dtype} tensor of shape {tuple(view.shape)}")
+        if memory.rewritten is not None:
+            return view.over(memory.rewritten)
+        return _viewed(_rebuilt(source) if isinstance(source, Value) else source.load(), view)
 
 
 def _rebuilt(value: Value) -> Tensor:

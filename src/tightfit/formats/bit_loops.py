@@ -71,30 +71,35 @@ def mask_making_loop(dtype: torch.dtype) -> int:
 
 
 @intrinsic
-def _mask_sixteen(_: Any, source: Any, target: Any, mask: Any, group: Any) -> Any:
+def _mask_sixteen(
+    _: Any, source: Any, source_group: Any, target: Any, mask: Any, group: Any
+) -> Any:
     """One vector select. From a loop over bits the compiler makes code a third as fast."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        source, target, mask, group = values
+        source, source_group, target, mask, group = values
         vector = ir.VectorType(context.get_value_type(signature.args[0].dtype), 16)
 
-        def at(pointer: Any, kind: Any) -> Any:
+        def at(pointer: Any, kind: Any, group: Any = group) -> Any:
             return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [group])
 
         bits = builder.load(at(mask, ir.IntType(16)), align=1)
         chosen = builder.bitcast(bits, ir.VectorType(ir.IntType(1), 16))
-        kept = builder.select(chosen, builder.load(at(source, vector), align=1), vector(None))
+        loaded = builder.load(at(source, vector, source_group), align=1)
+        kept = builder.select(chosen, loaded, vector(None))
         builder.store(kept, at(target, vector), align=1)
 
-    return types.void(source, target, mask, types.int64), generate
+    return types.void(source, types.int64, target, mask, types.int64), generate
 
 
 @functools.cache
 def masking_loop(dtype: torch.dtype) -> int:
-    def select_loop(source: Any, target: Any, mask: Any, _: int, start: int, stop: int) -> None:
+    """With a `step` of 0, the source's first sixteen elements stand for all."""
+
+    def select_loop(source: Any, target: Any, mask: Any, step: int, start: int, stop: int) -> None:
         for group in range(start // 16, stop // 16):
-            _mask_sixteen(source, target, mask, group)
+            _mask_sixteen(source, group * step, target, mask, group)
         for index in range(max(start, stop // 16 * 16), stop):
-            target[index] = source[index] if mask[index // 8] & (1 << index % 8) else 0
+            target[index] = source[index * step] if mask[index // 8] & (1 << index % 8) else 0
 
     return compile_loop(select_loop, dtype, POINTEES[dtype], POINTEES[dtype], types.uint8)

@@ -27,8 +27,9 @@ from tightfit.formats.scalars import (
     stack_buffer,
 )
 
-_TILE = 1024  # elements, so that a tile stays in the fastest cache
-_LANES = 16
+TILE = 1024  # elements, so that a tile stays in the fastest cache
+LANES = 16
+VECTOR_SIZES = (16, 32, 64)  # of blocks that have loops of their own
 
 
 # Numba vectorises long loops alone, so the short ones are spelt out as vectors.
@@ -39,10 +40,10 @@ def _vector_at(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def _fill_lanes(_: Any, buffer: Any, index: Any, value: Any) -> Any:
+def fill_lanes(_: Any, buffer: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         buffer, index, value = values
-        vector, lanes = ir.VectorType(value.type, _LANES), ir.VectorType(ir.IntType(32), _LANES)
+        vector, lanes = ir.VectorType(value.type, LANES), ir.VectorType(ir.IntType(32), LANES)
         first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
         filled = builder.shuffle_vector(first, first, lanes(None))
         builder.store(filled, _vector_at(builder, buffer, index, vector), align=1)
@@ -51,7 +52,7 @@ def _fill_lanes(_: Any, buffer: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _maximum_of(_: Any, integers: Any, index: Any, count: Any) -> Any:
+def maximum_of(_: Any, integers: Any, index: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         element = context.get_value_type(integers.dtype)
         vector = ir.VectorType(element, count.literal_value)
@@ -78,8 +79,8 @@ def _spread(buffer: Any, scales: Any, arguments: Any, first: int, count: int) ->
         if inner == 1:
             run = advance = min(size - within, length - position, count - done)
             scale = scales[block]
-            for lane_start in range(done, done + run, _LANES):  # may overshoot, into the next run
-                _fill_lanes(buffer, lane_start, scale)
+            for lane_start in range(done, done + run, LANES):  # may overshoot, into the next run
+                fill_lanes(buffer, lane_start, scale)
         else:
             run, advance = min(inner - offset, count - done), 1
             for index in range(run):
@@ -107,13 +108,13 @@ def scaling_loop(dtype: torch.dtype, regular_size: int) -> int:
             table[index] = pointer_to(arguments[1], np.float64)[index]
         scale_of = pointer_to(address_of(table) + SCALES_OFFSET, real)
         pointers = address_of(source), address_of(target), address_of(table), seed
-        for first in range(start, stop, _TILE):
-            count = min(_TILE, stop - first)
+        for first in range(start, stop, TILE):
+            count = min(TILE, stop - first)
             if regular_size:
                 for block in range(count // regular_size):
                     scale = scales[first // regular_size + block]
-                    for lane in range(0, regular_size, _LANES):
-                        _fill_lanes(scale_of, block * regular_size + lane, scale)
+                    for lane in range(0, regular_size, LANES):
+                        fill_lanes(scale_of, block * regular_size + lane, scale)
             else:
                 _spread(scale_of, scales, arguments, first, count)
             call_loop(arguments[0], pointers, first, first + count)
@@ -142,13 +143,13 @@ def maxima_loop(dtype: torch.dtype, regular_size: int) -> int:
 
         if regular_size:
             tile = stack_buffer(integer)
-            for first in range(start, stop, _TILE):
-                count = min(_TILE, stop - first)
+            for first in range(start, stop, TILE):
+                count = min(TILE, stop - first)
                 for index in range(count):
                     tile[index] = magnitude_bits(first + index)
                 place, highest = first // regular_size, integer(0)
                 for block in range(count // regular_size):
-                    most = _maximum_of(tile, block * regular_size, regular_size)
+                    most = maximum_of(tile, block * regular_size, regular_size)
                     target[place + block], highest = float_of(most), max(highest, most)
                 for block in range(count // regular_size if highest >= integer(infinity) else 0):
                     at = first + block * regular_size

@@ -58,8 +58,7 @@ def block_maxima(out: Tensor, x: Tensor, blocks: Blocks) -> None:
 
 def _regular_size(blocks: Blocks) -> int:
     """The blocks' size if all are whole, contiguous and a few vectors long; otherwise 0."""
-    is_regular = blocks.inner == 1 and blocks.length % blocks.size == 0
-    return blocks.size if is_regular and blocks.size in (16, 32, 64) else 0
+    return blocks.size if blocks.are_regular and blocks.size in block_loops.VECTOR_SIZES else 0
 
 
 def pack_bits(out: Tensor, codes: Tensor, width: int) -> None:
@@ -76,7 +75,20 @@ def positive_mask(out: Tensor, x: Tensor) -> None:
 
 def apply_mask(out: Tensor, x: Tensor, mask: Tensor) -> None:
     loop = bit_loops.masking_loop(_SAME_WIDTH[x.element_size()])
-    launch(loop, x.data_ptr(), out.data_ptr(), mask.data_ptr(), 0, x.numel())
+    launch(loop, x.data_ptr(), out.data_ptr(), mask.data_ptr(), 1, x.numel())
+
+
+def mask_as_ones(out: Tensor, mask: Tensor) -> None:
+    loop = bit_loops.masking_loop(_SAME_WIDTH[out.element_size()])
+    launch(
+        loop, ctypes.addressof(_ones(out.dtype)), out.data_ptr(), mask.data_ptr(), 0, out.numel()
+    )
+
+
+@functools.cache
+def _ones(dtype: torch.dtype) -> ctypes.Array[ctypes.c_uint8]:
+    bytes_ = torch.ones(16, dtype=dtype, device="cpu").view(torch.uint8).tolist()
+    return (ctypes.c_uint8 * len(bytes_))(*bytes_)
 
 
 @functools.cache

@@ -45,6 +45,11 @@ class Blocks(NamedTuple):
     inner: int
     size: int
 
+    @property
+    def are_regular(self) -> bool:
+        """Whether all blocks are whole, and each lies in one piece."""
+        return self.inner == 1 and self.length % self.size == 0
+
     @classmethod
     def of(
         cls, shape: Sequence[int], strides: Sequence[int], axis: int, size: int | None

@@ -41,7 +41,7 @@ KNOWN_NAMES = ("e5m2", "e4m3", "e4m3fnuz", "e5m2fnuz", *_ALIASES, *_BLOCK_FORMAT
 
 _FLOAT = re.compile(r"e(\d+)m(\d+)(?:b(-?\d+))?(ieee|fnuz|fn|finite)?(_nosub)?")
 _FIXED = re.compile(r"q(\d+)\.(\d+)")
-_BLOCKS = re.compile(r"(.+?)(?:_(floor|ceil))?(?:_g([1-9]\d*))?")
+_BLOCKS = re.compile(r"(.+?)(?:_(floor|ceil|fit))?(?:_g([1-9]\d*))?")
 
 
 def parse_format(name: str) -> Format | ScaledFormat:

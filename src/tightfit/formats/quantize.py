@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.formats import operators
+from tightfit.formats import integer_groups, operators
 from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS, Format, ScaledFormat
 from tightfit.formats.layout import Blocks, dense, flat, is_dense, working_dtype
 from tightfit.formats.names import check_choice, parse_format
 from tightfit.formats.scales import choose_scales, scale_values, tensor_maximum
+from tightfit.torch_private import dispatcher_has_work, no_function_modes
 
 
 @dataclass(frozen=True)
@@ -226,6 +227,13 @@ def pack(
     """
     check_tensor(x, axis)
     x, quantizer = dense(x.detach()), _quantizer(format, rounding, overflow)
+    parsed = parse_format(format)
+    if rounding == "nearest" and isinstance(parsed, ScaledFormat) and not dispatcher_has_work(x):
+        blocks = Blocks.of(x.shape, x.stride(), axis, parsed.block)
+        with no_function_modes():
+            tensors = integer_groups.encode(x, parsed) if blocks.are_regular else None
+        if tensors is not None:
+            return Packed(parsed.name, x.shape, x.dtype, x.stride(), blocks, tensors)
     return Rounding(x, quantizer, draw_seed(quantizer), axis).packed(x)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -49,8 +49,7 @@ def storage_bytes(tensor: Tensor, part: range) -> Tensor:
     return bytes_.set_(tensor.untyped_storage(), part.start, (len(part),), (1,))
 
 
-@dataclass(frozen=True, slots=True)
-class View:
+class View(NamedTuple):
     """How a tensor reads a stretch of bytes."""
 
     dtype: torch.dtype
@@ -60,7 +59,7 @@ class View:
 
     @classmethod
     def of(cls, tensor: Tensor, first_byte: int = 0) -> View:
-        offset = int(tensor.storage_offset()) - first_byte // tensor.itemsize
+        offset = int(tensor.storage_offset()) - (first_byte and first_byte // tensor.itemsize)
         return cls(tensor.dtype, tensor.shape, tensor.stride(), offset)
 
     def over(self, memory: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ def _run(
     calls: Counter[nn.Module] = Counter()
 
     def note_output(module: nn.Module, _: Any, output: Any) -> None:
-        if module in names and not is_recomputing():
+        if not torch.compiler.is_compiling() and module in names and not is_recomputing():
             calls[module] += 1
             call = f" (call {calls[module]})" if calls[module] > 1 else ""
             for position, tensor in enumerate(tensors_in(output)):
