@@ -4,13 +4,14 @@ import gfloat
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from gfloat import formats
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import MODES, assert_same_bits, rounded
 
 import tightfit
-from tightfit.formats import integer_groups
+from tightfit.formats import integer_groups, mx_blocks
 from tightfit.formats.names import parse_format
 
 MX = {
@@ -78,6 +79,31 @@ def test_the_one_pass_kernels_give_the_general_ones_bits(name, dtype):
     for unusual in (math.nan, math.inf, torch.finfo(dtype).max):
         x[-1, -1] = unusual
         assert integer_groups.encode(x, parse_format(name)) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", [*MX, "mxfp4_ceil", "mxfp8_fit_g16", "e3m3_g64"])
+def test_whole_blocks_in_one_pass_equal_the_general_kernels(name, dtype):
+    x = torch.cat([hard_row(dtype)[:-5], torch.randn(40_000).to(dtype)])[: 630 * 64].nan_to_num()
+    assert mx_blocks.round_blocks(x, parse_format(name), "nearest", None, False) is not None
+    for rounding in ("nearest", "stochastic") if dtype == torch.float32 else ("nearest",):
+        found = []
+        for round_ in (
+            lambda *how: tightfit.quantize(F.pad(x, (0, 1)), *how)[:-1],  # a short last block
+            lambda *how: tightfit.quantize(x, *how),
+            lambda *how: tightfit.pack(x, *how).unpack(),
+        ):
+            torch.manual_seed(0)
+            found.append(round_(name, rounding))
+            assert_same_bits(found[-1], found[0])
+
+
+@pytest.mark.parametrize("name", ["int8", "mxfp4"])
+def test_rows_shorter_than_a_block_keep_their_own_scales(name):
+    x = torch.randn(8, 16) * torch.logspace(0, 7, 8)[:, None]
+    expected = tightfit.quantize(F.pad(x, (0, 48)), name)[:, :16]
+    assert_same_bits(tightfit.quantize(x, name), expected)
+    assert_same_bits(tightfit.pack(x, name).unpack(), expected)
 
 
 def test_nvfp4_has_e4m3_scales_under_one_float():

@@ -22,7 +22,7 @@ from tightfit.budget.schedule import Entry
 from tightfit.budget.solution import entries_of, shares_of
 from tightfit.budget.tape import Tape
 from tightfit.budget.trial import Trials
-from tightfit.memory.meter import format_bytes, measure, traced
+from tightfit.memory.meter import format_bytes, measurement_of, traced
 from tightfit.torch_private import inside_functorch, profiler_is_running
 
 
@@ -64,7 +64,9 @@ def plan(
         limit = amount.in_bytes(plain.peak_bytes)
 
         def peak_of(entries: list[Entry]) -> int:
-            return measure(trials.step(Tape(entries, format)), problem.device).peak_bytes
+            return measurement_of(
+                traced(trials.step(Tape(entries, format))), problem.device
+            ).peak_bytes
 
         candidates = _candidates(problem, seconds_of)
         overhead = plain.seconds + SECONDS_PER_OPERATOR * len(problem.operators)
@@ -126,7 +128,7 @@ _seconds: dict[Hashable, float] = {}
 
 def _study(trials: Trials, format: str | None) -> tuple[Problem, Callable[[Work], float], Point]:
     """Probes twice: a first run also fills caches, which takes other time and memory."""
-    first, second = Probe(format), Probe(format)
+    first, second = (Probe(format, trials.before_module) for _ in range(2))
 
     def run(step: Callable[[], None], probe: Probe) -> None:
         step()

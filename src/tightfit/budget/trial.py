@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from tightfit.recompute.callback import callbacks_off
@@ -59,21 +58,12 @@ class Trials:
             )
         _backward_to_nowhere(loss, start, self._zeros)
 
-    @contextmanager
-    def _watching_the_first(self) -> Iterator[None]:
-        if self._has_run:
-            yield
-            return
-        self._has_run = True
-        with (
-            register_module_forward_pre_hook(self._before_module),
-            self._state.recording([], [self._forward]),
-        ):
-            yield
+    def _watching_the_first(self) -> AbstractContextManager[None]:
+        is_first, self._has_run = not self._has_run, True
+        return self._state.recording([], [self._forward]) if is_first else nullcontext()
 
-    def _before_module(self, module: nn.Module, _: object) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def before_module(self, module: nn.Module) -> None:
+        """Whoever watches the first run must call this."""
         if isinstance(module, DistributedDataParallel) and module not in self._replicated:
             # Ranks may need different numbers of trials, so none may wait for another.
             self._replicated.add(module)

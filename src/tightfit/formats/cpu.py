@@ -27,10 +27,23 @@ def round_values(
     seed: int,
     scaling: Scaling | None,
 ) -> None:
-    variant = x.dtype, None if out is x else out.dtype, rounding, _is_unusual(format)
-    loop = element_loops.rounding_loop(*variant, scaling is not None)
-    _, table = _table(format, overflow, x.dtype if scaling is None else scaling.scales.dtype)
+    dtypes = x.dtype, None if out is x else out.dtype
+    scale_dtype = None if scaling is None else scaling.scales.dtype
+    loop, table = rounding_loop_and_table(*dtypes, format, rounding, overflow, scale_dtype)
     _run(loop, x, out, table, seed, scaling)
+
+
+@functools.cache
+def rounding_loop_and_table(
+    dtype: torch.dtype,
+    out_dtype: torch.dtype | None,
+    format: Format,
+    rounding: str,
+    overflow: str,
+    scale_dtype: torch.dtype | None,
+) -> tuple[int, int]:
+    variant = dtype, out_dtype, rounding, _is_unusual(format), scale_dtype is not None
+    return element_loops.rounding_loop(*variant), _table(format, overflow, scale_dtype or dtype)[1]
 
 
 def decode(out: Tensor, codes: Tensor, format: Format, scaling: Scaling | None) -> None:

@@ -35,6 +35,10 @@ def _kernels(x: Tensor) -> Any:
     return cpu if x.is_cpu else _cuda_kernels() if x.is_cuda else reference
 
 
+def runs_on_numba(x: Tensor) -> bool:
+    return _kernels(x) is cpu
+
+
 def _operator(
     schema: str, allocate: Callable[..., Tensor | None]
 ) -> Callable[[Callable[..., None]], Callable[..., Any]]:

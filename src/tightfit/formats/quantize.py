@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.formats import integer_groups, operators
+from tightfit.formats import integer_groups, mx_blocks, operators
 from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS, Format, ScaledFormat
 from tightfit.formats.layout import Blocks, dense, flat, is_dense, working_dtype
 from tightfit.formats.names import check_choice, parse_format
@@ -127,11 +127,32 @@ class Rounding:
         return Packed(self.format.name, x.shape, x.dtype, x.stride(), self._blocks, tuple(tensors))
 
 
+def _in_one_pass(
+    x: Tensor, quantizer: Quantizer, seed: Tensor | None, axis: int, as_codes: bool
+) -> tuple[Blocks, tuple[Tensor, Tensor]] | None:
+    """The blocks, the result and the scales, where a CPU has a quicker way to the same bits."""
+    format = parse_format(quantizer.format)
+    if isinstance(format, Format) or dispatcher_has_work(x) or not operators.runs_on_numba(x):
+        return None
+    blocks = Blocks.of(x.shape, x.stride(), axis, format.block)
+    if not blocks.are_regular or blocks.size != format.block:
+        return None
+    with no_function_modes():
+        if format.rule == "absmax" and as_codes and quantizer.rounding == "nearest":
+            tensors = integer_groups.encode(x, format)
+        else:
+            tensors = mx_blocks.round_blocks(x, format, quantizer.rounding, seed, as_codes)
+    return tensors and (blocks, tensors)
+
+
 def rounded_copy(x: Tensor, quantizer: Quantizer, axis: int = -1) -> Tensor:
     """With no gradient."""
-    if is_dense(x):
-        return Rounding(x, quantizer, draw_seed(quantizer), axis).values(x)
-    return round_in_place(x.clone(), quantizer, axis)
+    if not is_dense(x):
+        return round_in_place(x.clone(), quantizer, axis)
+    seed = draw_seed(quantizer)
+    if found := _in_one_pass(x, quantizer, seed, axis, as_codes=False):
+        return found[1][0]
+    return Rounding(x, quantizer, seed, axis).values(x)
 
 
 def round_in_place(x: Tensor, quantizer: Quantizer, axis: int = -1) -> Tensor:
@@ -227,14 +248,10 @@ def pack(
     """
     check_tensor(x, axis)
     x, quantizer = dense(x.detach()), _quantizer(format, rounding, overflow)
-    parsed = parse_format(format)
-    if rounding == "nearest" and isinstance(parsed, ScaledFormat) and not dispatcher_has_work(x):
-        blocks = Blocks.of(x.shape, x.stride(), axis, parsed.block)
-        with no_function_modes():
-            tensors = integer_groups.encode(x, parsed) if blocks.are_regular else None
-        if tensors is not None:
-            return Packed(parsed.name, x.shape, x.dtype, x.stride(), blocks, tensors)
-    return Rounding(x, quantizer, draw_seed(quantizer), axis).packed(x)
+    seed = draw_seed(quantizer)
+    if found := _in_one_pass(x, quantizer, seed, axis, as_codes=True):
+        return Packed(parse_format(format).name, x.shape, x.dtype, x.stride(), *found)
+    return Rounding(x, quantizer, seed, axis).packed(x)
 
 
 def take_apart(packed: Packed) -> tuple[tuple[Tensor, ...], Callable[..., Packed]]:

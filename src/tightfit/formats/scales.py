@@ -23,6 +23,7 @@ from tightfit.formats import operators
 from tightfit.formats.format import ScaledFormat
 from tightfit.formats.layout import Blocks
 
+POWER_RULES = ("floor", "ceil", "fit")
 _E4M3_LARGEST, _E4M3_SMALLEST = 448.0, 2.0**-9
 _PIECE = 4096  # a whole tensor's maximum is found in pieces, which threads can share
 
@@ -31,6 +32,13 @@ def tensor_maximum(x: Tensor) -> Tensor:
     """The largest finite magnitude of a dense tensor, with shape (1,)."""
     maxima: Tensor = operators.block_maxima(x, Blocks(max(x.numel(), 1), 1, _PIECE))
     return maxima.abs_().amax(0, keepdim=True) if x.numel() else maxima.new_zeros(1)
+
+
+def carry_of(format: ScaledFormat, places: int) -> tuple[float, int]:
+    """A threshold, and what carries into a float's exponent once its mantissa passes that."""
+    fitting = math.frexp(format.element.largest)[0] * 2
+    threshold = {"floor": 2.0, "ceil": 1.0, "fit": fitting}[format.rule]
+    return threshold, max(int((2 - threshold) * 2**places) - 1, 0)
 
 
 def choose_scales(maxima: Tensor, format: ScaledFormat) -> tuple[Tensor, ...]:
@@ -45,13 +53,11 @@ def choose_scales(maxima: Tensor, format: ScaledFormat) -> tuple[Tensor, ...]:
         relative = (maxima * (1 / largest) / overall).clamp_(min=_E4M3_SMALLEST)
         return operators.encode(relative, "e4m3", "nearest", "saturate", None, None, ()), overall
 
-    # Adding to a float's bits carries into its exponent once the mantissa passes a threshold.
     wide = maxima.dtype == torch.float64
     bits, places, bias = (
         (maxima.view(torch.int64), 52, 1023) if wide else (maxima.view(torch.int32), 23, 127)
     )
-    threshold = {"floor": 2.0, "ceil": 1.0, "fit": math.frexp(largest)[0] * 2}[format.rule]
-    carry = max(int((2 - threshold) * 2**places) - 1, 0)
+    threshold, carry = carry_of(format, places)
     if carry:  # a subnormal's mantissa is not one to compare
         bits = (bits + carry).masked_fill_(maxima <= threshold * 2.0**-127, 0)
     exponents = bits >> places

@@ -63,8 +63,12 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
         register_module_forward_pre_hook(marks.enter),
         register_module_forward_hook(marks.leave, always_call=True),
     ):
-        events = traced(step)
+        return measurement_of(traced(step), device)
 
+
+def measurement_of(
+    events: list[Allocation | Range], device: torch.device | str | None
+) -> Measurement:
     timelines: dict[torch.device, list[tuple[Allocation, str]]] = defaultdict(list)
     owner = OUTSIDE
     for event in events:
