@@ -21,7 +21,7 @@ ORDER = [
     "budget",
     "lab",
 ]
-LAB_ONLY = {"hydra", "omegaconf", "wandb", "torchvision", "rich", "matplotlib"}
+LAB_ONLY = {"hydra", "omegaconf", "wandb", "torchvision", "rich", "matplotlib", "PIL"}
 PAGES = [
     path
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))

@@ -96,13 +96,15 @@ def test_every_saving_that_fits_is_bit_equal_to_none(
             lambda *_: replays.append(tightfit.is_recomputing())
         ):
             losses = [trainer.step(batch, 0.01) for batch in list(trainer.batches.training(0))[:2]]
-        assert any(replays) or strategy == "none", strategy
+        assert any(replays) or strategy in ("none", "auto"), strategy
         assert not torch.equal(before, nn.utils.parameters_to_vector(trainer.model.parameters()))
         state = *losses, *trainer.model.state_dict().values(), torch.get_rng_state()
         return torch.cat([tensor.flatten().double() for tensor in state])
 
     expected = train("none")
-    for strategy in STRATEGIES.keys() - {"none"}:
+    # Planning takes seconds however small the model, so one of each kind stands for the rest.
+    is_planned = model in ("revnet38", "vit", "gpt")
+    for strategy in STRATEGIES.keys() - {"none", "none" if is_planned else "auto"}:
         if strategy != "reversible" or model in REVERSIBLE_MODELS:
             assert torch.equal(train(strategy), expected), strategy
 

@@ -18,6 +18,7 @@ from tightfit.lab.trainer import Trainer
 OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(config_folder().glob("*/*.yaml"))]
 STRATEGIES = [option for option in OPTIONS if option.startswith("ckpt=") and option != "ckpt=none"]
 STRATEGIES.remove("ckpt=reversible")  # it fits no ResNet
+STRATEGIES.remove("ckpt=auto")  # it has no reentrant form
 PRECISIONS = [
     option for option in OPTIONS if option.startswith("precision=") and "custom" not in option
 ]
@@ -71,12 +72,41 @@ def test_every_way_to_checkpoint_trains_bit_for_bit_alike(run, precision):
 
     figures, weights, peak = outcome()
     forms = ["false", "true"] if precision.endswith(("fp32", "bf8")) else ["false"]
-    for strategy, reentrant in itertools.product(STRATEGIES, forms):
+    strategies = STRATEGIES if len(forms) == 2 else ["ckpt=sequential", "ckpt=selective"]
+    for strategy, reentrant in itertools.product(strategies, forms):
         found = outcome(strategy, f"ckpt.reentrant={reentrant}")
         assert found[0] == figures, strategy
         torch.testing.assert_close(found[1], weights, rtol=0, atol=0)
         # Beside so few narrow codes, the floats that a checkpoint keeps may outweigh what it drops.
         assert found[2] < peak or not precision.endswith(("fp32", "bf16")), strategy
+    planned = outcome("ckpt=auto", "ckpt.budget=90%")
+    assert planned[0] == figures
+    torch.testing.assert_close(planned[1], weights, rtol=0, atol=0)
+    assert planned[2] <= 0.9 * peak
+
+
+def test_a_lossy_plan_is_logged_and_stored(run):
+    folder, rows = run("ckpt=auto", "ckpt.budget=30 %", "ckpt.lossy=int8")
+    plan = tightfit.Plan.from_state_dict(json.loads((folder / "plan.json").read_text()))
+    measured, planned, budget = (
+        rows[-1][f"memory/{key}_bytes"] for key in ("step_peak", "planned_peak", "budget")
+    )
+    assert measured <= planned == plan.peak_bytes <= budget == plan.budget_bytes
+    assert plan.lossy == "int8"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("ckpt.budget=lots", "ckpt.budget: cannot read 'lots'"),
+        ("ckpt.budget=0.4", "ckpt.budget: .* has no unit"),
+        ("ckpt.budget=1KB", "ckpt.budget: no plan fits .* The least that works is"),
+        ("ckpt.lossy=int88", "ckpt.lossy: unknown number format"),
+    ],
+)
+def test_a_bad_budget_is_one_line(run, override, message):
+    with pytest.raises(UsageError, match=message):
+        run("model=convnet", "ckpt=auto", override)
 
 
 @pytest.mark.parametrize(

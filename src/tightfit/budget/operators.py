@@ -20,7 +20,7 @@ def _names(text: str) -> frozenset[str]:
 
 _OWN_KERNELS = ("aten", "tightfit")  # any other may have side effects, or read Python's state
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
-_NEW_MEMORY = _names("resize_ resize_as_ set_")
+_NEW_MEMORY = _names("resize_ resize_as_")
 # They leave memory unwritten, or give other bits each time.
 _NOT_REPEATABLE = _names("""
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided _efficientzerotensor
@@ -50,18 +50,20 @@ _ROUGH_INPUTS = {
     **dict.fromkeys(_BATCH_NORMS | {"_fused_rms_norm"}, (0,)),
     **dict.fromkeys(_names("convolution mm bmm mul"), (0, 1)),
     **dict.fromkeys(_names("addmm baddbmm"), (1, 2)),
-    **dict.fromkeys(_ATTENTIONS, (0, 1, 2)),
+    # Not queries and keys: the backward exponentiates their product less an exact log-sum-exp.
+    **dict.fromkeys(_ATTENTIONS, (2,)),
 }
-_ROUGH_OUTPUT = _names("tanh sigmoid _softmax _safe_softmax") | _ATTENTIONS
+_ROUGH_OUTPUT = _names("tanh sigmoid") | _ATTENTIONS
 # What may run again on rough copies. Nothing here makes a decision, or divides by its input.
 _SMOOTH = _BATCH_NORMS | _COPIES | _RELUS | _names("""
     convolution mm addmm bmm baddbmm add add_ sub sub_ mul mul_ neg cat stack constant_pad_nd
     native_layer_norm native_group_norm _fused_rms_norm gelu silu silu_ mish tanh sigmoid pow
     avg_pool2d upsample_nearest2d upsample_bilinear2d roll native_dropout
 """)  # fmt: skip
-_STATISTICS = _names("""
+# Statistics, and values whose distance from 0 or 1 a later logarithm may magnify.
+_NEVER_PACKED_ROUGHLY = _names("""
     mean sum var std var_mean std_mean logsumexp _log_softmax log log_sigmoid_forward sqrt rsqrt
-    reciprocal linalg_vector_norm amax amin max min
+    reciprocal linalg_vector_norm amax amin max min tanh sigmoid
 """)
 
 
@@ -74,7 +76,9 @@ class Operator:
         space, _, rest = schema.name.partition("::")
         self.short_name = name = rest.partition(".")[0] if space == "aten" else schema.name
         tags = getattr(overload, "tags", ())
-        only_changes_shape = torch.Tag.inplace_view in tags and name not in _NEW_MEMORY
+        only_changes_shape = name == "set_" or (
+            torch.Tag.inplace_view in tags and name not in _NEW_MEMORY
+        )
         self._arguments = schema.arguments
         self.written = [] if only_changes_shape else schema.written
         self.is_view = schema.returns_views or name in _UNDECLARED_VIEWS
@@ -93,7 +97,7 @@ class Operator:
         self.is_relu = name in _RELUS
         self.may_read_shape_only = name in _SHAPE_READERS or name == "convolution"
         self.has_rough_output = name in _ROUGH_OUTPUT
-        self.makes_statistics = name in _STATISTICS
+        self.may_pack_roughly = name not in _NEVER_PACKED_ROUGHLY
         self._rough_inputs: tuple[int, ...] = _ROUGH_INPUTS.get(name, ())
 
     def __repr__(self) -> str:

@@ -88,6 +88,10 @@ def exact_packer(operator: Operator, args: Arguments, output: Tensor) -> Packer 
         return as_bits
     if operator.short_name in _POOLS and output.dtype is torch.int64:
         return functools.partial(_as_places, Windows.of(_POOLS[operator.short_name], *args))
+    if operator.short_name in ("tightfit::round", "tightfit::round_"):
+        _, format, _, overflow, _, scales, _ = args
+        if scales is None and overflow != "infinity":  # `emulate` has put it on this grid
+            return functools.partial(_as_codes, format, overflow)
     return None
 
 
@@ -100,7 +104,7 @@ def storage_format(lossy: str) -> str:
 
 
 @dataclass(slots=True)
-class _Rough:
+class _Codes:
     packed: Packed
 
     @property
@@ -131,4 +135,8 @@ class _Integers:
 def as_rough(format: str, tensor: Tensor) -> Compact:
     if parts := integer_groups.encode(tensor, parse_format(format)):
         return _Integers(*parts, tensor.shape, tensor.stride(), tensor.dtype)
-    return _Rough(pack(flat(tensor.detach()), format))
+    return _as_codes(format, "saturate", tensor)
+
+
+def _as_codes(format: str, overflow: str, tensor: Tensor) -> Compact:
+    return _Codes(pack(flat(tensor.detach()), format, overflow=overflow))

@@ -220,7 +220,7 @@ class Probe(OperatorStream):
         elif output.dtype in DTYPES:
             if operator.is_relu:
                 value.mask = self._packing(("mask", kind), as_bits, output)
-            is_activation = value.position == 0 and not operator.makes_statistics
+            is_activation = value.position == 0 and operator.may_pack_roughly
             has_values = operator.is_repeatable  # unlike `empty`
             if self._lossy is not None and is_activation and has_values and output.sum().isfinite():
                 packer = functools.partial(as_rough, self._lossy)

@@ -132,7 +132,7 @@ class Tape(OperatorStream):
         if how.is_packed and is_whole:
             if packer := exact_packer(operator, args, output):
                 value.source = packer(output)
-            elif self._lossy is not None and output.dtype in DTYPES:
+            elif self._lossy is not None and operator.may_pack_roughly and output.dtype in DTYPES:
                 value.source, value.is_rough = as_rough(self._lossy, output), True
         elif how.builds and call is not None and not (operator.is_batch_norm and how.position):
             value.source, value.is_rough = call, any(input.is_rough for input in call.inputs)

@@ -28,7 +28,16 @@ from tightfit.memory.offload import HOST
 from tightfit.recompute.revolve import snapshot_offsets
 from tightfit.recompute.sequential import segment_lengths
 
-_STRATEGIES = ("none", "block", "sequential", "binomial", "selective", "offload", "reversible")
+_STRATEGIES = (
+    "none",
+    "block",
+    "sequential",
+    "binomial",
+    "selective",
+    "offload",
+    "reversible",
+    "auto",
+)
 REVERSIBLE_MODELS = ("revnet38", "revnet110", "revnet164", "rev_vit", "rev_gpt")
 
 
@@ -42,8 +51,8 @@ def apply_checkpointing(
     """Returns what it did, in words. `trial_forward` runs the model on a few samples."""
     with blaming("ckpt.name"):
         check_choice("strategy", settings.name, _STRATEGIES)
-    if settings.name == "none":
-        return "none"
+    if settings.name in ("none", "auto"):  # a plan leaves the model as it is
+        return settings.name
     if settings.name == "reversible":
         return _reverse(model, settings)
     blocks, runner = find_blocks(model, trial_forward)

@@ -19,7 +19,7 @@ from tightfit.memory.meter import format_bytes
 def show_start(name: str, parameters: int, trainer: Trainer) -> None:
     print(f"{name}: {parameters:,} parameters on {trainer.device}")
     print(f"data: {trainer.batches.description}")
-    print(f"checkpointing: {trainer.checkpointing}", flush=True)
+    print(f"checkpointing: {trainer.plan or trainer.checkpointing}", flush=True)
 
 
 @contextmanager
@@ -74,6 +74,8 @@ def show_summary(summary: Mapping[str, Any], path: Path) -> None:
     table.add_row("validation loss", f"{summary['val/loss']:.4f}")
     table.add_row(f"validation {name}", value)
     table.add_row("step peak", format_bytes(summary["memory/step_peak_bytes"]))
+    if "memory/planned_peak_bytes" in summary:
+        table.add_row("planned peak", format_bytes(summary["memory/planned_peak_bytes"]))
     table.add_row("step time", f"{summary['time/step_seconds'] * 1000:.0f} ms")
     table.add_row("weights", format_bytes(summary["memory/weight_bytes"]))
     table.add_row("optimiser state", format_bytes(summary["memory/optimizer_bytes"]))

@@ -11,6 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from tightfit.lab import display
+from tightfit.lab.budget import planned_figures
 from tightfit.lab.optimizers import learning_rate
 from tightfit.lab.run_folder import RunFolder
 from tightfit.lab.settings import Settings, read_settings
@@ -22,7 +23,10 @@ def train(config: DictConfig, path: Path, name: str) -> dict[str, Any]:
     """Runs one config into the run folder at `path`, and returns its summary."""
     settings = read_settings(config)
     trainer = Trainer(settings, path)
-    step_peak = {"memory/step_peak_bytes": trainer.measure_step_peak()}
+    step_peak = {
+        "memory/step_peak_bytes": trainer.measure_step_peak(),
+        **planned_figures(trainer.plan),
+    }
     steps = min(
         settings.train.epochs * trainer.batches.per_epoch, settings.train.max_steps or math.inf
     )
@@ -37,6 +41,8 @@ def train(config: DictConfig, path: Path, name: str) -> dict[str, Any]:
         **step_peak,
     }
     folder.write_summary(summary)
+    if trainer.plan is not None:
+        folder.write_plan(trainer.plan.state_dict())
     display.show_start(name, parameters, trainer)
     tracker = Tracker(settings.wandb, resolved, path, name)
     timings: dict[str, list[float]] = {"time/step_seconds": [], "time/data_seconds": []}

@@ -17,11 +17,12 @@ from torch import nn
 from tightfit.lab.files import write_atomically
 
 FORMAT_VERSION = 1
-_CONFIG, _METRICS, _SUMMARY, _SNAPSHOT = (
+_CONFIG, _METRICS, _SUMMARY, _SNAPSHOT, _PLAN = (
     "config.yaml",
     "metrics.jsonl",
     "summary.json",
     "snapshot.pt",
+    "plan.json",
 )
 
 
@@ -42,7 +43,7 @@ class RunFolder:
         write_atomically(path / _CONFIG, OmegaConf.to_yaml(config).encode())
 
     def _set_earlier_run_aside(self) -> None:
-        files = [self.path / name for name in (_CONFIG, _METRICS, _SUMMARY, _SNAPSHOT)]
+        files = [self.path / name for name in (_CONFIG, _METRICS, _SUMMARY, _SNAPSHOT, _PLAN)]
         if files := [file for file in files if file.exists()]:
             names = (self.path / f"earlier-{number}" for number in itertools.count(1))
             aside = next(name for name in names if not name.exists())
@@ -57,6 +58,9 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         content = _as_json({"format_version": FORMAT_VERSION, **summary}, indent=2)
         write_atomically(self.path / _SUMMARY, content.encode())
+
+    def write_plan(self, state: Mapping[str, Any]) -> None:
+        write_atomically(self.path / _PLAN, _as_json(state).encode())
 
     def write_snapshot(self, model: nn.Module, step: int, labels: list[str] | None) -> None:
         weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}

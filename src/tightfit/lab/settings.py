@@ -51,6 +51,8 @@ class CheckpointSettings:
     snapshots: int | None = None
     keep: list[str] = field(default_factory=list)
     directory: str | None = None
+    budget: str | None = None
+    lossy: str | None = None
 
 
 @dataclass
@@ -138,6 +140,8 @@ _READERS = {
     "ckpt.snapshots": ("binomial",),
     "ckpt.keep": ("selective",),
     "ckpt.directory": ("offload",),
+    "ckpt.budget": ("auto",),
+    "ckpt.lossy": ("auto",),
     "data.path": ("image_folder", *TEXTS),
     "data.holdout": ("image_folder", *TEXTS),
     "data.size": ("image_folder",),

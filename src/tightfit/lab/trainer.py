@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tightfit
+from tightfit.lab.budget import make_plan
 from tightfit.lab.building import build_model, check_fit, logits_in
 from tightfit.lab.checkpointing import apply_checkpointing
 from tightfit.lab.data.batches import Batch, Batches
@@ -38,6 +39,7 @@ class Trainer:
         self.batches = _load_batches(settings, self.device)
         inputs, targets = next(self.batches.training(epoch=0))
         few = inputs[:_TRIAL_SAMPLES].clone(), targets[:_TRIAL_SAMPLES]
+        self.plan: tightfit.Plan | None = None
         self._seed, self._clip = settings.seed, settings.optim.clip
 
         _seed_everything(settings.seed)
@@ -54,6 +56,8 @@ class Trainer:
             self.checkpointing = apply_checkpointing(
                 self.model, settings.ckpt, lambda: self._loss(few), self.device, run_folder
             )
+        if settings.ckpt.name == "auto":
+            self.plan = make_plan(settings.ckpt, lambda: self._loss((inputs, targets)))
 
     def step(self, batch: Batch, learning_rate: float) -> Tensor:
         for group in self.optimizer.param_groups:
@@ -123,7 +127,8 @@ class Trainer:
 
     def _loss(self, batch: Batch) -> Tensor:
         """Every training loss comes from here, in trial steps too."""
-        return F.cross_entropy(self._logits(batch[0]).flatten(0, -2), batch[1].flatten())
+        with self.plan or nullcontext():
+            return F.cross_entropy(self._logits(batch[0]).flatten(0, -2), batch[1].flatten())
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

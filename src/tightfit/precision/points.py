@@ -13,7 +13,7 @@ from torch import Tensor
 from tightfit.formats.quantize import Quantizer, Rounding, draw_seed
 from tightfit.formats.scales import tensor_maximum
 from tightfit.recompute.fingerprint import fingerprint
-from tightfit.torch_private import version_of
+from tightfit.torch_private import no_function_modes, version_of
 
 
 class _LastRounded(threading.local):
@@ -28,7 +28,8 @@ class _LastRounded(threading.local):
 
     @staticmethod
     def _marks_of(tensor: Tensor, quantizer: Quantizer) -> tuple[object, ...]:
-        return quantizer, version_of(tensor), fingerprint(tensor, whole=False)
+        with no_function_modes():  # or a plan would take this for a custom kernel's access
+            return quantizer, version_of(tensor), fingerprint(tensor, whole=False)
 
     def note(self, tensor: Tensor, quantizer: Quantizer) -> None:
         if tensor.is_cpu and not tensor.is_inference():

@@ -98,7 +98,8 @@ def _for_products(forward: str, backward: str, gradient_rounding: str = "nearest
 _PRESETS = {
     "hfp8": _for_products("e4m3", "e5m2"),
     "fp8": _for_products("e4m3_scaled", "e5m2_scaled"),
-    "mxfp4": _for_products("mxfp4", "mxfp4", "stochastic"),
+    # Under the OCP's scale the largest gradients would saturate, which biases their rounding.
+    "mxfp4": _for_products("mxfp4", "mxfp4_fit", "stochastic"),
     "nvfp4": _for_products("nvfp4", "nvfp4", "stochastic"),
 }
 
