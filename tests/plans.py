@@ -29,6 +29,8 @@ class _Whims:
     def check(self, *_):
         pass
 
+    note_saved = finish = check
+
 
 def whimsical_tape(seed, lossy=None):
     """Treats each tensor at random, or for no seed recomputes all that it can."""

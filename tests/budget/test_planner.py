@@ -16,10 +16,22 @@ from plans import assert_fits_exactly, gradients_of, least_budget, peak_of, step
 from torch import nn
 
 import tightfit
+from tightfit.budget import planner
 from tightfit.budget.amounts import parse_budget
 
 STORED = Path(__file__).with_name("plan_version_1.json")
 pytestmark = pytest.mark.filterwarnings("error:This step differs")
+
+
+class FixedTimings(dict):
+    def __getitem__(self, key):
+        is_product = any(name in str(key) for name in ("convolution", "mm"))
+        return 0.1 if isinstance(key[1], int) else 5e-3 if is_product else 1e-4
+
+
+@pytest.fixture(autouse=True)
+def _plans_that_do_not_vary(monkeypatch):
+    monkeypatch.setattr(planner, "_seconds", FixedTimings())
 
 
 class Block(nn.Module):
@@ -123,13 +135,13 @@ def test_a_budget_that_the_plain_step_fits_does_nothing():
         assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
 
 
-def test_the_minimum_is_the_least_budget_that_works():
+def test_the_minimum_is_the_least_budget_that_works(monkeypatch):
     model, forward = network()
     with pytest.raises(tightfit.BudgetError, match="The least that works is") as caught:
         tightfit.plan(forward, "1%")
     minimum = pickle.loads(pickle.dumps(caught.value)).minimum
     assert minimum < 0.25 * peak_of(forward)
-    tightfit.budget.planner._seconds.clear()  # as in another process, with other timings
+    monkeypatch.setattr(planner, "_seconds", {})  # as in another process, with other timings
     assert assert_fits_exactly(model, forward, minimum).frontier[0].peak_bytes == minimum
     with pytest.raises(tightfit.BudgetError):
         tightfit.plan(forward, minimum - 1)
@@ -315,6 +327,63 @@ def test_another_step_is_exact_and_warns_once(change):
     assert change in ("eval", "twice") or peak < 0.55 * peak_of(other)
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("unfrozen", "more for the backward"),
+        ("double", "more for the backward"),
+        ("held", "such as logits"),
+        ("no loss", "is the loss within"),
+    ],
+)
+def test_the_same_operators_warn_where_they_take_more(change, cause):
+    layers = [(nn.Linear(64, 64), nn.GELU()) for _ in range(8)]
+    model, x = nn.Sequential(*sum(layers, ())), torch.randn(512, 64)
+    model[1:].requires_grad_(False)
+    plan = tightfit.plan(lambda: model(x).log_softmax(1).mean(), "60%")
+    model[1:].requires_grad_(change == "unfrozen").to(
+        torch.double if change == "double" else torch.float
+    )
+    model[0].to(model[2].weight.dtype)
+
+    def step():
+        with plan:
+            logits = model(x.to(model[0].weight.dtype))
+            if change != "no loss":
+                loss = logits.log_softmax(1).mean()
+                return loss, logits if change == "held" else (logits := None)
+
+    with pytest.warns(UserWarning, match=cause):
+        step()
+
+
+def test_a_function_that_loads_its_own_batch():
+    model, forward = network()
+    samples = torch.randn(128, 4, 32)
+    plan = tightfit.plan(lambda: forward(torch.cat([s.flip(0) * 2 for s in samples])), "40%")
+    assert peak_of(forward, plan) <= plan.budget_bytes
+    sizes = iter([512, 512, 64, 64, 64])
+    with pytest.warns(UserWarning, match="changed from call to call"):
+        tightfit.plan(lambda: model(torch.randn(next(sizes), 32)).sum(), "40%")
+
+
+def test_planning_undoes_a_write_that_its_first_call_does_not_make():
+    class Averaged(Block):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            if self.calls % 2 == 0:
+                self.average.lerp_(torch.ones_like(self.average), 0.5)
+            return super().forward(x)
+
+    model, forward = network()
+    model[0] = Averaged()
+    model[0].average = nn.Parameter(torch.zeros(20_000), requires_grad=False)
+    tightfit.plan(forward, "60%")
+    assert not model[0].average.any()
+
+
 def test_where_a_plan_stands_aside():
     model, forward = network()
     plan, x = tightfit.plan(forward, "30%"), torch.randn(8, 32)
@@ -407,6 +476,22 @@ def test_decisions_and_statistics_stay_exact_in_a_lossy_plan(seed):
     with whimsical_tape(seed, "int2"):
         loss = gradient()
     assert torch.equal(*torch.autograd.grad(loss, x), *torch.autograd.grad(gradient(), x))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_lossy_plan_holds_up_where_a_backward_magnifies_errors(seed):
+    x, labels = torch.randn(4, 2, 32, 16, requires_grad=True), torch.randint(16, (4, 2, 32))
+
+    def loss():
+        sharp = x * 3
+        y = F.scaled_dot_product_attention(sharp, sharp.roll(1, 2), x + 1) * 4
+        unlikely = y.softmax(-1).gather(-1, labels[..., None])
+        return (unlikely + 1e-12).log().sum() + y.sigmoid().log().sum()
+
+    with whimsical_tape(seed, "int8"):
+        rough = loss()
+    (found,), (expected,) = torch.autograd.grad(rough, x), torch.autograd.grad(loss(), x)
+    assert (found - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.gpu

@@ -50,3 +50,10 @@ def test_changes_nothing_and_counts_no_recomputation(reentrant):
 def test_a_plain_model_is_an_error():
     with pytest.raises(ValueError, match="emulate first"), tightfit.diagnose(mlp()):
         pass
+
+
+def test_nan_counts_as_overflow():
+    model = tightfit.emulate(nn.Linear(4, 1), "bf8")
+    with tightfit.diagnose(model) as found:
+        model(torch.tensor([1, 2, 3, torch.nan]))
+    assert found.rows[0].overflow == 0.25

@@ -278,3 +278,13 @@ def test_checkpoints_are_exact_within_an_emulated_model(name, reentrant):
         return hazard.step(emulated)
 
     assert_exact(step, checkpointer(reentrant))
+
+
+def test_a_product_with_a_weight_rounds_as_linear_does():
+    class Head(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T
+
+    head, linear, x = Head(8, 5, bias=False), nn.Linear(8, 5, bias=False), torch.randn(2, 3, 8)
+    linear.weight = head.weight
+    assert torch.equal(tightfit.emulate(head, "bf8")(x), tightfit.emulate(linear, "bf8")(x))

@@ -68,6 +68,7 @@ def test_updates_below_half_a_step_need_stochastic_rounding_or_kahan(update, end
 
 
 @pytest.mark.parametrize(("format", "bits"), [("bf16", 16), ("bf8", 8), ("int4", 4.5)])
+@pytest.mark.filterwarnings("ignore:an average with beta")
 def test_the_state_is_really_packed(format, bits):
     weight = nn.Parameter(torch.randn(100, 64))
     optimizer, weight.grad = tightfit.AdamW([weight], state_format=format), torch.randn(100, 64)
@@ -113,3 +114,28 @@ def test_a_saved_state_continues_bit_for_bit(name, options, state_format, update
 def test_bad_options_are_explained(options, message):
     with pytest.raises(ValueError, match=message):
         tightfit.AdamW(mlp().parameters(), **options)
+
+
+def test_a_16_bit_weight_is_stepped_in_float32():
+    weight = torch.ones(2000, dtype=torch.bfloat16, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = tightfit.SGD([weight], 1e-3, weight_format="bf16", update="stochastic")
+    for _ in range(200):
+        optimizer.step()
+    assert weight.float().mean().item() == pytest.approx(0.8, abs=0.005)
+
+    weight = torch.ones(2, dtype=torch.float16, requires_grad=True)
+    weight.grad = torch.tensor([1e-4, 0], dtype=torch.float16)
+    tightfit.AdamW([weight], 0.25, weight_decay=0, state_format="fp32").step()
+    assert weight.tolist() == [0.75, 1]
+
+
+def test_a_second_moment_that_would_stall_gives_a_warning():
+    with pytest.warns(UserWarning, match="stalls"):
+        tightfit.AdamW([torch.ones(1, requires_grad=True)], state_format="bf16")
+
+
+def test_torchs_state_is_refused():
+    weights = [torch.ones(1, requires_grad=True)]
+    with pytest.raises(ValueError, match=r"not the state_dict of a tightfit\.AdamW"):
+        tightfit.AdamW(weights).load_state_dict(torch.optim.AdamW(weights).state_dict())

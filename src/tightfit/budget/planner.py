@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
@@ -18,7 +19,7 @@ from tightfit.budget.probe import Probe
 from tightfit.budget.problem import SECONDS_PER_OPERATOR, Problem, build_problem, main_device
 from tightfit.budget.records import Work
 from tightfit.budget.report import Point
-from tightfit.budget.schedule import Entry
+from tightfit.budget.schedule import Footprint
 from tightfit.budget.solution import entries_of, shares_of
 from tightfit.budget.tape import Tape
 from tightfit.budget.trial import Trials
@@ -60,25 +61,32 @@ def plan(
     amount, format = parse_budget(budget), None if lossy is None else storage_format(lossy)
 
     with Trials(forward) as trials:
-        problem, seconds_of, plain = _study(trials, format)
+        problem, seconds_of, plain, saved_bytes = _study(trials, format)
         limit = amount.in_bytes(plain.peak_bytes)
 
-        def peak_of(entries: list[Entry]) -> int:
-            return measurement_of(
-                traced(trials.step(Tape(entries, format))), problem.device
-            ).peak_bytes
+        tapes: list[Tape] = []
+
+        def peak_of(candidate: search.Candidate) -> int:
+            tapes.append(Tape(entries_of(problem, candidate.state), format))
+            return measurement_of(traced(trials.step(tapes[-1])), problem.device).peak_bytes
 
         candidates = _candidates(problem, seconds_of)
         overhead = plain.seconds + SECONDS_PER_OPERATOR * len(problem.operators)
         points = [Point(c.peak, overhead + c.seconds) for c in candidates]
         chosen, peak = None, plain.peak_bytes
         if limit < plain.peak_bytes and candidates:
-            chosen, peak = _choose(
-                candidates, limit, lambda c: peak_of(entries_of(problem, c.state))
-            )
+            chosen, peak = _choose(candidates, limit, peak_of)
     if peak > limit:
         minimum = min(peak, plain.peak_bytes)
         raise BudgetError(_refusal(limit, minimum, plain.peak_bytes), minimum)
+
+    saved = [*saved_bytes, *(tape.footprint.saved_bytes for tape in tapes)]
+    if max(saved) > 1.05 * min(saved):
+        warnings.warn(
+            "the step changed from call to call during planning, so the budget may not hold. "
+            "Plan on one fixed batch, the largest",
+            stacklevel=2,
+        )
 
     state = None if chosen is None else candidates[chosen].state
     return Plan(
@@ -88,6 +96,7 @@ def plan(
         lossy=lossy,
         frontier=[*points, plain],
         _entries=[] if state is None else entries_of(problem, state),
+        _footprint=tapes[-1].footprint if tapes else Footprint(0, 0),
         _by_module=shares_of(problem, state),
     )
 
@@ -126,9 +135,11 @@ def _refusal(limit: int, minimum: int, plain_peak: int) -> str:
 _seconds: dict[Hashable, float] = {}
 
 
-def _study(trials: Trials, format: str | None) -> tuple[Problem, Callable[[Work], float], Point]:
+def _study(
+    trials: Trials, format: str | None
+) -> tuple[Problem, Callable[[Work], float], Point, list[int]]:
     """Probes twice: a first run also fills caches, which takes other time and memory."""
-    first, second = (Probe(format, trials.before_module) for _ in range(2))
+    first, second = Probe(format), Probe(format)
 
     def run(step: Callable[[], None], probe: Probe) -> None:
         step()
@@ -148,7 +159,12 @@ def _study(trials: Trials, format: str | None) -> tuple[Problem, Callable[[Work]
         whole_step, min(p.forward_seconds + p.backward_seconds for p in (first, second))
     )
     plain = Point(problem.plain_peak, _seconds[whole_step])
-    return problem, lambda work: _seconds[threads, work.kind], plain
+    return (
+        problem,
+        lambda work: _seconds[threads, work.kind],
+        plain,
+        [first.saved_bytes, second.saved_bytes],
+    )
 
 
 def _median_seconds(probe: Probe) -> dict[Hashable, float]:

@@ -13,7 +13,7 @@ import torch
 
 from tightfit.budget.packing import storage_format
 from tightfit.budget.report import Point, Shares, plot_frontier, table
-from tightfit.budget.schedule import Entry, Treatment
+from tightfit.budget.schedule import Entry, Footprint, Treatment
 from tightfit.budget.tape import Tape
 from tightfit.memory.meter import format_bytes
 from tightfit.memory.saved import savings_are_on
@@ -44,6 +44,7 @@ class Plan:
     frontier: list[Point]
     """From the least feasible budget up to the plain step."""
     _entries: list[Entry]  # none if the plain step fits
+    _footprint: Footprint
     _by_module: dict[str, Shares]
     _has_warned: bool = field(default=False, init=False)
 
@@ -70,14 +71,25 @@ class Plan:
         if tape is None:
             return
         tape.__exit__(*error)
-        if tape.difference is not None and error[0] is None and not self._has_warned:
+        if error[0] is None and not self._has_warned and (difference := self._difference(tape)):
             self._has_warned = True
             warnings.warn(
-                f"This step differs from the planned one: {tape.difference}. Its results are not "
+                f"This step differs from the planned one: {difference}. Its results are not "
                 f"affected, but it may exceed the budget of {format_bytes(self.budget_bytes)}. "
                 "Plan on the largest step, or make a plan for each kind of step.",
                 stacklevel=2,
             )
+
+    def _difference(self, tape: Tape) -> str | None:
+        saved, held = (a - b for a, b in zip(tape.footprint, self._footprint, strict=True))
+        slack = max(self.budget_bytes - self.peak_bytes, self.budget_bytes // 100)
+        if tape.difference is not None:
+            return tape.difference
+        if saved > slack:
+            return f"it saves {format_bytes(saved)} more for the backward"
+        if held > slack:
+            return f"{format_bytes(held)} more of its results, such as logits, are still held"
+        return None
 
     def __repr__(self) -> str:
         return f"<Plan {self._headline()}>"
@@ -113,6 +125,7 @@ class Plan:
             "operators": [
                 [*entry[:3], list(map(list, entry.treatments))] for entry in self._entries
             ],
+            "footprint": list(self._footprint),
             "modules": {name: list(shares) for name, shares in self._by_module.items()},
         }
 
@@ -134,6 +147,7 @@ class Plan:
                 lossy=state["lossy"],
                 frontier=[Point(int(peak), float(time)) for peak, time in state["frontier"]],
                 _entries=[_entry(*row) for row in state["operators"]],
+                _footprint=Footprint(*map(int, state["footprint"])),
                 _by_module={name: Shares(*map(int, row)) for name, row in state["modules"].items()},
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -86,7 +86,7 @@ def _kind_of(argument: Any) -> Hashable:
 
 
 class Probe(OperatorStream):
-    def __init__(self, lossy: str | None, on_module: Callable[[nn.Module], None]):
+    def __init__(self, lossy: str | None):
         super().__init__(is_lossy=lossy is not None)
         self.marks = Marks()
         self.operators: list[OperatorRecord] = []
@@ -94,7 +94,8 @@ class Probe(OperatorStream):
         self.packings: dict[Hashable, Packing] = {}
         self.forward_end: int | None = None
         self.forward_seconds = self.backward_seconds = 0.0
-        self._lossy, self._on_module = lossy, on_module
+        self.saved_bytes = 0
+        self._lossy = lossy
         self._values: dict[int, ValueRecord] = {}  # by the identity of a storage
         self._watches: list[weakref.ref[torch.UntypedStorage]] = []
         self._names: dict[nn.Module, str] = {}
@@ -271,6 +272,7 @@ class Probe(OperatorStream):
         return value
 
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
+        self.saved_bytes += tensor.numel() * tensor.itemsize
         if not is_plain(tensor):
             return beneath(tensor)
         with self.marks.own():
@@ -310,7 +312,6 @@ class Probe(OperatorStream):
     # As an observer of the forward.
 
     def before_module(self, module: nn.Module) -> None:
-        self._on_module(module)
         name_modules(module, self._names)
 
     def before_raw_access(self, tensor: Tensor) -> None:

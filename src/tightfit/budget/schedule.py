@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tightfit.budget.operators import Arguments, Operator, makes_a_node, outputs_of
 from tightfit.budget.values import NEVER
-from tightfit.memory.views import is_weight
+from tightfit.memory.views import is_plain, is_weight
 from tightfit.torch_private import running_node
 
 _SEARCHED = 64  # operators on either side, for the one that a step has jumped to
+_LAST = 16  # operators whose outputs, such as logits, the caller may hold on to
 _MINOR_SHARE = 16  # an output with no gradient is minor at under 1/16 of the largest
 
 
@@ -32,6 +35,13 @@ class Entry(NamedTuple):
     elements: int  # of its first output
     is_minor: bool  # a step without it is still the same step
     treatments: tuple[Treatment, ...] = ()
+
+
+class Footprint(NamedTuple):
+    """Two sums of a forward that the same operators can change, and the peak with them."""
+
+    saved_bytes: int
+    held_bytes: int  # of its last outputs, that are still alive at its end
 
 
 _EXTRA_COPY = Entry("", 2**63, True, (Treatment(0, NEVER, False, False),))
@@ -61,6 +71,8 @@ class Cursor:
         self.difference: str | None = None  # the first that may break the budget
         self._most_elements = max((entry.elements for entry in entries), default=0)
         self._next = 0
+        self._saved_bytes = [0]  # for each forward
+        self._last_outputs: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def advance(
         self, operator: Operator, args: Arguments, is_followed: Callable[[Tensor], object]
@@ -77,6 +89,7 @@ class Cursor:
                 self._next = len(entries) + 1
             elif self._next > len(entries):
                 self._next = 0
+                self._saved_bytes.append(0)
                 return self.advance(operator, args, is_followed)
             return _UNPLANNED
         return _EXTRA_COPY if operator.is_copy and is_followed(args[0]) else _UNPLANNED
@@ -84,6 +97,13 @@ class Cursor:
     def check(self, entry: Entry, operator: Operator, args: Arguments, result: Any) -> None:
         """Looks at an operator that has run."""
         elements = result.numel() if type(result) is Tensor else elements_of(result)
+        if (
+            0 <= len(self._entries) - self._next < _LAST
+            and type(result) is Tensor
+            and is_plain(result)
+        ):
+            storage = result.untyped_storage()
+            self._last_outputs[id(storage)] = weakref.ref(storage)
         if elements > entry.elements and not entry.is_minor:
             planned = f"{elements:,} elements, where {entry.elements:,} were planned"
             self.difference = self.difference or f"{operator} made {planned}"
@@ -94,6 +114,19 @@ class Cursor:
         ):
             self.difference = self.difference or f"it ran {operator} where none was planned"
             self._jump_to(operator, elements)
+
+    def note_saved(self, tensor: Tensor) -> None:
+        self._saved_bytes[-1] += tensor.numel() * tensor.itemsize
+
+    def finish(self) -> Footprint:
+        left = [entry for entry in self._entries[self._next :] if not entry.is_minor]
+        if left and self._next:
+            self.difference = (
+                self.difference or f"it ended before {left[0].name}; is the loss within the `with`?"
+            )
+        alive = [reference() for reference in self._last_outputs.values()]
+        held_bytes = sum(storage.nbytes() for storage in alive if storage is not None)
+        return Footprint(max(self._saved_bytes), held_bytes)
 
     def _jump_to(self, operator: Operator, elements: int) -> None:
         places = range(max(self._next - _SEARCHED, 0), self._next + _SEARCHED)

@@ -32,14 +32,17 @@ def entries_of(problem: Problem, state: State) -> list[Entry]:
         if treatment is not None:
             treated[value.maker].append(treatment)
     most = max(record.elements for record in problem.operators)
+    # What comes before anything needs a gradient may be the loading of a batch.
+    begins = (r.has_gradient or any(v.needs_gradient for v in r.inputs) for r in problem.operators)
+    start = next((number for number, begun in enumerate(begins) if begun), 0)
     return [
         Entry(
             record.name,
             record.elements,
-            is_minor(record.operator, record.has_gradient, record.elements, most),
+            number < start or is_minor(record.operator, record.has_gradient, record.elements, most),
             tuple(treated[record]),
         )
-        for record in problem.operators
+        for number, record in enumerate(problem.operators)
     ]
 
 

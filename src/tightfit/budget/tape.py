@@ -17,7 +17,7 @@ from torch import Tensor
 from tightfit.budget.batch_norm import batch_norm_again
 from tightfit.budget.operators import Arguments, Keywords, Operator, outputs_of, tensors_of
 from tightfit.budget.packing import as_bits, as_rough, exact_packer
-from tightfit.budget.schedule import Cursor, Entry, Treatment
+from tightfit.budget.schedule import Cursor, Entry, Footprint, Treatment
 from tightfit.budget.stream import OperatorStream, Use
 from tightfit.budget.values import Blank, Call, Dropped, Read, SavedMemory, Value, copy_of_storage
 from tightfit.formats.format import DTYPES
@@ -65,6 +65,7 @@ class Tape(OperatorStream):
         self._held: dict[int, weakref.ref[Value]] = {}
         self._to_mask: Value | None = None
         self._calls = 0
+        self.footprint = Footprint(0, 0)
 
     @property
     def difference(self) -> str | None:
@@ -73,6 +74,7 @@ class Tape(OperatorStream):
     def __exit__(self, *error: Any) -> None:
         try:
             super().__exit__(*error)
+            self.footprint = self._cursor.finish()
         finally:
             self._followed.clear()
             self._held.clear()
@@ -200,6 +202,7 @@ class Tape(OperatorStream):
                 del self._held[key]
 
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
+        self._cursor.note_saved(tensor)
         if use is Use.SHAPE and is_plain(tensor):
             part, memory = byte_range(tensor), SavedMemory()
             memory.add(tensor)

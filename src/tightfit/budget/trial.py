@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
+from tightfit.memory.views import storage_id
+from tightfit.recompute import watch
 from tightfit.recompute.callback import callbacks_off
 from tightfit.recompute.graph import ancestry
 from tightfit.recompute.replay import ReplayState
-from tightfit.torch_private import next_node_number, without_gradient_hooks
+from tightfit.torch_private import next_node_number, no_function_modes, without_gradient_hooks
 
 _Zeros = dict[tuple[torch.dtype, torch.device], Tensor]
 
@@ -29,6 +31,7 @@ class Trials:
         self._has_run = False
         self._exits = ExitStack()
         self._zeros: _Zeros = {}  # made in the first run, so that later ones do not count them
+        self._known: set[int] = set()  # the storages of weights and buffers
         self._replicated: set[nn.Module] = set()
 
     def __enter__(self) -> Trials:
@@ -49,7 +52,7 @@ class Trials:
 
     def _run(self, context: AbstractContextManager[object]) -> None:
         start = next_node_number()
-        with self._watching_the_first(), context:
+        with watch.watching(self), self._recording_the_first(), context:
             loss = self._forward()
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise ValueError(
@@ -58,12 +61,11 @@ class Trials:
             )
         _backward_to_nowhere(loss, start, self._zeros)
 
-    def _watching_the_first(self) -> AbstractContextManager[None]:
+    def _recording_the_first(self) -> AbstractContextManager[None]:
         is_first, self._has_run = not self._has_run, True
         return self._state.recording([], [self._forward]) if is_first else nullcontext()
 
     def before_module(self, module: nn.Module) -> None:
-        """Whoever watches the first run must call this."""
         if isinstance(module, DistributedDataParallel) and module not in self._replicated:
             # Ranks may need different numbers of trials, so none may wait for another.
             self._replicated.add(module)
@@ -73,6 +75,25 @@ class Trials:
             module.require_forward_param_sync = False
         if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
             raise ValueError("the model has lazy modules; run one forward before plan")
+        self._state.before_module(module)
+        with no_function_modes():
+            self._known.update(map(storage_id, (*module.parameters(False), *module.buffers(False))))
+
+    def before_write(self, tensor: Tensor) -> None:
+        # A later run may write what the first did not, as an average updated every other step.
+        if storage_id(tensor) in self._known:
+            self._state.before_write(tensor)
+
+    def before_new_data(self, tensor: Tensor) -> None:
+        if storage_id(tensor) in self._known:
+            self._state.before_new_data(tensor)
+
+    def before_draw(self, generator: torch.Generator) -> None:
+        self._state.before_draw(generator)
+
+    def _ignore(self, *_: object) -> None: ...
+
+    before_hook = before_raw_access = _ignore
 
 
 def _in_words(loss: object) -> str:

@@ -26,9 +26,9 @@ class Row(NamedTuple):
     point: str
     format: str
     overflow: float
-    """The share of the elements that lay beyond the format's range, at their scale."""
+    """The share of the elements that were NaN, or beyond the format's range at their scale."""
     underflow: float
-    """The share of the elements that were not zero, and became zero."""
+    """The share of the nonzero elements that became zero."""
     error: float
     """The size of the rounding error, relative to the tensor's, in the 2-norm."""
 
@@ -77,7 +77,7 @@ class Diagnostics:
             scaled = x if scales is None else x / scale_of_each(Scaling(scales, Blocks(*blocks)))
             element, finite = rounding.format.element, x.isfinite() & rounded.isfinite()
             least = -element.largest_in(x.dtype, negative=True)
-            beyond = (scaled > element.largest * _SLACK) | (scaled < least * _SLACK)
+            beyond = (scaled > element.largest * _SLACK) | (scaled < least * _SLACK) | x.isnan()
             counts: list[Any] = [
                 x.numel(),
                 (x != 0).sum(),

@@ -121,6 +121,14 @@ def _addmm(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any])
     return _LINEAR(mode, F.linear, (x, weight.T, bias), {})
 
 
+def _matmul(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """`x @ weight.T`, as a tied head is often written, is a Linear."""
+    is_linear = len(args) == 2 and not kwargs and isinstance(args[1], Tensor) and args[1].dim() == 2
+    if not is_linear or not is_weight(args[1]) or is_weight(args[0]):
+        return func(*args, **kwargs)
+    return _LINEAR(mode, F.linear, (args[0], args[1].T), {})
+
+
 def _embedding(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     if kwargs.get("max_norm") is not None:  # it must shrink the weight itself, not a rounded copy
         with torch.no_grad():
@@ -186,6 +194,9 @@ def _max_pool(
 _HANDLERS: dict[Any, Callable[[Emulation, Any, _Arguments, dict[str, Any]], Any]] = {
     F.linear: _LINEAR,
     torch.addmm: _addmm,
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
     F.multi_head_attention_forward: _attention,
     F.embedding: _embedding,
     F.batch_norm: _layer(3, axis=1),

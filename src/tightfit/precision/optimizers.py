@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tightfit.formats.format import ROUNDINGS
+from tightfit.formats.layout import working_dtype
 from tightfit.formats.names import check_choice, parse_format
 from tightfit.formats.quantize import pack, quantize, take_apart, unpack_vector
 
@@ -16,8 +18,25 @@ UPDATES = (*ROUNDINGS, "kahan")
 _Group = dict[str, Any]
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    """Flat, and in a type that does not round an update away before its format can."""
+    return tensor.reshape(-1).to(working_dtype(tensor.dtype))
+
+
+def _warn_of_a_stall(group: _Group) -> None:
+    format, slowest = group["state_format"], max(group.get("betas", [0]))
+    if format is None or not slowest or group["update"] == "stochastic":
+        return
+    if 1 - slowest < 2.0 ** -(parse_format(format).element.mantissa_bits + 1):
+        warnings.warn(
+            f"an average with beta {slowest} changes by less than {format} resolves, so it stalls "
+            "and steps get the wrong size. Use update='stochastic', or a finer state_format",
+            stacklevel=2,
+        )
+
+
 class _LowPrecision(torch.optim.Optimizer):
-    """Steps in the weights' own dtype, one weight at a time, then rounds and packs.
+    """Steps in float32 or wider, one weight at a time, then rounds and packs.
 
     `state[weight][name]` is a list of the packed tensors, or with no format one plain tensor.
     """
@@ -37,6 +56,7 @@ class _LowPrecision(torch.optim.Optimizer):
                 raise ValueError(f"{key} must be 0 or more, not {group[key]}")
         if not all(0 <= beta < 1 for beta in group.get("betas", ())):
             raise ValueError(f"betas must be from 0 to below 1, not {group['betas']}")
+        _warn_of_a_stall(group)
         super().add_param_group(param_group)
         if group["weight_format"] is not None:
             with torch.no_grad():
@@ -58,13 +78,13 @@ class _LowPrecision(torch.optim.Optimizer):
                 if weight.grad is not None:
                     self._apply(
                         weight,
-                        self._change(weight, weight.grad.to_dense().reshape(-1), group),
+                        self._change(weight, _widened(weight.grad.to_dense()), group),
                         group,
                     )
         return loss
 
     def _apply(self, weight: Tensor, change: Tensor, group: _Group) -> None:
-        old, format, update = weight.reshape(-1), group["weight_format"], group["update"]
+        old, format, update = _widened(weight), group["weight_format"], group["update"]
         if format is None:
             new = old + change
         elif update == "kahan":
@@ -78,15 +98,20 @@ class _LowPrecision(torch.optim.Optimizer):
 
     def _read(self, weight: Tensor, name: str, format: str | None) -> Tensor:
         held = self.state[weight].get(name)
+        dtype = working_dtype(weight.dtype)
         if held is None:
-            return weight.new_zeros(weight.numel())
-        return held if format is None else unpack_vector(held, format, weight.numel(), weight.dtype)
+            return weight.new_zeros(weight.numel(), dtype=dtype)
+        return (
+            _widened(held) if format is None else unpack_vector(held, format, weight.numel(), dtype)
+        )
 
     def _write(
         self, weight: Tensor, name: str, value: Tensor, format: str | None, rounding: str
     ) -> None:
-        held = value if format is None else list(take_apart(pack(value, format, rounding))[0])
-        self.state[weight][name] = held
+        if format is None:
+            self.state[weight][name] = value.to(weight.dtype)
+        else:
+            self.state[weight][name] = list(take_apart(pack(value, format, rounding))[0])
 
     def _average(
         self, weight: Tensor, name: str, group: _Group, keep: float, term: Tensor
@@ -98,6 +123,11 @@ class _LowPrecision(torch.optim.Optimizer):
         return value
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if any(
+            self.defaults.keys() - group.keys() - {"differentiable"}
+            for group in state_dict["param_groups"]
+        ):
+            raise ValueError(f"this is not the state_dict of a tightfit.{type(self).__name__}")
         # Torch's would cast the codes to the weights' dtype.
         super().load_state_dict({**state_dict, "state": {}})
         indices = (index for group in state_dict["param_groups"] for index in group["params"])
@@ -147,7 +177,8 @@ class AdamW(_LowPrecision):
     """`torch.optim.AdamW`, with formats as for `SGD`.
 
     A second moment that rounds to zero makes a step huge, so give the state a format with range:
-    "bf16", or a scaled float such as "mxfp8_e5m2" with `update="stochastic"`.
+    "bf16", or a scaled float such as "mxfp8_e5m2". Both need `update="stochastic"`, for the moment
+    changes too slowly for their few bits.
     """
 
     def __init__(
