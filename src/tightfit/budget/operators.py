@@ -79,6 +79,7 @@ class Operator:
         only_changes_shape = name == "set_" or (
             torch.Tag.inplace_view in tags and name not in _NEW_MEMORY
         )
+        self.comes_and_goes = only_changes_shape or name in _COPIES
         self._arguments = schema.arguments
         self.written = [] if only_changes_shape else schema.written
         self.is_view = schema.returns_views or name in _UNDECLARED_VIEWS

@@ -60,7 +60,7 @@ def elements_of(result: Any) -> int:
 
 def is_minor(operator: Operator, has_gradient: bool, elements: int, most_elements: int) -> bool:
     is_small = not has_gradient and elements * _MINOR_SHARE < most_elements
-    return operator.is_copy or elements <= 1 or is_small
+    return operator.comes_and_goes or elements <= 1 or is_small
 
 
 class Cursor:
