@@ -412,6 +412,22 @@ def buffer_replaced(run):
 
 
 @hazard
+def weight_swapped_through_data(run):
+    """A weight gets other `.data` for the forward alone, as in BinaryConnect"""
+    conv = nn.Conv1d(8, 8, 1)
+
+    def binarised(x):
+        real = conv.weight.data
+        conv.weight.data = real.sign()
+        y = conv(x.sin()).tanh()
+        conv.weight.data = real
+        return y
+
+    x = batch(2, 8, 3)
+    return finish(run(binarised, x), conv, x)
+
+
+@hazard
 def initialised_on_first_use(run):
     """A layer initialises itself from its first batch"""
 

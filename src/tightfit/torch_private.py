@@ -28,6 +28,20 @@ running_node: Callable[[], Node | None] = _C._current_autograd_node
 no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 
 
+class UncompiledDispatchMode(TorchDispatchMode):
+    """A mode that the compiler leaves alone, without torch's wrapper and its cost for each call."""
+
+    def __init_subclass__(cls) -> None:
+        if "__torch_dispatch__" in vars(cls):
+            frames = _C._dynamo.eval_frame
+            skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts in-place changes. Inference tensors keep no count."""
     try:

@@ -16,7 +16,7 @@ from tightfit.budget.operators import Arguments, Keywords, Operator, makes_a_nod
 from tightfit.memory.saved import Store, Stored, storing
 from tightfit.memory.views import storage_id
 from tightfit.torch_private import (
-    DispatchMode,
+    UncompiledDispatchMode,
     innermost_saved_tensor_hooks,
     next_node_number,
     no_function_modes,
@@ -45,7 +45,7 @@ class _Saved:
         return self.stored.load() if self.tensor is None else self.tensor.detach()
 
 
-class OperatorStream(DispatchMode):
+class OperatorStream(UncompiledDispatchMode):
     """Within this context, `run` gets each operator but views, and `store` each saved tensor."""
 
     supports_higher_order_operators = True

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tightfit.torch_private import base_of, innermost_saved_tensor_hooks, version_of
 
@@ -47,13 +47,15 @@ class Kept:
     __slots__ = ("_tensor", "_version")
 
     def __init__(self, tensor: Tensor):
-        self._tensor = tensor.detach()  # an operator's own output would else keep itself alive
+        # An operator's own output would keep itself alive. A parameter is held itself, as autograd
+        # holds it, so that the backward sees new `.data` in the same way.
+        self._tensor = tensor if type(tensor) is nn.Parameter else tensor.detach()
         self._version = version_of(tensor)
 
     def load(self) -> Tensor:
         if version_of(self._tensor) != self._version:
             raise changed_in_place(describe(self._tensor))
-        return self._tensor
+        return self._tensor.detach() if type(self._tensor) is nn.Parameter else self._tensor
 
 
 class ChangeGuard:
