@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tightfit
+import tightfit.pipeline
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "tightfit"
@@ -19,6 +20,7 @@ ORDER = [
     "reversible",
     "precision",
     "budget",
+    "pipeline",
     "lab",
 ]
 LAB_ONLY = {"hydra", "omegaconf", "wandb", "torchvision", "rich", "matplotlib", "PIL"}
@@ -55,6 +57,8 @@ def test_the_public_names():
         is_recomputing measure pack quantize undo verify
     """
     assert sorted(tightfit.__all__) == sorted(expected.split())
+    pipeline = "Pipeline Portal Stash Pop fork join depend"
+    assert sorted(tightfit.pipeline.__all__) == sorted(pipeline.split())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

@@ -173,3 +173,20 @@ def test_profiler_events():
     events = sorted(private.profiler_events(trace), key=lambda event: event.time)
     assert [event.size for event in events if isinstance(event, private.Allocation)] == [40, -40]
     assert "aten::empty" in [event.name for event in events if isinstance(event, private.Range)]
+
+
+def test_each_backward_has_a_number():
+    x, numbers = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: numbers.append(private.backward_number()))
+    for _ in range(2):
+        x.sum().backward()
+    assert private.backward_number() == -1
+    assert len({-1, *numbers}) == 3
+
+
+def test_call_hooks_are_found():
+    module = nn.Identity()
+    for kind in "forward_pre", "forward", "full_backward_pre", "full_backward":
+        with getattr(module, f"register_{kind}_hook")(print):
+            assert private.has_call_hooks(module)
+        assert not private.has_call_hooks(module)

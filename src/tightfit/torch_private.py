@@ -276,3 +276,15 @@ def profiler_events(trace: torch.profiler.profile) -> Iterator[Allocation | Rang
             yield Allocation(node.start_time_ns, block.device, block.ptr, block.alloc_size)
         else:
             yield Range(node.start_time_ns, node.name)
+
+
+def backward_number() -> int:
+    """Tells the running backward from every other. It is -1 if none is running."""
+    number: int = _C._current_graph_task_id()
+    return number
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    """Whether hooks of its own run when the module is called, or in that call's backward."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return any((*forward, module._backward_pre_hooks, module._backward_hooks))

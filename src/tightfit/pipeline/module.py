@@ -1,0 +1,172 @@
+"""`Pipeline`: a Sequential cut into stages on several devices."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tightfit.formats.names import check_choice
+from tightfit.pipeline.balance import COSTS, find_balance
+from tightfit.pipeline.batch_norm import DeferredBatchNorm, deferrable_layers
+from tightfit.pipeline.copies import resolve_device
+from tightfit.pipeline.micro_batches import gather, scatter
+from tightfit.pipeline.schedule import Schedule, clock_order
+from tightfit.pipeline.stage import Stage, cut_into_stages
+from tightfit.recompute.checkpoint import can_save_memory
+from tightfit.recompute.options import CheckpointOptions, resolve_options
+from tightfit.torch_private import has_call_hooks, module_tables
+
+CHECKPOINT_MODES = ("except_last", "always", "never")
+
+
+class Pipeline(nn.Module):
+    """Runs `sequential` in stages of `balance` layers, on `devices`, in `chunks` micro-batches.
+
+    The layers are moved to their devices, not copied, and keep their names. The result is that of
+    a plain loop over the same micro-batches, and lies on the last device.
+
+    `balance` may be "time" or "memory", measured on `sample`, which is an input. `checkpoint` says
+    which micro-batches are recomputed. With `deferred_batch_norm`, running statistics are updated
+    once, from the whole batch.
+    """
+
+    def __init__(
+        self,
+        sequential: nn.Sequential,
+        balance: Iterable[int] | str,
+        devices: Iterable[torch.device | str | int],
+        chunks: int,
+        checkpoint: str = "except_last",
+        *,
+        deferred_batch_norm: bool = False,
+        sample: Any = None,
+        checkpoint_options: CheckpointOptions | None = None,
+    ):
+        super().__init__()
+        layers = layers_of(sequential)
+        check_choice("checkpoint", checkpoint, CHECKPOINT_MODES)
+        if not _is_count(chunks):
+            raise ValueError(f"chunks must be a whole number, 1 or more, not {chunks!r}")
+        if isinstance(devices, str) or not isinstance(devices, Iterable):
+            raise TypeError(f"devices takes a list with a device for each stage, not {devices!r}")
+        self._options = resolve_options(checkpoint_options, early_stop=False)
+        if self._options.reentrant or self._options.after_backward:
+            raise ValueError("a pipeline's checkpoints take neither reentrant nor after_backward")
+        if deferred_batch_norm:
+            deferrable_layers(sequential)
+
+        self.devices = [resolve_device(device) for device in devices]
+        self.balance = choose_balance(layers, balance, self.devices, sample)
+        self.chunks, self.checkpoint = int(chunks), checkpoint
+        self.deferred_batch_norm, self.training = deferred_batch_norm, sequential.training
+        for name, layer in layers:
+            if hasattr(self, name):
+                raise ValueError(f"a Pipeline has its own {name!r}; give that layer another name")
+            self.add_module(name, layer)
+        stages = self._stages()
+        _check_sharing(stages)
+        for stage in stages:  # last, so that a refused model stays where it was
+            stage.to(stage.device)
+
+    def forward(self, input: Any) -> Any:
+        """`input` is a tensor, or tensors in tuples, lists, dicts and dataclasses."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(Pipeline.forward)(self, input)
+        stages = self._stages()
+        _check_placement(stages)
+        inputs, sizes = scatter(input, self.chunks)
+        kept = {"always": 0, "except_last": 1, "never": len(sizes)}[self.checkpoint]
+        recomputed = len(sizes) - kept if can_save_memory() else 0
+        schedule, deferred = (
+            Schedule(stages, inputs, recomputed, self._options),
+            DeferredBatchNorm(),
+        )
+        with deferred.over(self) if self.deferred_batch_norm else nullcontext():
+            for micro_batch, stage in clock_order(len(sizes), len(stages)):
+                deferred.micro_batch = micro_batch
+                schedule.run(micro_batch, stage)
+        return gather(schedule.outputs(), sizes)
+
+    def extra_repr(self) -> str:
+        devices = ", ".join(map(str, self.devices))
+        return f"balance={self.balance}, devices=[{devices}], chunks={self.chunks}"
+
+    def _stages(self) -> list[Stage]:
+        """Made for each forward, so that a layer may be replaced as in any module."""
+        return cut_into_stages(list(module_tables(self)[2].items()), self.balance, self.devices)
+
+
+def layers_of(sequential: nn.Sequential) -> list[tuple[str, nn.Module]]:
+    kind = type(sequential).__name__
+    if not isinstance(sequential, nn.Sequential):
+        raise TypeError(f"a pipeline is made from an nn.Sequential, not {kind}")
+    parameters, buffers, layers = module_tables(sequential)
+    if type(sequential).forward is not nn.Sequential.forward or parameters or buffers:
+        raise TypeError(
+            f"this {kind} has a forward or tensors of its own, which a pipeline would leave out; "
+            "move them into its layers"
+        )
+    if has_call_hooks(sequential):
+        raise ValueError(f"a pipeline never calls the {kind}, so put its hooks on the pipeline")
+    return list(layers.items())
+
+
+def choose_balance(
+    layers: Sequence[tuple[str, nn.Module]],
+    balance: Iterable[int] | str,
+    devices: Sequence[torch.device],
+    sample: Any,
+) -> list[int]:
+    if not 1 <= len(devices) <= len(layers):
+        raise ValueError(f"{len(layers)} layers cannot be cut into {len(devices)} stages")
+    if isinstance(balance, str):
+        check_choice("balance", balance, COSTS)
+        if sample is None:
+            raise ValueError(
+                f"balance={balance!r} needs sample=, an input to measure the layers on"
+            )
+        return find_balance(layers, balance, len(devices), sample, devices[0])
+    counts = list(balance) if isinstance(balance, Iterable) else []
+    if not all(map(_is_count, counts)) or sum(counts) != len(layers):
+        raise ValueError(
+            f"balance must list each stage's number of layers, which add up to {len(layers)}, "
+            f"not {counts or balance}"
+        )
+    if len(counts) != len(devices):
+        raise ValueError(f"balance has {len(counts)} stages, but there are {len(devices)} devices")
+    return list(map(int, counts))
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def _tensors_of(stage: Stage) -> list[tuple[str, Tensor]]:
+    return [*stage.layers.named_parameters(), *stage.layers.named_buffers()]
+
+
+def _check_sharing(stages: Sequence[Stage]) -> None:
+    homes: dict[int, tuple[str, torch.device]] = {}
+    for stage in stages:
+        for name, tensor in _tensors_of(stage):
+            first, device = homes.setdefault(id(tensor), (name, stage.device))
+            if device != stage.device:
+                raise ValueError(
+                    f"{first} and {name} are one tensor, which cannot be on both {device} and "
+                    f"{stage.device}; give their stages the same device"
+                )
+
+
+def _check_placement(stages: Sequence[Stage]) -> None:
+    for stage in stages:
+        name, weight = next(stage.layers.named_parameters(), (None, None))
+        if weight is not None and weight.device != stage.device:
+            raise RuntimeError(
+                f"{name} is on {weight.device}, but its stage on {stage.device}; "
+                "do not move a Pipeline, make a new one"
+            )

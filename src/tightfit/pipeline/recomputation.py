@@ -1,0 +1,101 @@
+"""A checkpoint whose recomputation is a node of its own.
+
+A plain checkpoint recomputes when its backward first asks for a saved tensor, by which time the
+device has waited for the gradient. This node needs no gradient, so it can be placed ahead of that
+wait, and run while the gradient is still being copied.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightfit.memory.saved import Stored
+from tightfit.memory.views import exact_copy
+from tightfit.pipeline.ordering import Value, fork, join, needing_gradients, new_phony
+from tightfit.pipeline.portal import Portal
+from tightfit.recompute.options import CheckpointOptions
+from tightfit.recompute.region import Region
+from tightfit.torch_private import backward_keeps_graph, backward_number
+
+# Each device has an autograd thread of its own, and a replay rewinds the generators of them all.
+_one_replay_at_a_time = threading.RLock()
+
+
+@dataclass(slots=True)
+class _InPortal:
+    portal: Portal
+
+    def load(self) -> Tensor:
+        if backward_keeps_graph() and self.portal.uses:  # another backward may follow
+            self.portal.uses += 1
+        with torch.no_grad():
+            return self.portal.take()
+
+
+class ScheduledRegion(Region):
+    """Call `run`, and then `schedule` on its output, or on what has been made of that since."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: CheckpointOptions,
+        name: str,
+        portals: Mapping[int, Portal] | None = None,
+    ):
+        """`portals` has, by the `id` of an input, the portal that keeps it for the replay."""
+        super().__init__(function, options, function, name)
+        self._portals = dict(portals or {})
+        self._replayed_in: int | None = None
+
+    @property
+    def saved_anything(self) -> bool:
+        """It recomputes even with nothing saved, so that the schedule is the same for any stage."""
+        return True
+
+    def _store_inputs(self, at_start: list[Tensor], given: list[Tensor], output: Any) -> None:
+        if self._slots or needing_gradients(output):
+            super()._store_inputs(at_start, given, output)
+        self._portals = {}
+
+    def _store(self, tensor: Tensor) -> Stored:
+        if not self._slots:  # a stage such as Flatten hands on its input, which may then change
+            return super()._store(exact_copy(tensor))
+        portal = self._portals.get(id(tensor))
+        return _InPortal(portal) if portal and not self.options.offload else super()._store(tensor)
+
+    def recompute(self) -> None:
+        with _one_replay_at_a_time:
+            self.replay(self.load_inputs(), fill_slots=True, whole=True)
+        self._replayed_in = backward_number()
+
+    def recompute_once(self) -> None:
+        """A result that left the region by another way may have asked for it already."""
+        if self._replayed_in != backward_number():
+            self.recompute()
+
+    def schedule(self, value: Value) -> Value:
+        """Returns `value`, such that a backward recomputes the region as it passes here."""
+        value, phony = fork(value)
+        return join(value, _Recompute.apply(self, phony)) if phony.requires_grad else value
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, region: ScheduledRegion, phony: Tensor) -> Tensor:
+        ctx.region = region
+        return new_phony(phony.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
+        region = ctx.region
+        if not backward_keeps_graph():
+            ctx.region = None
+        if region is not None:  # otherwise the freed graph behind this node says what is wrong
+            region.recompute_once()
+        return None, None
