@@ -2,9 +2,9 @@
 
 import torch
 from torch import nn
+from twin import assert_exact, call
 
 from tightfit.pipeline import Pipeline, Pop, Stash
-from twin import assert_exact, call
 
 
 class Apply(nn.Module):

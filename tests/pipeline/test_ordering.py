@@ -5,11 +5,11 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from twin import batch
 
 import tightfit
 from tightfit.pipeline import Pipeline, copies, depend, fork, join
 from tightfit.pipeline.recomputation import ScheduledRegion
-from twin import batch
 
 
 class Logged(torch.autograd.Function):

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from pipelines import Apply, assert_as_plain_loop, u_net
 from torch import nn
+from twin import assert_exact, batch, call, held_after, mlp
 
 import tightfit
-from pipelines import Apply, assert_as_plain_loop, u_net
 from tightfit.lab.models.resnet import ResNet
 from tightfit.pipeline import Pipeline, balance
-from twin import assert_exact, batch, call, held_after, mlp
 
 CPUS = ["cpu", "cpu"]
 

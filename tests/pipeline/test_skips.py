@@ -6,12 +6,12 @@ import weakref
 
 import pytest
 import torch
+from pipelines import Apply, assert_as_plain_loop, plain_loop, u_net
 from torch import nn
+from twin import batch
 
 import tightfit
-from pipelines import Apply, assert_as_plain_loop, plain_loop, u_net
 from tightfit.pipeline import Pipeline, Pop, Portal, Stash, fork, join, schedule
-from twin import batch
 
 
 def on_cpu(layers, balance, checkpoint="except_last", chunks=2):

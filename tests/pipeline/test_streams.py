@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
+from pipelines import Apply, plain_loop
 from torch import nn
 
-from pipelines import Apply, plain_loop
 from tightfit.pipeline import Pipeline, Pop, Stash, fork, join
 from tightfit.pipeline.copies import Parcel
 
