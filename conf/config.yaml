@@ -5,6 +5,7 @@ defaults:
   - model: resnet20 # after those two, for which a model may set other defaults
   - ckpt: none
   - precision: fp32
+  - parallel: none
   - experiment: null
   - override hydra/job_logging: none # the lab prints for itself
 
@@ -14,7 +15,8 @@ device: auto # an accelerator if there is one; or cpu, cuda, cuda:1
 train:
   epochs: 4
   max_steps: null # ends the run earlier; the learning rate's schedule shortens with it
-  batch_size: 64
+  batch_size: 64 # of one update, over all ranks
+  accumulate: 1 # runs each batch in this many pieces, and adds up their gradients
   log_every: 1 # each logged step waits for the device, so raise this on a GPU
 
 wandb:

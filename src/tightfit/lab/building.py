@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from tightfit.lab.data.batches import Batch, Batches
 from tightfit.lab.data.windows import Windows
 from tightfit.lab.settings import UsageError
+from tightfit.recompute.randomness import RandomState
 
 # What a model is told about the data, if it has a parameter of that name.
 _FOR_IMAGES: dict[str, Callable[[Any], object]] = {
@@ -79,6 +81,18 @@ def check_fit(model: nn.Module, batch: Batch, classes: int) -> None:
             f"model: its logits have shape {tuple(logits.shape)}, "
             f"but the data needs {(*targets.shape, classes)}"
         )
+
+
+@contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Trial runs must not move BatchNorm's statistics or a random generator."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    random_state = RandomState()
+    yield
+    random_state.rewind()
+    for name, buffer in model.named_buffers():  # by name, since a move to a device replaces them
+        if name in buffers:
+            buffer.copy_(buffers[name])
 
 
 def _first_line(error: BaseException) -> str:

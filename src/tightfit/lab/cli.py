@@ -15,6 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from tightfit.formats.names import suggestion
+from tightfit.lab.parallel.launch import as_a_rank, find_launch
 from tightfit.lab.settings import UsageError, unknown_key
 
 _EXPECTED = (UsageError, HydraException, OSError)
@@ -32,9 +33,16 @@ def _job(config: DictConfig, wants_traceback: bool) -> None:
 
     job = HydraConfig.get()
     name = " ".join(f"{group}={job.runtime.choices[group]}" for group in _NAMING_GROUPS)
+    if (parallel := job.runtime.choices["parallel"]) != "none":
+        name += f" parallel={parallel}"
     try:
         train(config, Path(job.runtime.output_dir), name)
     except Exception as error:
+        if (launch := find_launch()) is not None and launch.processes > 1:
+            # At once, in a sweep too, for the other ranks wait for this one.
+            if wants_traceback or not isinstance(error, _EXPECTED):
+                traceback.print_exc()
+            sys.exit(f"error on rank {launch.rank}: {_one_line(error)}")
         if job.mode == RunMode.RUN and isinstance(error, _EXPECTED) and not wants_traceback:
             sys.exit(f"error: {_one_line(error)}")  # before Hydra adds lines of its own
         if job.mode == RunMode.MULTIRUN:
@@ -70,7 +78,8 @@ def main() -> None:
         _job(config, wants_traceback)
 
     try:
-        job()
+        with as_a_rank():
+            job()
     except _EXPECTED as error:
         if wants_traceback:
             raise

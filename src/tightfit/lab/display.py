@@ -16,9 +16,11 @@ from tightfit.lab.trainer import Trainer
 from tightfit.memory.meter import format_bytes
 
 
-def show_start(name: str, parameters: int, trainer: Trainer) -> None:
-    print(f"{name}: {parameters:,} parameters on {trainer.device}")
+def show_start(name: str, trainer: Trainer) -> None:
+    print(f"{name}: {trainer.parameters:,} parameters on {trainer.device}")
     print(f"data: {trainer.batches.description}")
+    if trainer.engine.description:
+        print(f"parallel: {trainer.engine.description}")
     print(f"checkpointing: {trainer.plan or trainer.checkpointing}", flush=True)
 
 

@@ -34,13 +34,13 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 def build_optimizer(
-    model: nn.Module, settings: OptimizerSettings, formats: dict[str, Any]
+    parameters: list[nn.Parameter], settings: OptimizerSettings, formats: dict[str, Any]
 ) -> torch.optim.Optimizer:
     with blaming("optim"):
         check_choice("optimiser", settings.name, ("sgd", "adamw"))
         check_choice("schedule", settings.schedule, _SCHEDULES)
     family: Any = tightfit if formats else torch.optim
-    weights: list[Any] = list(model.parameters())
+    weights: list[Any] = parameters
     if not settings.decay_vectors:
         weights = [
             {"params": [weight for weight in weights if weight.dim() > 1]},

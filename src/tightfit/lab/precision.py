@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,12 +78,11 @@ class Precision:
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def update(self, optimizer: torch.optim.Optimizer, clip: float | None) -> None:
+    def update(self, optimizer: torch.optim.Optimizer, clip: Callable[[], None] | None) -> None:
         """Steps the optimiser, unless a gradient overflowed; then it halves the loss scale."""
         if clip is not None:
             self.scaler.unscale_(optimizer)
-            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            nn.utils.clip_grad_norm_(weights, clip)
+            clip()
         self.scaler.step(optimizer)
         self.scaler.update()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from omegaconf import OmegaConf
-from torch import nn
+from torch import Tensor
 
 from tightfit.lab.files import write_atomically
 
@@ -36,11 +36,17 @@ def _as_json(values: Mapping[str, Any], indent: int | None = None) -> str:
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: dict[str, Any]):
-        self.path, self._config = path, config
-        path.mkdir(parents=True, exist_ok=True)
-        self._set_earlier_run_aside()
-        write_atomically(path / _CONFIG, OmegaConf.to_yaml(config).encode())
+    def __init__(self, path: Path, config: dict[str, Any], writes: bool = True):
+        """Of the ranks that share a folder, one `writes`."""
+        self.path, self._config, self._writes = path, config, writes
+        if writes:
+            path.mkdir(parents=True, exist_ok=True)
+            self._set_earlier_run_aside()
+        self._write(_CONFIG, OmegaConf.to_yaml(config).encode())
+
+    def _write(self, name: str, content: bytes) -> None:
+        if self._writes:
+            write_atomically(self.path / name, content)
 
     def _set_earlier_run_aside(self) -> None:
         files = [self.path / name for name in (_CONFIG, _METRICS, _SUMMARY, _SNAPSHOT, _PLAN)]
@@ -52,18 +58,23 @@ class RunFolder:
                 file.rename(aside / file.name)
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        with (self.path / _METRICS).open("a") as file:
-            file.write(_as_json(row))
+        if self._writes:
+            with (self.path / _METRICS).open("a") as file:
+                file.write(_as_json(row))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         content = _as_json({"format_version": FORMAT_VERSION, **summary}, indent=2)
-        write_atomically(self.path / _SUMMARY, content.encode())
+        self._write(_SUMMARY, content.encode())
 
     def write_plan(self, state: Mapping[str, Any]) -> None:
-        write_atomically(self.path / _PLAN, _as_json(state).encode())
+        self._write(_PLAN, _as_json(state).encode())
 
-    def write_snapshot(self, model: nn.Module, step: int, labels: list[str] | None) -> None:
-        weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    def write_snapshot(
+        self, state: Mapping[str, Tensor], step: int, labels: list[str] | None
+    ) -> None:
+        if not self._writes:
+            return
+        weights = {name: tensor.cpu() for name, tensor in state.items()}
         snapshot = {
             "format_version": FORMAT_VERSION,
             "step": step,
@@ -72,4 +83,4 @@ class RunFolder:
             "labels": labels,
         }
         torch.save(snapshot, buffer := io.BytesIO())
-        write_atomically(self.path / _SNAPSHOT, buffer.getvalue())
+        self._write(_SNAPSHOT, buffer.getvalue())

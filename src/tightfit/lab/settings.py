@@ -89,10 +89,23 @@ class OptimizerSettings:
 
 
 @dataclass
+class ParallelSettings:
+    name: str = MISSING
+    devices: list[str] | None = None
+    balance: Any = "memory"
+    chunks: int = 4
+    checkpoint: str = "except_last"
+    deferred_batch_norm: bool = False
+    schedule: str = "1f1b"
+    timeout: float = 600
+
+
+@dataclass
 class TrainSettings:
     epochs: int = MISSING
     max_steps: int | None = MISSING
     batch_size: int = MISSING
+    accumulate: int = MISSING
     log_every: int = MISSING
 
 
@@ -113,6 +126,7 @@ class Settings:
     ckpt: CheckpointSettings = MISSING
     precision: PrecisionSettings = MISSING
     optim: OptimizerSettings = MISSING
+    parallel: ParallelSettings = MISSING
     train: TrainSettings = MISSING
     wandb: WandbSettings = MISSING
 
@@ -121,7 +135,10 @@ _POSITIVE = (
     "train.epochs",
     "train.max_steps",
     "train.batch_size",
+    "train.accumulate",
     "train.log_every",
+    "parallel.chunks",
+    "parallel.timeout",
     "data.holdout",
     "data.size",
     "data.context",
@@ -131,8 +148,15 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = ("seed", "data.shift", "optim.momentum", "optim.beta2", "optim.weight_decay")
 _FLOAT32_RANGE = 1e38
-_BELOW = {"seed": 2**63, "data.holdout": 1, "optim.momentum": 1, "optim.beta2": 1}
+_BELOW = {
+    "seed": 2**63,
+    "data.holdout": 1,
+    "optim.momentum": 1,
+    "optim.beta2": 1,
+    "parallel.timeout": 10**9,
+}
 TEXTS = ("text", "shakespeare")
+DISTRIBUTED = ("ddp", "fsdp", "stages")
 # Keys that only some choices of their group read, and that another would silently ignore.
 _READERS = {
     "ckpt.segments": ("sequential",),
@@ -148,6 +172,13 @@ _READERS = {
     "data.context": TEXTS,
     "data.encoding": TEXTS,
     "optim.beta2": ("adamw",),
+    "parallel.devices": ("pipeline",),
+    "parallel.balance": ("pipeline", "stages"),
+    "parallel.chunks": ("pipeline", "stages"),
+    "parallel.checkpoint": ("pipeline",),
+    "parallel.deferred_batch_norm": ("pipeline",),
+    "parallel.schedule": ("stages",),
+    "parallel.timeout": DISTRIBUTED,
 }
 
 
@@ -198,6 +229,8 @@ def read_settings(config: DictConfig) -> Settings:
             raise unknown_key(key)
     if settings.data.name in TEXTS and (settings.data.shift or settings.data.flip):
         raise UsageError("data.shift and data.flip do not apply to a text")
+    with blaming("parallel.name"):
+        check_choice("name", settings.parallel.name, ("none", "pipeline", *DISTRIBUTED))
     with blaming("wandb.mode"):
         check_choice("mode", settings.wandb.mode, ("auto", "online", "offline", "disabled"))
     if settings.precision.rounding is not None:

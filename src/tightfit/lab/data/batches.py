@@ -13,6 +13,7 @@ from tightfit.lab.data.sources import ImageData
 from tightfit.lab.settings import DataSettings, UsageError
 
 Batch = tuple[Tensor, Tensor]
+WHOLE = slice(None)
 
 
 class Batches:
@@ -38,13 +39,16 @@ class Batches:
         self._device = device
         self._mean, self._deviation = (x.to(device) for x in _statistics(data.train.images))
 
-    def training(self, epoch: int) -> Iterator[Batch]:
-        """The same for a given seed and epoch, whatever else draws random numbers."""
+    def training(self, epoch: int, share: slice = WHOLE) -> Iterator[Batch]:
+        """The same for a given seed and epoch, whatever else draws random numbers.
+
+        `share` is the part of each batch that is served.
+        """
         random = np.random.default_rng([self._seed, epoch])
         order = torch.from_numpy(random.permutation(len(self._data.train.labels)))
         for chosen in order.split(self._size)[: self.per_epoch]:
             images = augment(self._data.train.images[chosen], self._settings, random)
-            yield self._on_device(images, self._data.train.labels[chosen])
+            yield self._on_device(images[share], self._data.train.labels[chosen[share]])
 
     def validation(self) -> Iterator[Batch]:
         split = self._data.validation

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightfit.lab.data.batches import Batch
+from tightfit.lab.data.batches import WHOLE, Batch
 from tightfit.lab.data.text import Text
 from tightfit.lab.settings import DataSettings, UsageError
 
@@ -35,13 +35,13 @@ class Windows:
         self.description = f"{count:,} characters of {text.source}, {self.classes} distinct"
         self._size, self._seed, self._device = size, seed, device
 
-    def training(self, epoch: int) -> Iterator[Batch]:
+    def training(self, epoch: int, share: slice = WHOLE) -> Iterator[Batch]:
         """The same for a given seed and epoch, whatever else draws random numbers."""
         random = np.random.default_rng([self._seed, epoch])
         windows = self._cut(self._train[random.integers(self.context) :])
         order = torch.from_numpy(random.permutation(len(windows)))
         for chosen in order.split(self._size)[: self.per_epoch]:
-            yield self._on_device(windows[chosen])
+            yield self._on_device(windows[chosen[share]])
 
     def validation(self) -> Iterator[Batch]:
         """Every held-out token but the first is a target once."""

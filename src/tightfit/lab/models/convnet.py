@@ -24,5 +24,11 @@ class ConvNet(nn.Module):
         self.head = nn.Linear(32 * (height // 4) * (width // 4), classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(images).flatten(1))
+        return self.after_blocks(self.blocks(self.before_blocks(images)))
+
+    def before_blocks(self, images: Tensor) -> Tensor:
+        return images
+
+    def after_blocks(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.head(x.flatten(1))
         return logits

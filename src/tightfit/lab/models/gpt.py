@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -53,8 +55,13 @@ class GPT(nn.Module):
         initialize(self)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        return self.after_blocks(self.blocks(self.before_blocks(tokens)))
+
+    def before_blocks(self, tokens: Tensor) -> Any:
         x = self.stem(tokens)
+        return (x, x) if self.reversible else x
+
+    def after_blocks(self, x: Any) -> Tensor:
         # The streams are added, not joined, for the head has the embedding's width.
-        x = torch.add(*self.blocks((x, x))) if self.reversible else self.blocks(x)
-        logits: Tensor = self.head(self.norm(x))
+        logits: Tensor = self.head(self.norm(torch.add(*x) if self.reversible else x))
         return logits

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -54,5 +55,11 @@ class ResNet(nn.Module):
         initialize_convolutions(self)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(self.stem(images)).mean((2, 3)))
+        return self.after_blocks(self.blocks(self.before_blocks(images)))
+
+    def before_blocks(self, images: Tensor) -> Any:
+        return self.stem(images)
+
+    def after_blocks(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.head(x.mean((2, 3)))
         return logits

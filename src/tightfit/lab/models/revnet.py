@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -95,7 +96,13 @@ class RevNet(nn.Module):
         initialize_convolutions(self)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = torch.cat(self.blocks(self.stem(images).chunk(2, 1)), 1)
+        return self.after_blocks(self.blocks(self.before_blocks(images)))
+
+    def before_blocks(self, images: Tensor) -> Any:
+        return self.stem(images).chunk(2, 1)
+
+    def after_blocks(self, streams: tuple[Tensor, Tensor]) -> Tensor:
+        features = torch.cat(streams, 1)
         logits: Tensor = self.head(F.relu(self.norm(features), inplace=True).mean((2, 3)))
         return logits
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,8 +62,14 @@ class ViT(nn.Module):
         initialize(self)
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.after_blocks(self.blocks(self.before_blocks(images)))
+
+    def before_blocks(self, images: Tensor) -> Any:
         x = self.stem(images)
-        streams = self.blocks((x, x)) if self.reversible else [self.blocks(x)]
+        return (x, x) if self.reversible else x
+
+    def after_blocks(self, x: Any) -> Tensor:
+        streams = x if self.reversible else [x]
         features = [norm(stream).mean(1) for norm, stream in zip(self.norms, streams, strict=True)]
         logits: Tensor = self.head(torch.cat(features, 1))
         return logits

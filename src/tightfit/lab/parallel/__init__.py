@@ -1,0 +1,1 @@
+"""Applies `parallel=`: one engine for each way to spread a step over devices and processes."""

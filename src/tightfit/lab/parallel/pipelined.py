@@ -1,0 +1,46 @@
+"""`parallel=pipeline`: one process, with the model's layers in stages on several devices."""
+
+from __future__ import annotations
+
+import torch
+
+from tightfit.lab.data.batches import Batch
+from tightfit.lab.parallel.engine import Engine
+from tightfit.lab.parallel.layers import as_layers
+from tightfit.lab.parallel.ranks import choose_device
+from tightfit.lab.settings import UsageError, blaming
+from tightfit.pipeline import Pipeline
+
+
+class Pipelined(Engine):
+    spreads_weights = True
+
+    def _spread(self, sample: Batch) -> None:
+        settings, self.devices = self.settings.parallel, self._choose_devices()
+        layers = as_layers(self.model, sample[0][:2])
+        with blaming("parallel"), self.precision.autocast():
+            self.objective.model = pipeline = Pipeline(
+                layers,
+                settings.balance,
+                self.devices,
+                settings.chunks,
+                settings.checkpoint,
+                deferred_batch_norm=settings.deferred_batch_norm,
+                sample=sample[0],
+            )
+        self.description = f"a pipeline with {pipeline.extra_repr()}"
+
+    def _choose_devices(self) -> list[torch.device]:
+        settings, own = self.settings.parallel, self.ranks.device
+        if settings.devices is None:
+            every = [own]
+            if own.type != "cpu" and own.index is None:
+                every = [torch.device(own.type, n) for n in range(torch.accelerator.device_count())]
+            is_listed = isinstance(settings.balance, list)
+            stages = len(settings.balance) if is_listed else max(2, len(every))
+            return [every[stage * len(every) // stages] for stage in range(stages)]
+        devices = [choose_device(name, make_current=False) for name in settings.devices]
+        if any(device.type != own.type for device in devices):
+            # Autocast and the loss scale serve one kind of device.
+            raise UsageError(f"parallel.devices must all be of the kind of device={own.type}")
+        return devices

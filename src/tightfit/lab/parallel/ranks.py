@@ -1,0 +1,122 @@
+"""The processes of one job, and what they tell each other. A job may have just one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tightfit.lab.parallel.launch import Launch, find_launch
+from tightfit.lab.settings import DISTRIBUTED, ParallelSettings, UsageError
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """With more than one, every rank must make the same calls in the same order."""
+
+    device: torch.device
+    index: int = 0
+    count: int = 1
+    index_on_machine: int = 0
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def share_of(self, samples: int) -> slice:
+        """This rank's part. The first ranks get one more if they do not divide evenly."""
+        each, left = divmod(samples, self.count)
+        start = self.index * each + min(self.index, left)
+        return slice(start, start + each + (self.index < left))
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.count > 1:
+            dist.all_reduce(tensor := tensor.to(self.device, copy=True))
+        return tensor
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_rank(self, index: int, value: Value) -> Value:
+        box: list[Any] = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(box, index)
+        received: Value = box[0]
+        return received
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """For a download: the first rank, then the first of each other machine, then the rest."""
+        turn = 0 if self.is_first else 1 if self.index_on_machine == 0 else 2
+        for _ in range(turn):
+            self.gather(None)
+        yield
+        for _ in range(2 - turn):
+            self.gather(None)
+
+
+def join_ranks(settings: ParallelSettings, device_name: str) -> Ranks:
+    """The jobs of a sweep share one process group."""
+    launch = find_launch()
+    if settings.name not in DISTRIBUTED:
+        if launch is not None and launch.processes > 1:
+            raise UsageError(
+                f"parallel={settings.name} runs in one process, but {launch.processes} were "
+                f"started; use parallel={', '.join(DISTRIBUTED[:-1])} or {DISTRIBUTED[-1]}"
+            )
+        return Ranks(choose_device(device_name))
+    if launch is None:
+        raise UsageError(
+            f"parallel={settings.name} needs torchrun, as in: "
+            f"torchrun --standalone --nproc-per-node 2 train.py parallel={settings.name}"
+        )
+    device = _device_of(launch, device_name)
+    backend = _BACKENDS[device.type]
+    if not dist.is_initialized():
+        dist.init_process_group(backend, timeout=timedelta(seconds=settings.timeout))
+    elif dist.get_backend() != backend:
+        raise UsageError("the jobs of a sweep under torchrun must all use the same kind of device")
+    return Ranks(device, launch.rank, launch.processes, launch.local_rank)
+
+
+def _device_of(launch: Launch, name: str) -> torch.device:
+    device = choose_device(name, make_current=False)
+    if device.type not in _BACKENDS:
+        raise UsageError(f"ranks run on cpu or cuda, not on {device.type}; use device=cpu")
+    if device.type == "cpu":
+        return device
+    if device.index is not None:
+        raise UsageError(f"each rank takes a GPU of its own; use device=cuda, not {name}")
+    if launch.local_rank >= (count := torch.accelerator.device_count()):
+        raise UsageError(f"this machine has {count} GPUs; pass torchrun --nproc-per-node {count}")
+    return choose_device(f"cuda:{launch.local_rank}")
+
+
+def choose_device(name: str, make_current: bool = True) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UsageError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N") from None
+    if device.type != "cpu":
+        present = accelerator is not None and accelerator.type == device.type
+        if not present or (device.index or 0) >= torch.accelerator.device_count():
+            raise UsageError(f"device {name!r} is not available here; use device=auto")
+        if make_current:
+            torch.accelerator.set_device_index(device.index or 0)
+    return device
