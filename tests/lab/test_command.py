@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import site
-import struct
 import subprocess
 import sys
 import threading
@@ -13,7 +12,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from wandb.proto.wandb_internal_pb2 import Record
+from wandb_log import wandb_records
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["model=convnet", "train.max_steps=2"]
@@ -25,21 +24,6 @@ def command(*arguments, cwd, program=(sys.executable, ROOT / "train.py"), **envi
         [*program, *arguments], cwd=cwd, env=variables, stdin=subprocess.DEVNULL,
         capture_output=True, text=True, timeout=300,
     )  # fmt: skip
-
-
-def wandb_records(log):
-    """A 7-byte header, then 32 KiB blocks of chunks that join into protobufs."""
-    content, position, pending = log.read_bytes(), 7, b""
-    while position + 7 <= len(content):
-        if (room := -position % 32768) and room < 7:
-            position += room
-            continue
-        _, length, kind = struct.unpack_from("<IHB", content, position)
-        pending += content[position + 7 : position + 7 + length]
-        position += 7 + length
-        if kind in (1, 4):  # a whole record, or its last part
-            yield Record.FromString(pending)
-            pending = b""
 
 
 def as_dict(items):

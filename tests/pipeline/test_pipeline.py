@@ -115,6 +115,25 @@ def test_dropout_repeats_and_is_replayed(checkpoint):
     assert_exact(step, None)
 
 
+class Reversible(nn.Module):
+    def __init__(self):
+        super().__init__()
+        branches = (nn.Sequential(mlp(), nn.BatchNorm1d(8), nn.Dropout()) for _ in range(2))
+        self.stack = tightfit.ReversibleSequential(tightfit.Coupling(*branches))
+
+    def forward(self, x):
+        return torch.add(*self.stack(x, x))
+
+
+def test_reversible_blocks_and_offload_work_within_stages(checkpoint, tmp_path):
+    options = tightfit.CheckpointOptions(offload=tmp_path)
+    model, x = nn.Sequential(mlp(), Reversible(), Reversible()), batch(8, 8)
+    pipeline = Pipeline(
+        model, [2, 1], CPUS, 2, checkpoint, deferred_batch_norm=True, checkpoint_options=options
+    )
+    assert tightfit.verify(pipeline, lambda: pipeline(x).square().sum())
+
+
 def test_verify_and_a_loss_that_leaves_by_the_side():
     extra = []
 

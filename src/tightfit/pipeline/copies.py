@@ -52,8 +52,9 @@ class Parcel:
             for device, peer in (source, target), (target, source):
                 if device.type == "cuda":
                     streams.enter_context(torch.cuda.stream(_copy_stream(device, peer)))
-            # The host has no event to wait for, so a copy to it must block.
-            copy = self.receive().to(target, non_blocking=target.type == "cuda", copy=True)
+            # The host cannot wait for an event before it reads the copy, or reuses the source.
+            has_events = source.type == target.type == "cuda"
+            copy = self.receive().to(target, non_blocking=has_events, copy=True)
             return Parcel.of(copy)
 
     def receive(self) -> Tensor:

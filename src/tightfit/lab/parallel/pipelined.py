@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.parallel.engine import Engine
@@ -10,6 +11,7 @@ from tightfit.lab.parallel.layers import as_layers
 from tightfit.lab.parallel.ranks import choose_device
 from tightfit.lab.settings import UsageError, blaming
 from tightfit.pipeline import Pipeline
+from tightfit.wrapping import wrapper_of
 
 
 class Pipelined(Engine):
@@ -29,6 +31,13 @@ class Pipelined(Engine):
                 sample=sample[0],
             )
         self.description = f"a pipeline with {pipeline.extra_repr()}"
+
+    def _backward(self, piece: Batch, share: float, is_last: bool) -> Tensor:
+        # Each GPU has an autograd thread, but all share the random generators, which `ckpt`
+        # rewinds and stochastic rounding draws from.
+        is_plain = self.settings.ckpt.name == "none" and not wrapper_of(self.model, "emulate")
+        with torch.autograd.set_multithreading_enabled(is_plain):
+            return super()._backward(piece, share, is_last)
 
     def _choose_devices(self) -> list[torch.device]:
         settings, own = self.settings.parallel, self.ranks.device

@@ -90,15 +90,14 @@ class Stages(Engine):
             weights = {id(weight) for weight in stage.parameters() if weight.requires_grad}
             if weights <= earlier:
                 raise UsageError(f"stage {index} has no weight to train; set parallel.balance")
-            if stage.entering or not all(isinstance(x, Tensor) for x in _as_tuple(value)):
+            if stage.leaving or not all(isinstance(x, Tensor) for x in _as_tuple(value)):
                 raise UsageError(
-                    f"stage {index} would be sent a skip, or more than a tuple of tensors; "
+                    f"stage {index} would send a skip, or be sent more than a tuple of tensors; "
                     "set parallel.balance, or use parallel=pipeline"
                 )
             earlier |= weights
-            if not stage.leaving:
-                with torch.no_grad():
-                    value = stage.layers(value)
+            with torch.no_grad():
+                value = stage.layers(value)
         return stages
 
     def _weights(self) -> list[nn.Parameter]:
