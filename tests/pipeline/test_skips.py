@@ -95,6 +95,17 @@ def test_other_backwards_through_a_skip(checkpoint, copying):
     assert_as_plain_loop(step, [2, 2, 1], 2, checkpoint, up_to_order=True)
 
 
+def test_torch_func_gets_the_right_gradients_and_a_warning():
+    layers, x = (Stash("s"), nn.Linear(8, 8), Pop("s", torch.mul)), torch.randn(4, 8)
+
+    def slope(model):
+        return torch.func.grad(lambda x: model(x).sum())(x)
+
+    with pytest.warns(UserWarning, match="no memory is saved"):
+        found = slope(on_cpu(layers, [1, 1, 1]))
+    torch.testing.assert_close(found, slope(nn.Sequential(*layers)))
+
+
 @pytest.mark.parametrize("checkpoint", ["never", "always"])
 def test_a_portals_tensor_is_freed_after_its_last_use(checkpoint, no_collector):
     memory, alive = [], {}

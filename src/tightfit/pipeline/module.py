@@ -15,11 +15,11 @@ from tightfit.pipeline.balance import COSTS, find_balance
 from tightfit.pipeline.batch_norm import DeferredBatchNorm, deferrable_layers
 from tightfit.pipeline.copies import resolve_device
 from tightfit.pipeline.micro_batches import gather, scatter
-from tightfit.pipeline.schedule import Schedule, clock_order
+from tightfit.pipeline.schedule import Schedule, clock_order, run_plainly
 from tightfit.pipeline.stage import Stage, cut_into_stages
 from tightfit.recompute.checkpoint import can_save_memory
 from tightfit.recompute.options import CheckpointOptions, resolve_options
-from tightfit.torch_private import has_call_hooks, module_tables
+from tightfit.torch_private import has_call_hooks, inside_functorch, module_tables
 
 CHECKPOINT_MODES = ("except_last", "always", "never")
 
@@ -82,6 +82,8 @@ class Pipeline(nn.Module):
         inputs, sizes = scatter(input, self.chunks)
         kept = {"always": 0, "except_last": 1, "never": len(sizes)}[self.checkpoint]
         recomputed = len(sizes) - kept if can_save_memory() else 0
+        if inside_functorch():
+            return gather([run_plainly(stages, value) for value in inputs], sizes)
         schedule, deferred = (
             Schedule(stages, inputs, recomputed, self._options),
             DeferredBatchNorm(),

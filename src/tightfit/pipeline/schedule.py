@@ -24,7 +24,7 @@ from tightfit.pipeline.recomputation import ScheduledRegion
 from tightfit.pipeline.skips import Key, Skips
 from tightfit.pipeline.stage import Stage
 from tightfit.recompute.graph import stand_alone
-from tightfit.recompute.nested import tensors_in
+from tightfit.recompute.nested import substitute, tensors_in
 from tightfit.recompute.options import CheckpointOptions
 from tightfit.torch_private import versions_of
 
@@ -109,6 +109,17 @@ class Schedule:
             batch.portals[key] = portal
             if portal is not None:
                 batch.value = tie(batch.value, portal.put())
+
+
+def run_plainly(stages: Sequence[Stage], value: Any) -> Any:
+    """With no node of ours, which `torch.func` could not transform."""
+    skips = Skips()
+    for stage in stages:
+        inputs = value, {key: skips.pop(key) for key in stage.entering if key in skips}
+        tensors = tensors_in(inputs)
+        value, stashed = stage(*substitute(inputs, tensors, [t.to(stage.device) for t in tensors]))
+        skips |= stashed
+    return value
 
 
 def _take_out(portal: Portal, batch: _MicroBatch, stage: Stage) -> Tensor:
