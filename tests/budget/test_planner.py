@@ -147,6 +147,11 @@ def test_the_minimum_is_the_least_budget_that_works(monkeypatch):
         tightfit.plan(forward, minimum - 1)
 
 
+def test_lossy_storage_never_raises_the_minimum():
+    _, forward = network()
+    assert least_budget(forward, "int8") <= least_budget(forward)
+
+
 def test_a_step_with_nothing_to_save():
     weight = torch.ones(1000, requires_grad=True)
     step_of(weight.sum)()

@@ -117,6 +117,14 @@ def _block_cuts(arrays: Arrays) -> Iterator[State]:
 
 
 def least(arrays: Arrays, plain_peak: int) -> State:
+    """Also searches with no lossy storage, so that allowing it never raises the least budget."""
+    exact = arrays.values.copy()
+    exact["packed_bytes"] *= exact["is_lossy"] == 0
+    each = [arrays._replace(values=exact), *([arrays] if exact["is_lossy"].any() else [])]
+    return min((_least(problem, plain_peak) for problem in each), key=lambda c: c.peak).state
+
+
+def _least(arrays: Arrays, plain_peak: int) -> Candidate:
     """The plan with the lowest peak that is not absurdly slow. Give it costs that never vary."""
     search = _Search(arrays, plain_peak)
     for state in _block_cuts(arrays):
@@ -132,7 +140,7 @@ def least(arrays: Arrays, plain_peak: int) -> State:
         price = search.forward / (_WORTH_OF_A_FORWARD * peak)
         reach = (0.8, 0.93, 0.98, 0.9)[number % 4]
         search.run(state, peak * reach, price, search.moves // 2 // rounds, search.heat * 10)
-    return best().state
+    return best()
 
 
 def frontier(arrays: Arrays, plain_peak: int, least_state: State) -> list[Candidate]:

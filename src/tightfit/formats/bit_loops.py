@@ -18,7 +18,10 @@ from tightfit.formats.scalars import POINTEES, load
 @functools.cache
 def packing_loop(width: int) -> int:
     def pack_loop(source: Any, target: Any, _: Any, __: int, start: int, stop: int) -> None:
-        for group in range(start // 8, stop // 8):
+        # Pairs vectorise in bytes, which is faster than going through words.
+        for byte in range(start // 2, stop // 8 * 4 if width == 4 else 0):
+            target[byte] = np.uint8(source[2 * byte] | np.uint8(source[2 * byte + 1] << 4))
+        for group in range(start // 8, 0 if width == 4 else stop // 8):
             word = np.int64(0)
             for place in range(8):
                 word |= np.int64(source[group * 8 + place]) << (place * width)
