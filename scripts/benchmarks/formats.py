@@ -47,7 +47,7 @@ def run(device: torch.device, pairs: int) -> None:
     for format in ("bf16", "mxfp8", "mxfp4", "mxint8", "nvfp4", "int8", "e4m3_scaled"):
         cases[f"quantize {format}"] = partial(tightfit.quantize, x, format)
     cases["quantize mxfp8, axis 0"] = partial(tightfit.quantize, x, "mxfp8", axis=0)
-    for format in ("e5m2", "e2m1", "mxfp8", "mxfp4", "int8", "int4"):
+    for format in ("e5m2", "e2m1", "mxfp8", "mxfp4", "nvfp4", "int8", "int4"):
         cases[f"pack {format}"] = partial(tightfit.pack, x, format)
         cases[f"unpack {format}"] = tightfit.pack(x, format).unpack
 

@@ -94,7 +94,7 @@ def function_of(node: Node) -> type | None:
 
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the running backward ends, or now if none is running."""
-    if _C._current_graph_task_id() == -1:
+    if backward_number() == -1:
         callback()
     else:
         torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -110,14 +110,11 @@ def _move(state: Any, values: Any, operators: Any, inputs: Any, draws: Any) -> N
 
 
 @compiled
-def _copy(target: Any, source: Any) -> bool:
-    """Returns whether that changed anything. Numba's own slice assignment is slow to compile."""
-    changed = False
+def _copy(target: Any, source: Any) -> None:
+    """Numba's own slice assignment is slow to compile."""
     for row in range(3):
         for v in range(source.shape[1]):
-            changed |= target[row, v] != source[row, v]
             target[row, v] = source[row, v]
-    return changed
 
 
 @compiled

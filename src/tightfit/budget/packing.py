@@ -13,7 +13,7 @@ from torch import Tensor
 from tightfit.budget.operators import Arguments, Operator
 from tightfit.formats import cpu, integer_groups, operators
 from tightfit.formats.format import DTYPES, Format
-from tightfit.formats.layout import flat
+from tightfit.formats.layout import flat, with_strides
 from tightfit.formats.names import parse_format
 from tightfit.formats.quantize import Packed, pack
 from tightfit.memory.pooling import Windows, narrow_indices
@@ -69,10 +69,7 @@ class _InLayout:
     nbytes: int
 
     def load(self) -> Tensor:
-        values = self.values.load()
-        if values.stride() == self.strides:
-            return values
-        return values.new_empty_strided(values.shape, self.strides).copy_(values)
+        return with_strides(self.values.load(), self.strides)
 
 
 def _as_places(windows: Windows, indices: Tensor) -> Compact:

@@ -45,7 +45,7 @@ from tightfit.formats.format import DTYPES
 from tightfit.memory.meter import name_modules
 from tightfit.memory.offload import HOST, offload
 from tightfit.memory.saved import Kept, Store, Stored
-from tightfit.memory.views import byte_range, is_plain, storage_bytes
+from tightfit.memory.views import byte_range, bytes_of, is_plain
 from tightfit.recompute import watch
 from tightfit.recompute.fingerprint import Fingerprint, differing, fingerprint
 from tightfit.recompute.randomness import get_state
@@ -70,7 +70,7 @@ def _now() -> float:
 
 
 def _checksum(tensor: Tensor) -> Fingerprint:
-    return fingerprint(storage_bytes(tensor, range(tensor.untyped_storage().nbytes())), whole=True)
+    return fingerprint(bytes_of(tensor.untyped_storage()), whole=True)
 
 
 def _kind_of(argument: Any) -> Hashable:

@@ -114,7 +114,7 @@ def build_problem(probe: Probe, timeline: Timeline, device: torch.device) -> Pro
         inputs,
         _save_rows(saves, numbers),
         _event_rows(saves, probe.forward_end, at_start, highest),
-        np.zeros((3, len(operators) + len(values) + 1), dtype=np.int64),
+        np.zeros((2, len(operators) + len(values) + 1), dtype=np.int64),
     )
     saved = [storage for storage in probe.storages if storage.saves and not storage.is_outside]
     return Problem(arrays, values, probe.operators, saved, plain_peak, device)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tightfit.budget.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.memory.saved import Stored, changed_in_place, describe
-from tightfit.memory.views import View, storage_bytes
+from tightfit.memory.views import View, bytes_of
 from tightfit.recompute.fingerprint import sample_of_storage
 from tightfit.recompute.options import CheckpointError
 from tightfit.recompute.randomness import get_state, set_state
@@ -50,10 +50,10 @@ class Value:
         "source",
         "version",
         "watch",
-    )  # fmt: skip
+    )
 
-    def __init__(self, source: Call | Stored | None, builds: int = NEVER, is_rough: bool = False):
-        self.source, self.is_rough = source, is_rough
+    def __init__(self, source: Call | Stored | None, builds: int = NEVER):
+        self.source, self.is_rough = source, False
         self.builds_left = builds  # until it stays in memory
         self.memory: Tensor | None = None
         self.version = 0
@@ -100,14 +100,12 @@ class Call:
 
 
 def copy_of_storage(tensor: Tensor) -> Tensor:
-    return storage_bytes(tensor, range(tensor.untyped_storage().nbytes())).clone()
+    return bytes_of(tensor.untyped_storage()).clone()
 
 
 def _lent_memory(value: Value) -> Tensor | None:
     storage = None if value.lent is None else value.lent()
-    if storage is None:
-        return None
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return None if storage is None else bytes_of(storage)
 
 
 def _held_memory(value: Value) -> Tensor:

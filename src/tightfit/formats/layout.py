@@ -30,6 +30,11 @@ def dense(x: Tensor) -> Tensor:
     return x if is_dense(x) else x.clone()
 
 
+def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """`x`, or if its strides are others, a copy with these."""
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
 def flat(x: Tensor) -> Tensor:
     """A view of a dense tensor's elements in memory order."""
     return x.as_strided((x.numel(),), (1,))

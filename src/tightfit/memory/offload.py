@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tightfit.memory.saved import ChangeGuard, Store, Stored
-from tightfit.memory.views import View, byte_range, is_plain, is_weight, storage_bytes
+from tightfit.memory.views import View, byte_range, bytes_of, is_plain, is_weight, storage_bytes
 from tightfit.torch_private import version_of
 
 HOST = "host"
@@ -126,7 +126,7 @@ class _StorageCopy:
     def load(self) -> Tensor:
         storage = None if self._loaded is None else self._loaded()
         if storage is not None:
-            return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            return bytes_of(storage)
         bytes_ = self._away.load()
         self._loaded = weakref.ref(bytes_.untyped_storage())
         return bytes_

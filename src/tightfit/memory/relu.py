@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from tightfit.formats import operators
-from tightfit.formats.layout import dense
+from tightfit.formats.layout import dense, with_strides
 
 
 def _masked(gradient: Tensor, mask: Tensor, strides: tuple[int, ...]) -> Tensor:
-    if gradient.stride() != strides:  # the mask is in the output's memory order
-        gradient = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
-    masked: Tensor = operators.apply_mask(gradient, mask)
+    # The mask is in the output's memory order.
+    masked: Tensor = operators.apply_mask(with_strides(gradient, strides), mask)
     return masked
 
 

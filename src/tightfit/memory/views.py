@@ -44,6 +44,11 @@ def byte_range(tensor: Tensor) -> range:
     return range(first * tensor.itemsize // _ALIGNMENT * _ALIGNMENT, stop * tensor.itemsize)
 
 
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    """A view of a whole storage, with a version counter of its own."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def storage_bytes(tensor: Tensor, part: range) -> Tensor:
     bytes_ = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return bytes_.set_(tensor.untyped_storage(), part.start, (len(part),), (1,))

@@ -13,14 +13,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightfit.memory.views import is_plain, storage_id
+from tightfit.memory.views import bytes_of, is_plain, storage_id
 from tightfit.torch_private import base_of, copy_each, set_versions, versions_of
 
 _SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 @dataclass(slots=True)
@@ -76,7 +72,7 @@ class Writes:
             return
         storage = tensor.untyped_storage()
         before = (
-            _bytes_of(storage).clone() if storage.nbytes() <= _SMALL or is_state(tensor) else None
+            bytes_of(storage).clone() if storage.nbytes() <= _SMALL or is_state(tensor) else None
         )
         self._written[id(storage)] = _Written(
             weakref.ref(storage), weakref.ref(base_of(tensor)), before
@@ -95,7 +91,7 @@ class Writes:
         targets, sources = list(self._aliases), list(self._before)
         for written in self._written.values():
             if (storage := written.storage()) is not None:
-                memory.append(_bytes_of(storage))
+                memory.append(bytes_of(storage))
                 if written.before is not None and len(written.before) == storage.nbytes():
                     targets.append(memory[-1])
                     sources.append(written.before)

@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tightfit.formats.layout import is_dense
+from tightfit.formats.layout import is_dense, with_strides
 from tightfit.memory.saved import Kept, Stored
 from tightfit.memory.views import is_plain
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
@@ -45,9 +45,7 @@ class Joint:
     def laid_out(self, streams: Sequence[Tensor]) -> list[Tensor]:
         """With the first forward's strides, by which kernels choose their order of summation."""
         return [
-            stream
-            if strides is None or stream.stride() == strides
-            else stream.new_empty_strided(stream.shape, strides).copy_(stream)
+            stream if strides is None else with_strides(stream, strides)
             for stream, strides in zip(streams, self._strides, strict=True)
         ]
 
