@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import random
 import weakref
@@ -41,10 +42,48 @@ def default_generator_of(device: torch.device) -> Any:
     return on_devices[index]
 
 
+_latest_global_states: dict[Any, tuple[object, Any]] = {}
+
+
+def _global_state(module: Any) -> Any:
+    """The state of `random` or `np.random`: the same object as last time if nothing has changed.
+
+    Building one is far slower than seeing that the generator's memory is as it was.
+    """
+    mark = _mark_of(module)
+    latest = _latest_global_states.get(module)
+    if mark is not None and latest is not None and latest[0] == mark:
+        return latest[1]
+    state = random.getstate() if module is random else np.random.get_state()
+    if mark == _mark_of(module):  # or another thread has just drawn
+        _latest_global_states[module] = mark, state
+    return state
+
+
+def _mark_of(module: Any) -> object:
+    """Changes whenever the module's generator does. None if there is no such thing to be had."""
+    generator = getattr(module.getstate if module is random else module.get_state, "__self__", None)
+    if type(generator) is random.Random:
+        return _fields_of(generator), generator.gauss_next  # type: ignore[attr-defined]
+    if type(generator) is np.random.RandomState:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bits) is np.random.MT19937:
+            return _fields_of(generator), _fields_of(bits)
+    return None
+
+
+def _fields_of(value: object) -> bytes:
+    """An object's C struct, after the reference count. These generators hold their state there."""
+    start = object.__basicsize__
+    return ctypes.string_at(id(value) + start, type(value).__basicsize__ - start)
+
+
 def get_state(generator: Any) -> Any:
+    if generator is random or generator is np.random:
+        return _global_state(generator)
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    if generator is random or isinstance(generator, random.Random):
+    if isinstance(generator, random.Random):
         return None if isinstance(generator, random.SystemRandom) else generator.getstate()
     return generator.get_state() if hasattr(generator, "get_state") else generator.get_rng_state()
 
@@ -62,6 +101,8 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def same_state(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
     if isinstance(first, Tensor):
         return torch.equal(first, second)
     if isinstance(first, np.ndarray):
