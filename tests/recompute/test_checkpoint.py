@@ -454,3 +454,17 @@ def test_is_exact_on_cuda(reentrant):
             return noisy_step(run), torch.rand(3)
 
     assert_exact(step, checkpointer(reentrant))
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse CSR)")
+def test_a_tensor_that_is_not_plain_memory_has_no_fingerprint():
+    x = torch.ones(2, 2)
+    negative, nested = (
+        torch.ones(1, dtype=torch.cfloat).conj().imag,
+        torch.nested.nested_tensor([x]),
+    )
+    odd = [x.to_sparse(), x.to_sparse_csr(), x.to_mkldnn(), x.to("meta"), negative, nested]
+    found = [fingerprint(tensor, whole=True) for tensor in (*odd, torch._efficientzerotensor(2))]
+    for transform in (torch.vmap, torch.func.functionalize):
+        transform(lambda x: found.append(fingerprint(x, whole=True)) or x)(x)
+    assert found == [None] * 9

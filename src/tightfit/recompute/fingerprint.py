@@ -12,7 +12,7 @@ import numba
 import numpy as np
 import torch
 from numba import types
-from torch import Tensor
+from torch import Tensor, nn
 
 from tightfit.formats.launch import cached, compile_loop, launch
 from tightfit.formats.layout import flat, is_dense
@@ -25,6 +25,8 @@ WHOLE_UP_TO = 1 << 16  # bytes; a sampled fingerprint reads a larger tensor only
 _LINE = 64  # bytes
 _SAMPLED_LINES = 31
 _SAMPLED_ELEMENTS = 256
+_PLAIN_TYPES = Tensor, nn.Parameter
+_REAL_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 # On an accelerator it stays a tensor, so that the forward never waits for the device.
 Fingerprint = int | Tensor | None
@@ -32,6 +34,8 @@ Fingerprint = int | Tensor | None
 
 def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:
     """Equal for tensors with the same layout and bits. None if the bits are out of reach."""
+    if address := _address_if_usual(tensor):
+        return (_whole_checksum if whole else _sampled_checksum)(address, tensor.nbytes)
     if not is_plain(tensor):
         return None
     if not (tensor.is_cpu and (tensor.is_contiguous() or is_dense(tensor))):
@@ -43,6 +47,18 @@ def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:
             if not tensor.is_cpu:
                 return device_checksum(tensor)
     return (_whole_checksum if whole else _sampled_checksum)(tensor.data_ptr(), tensor.nbytes)
+
+
+def _address_if_usual(tensor: Tensor) -> int:
+    """0 unless it is plain, real, contiguous and on the CPU. It asks less than `is_plain` does,
+    because each question is slow once a large kernel has emptied the caches."""
+    if type(tensor) not in _PLAIN_TYPES or tensor.dtype not in _REAL_FLOATS or not tensor.is_cpu:
+        return 0
+    try:
+        is_usual = tensor.is_contiguous() and not (tensor.is_nested or tensor.is_neg())
+        return tensor.data_ptr() if is_usual else 0  # torch's stand-in for zeros gives 0 too
+    except RuntimeError:  # sparse, or a wrapper with no memory
+        return 0
 
 
 def sample_of_storage(storage: torch.UntypedStorage) -> int:
@@ -98,11 +114,17 @@ _PLACE, _MIXER = map(u32, HASH_MULTIPLIERS[:2])
 
 
 @numba.njit(inline="always")
+def mixed(word: Any, index: int) -> Any:
+    """A whole fingerprint is the sum of these over a tensor's 32-bit words."""
+    bits = u32(u32(word + u32(u32(index) * _PLACE)) * _MIXER)
+    return u32(u32(bits ^ (bits >> u32(15))) * _MIXER)
+
+
+@numba.njit(inline="always")
 def _sum_of_mixed(values: Any, start: int, stop: int) -> Any:
     total = u32(0)
     for index in range(start, stop):
-        bits = u32(u32(values[index] + u32(u32(index) * _PLACE)) * _MIXER)
-        total = u32(total + u32(u32(bits ^ (bits >> u32(15))) * _MIXER))
+        total = u32(total + mixed(values[index], index))
     return total
 
 

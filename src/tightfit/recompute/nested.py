@@ -28,6 +28,11 @@ def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
+def are_leaves(values: Iterable[object]) -> bool:
+    """A quick test for the usual arguments. If false, they may be leaves all the same."""
+    return _COMMON_LEAVES.issuperset(map(type, values))
+
+
 def leaves(value: Any, _parents: tuple[int, ...] = ()) -> Iterator[Any]:
     entries = _entries(value)
     if entries is None:

@@ -10,8 +10,8 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from tightfit.memory.offload import offload
 from tightfit.memory.saved import ChangeGuard, Kept, Store, Stored, current_store, storing
 from tightfit.memory.views import exact_copy
 from tightfit.recompute.ledger import Audit, Ledger, Mismatch
-from tightfit.recompute.nested import leaves, substitute, tensors_in
+from tightfit.recompute.nested import are_leaves, leaves, substitute
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.replay import ReplayState
 from tightfit.recompute.selective import Keeping, Reusing
@@ -43,6 +43,7 @@ class _Phase(threading.local):
 
 
 _phase = _Phase()
+_NOTHING = nullcontext()
 
 
 def is_recomputing() -> bool:
@@ -53,16 +54,6 @@ def is_recomputing() -> bool:
 def is_first_forward() -> bool:
     """Whether the caller runs in the first forward of a checkpoint, and so may run again."""
     return _phase.recording and not _phase.replaying
-
-
-@contextmanager
-def _in_phase(name: str) -> Iterator[None]:
-    before = getattr(_phase, name)
-    setattr(_phase, name, True)
-    try:
-        yield
-    finally:
-        setattr(_phase, name, before)
 
 
 class _StopRecomputing(Exception):
@@ -150,26 +141,28 @@ class Region:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The first forward."""
         with no_function_modes():
-            reachable = [self.function, *leaves((args, kwargs))]
-            tensors = tensors_in(reachable)
+            self._is_flat = not kwargs and are_leaves(args)
+            reachable = [self.function, *(args if self._is_flat else leaves((args, kwargs)))]
+            tensors = list({id(x): x for x in reachable if isinstance(x, Tensor)}.values())
             versions = [version_of(tensor) for tensor in tensors]
             self._inputs = [_Input(tensor) for tensor in tensors]
-            self._arguments = substitute((args, kwargs), tensors, self._inputs)
+            self._arguments = self._substitute((args, kwargs), tensors, self._inputs)
             self._state = state = ReplayState()
         module = self.owner if isinstance(self.owner, nn.Module) else None
 
         self._running_inputs = tensors
+        was_recording, _phase.recording = _phase.recording, True
         try:
-            with state.recording(tensors, reachable, module), _in_phase("recording"):
-                with storing(self._drop), ExitStack() as contexts:
-                    self._enter_first_contexts(contexts)
+            with state.recording(tensors, reachable, module):
+                keeping = _NOTHING if self._keeping is None else self._keeping
+                with storing(self._drop), self._first_context(), keeping:
                     output = self.function(*args, **kwargs)
                     self._running_inputs = None
                 if self._running_inputs is not None:
                     raise CheckpointError(f"the context_fn of {self.name} swallowed an exception")
                 self._check_repeatable()
         finally:
-            self._running_inputs = None
+            self._running_inputs, _phase.recording = None, was_recording
 
         with no_function_modes():
             self._ledger.close(output)
@@ -177,15 +170,14 @@ class Region:
             state.inputs_before_write.clear()
         return output
 
-    def _enter_first_contexts(self, contexts: ExitStack) -> None:
-        if self.options.context_fn is not None:
-            first, self._replay_context = self.options.context_fn()
-            if hasattr(first, "respect_saved_tensors_hooks"):
-                # Torch's selective checkpointing would take our hooks for the user's.
-                first.respect_saved_tensors_hooks = False
-            contexts.enter_context(first)
-        if self._keeping is not None:
-            contexts.enter_context(self._keeping)
+    def _first_context(self) -> AbstractContextManager[Any]:
+        if self.options.context_fn is None:
+            return _NOTHING
+        first, self._replay_context = self.options.context_fn()
+        if hasattr(first, "respect_saved_tensors_hooks"):
+            # Torch's selective checkpointing would take our hooks for the user's.
+            first.respect_saved_tensors_hooks = False
+        return first
 
     def _drop(self, tensor: Tensor, beneath: Store) -> Stored:
         if self._state.has_lazy_module:  # its first call initialises it, which cannot be repeated
@@ -199,7 +191,8 @@ class Region:
             )
             if is_older and not is_rewound and tensor not in self._state.writes:
                 self._guards.append(ChangeGuard(tensor))
-            self._ledger.add(tensor, not isinstance(base, nn.Parameter), is_rewound)
+            is_weight = type(base) is not Tensor and isinstance(base, nn.Parameter)
+            self._ledger.add(tensor, not is_weight, is_rewound)
         slot = _Slot(self)
         self._slots.append(weakref.ref(slot))
         return slot
@@ -303,9 +296,9 @@ class Region:
             if failures:
                 raise failures.pop(0)
         except BaseException as error:
-            _empty(self._slots)
             if isinstance(error, Mismatch):
-                raise self._explain(error) from None
+                raise self._refuse(error) from None
+            _empty(self._slots)
             error.add_note(f"This happened while tightfit recomputed {self.name} for the backward.")
             raise
         if fill_slots:  # a backward need not reach every slot
@@ -320,18 +313,31 @@ class Region:
             if not input.is_leaf:  # autocast would cache a leaf's cast, and so sum in another order
                 root = _Changeable.apply(root) if input.is_changed else root.view_as(root)
             arguments.append(root)
-        return roots, substitute(self._arguments, self._inputs, arguments)
+        return roots, self._substitute(self._arguments, self._inputs, arguments)
+
+    def _substitute(self, arguments: Any, old: Sequence[object], new: Sequence[object]) -> Any:
+        if not self._is_flat:
+            return substitute(arguments, old, new)
+        partners = dict(zip(map(id, old), new, strict=True))
+        return tuple(map(partners.get, map(id, arguments[0]), arguments[0])), {}
 
     @contextmanager
     def _replaying(self, keep: Callable[[Tensor, Store], Stored]) -> Iterator[None]:
-        with self._state.rewound(), _in_phase("replaying"), storing(keep), ExitStack() as contexts:
-            if self._replay_context is not None:
-                contexts.enter_context(self._replay_context)
-            if self._keeping is not None:
-                contexts.enter_context(Reusing(self._keeping))
-            yield
+        was_replaying, _phase.replaying = _phase.replaying, True
+        try:
+            with (
+                self._state.rewound(),
+                storing(keep),
+                _NOTHING if self._replay_context is None else self._replay_context,
+                _NOTHING if self._keeping is None else Reusing(self._keeping),
+            ):
+                yield
+        finally:
+            _phase.replaying = was_replaying
 
-    def _explain(self, mismatch: Mismatch) -> CheckpointError:
+    def _refuse(self, mismatch: Mismatch) -> CheckpointError:
+        """Drops what the replay gave, so that no later backward uses it, and says why."""
+        _empty(self._slots)
         where = "" if mismatch.module is None else f" in {self._state.path_of(mismatch.module)}"
         message = (
             f"Recomputing {self.name} did not repeat its first forward{where}: {mismatch.what}. "

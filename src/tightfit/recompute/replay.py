@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -214,17 +214,28 @@ class ReplayState:
         """Goes back to the start of the recording, and afterwards to the present."""
         undos = self.rewind()
         try:
-            with ExitStack() as stack:
-                for device, dtype, enabled in self._autocast:
-                    if enabled or torch.is_autocast_enabled(device):
-                        autocast = torch.autocast(device, dtype, enabled, self._autocast_cache)
-                        stack.enter_context(autocast)
-                with watch.unwatched(self._modes):
-                    yield
+            with self._earlier_autocast(), watch.unwatched(self._modes):
+                yield
         finally:
             with no_function_modes(), no_dispatch_modes():
                 for undo in undos:
                     undo()
+
+    def _earlier_autocast(self) -> AbstractContextManager[object]:
+        casts = [
+            torch.autocast(device, dtype, enabled, self._autocast_cache)
+            for device, dtype, enabled in self._autocast
+            if enabled or torch.is_autocast_enabled(device)
+        ]
+        return _within(casts) if casts else nullcontext()
+
+
+@contextmanager
+def _within(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
 
 
 def _used_by(function: Any) -> Iterator[object]:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -162,13 +162,13 @@ class _GlobalHooks:
         self._lock = threading.Lock()
         self._users = 0
 
-    def __enter__(self) -> None:
+    def acquire(self) -> None:
         with self._lock:
             self._users += 1
             if self._users == 1:
                 set_global_module_hooks("tightfit", (_enter_module, _leave_module))
 
-    def __exit__(self, *_: object) -> None:
+    def release(self) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0:
@@ -178,36 +178,36 @@ class _GlobalHooks:
 _hooks = _GlobalHooks()
 
 
-@contextmanager
-def _switched(observers: list[Observer], modes: list[TorchFunctionMode]) -> Iterator[None]:
-    before = _watching.is_on, _watching.observers, _watching.modules, function_modes()
-    _watching.is_on = bool(modes) and isinstance(modes[-1], _Watcher)
-    _watching.observers, _watching.modules = observers, []
-    set_function_modes(modes)
-    try:
-        yield
-    finally:
-        _watching.is_on, _watching.observers, _watching.modules, modes = before
+class _Switched:
+    """Runs under just these modes. If the last is the watcher, `observers` hear what runs."""
+
+    def __init__(self, observers: list[Observer], modes: list[TorchFunctionMode]):
+        self._observers, self._modes = observers, modes
+        self._is_on = bool(modes) and isinstance(modes[-1], _Watcher)
+
+    def __enter__(self) -> None:
+        if self._is_on:
+            _hooks.acquire()
+        self._before = _watching.is_on, _watching.observers, _watching.modules, function_modes()
+        _watching.is_on, _watching.observers, _watching.modules = self._is_on, self._observers, []
+        set_function_modes(self._modes)
+
+    def __exit__(self, *_: object) -> None:
+        _watching.is_on, _watching.observers, _watching.modules, modes = self._before
         set_function_modes(modes)
+        if self._is_on:
+            _hooks.release()
 
 
-@contextmanager
-def watching(observer: Observer) -> Iterator[None]:
+def watching(observer: Observer) -> AbstractContextManager[None]:
     """Tells `observer`, and those of enclosing forwards, what runs within."""
-    with _hooks, _switched([*_watching.observers, observer], [*unwatched_modes(), _Watcher()]):
-        yield
+    return _Switched([*_watching.observers, observer], [*unwatched_modes(), _Watcher()])
 
 
-@contextmanager
-def unwatched(modes: list[TorchFunctionMode]) -> Iterator[None]:
+def unwatched(modes: list[TorchFunctionMode]) -> AbstractContextManager[None]:
     """Runs under just these function modes, unseen by the observers of enclosing forwards."""
     # Under other modes or hooks, compiled code is compiled again, and may save in another order.
-    pretend = anything_was_compiled()
-    with (
-        _hooks if pretend else nullcontext(),
-        _switched([], [*modes, _Watcher()] if pretend else modes),
-    ):
-        yield
+    return _Switched([], [*modes, _Watcher()] if anything_was_compiled() else modes)
 
 
 def running_module() -> nn.Module | None:

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tightfit.memory.views import bytes_of, is_plain, storage_id
+from tightfit.memory.views import bytes_of, is_plain
 from tightfit.torch_private import base_of, copy_each, set_versions, versions_of
 
 _SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
@@ -25,6 +25,14 @@ class _Written:
     storage: weakref.ref[torch.UntypedStorage]
     tensor: weakref.ref[Tensor]
     before: Tensor | None
+
+
+def _key(tensor: Tensor) -> int:
+    """A plain tensor's `storage_id`, in fewer calls. Others get a key that no plain one has."""
+    try:
+        return id(tensor.untyped_storage()) if type(tensor) in (Tensor, nn.Parameter) else 0
+    except RuntimeError:  # it has no storage
+        return 0
 
 
 class Writes:
@@ -40,14 +48,16 @@ class Writes:
     def __contains__(self, tensor: Tensor) -> bool:
         if not self._buffers and not self._written:
             return False
-        key = storage_id(tensor)
+        return self._has(_key(tensor))
+
+    def _has(self, key: int) -> bool:
         return key in self._buffers or (
             key in self._written and self._written[key].storage() is not None
         )
 
     def rewinds(self, tensor: Tensor) -> bool:
         """Whether this is a small buffer, and so is sure to get its earlier contents back."""
-        return bool(self._buffers) and storage_id(tensor) in self._buffers
+        return bool(self._buffers) and _key(tensor) in self._buffers
 
     def add_buffer(self, buffer: Tensor) -> bool:
         """Copies a small buffer on suspicion, since some kernels change one unseen."""
@@ -56,7 +66,7 @@ class Writes:
         storage = buffer.untyped_storage()
         if not buffer.is_contiguous() or not buffer.nbytes == storage.nbytes() <= _SMALL:
             return False
-        if id(storage) not in self._buffers and buffer not in self:
+        if not self._has(id(storage)):
             self._buffers[id(storage)] = buffer
             self._aliases.append(buffer.data)
             self._before.append(buffer.clone())

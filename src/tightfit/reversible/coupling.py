@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from tightfit.recompute.region import is_recomputing
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.chain import chain_for
-from tightfit.reversible.grid import exact_range, is_in_range, to_grid
-from tightfit.reversible.half import Branch, Half, call_branch
+from tightfit.reversible.grid import is_in_range, to_grid
+from tightfit.reversible.grid_loop import exact_range
+from tightfit.reversible.half import Branch, Half, reading_streams
 from tightfit.torch_private import inside_functorch
 
 
@@ -33,7 +34,9 @@ class Coupling(nn.Module):
         for name, branch in (("f", f), ("g", g)):
             if not callable(branch):
                 raise TypeError(f"Coupling takes a module or function as {name}, not {branch!r}")
-        self.f, self.g, self.exact = f, g, exact
+        if exact not in (True, False):
+            raise TypeError(f"Coupling takes two branches, then exact=True or False, not {exact!r}")
+        self.f, self.g, self.exact = f, g, bool(exact)
 
     def extra_repr(self) -> str:
         return f"exact={self.exact}"
@@ -80,6 +83,6 @@ class Coupling(nn.Module):
 
 def _run(half: Half, streams: Sequence[Tensor], shared: Shared, sign: int) -> list[Tensor]:
     def run(x: Tensor) -> Tensor:
-        return call_branch(half.branch, x, *shared.args, **shared.kwargs)
+        return reading_streams(half.branch)(x, *shared.args, **shared.kwargs)
 
     return half.add(streams, half.update(streams, run), sign)

@@ -8,17 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tightfit.recompute.fingerprint import Fingerprint, fingerprint
+from tightfit.reversible.grid_loop import SPACING, Findings, add_in_loop, exact_range, loop_format
 from tightfit.torch_private import version_of
-
-SPACING = 2.0**-14
 
 # What this module made, with its version then. Rounding it again would only take time.
 _on_grid: Any = WeakIdKeyDictionary()
-
-
-def exact_range(dtype: torch.dtype) -> float:
-    """Below this magnitude, every point of the grid is a number of `dtype`."""
-    return 2 * SPACING / torch.finfo(dtype).eps
 
 
 def is_in_range(stream: Tensor) -> bool:
@@ -30,13 +25,6 @@ def is_in_range(stream: Tensor) -> bool:
 
 def _in_spacings(update: Tensor, dtype: torch.dtype) -> Tensor:
     return (update.to(dtype) * (1 / SPACING)).round_()
-
-
-def subtract_on_grid(stream: Tensor, update: Tensor) -> Tensor:
-    """`add_on_grid` with a sign of -1, for the backward: with no graph, and one tensor less."""
-    spacings = _in_spacings(update, stream.dtype)
-    fits = (spacings.shape, spacings.stride()) == (stream.shape, stream.stride())
-    return torch.sub(stream, spacings, alpha=SPACING, out=spacings if fits else None)
 
 
 class _AddRounded(torch.autograd.Function):
@@ -58,12 +46,55 @@ class _AddRounded(torch.autograd.Function):
         return gradient, -gradient if ctx.sign < 0 and gradient is not None else gradient, None
 
 
+class _Added(torch.autograd.Function):
+    """Gives a sum from the loop the history that `_AddRounded` would."""
+
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, update: Tensor, sign: int, total: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.sign = sign
+        return total[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *_AddRounded.backward(ctx, gradient), None
+
+
+def _add(stream: Tensor, update: Tensor, sign: int) -> tuple[Tensor, Findings | None]:
+    if torch.compiler.is_compiling():
+        return _AddRounded.apply(stream, update, sign), None
+    if (format := loop_format(stream, update)) is None:
+        total, found = _AddRounded.apply(stream, update, sign), None
+    else:
+        total, found = add_in_loop(stream, update, sign, format)
+        total = _Added.apply(stream, update, sign, [total])
+    if not total.is_inference():
+        _on_grid[total] = version_of(total)
+    return total, found
+
+
 def add_on_grid(stream: Tensor, update: Tensor, sign: int = 1) -> Tensor:
     """`stream` must be on the grid. The sum is exact wherever it is within `exact_range`."""
-    total: Tensor = _AddRounded.apply(stream, update, sign)
-    if not torch.compiler.is_compiling() and not total.is_inference():
-        _on_grid[total] = version_of(total)
-    return total
+    return _add(stream, update, sign)[0]
+
+
+def add_and_inspect(stream: Tensor, update: Tensor, checks: bool) -> tuple[Tensor, Findings]:
+    """`add_on_grid`, for a sum that will be undone. Unless it `checks`, no fingerprint is taken."""
+    total, found = _add(stream, update, 1)
+    if found is None:
+        return total, Findings(fingerprint(update, True) if checks else None, is_in_range(total))
+    return total, found if checks else found._replace(update=None)
+
+
+def subtract_on_grid(stream: Tensor, update: Tensor, checks: bool) -> tuple[Tensor, Fingerprint]:
+    """Undoes `add_and_inspect` with no graph, and gives the update's fingerprint if it `checks`."""
+    if (format := loop_format(stream, update)) is not None:
+        rest, found = add_in_loop(stream, update, -1, format)
+        return rest, found.update if checks else None
+    spacings = _in_spacings(update, stream.dtype)
+    fits = (spacings.shape, spacings.stride()) == (stream.shape, stream.stride())
+    rest = torch.sub(stream, spacings, alpha=SPACING, out=spacings if fits else None)
+    return rest, fingerprint(update, True) if checks else None
 
 
 def to_grid(stream: Tensor) -> Tensor:

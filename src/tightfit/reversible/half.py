@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,18 @@ from tightfit.torch_private import version_of
 Branch = Callable[..., Tensor]
 
 
-def call_branch(branch: Branch, stream: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+def reading_streams(branch: Branch) -> Branch:
+    """`branch`, behind a cast if it has 16-bit weights, which cannot read a float32 stream."""
     weight = next(branch.parameters(), None) if isinstance(branch, nn.Module) else None
     if weight is not None and weight.dtype in (torch.bfloat16, torch.float16):
-        stream = stream.to(weight.dtype)  # a 16-bit model cannot read a float32 stream
-    return branch(stream, *args, **kwargs)
+        return functools.partial(_call_as, weight.dtype, branch)
+    return branch
+
+
+def _call_as(
+    dtype: torch.dtype, branch: Branch, stream: Tensor, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    return branch(stream.to(dtype), *args, **kwargs)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
 from tightfit.memory.saved import Stored
-from tightfit.recompute.fingerprint import Fingerprint, differing, fingerprint
+from tightfit.recompute.fingerprint import Fingerprint, differing
 from tightfit.recompute.ledger import Mismatch
 from tightfit.recompute.options import CheckpointOptions
 from tightfit.reversible.arguments import Shared
-from tightfit.reversible.grid import exact_range, is_in_range, subtract_on_grid
-from tightfit.reversible.half import Half, call_branch
+from tightfit.reversible.grid import add_and_inspect, subtract_on_grid
+from tightfit.reversible.grid_loop import exact_range
+from tightfit.reversible.half import Half, reading_streams
 from tightfit.reversible.sample import Sample
 from tightfit.reversible.step import Step, for_reversal
 
@@ -21,8 +20,9 @@ from tightfit.reversible.step import Step, for_reversal
 class HalfStep(Step):
     def __init__(self, half: Half, options: CheckpointOptions, block: str):
         super().__init__(
-            functools.partial(call_branch, half.branch),
-            for_reversal(options, may_drift=not half.exact),
+            reading_streams(half.branch),
+            # An exact half compares its whole output itself, in the pass that subtracts it.
+            options if half.exact else for_reversal(options, may_drift=True),
             half.branch,
             f"branch {half.name} of {block}",
         )
@@ -35,16 +35,16 @@ class HalfStep(Step):
     def call(self, streams: list[Tensor], shared: Shared) -> list[Tensor]:
         half = self._half
         update = half.update(streams, lambda x: self.run((x, *shared.args), shared.kwargs))
-        outputs = half.add(streams, update)
         self.settle({id(self._given[0]): 1 - half.target} if self.can_replay else None)
-        if not self.is_reversed:
-            return outputs
-        if self.exact and not is_in_range(outputs[half.target]):
-            self._keep_beyond_range(streams[half.target], outputs[half.target])
-        if self._checks_values and not self.exact:
-            self._sample = Sample(update, f"The output of {self.name}")
-        elif self._checks_values and not self.saved_anything:  # or the ledger compares it
-            self._update = fingerprint(update, whole=True)
+        if not (self.is_reversed and self.exact):
+            if self.is_reversed and self._checks_values:
+                self._sample = Sample(update, f"The output of {self.name}")
+            return half.add(streams, update)
+        outputs, before = list(streams), streams[half.target]
+        outputs[half.target], found = add_and_inspect(before, update, self._checks_values)
+        self._update = found.update
+        if not found.is_in_range:
+            self._keep_beyond_range(before, outputs[half.target])
         return outputs
 
     @torch.no_grad()
@@ -62,18 +62,18 @@ class HalfStep(Step):
 
     def undo(self, outputs: list[Tensor], fill_slots: bool) -> list[Tensor]:
         update = self.replay(self.inputs_with(outputs), fill_slots, whole=True)[1].detach()
-        self._check(update)
         inputs, target = list(outputs), self._half.target
-        inputs[target] = (subtract_on_grid if self.exact else torch.sub)(outputs[target], update)
+        if not self.exact:
+            if self._sample is not None:
+                self._sample.compare(update)
+            inputs[target] = outputs[target] - update
+            return inputs
+        inputs[target], found = subtract_on_grid(outputs[target], update, self._checks_values)
+        if differing([self._update], [found]):
+            raise self._refuse(Mismatch("its output has other values", None, of_values=True))
         match [stored.load() for stored in self._beyond_range]:
             case [whole]:
                 inputs[target] = whole
             case [places, values]:
                 inputs[target].put_(places, values)
         return inputs
-
-    def _check(self, update: Tensor) -> None:
-        if self._update is not None and differing([self._update], [fingerprint(update, True)]):
-            raise self._explain(Mismatch("its output has other values", None, of_values=True))
-        if self._sample is not None:
-            self._sample.compare(update)

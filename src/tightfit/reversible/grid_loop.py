@@ -1,0 +1,78 @@
+"""One pass on the CPU that rounds an update, adds it, and looks at what went in and came out."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+
+from tightfit.formats.launch import compile_loop, launch
+from tightfit.formats.scalars import add_atomically, bits_of, pointer_to, u32
+from tightfit.recompute.fingerprint import Fingerprint, mixed
+from tightfit.torch_private import dispatcher_has_work
+
+SPACING = 2.0**-14
+_Results = ctypes.c_uint32 * 2
+
+
+def exact_range(dtype: torch.dtype) -> float:
+    """Below this magnitude, every point of the grid is a number of `dtype`."""
+    return 2 * SPACING / torch.finfo(dtype).eps
+
+
+class Findings(NamedTuple):
+    update: Fingerprint  # of all its bits
+    is_in_range: bool  # the sum
+
+
+def loop_format(stream: Tensor, update: Tensor) -> torch.memory_format | None:
+    """The layout that torch would give their sum, or None if the loop cannot add the two."""
+    for x in (stream, update):
+        if dispatcher_has_work(x) or not x.is_cpu or x.dtype is not torch.float32:
+            return None
+        if x.layout is not torch.strided or x.is_nested:
+            return None
+    if stream.shape == update.shape:
+        for format in (torch.contiguous_format, torch.channels_last):
+            if all(x.is_contiguous(memory_format=format) for x in (stream, update)):
+                return format
+    return None
+
+
+def add_in_loop(
+    stream: Tensor, update: Tensor, sign: int, format: torch.memory_format
+) -> tuple[Tensor, Findings]:
+    total, results = torch.empty_like(stream, memory_format=format), _Results()
+    source, target, address = stream.data_ptr(), total.data_ptr(), update.data_ptr()
+    source = source if address else 0  # so that `launch` also refuses an update with no memory
+    launch(_loop(sign), source, target, ctypes.addressof(results), address, total.numel())
+    return total, Findings(results[0], not results[1])
+
+
+@functools.cache
+def _loop(sign: int) -> int:
+    per_unit, step = np.float32(1 / SPACING), np.float32(sign * SPACING)
+    limit = np.float32(exact_range(torch.float32))
+
+    def grid_loop(
+        stream: Any, total: Any, results: Any, address: int, start: int, stop: int
+    ) -> None:
+        update = pointer_to(address, np.float32)
+        checksum = beyond = u32(0)
+        for index in range(start, stop):
+            term = update[index]
+            value = stream[index] + np.rint(term * per_unit) * step
+            total[index] = value
+            checksum = u32(checksum + mixed(u32(bits_of(term)), index))
+            beyond = u32(beyond | u32(not abs(value) < limit))
+        add_atomically(results, checksum)
+        if beyond:
+            results[1] = beyond
+
+    variant = "_up" if sign > 0 else "_down"
+    return compile_loop(grid_loop, variant, types.float32, types.float32, types.uint32)
