@@ -157,6 +157,12 @@ def test_switches():
 def test_compiling_is_noticed():
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert private.anything_was_compiled()
+    module = nn.Identity()
+    assert (
+        private.uncompiled(torch.compile(module, backend="eager"))
+        is private.uncompiled(module)
+        is module
+    )
 
 
 def test_modules():

@@ -212,6 +212,11 @@ def anything_was_compiled() -> bool:
     return dynamo is not None and dynamo.counters["stats"]["unique_graphs"] > 0
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The module within what `torch.compile` made of one. Anything else is returned as it is."""
+    return getattr(function, "_orig_mod", function)
+
+
 def early_stop_override() -> bool | None:
     """What torch's `set_checkpoint_early_stop` asks for, if one is open."""
     return torch.utils.checkpoint._enable_checkpoint_early_stop

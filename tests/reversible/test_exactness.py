@@ -1,7 +1,9 @@
 """A stack of exact couplings against its twin, a plain loop over the same blocks."""
 
 import copy
+import io
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from hazards import HAZARDS, finish
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from twin import assert_exact, batch, call, mlp, observe
 
 import tightfit
@@ -148,6 +151,22 @@ def one_block_many_times_with_hooks(run):
     return results
 
 
+def tied_weights_under_autocast(run):
+    """Autocast shares one cast, so the twin sums these gradients in 16 bits."""
+    block, x = Coupling(mlp(), mlp()), batch()
+    block.f[2].weight = block.f[0].weight
+    with torch.autocast("cpu"):
+        y1, y2 = run(Loop([block] * 3), x, x)
+    return finish(y1 * y2, block, x)
+
+
+def a_mode_in_the_forward_alone(run):
+    model, x = couplings(2), batch()
+    with FlopCounterMode(display=False):
+        y1, y2 = run(model, x, x)
+    return finish(y1 * y2, model, x)
+
+
 def two_backwards(run):
     model, x = couplings(3), batch()
     y1, y2 = run(model, x, x)
@@ -252,6 +271,8 @@ def no_samples(run):
     [
         conditioning_and_a_mask,
         one_block_many_times_with_hooks,
+        tied_weights_under_autocast,
+        a_mode_in_the_forward_alone,
         two_backwards,
         two_forwards_and_eval,
         gradient_penalty,
@@ -321,6 +342,34 @@ def test_shared_arguments_reach_the_blocks_that_take_them_by_name_or_position():
     assert all(torch.equal(back, on_grid(x)) for back in stack.inverse(*outputs, context))
 
 
+class Scaled(nn.Module):
+    def forward(self, x, scale: float = 1.0):
+        return x.sin() * scale
+
+
+def saved_and_loaded(module):
+    torch.jit.save(torch.jit.script(module), file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|global hooks)")
+@pytest.mark.parametrize("wrap", [partial(torch.compile, backend="eager"), saved_and_loaded])
+def test_a_compiled_branch_gets_the_arguments_that_its_module_would(wrap):
+    f, g, x = Scaled(), nn.Tanh(), batch()
+    plain = ReversibleSequential(Coupling(f, g), Coupling(f, g))
+    mixed = ReversibleSequential(Coupling(f, g), Coupling(wrap(f), wrap(g)))
+    for outputs in (mixed(x, x, scale=3.0), mixed(x, x, 3.0)):
+        torch.testing.assert_close(outputs, plain(x, x, scale=3.0), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("join", [lambda s: s + s, lambda s: s * 2, lambda s: 2 * s])
+def test_joined_stacks_are_a_stack_with_the_same_options(join):
+    stack = join(ReversibleSequential(*couplings(1).blocks, preserve_rng_state=False))
+    assert len(stack) == 2
+    with pytest.raises(CheckpointError, match="drew random numbers"):
+        stack(batch(), batch())
+
+
 def test_function_transforms_give_right_gradients_and_a_warning():
     model, x = couplings(2, mlp), batch()
     (expected,) = torch.autograd.grad(model(x, x)[1].sum(), x)
@@ -354,6 +403,22 @@ def test_a_branch_that_saves_nothing_is_still_compared():
         finish(sum(stack(batch(), batch())))
 
 
+@pytest.mark.parametrize("where", ["output", "last activation"])
+def test_one_element_that_differs_in_a_large_replay_is_an_error_each_time(where):
+    """With weights of zero, as a branch's last often start, the output shows no difference."""
+    nudge, weight = torch.zeros(2**15), torch.zeros(2**15, requires_grad=True)
+
+    def branch(x):
+        return x * weight + nudge if where == "output" else (x + nudge) * weight
+
+    stack, x = ReversibleSequential(Coupling(torch.sin, branch)), batch(2**15)
+    loss = sum(stack(x, x)).sum()
+    nudge[20] = 1  # between the lines that a sample reads
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"branch g of block 0 .* other values"):
+            torch.autograd.grad(loss, weight, retain_graph=True)
+
+
 @pytest.mark.parametrize("changed", ["output", "weight", "context"])
 def test_a_change_in_place_before_the_backward_is_an_error(changed):
     stack, context = ReversibleSequential(Coupling(Conditioned(), mlp())), torch.randn(4, 8)
@@ -379,6 +444,8 @@ def test_a_second_backward_needs_retain_graph():
         (lambda x: Coupling(nn.GRU(8, 8), mlp())(x, x), "must return a tensor, not tuple"),
         (lambda x: Coupling(mlp(), mlp())(x, x.long()), "floating-point tensors, not torch.int64"),
         (lambda x: Coupling(mlp(), None), "module or function as g"),
+        (lambda x: Coupling(mlp(), mlp(), mlp()), "two branches, then exact=True or False"),
+        (lambda x: reversing(couplings(1), (x, x)), r"two streams .* stack\(x, x\)"),
         (lambda x: Coupling(mlp(), mlp())(x, x, x), "takes an argument after its input"),
         (lambda x: reversing(couplings(1), x, x, maks=x), "keyword argument 'maks'"),
         (lambda x: ReversibleSequential(mlp())(x, maks=x), "keyword argument 'maks'"),

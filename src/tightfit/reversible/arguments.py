@@ -6,7 +6,21 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+
+from tightfit.torch_private import uncompiled
+
+
+def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    function = uncompiled(function)  # the wrapper claims to take anything
+    target: Any = function.forward if isinstance(function, nn.Module) else function
+    if isinstance(target, (torch.ScriptMethod, torch.ScriptFunction)):  # these have no signature
+        schema: Any = target.schema
+        arguments = schema.arguments[isinstance(target, torch.ScriptMethod) :]  # all but `self`
+        kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+        return [inspect.Parameter(each.name, kinds[each.kwarg_only]) for each in arguments]
+    return list(inspect.signature(target).parameters.values())
 
 
 class Shared(NamedTuple):
@@ -20,8 +34,7 @@ class Shared(NamedTuple):
         if not self.args and not self.kwargs:
             return self
         try:
-            target = function.forward if isinstance(function, nn.Module) else function
-            parameters = list(inspect.signature(target).parameters.values())
+            parameters = _parameters_of(function)
         except (TypeError, ValueError):  # a built-in, such as torch.tanh
             return Shared((), {})
         kinds = [parameter.kind for parameter in parameters]

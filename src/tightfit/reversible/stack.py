@@ -59,6 +59,12 @@ class ReversibleSequential(nn.Sequential):
             item._options = self._options
         return item
 
+    def __add__(self, other: nn.Sequential) -> ReversibleSequential:
+        return ReversibleSequential(*super().__add__(other), checkpoint_options=self._options)
+
+    def __mul__(self, times: int) -> ReversibleSequential:
+        return ReversibleSequential(*super().__mul__(times), checkpoint_options=self._options)
+
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting():
             return self._each(_call, inputs, kwargs)
@@ -114,6 +120,11 @@ class ReversibleSequential(nn.Sequential):
         shared, taken = Shared((), kwargs), []
         output = streams[0] if len(streams) == 1 else streams
         if blocks and type(blocks[0][1]).forward is Coupling.forward:
+            if len(streams) < 2:
+                raise TypeError(
+                    "a stack of Couplings takes two streams by position, as in stack(x, x) or "
+                    f"stack(*x.chunk(2, dim)), not {len(streams)}"
+                )
             streams, shared = streams[:2], Shared(streams[2:], kwargs)
         for index, (name, block) in enumerate(blocks):
             taken.append(_taken_by(block, shared, len(streams), backwards))
