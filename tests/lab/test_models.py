@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import sys
+from itertools import islice
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torchvision import models
 
 import tightfit
+from tightfit.budget import search
 from tightfit.lab import trainer as trainers
 from tightfit.lab.blocks import find_blocks
 from tightfit.lab.checkpointing import REVERSIBLE_MODELS, apply_checkpointing
@@ -41,8 +43,13 @@ TINY = {
     "torchvision": "model.name=squeezenet1_1",
     "custom": "model._target_=own_nets.Net +model.width=4",
 }
-# These differ from one of the above in their size alone.
-LARGER = {"resnet32", "resnet56", "resnet110", "revnet110"}
+# At a tiny size, each of these is one of the above.
+LARGER = {
+    "resnet32": "resnet20",
+    "resnet56": "resnet20",
+    "resnet110": "resnet20",
+    "revnet110": "revnet38",
+}
 OWN_NETS = """
 from torch import nn
 
@@ -74,6 +81,10 @@ def test_no_model_is_left_out():
     names = {path.stem for path in config_folder().glob("model/*.yaml")}
     assert names == {*TINY, *LARGER}
     assert {name for name in names if name.startswith("rev")} == set(REVERSIBLE_MODELS)
+    for pair in LARGER.items():
+        sizes = OmegaConf.from_dotlist(TINY[pair[1]].split()).model
+        larger, smaller = (OmegaConf.load(config_folder() / f"model/{name}.yaml") for name in pair)
+        assert OmegaConf.merge(larger, sizes) == OmegaConf.merge(smaller, sizes)
 
 
 @pytest.mark.usefixtures("own_nets")
@@ -84,6 +95,7 @@ def test_every_saving_that_fits_is_bit_equal_to_none(
 ):
     few = Split(torch.randint(256, (8, 1, 17, 17), dtype=torch.uint8), torch.arange(8))
     monkeypatch.setattr(trainers, "load_images", lambda _: ImageData(few, few, 8))
+    monkeypatch.setattr(search, "_MOST_MOVES", 1000)  # a worse plan must be just as exact
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog " * 3)
     overrides = f"model={model} {TINY[model]} {precision} train.batch_size=4 device=cpu".split()
     settings = read_settings(config(*overrides))
@@ -95,16 +107,17 @@ def test_every_saving_that_fits_is_bit_equal_to_none(
         with nn.modules.module.register_module_forward_pre_hook(
             lambda *_: replays.append(tightfit.is_recomputing())
         ):
-            losses = [trainer.step(batch, 0.01) for batch in list(trainer.batches.training(0))[:2]]
-        assert any(replays) or strategy in ("none", "auto"), strategy
+            losses = [trainer.step(batch, 0.01) for batch in islice(trainer.batches.training(0), 2)]
+        if strategy != "auto":
+            assert any(replays) == (strategy != "none"), strategy
+        elif model != "convnet" or "fp32" in precision:  # in bf8, no plan lowers this one's peak
+            assert trainer.plan.peak_bytes < trainer.plan.frontier[-1].peak_bytes
         assert not torch.equal(before, nn.utils.parameters_to_vector(trainer.model.parameters()))
         state = *losses, *trainer.model.state_dict().values(), torch.get_rng_state()
         return torch.cat([tensor.flatten().double() for tensor in state])
 
     expected = train("none")
-    # Planning takes seconds however small the model, so one of each kind stands for the rest.
-    is_planned = model in ("revnet38", "vit", "gpt")
-    for strategy in STRATEGIES.keys() - {"none", "none" if is_planned else "auto"}:
+    for strategy in STRATEGIES.keys() - {"none"}:
         if strategy != "reversible" or model in REVERSIBLE_MODELS:
             assert torch.equal(train(strategy), expected), strategy
 
