@@ -1,9 +1,10 @@
 """A step is a region that stores no stream: its inputs are rebuilt from its outputs.
 
 The first forward builds the twin's own graph, with empty slots for saved tensors, so gradients are
-summed in the twin's order and reach each parameter as soon as they are complete. When the backward
-asks for a slot, the step takes its outputs from the joint after it, fills its slots, and leaves
-its inputs at the joint before it.
+summed in the twin's order and reach each parameter as soon as they are complete. An autograd
+Function in its place would sum those of shared tensors in another order. When the backward asks for
+a slot, the step takes its outputs from the joint after it, fills its slots, and leaves its inputs
+at the joint before it.
 
 References lead only towards the outputs, so the graph's slots alone keep steps and joints alive.
 """
