@@ -11,6 +11,7 @@ defaults:
 
 seed: 0
 device: auto # an accelerator if there is one; or cpu, cuda, cuda:1
+resume: null # a run folder, whose run then goes on from its snapshot
 
 train:
   epochs: 4
@@ -18,6 +19,8 @@ train:
   batch_size: 64 # of one update, over all ranks
   accumulate: 1 # runs each batch in this many pieces, and adds up their gradients
   log_every: 1 # each logged step waits for the device, so raise this on a GPU
+  snapshot_minutes: 5 # between snapshots; there is also one at the end, and on SIGINT or SIGTERM
+  snapshot_every: null # steps between snapshots, beside those
 
 wandb:
   mode: auto # online when logged in, otherwise offline; or online, offline, disabled
@@ -32,4 +35,4 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f} # microseconds keep parallel runs apart
   sweep:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
-    subdir: ${hydra.job.num}
+    subdir: ${job_folder:${hydra.job.num}} # the number, or where this job ran before

@@ -5,6 +5,7 @@ from hydra import compose, initialize_config_dir
 
 from tightfit.lab.cli import config_folder
 from tightfit.lab.loop import train
+from tightfit.lab.origin import Origin
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def run(config, tmp_path, monkeypatch):
     def start(*overrides, folder=None):
         folder = folder or tmp_path / str(len(list(tmp_path.iterdir())))
         quick = ["wandb.mode=disabled", "train.max_steps=3", "train.batch_size=16"]
-        train(config(*quick, *overrides), folder, "test")
+        train(config(*quick, *overrides), folder, Origin())
         return folder, [
             json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()
         ]

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from tightfit.lab import loop, sampling
 from tightfit.lab.cli import config_folder
+from tightfit.lab.origin import Origin
 from tightfit.lab.settings import UsageError
 from tightfit.lab.trainer import Trainer
 
@@ -58,7 +59,7 @@ def main(folder):
         for name, overrides in json.loads((folder / "jobs.json").read_text()).items():
             Watched.notes = notes[name] = {"overflow": "overflow" in name, "moved": []}
             try:
-                loop.train(compose("config", overrides), folder / name, name)
+                loop.train(compose("config", overrides), folder / name, Origin())
             except UsageError as error:
                 notes[name]["error"] = str(error)
     (folder / f"rank{RANK}.json").write_text(json.dumps(notes))

@@ -168,3 +168,15 @@ def outputs_of(result: Any) -> list[Tensor]:
 def makes_a_node(args: Arguments) -> bool:
     """Whether autograd records this call of a differentiable operator."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_of(args))
+
+
+def multiplications(operator: Operator, args: Arguments, output: Tensor) -> int:
+    """Of the operators whose time does not follow from the bytes that they touch."""
+    name = operator.short_name
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        right = args[1 if name in ("mm", "bmm") else 2]
+        return output.numel() * int(right.shape[-2])
+    if name == "convolution":
+        is_transposed = args[6]
+        return int((args[0] if is_transposed else output).numel() * args[1].shape[1:].numel())
+    return 2 * output.numel() * int(args[1].shape[-2]) if name in _ATTENTIONS else 0

@@ -39,13 +39,20 @@ class BudgetError(ValueError):
 
 
 def plan(
-    forward: Callable[[], Tensor], budget: int | float | str, lossy: str | None = None
+    forward: Callable[[], Tensor],
+    budget: int | float | str,
+    lossy: str | None = None,
+    *,
+    repeatable: bool = False,
 ) -> Plan:
     """The fastest way to run a step within `budget`: which tensors to keep, pack or recompute.
 
     `forward` runs the model and returns the loss; it is called a few times. `budget` limits the
     step peak, in bytes, as "2GiB", or as a share of the plain step's such as "40%". The plan is
     exact, unless `lossy` names a format such as "int8" in which it may store activations.
+
+    With `repeatable`, costs are estimated from sizes and not timed, so that every process makes the
+    same plan. A lossy run needs that to follow from its seed.
 
     Planning needs little more memory than the budget, and leaves weights, gradients, buffers and
     random generators as they were. It raises `BudgetError` if no plan fits.
@@ -70,7 +77,7 @@ def plan(
             tapes.append(Tape(entries_of(problem, candidate.state), format))
             return measurement_of(traced(trials.step(tapes[-1])), problem.device).peak_bytes
 
-        candidates = _candidates(problem, seconds_of)
+        candidates = _candidates(problem, None if repeatable else seconds_of)
         overhead = plain.seconds + SECONDS_PER_OPERATOR * len(problem.operators)
         points = [Point(c.peak, overhead + c.seconds) for c in candidates]
         chosen, peak = None, plain.peak_bytes
@@ -101,11 +108,14 @@ def plan(
     )
 
 
-def _candidates(problem: Problem, seconds_of: Callable[[Work], float]) -> list[search.Candidate]:
+def _candidates(
+    problem: Problem, seconds_of: Callable[[Work], float] | None
+) -> list[search.Candidate]:
     if not problem.values:
         return []
     least = search.least(problem.priced(None), problem.plain_peak)
-    found = search.frontier(problem.priced(seconds_of), problem.plain_peak, least)
+    costs = problem.estimated() if seconds_of is None else problem.priced(seconds_of)
+    found = search.frontier(costs, problem.plain_peak, least)
     return [candidate for candidate in found if candidate.peak < problem.plain_peak]
 
 

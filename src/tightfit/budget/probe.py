@@ -25,6 +25,7 @@ from tightfit.budget.operators import (
     Keywords,
     Operator,
     makes_a_node,
+    multiplications,
     outputs_of,
     tensors_of,
 )
@@ -194,6 +195,8 @@ class Probe(OperatorStream):
             value = self._values[key] = ValueRecord(storage, record, position)
             record.outputs.append(value)
             record.touched_bytes += output.nbytes
+            if position == 0:
+                record.multiplications = multiplications(record.operator, args, output)
             if storage.is_outside:
                 continue
             value.checksum = _checksum(output)

@@ -32,7 +32,8 @@ _IGNORED_SHARE = (
 # What the tape's own Python costs, as measured between large CPU kernels.
 SECONDS_PER_OPERATOR = 150e-6
 _SECONDS_PER_CALL = 200e-6  # to run one again, beside its kernel; recording it takes half that
-_BYTES_PER_SECOND = 4e9  # for costs that do not rest on timings
+# For costs that do not rest on timings. A GPU has about the same ratio of the two.
+_BYTES_PER_SECOND, _MULTIPLICATIONS_PER_SECOND = 4e9, 6e10
 
 
 @dataclass
@@ -45,6 +46,13 @@ class Problem:
     saved: list[StorageRecord]  # all that the step makes and saves
     plain_peak: int
     device: torch.device
+
+    def estimated(self) -> Arrays:
+        """With the guess from sizes, and the arithmetic of products too."""
+        arrays = self.priced(None)
+        counts = np.array([operator.multiplications for operator in self.operators], float)
+        arrays.operators["seconds"] += counts / _MULTIPLICATIONS_PER_SECOND
+        return arrays
 
     def priced(self, seconds_of: Callable[[Work], float] | None) -> Arrays:
         """With measured times; or for None with a guess from sizes, the same in every run."""

@@ -66,6 +66,7 @@ class OperatorRecord:
     has_gradient: bool
     extra_bytes: int = 0  # that its record holds: random state, and copies of small inputs
     touched_bytes: int = 0
+    multiplications: int = 0
     elements: int = 0
     start: int = 0
     end: int = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from torch import Tensor
@@ -21,12 +22,16 @@ def make_plan(settings: CheckpointSettings, forward: Callable[[], Tensor]) -> ti
     if settings.lossy is not None:
         with blaming("ckpt.lossy"):
             storage_format(settings.lossy)
+    # The results under a lossy plan depend on that plan, and must follow from the seed alone.
+    plan = functools.partial(
+        tightfit.plan, forward, lossy=settings.lossy, repeatable=settings.lossy is not None
+    )
     try:
-        return tightfit.plan(forward, budget, settings.lossy)
+        return plan(budget)
     except tightfit.BudgetError as error:
         if settings.budget is not None:
             raise UsageError(f"ckpt.budget: {error}") from None
-        return tightfit.plan(forward, error.minimum, settings.lossy)
+        return plan(error.minimum)
 
 
 def planned_figures(plan: tightfit.Plan | None) -> dict[str, int]:

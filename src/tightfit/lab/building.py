@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from torch import Tensor, nn
 
+from tightfit.formats.names import suggestion
 from tightfit.lab.data.batches import Batch, Batches
 from tightfit.lab.data.windows import Windows
 from tightfit.lab.settings import UsageError
@@ -30,7 +32,9 @@ _FOR_TEXT: dict[str, Callable[[Any], object]] = {
 }
 
 
-def build_model(config: dict[str, Any], data: Batches | Windows) -> nn.Module:
+def build_model(
+    config: dict[str, Any], data: Batches | Windows, seed: Callable[[], None]
+) -> nn.Module:
     if not config.get("_target_"):
         raise UsageError("model._target_ must name a class or function, such as my_nets.Net")
     if str(Path.cwd()) not in sys.path:
@@ -38,7 +42,9 @@ def build_model(config: dict[str, Any], data: Batches | Windows) -> nn.Module:
     is_text = isinstance(data, Windows)
     facts, others = (_FOR_TEXT, _FOR_IMAGES) if is_text else (_FOR_IMAGES, _FOR_TEXT)
     try:
+        seed()
         make = instantiate(config, _partial_=True, _convert_="all")
+        _check_arguments(make)
         unset = {n: p for n, p in inspect.signature(make).parameters.items() if n not in config}
         if any(name in others and p.default is p.empty for name, p in unset.items()):
             raise ValueError(
@@ -46,6 +52,7 @@ def build_model(config: dict[str, Any], data: Batches | Windows) -> nn.Module:
                 if is_text
                 else "it reads text, but the data is images; use data=text or data=shakespeare"
             )
+        seed()  # again, for only the first job of a sweep imports the model's module
         model = make(**{name: facts[name](data) for name in facts if name in unset})
     except Exception as error:
         cause = error.__cause__ if isinstance(error, InstantiationException) else None
@@ -55,6 +62,13 @@ def build_model(config: dict[str, Any], data: Batches | Windows) -> nn.Module:
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UsageError("model: it has no parameters to train")
     return model
+
+
+def _check_arguments(make: functools.partial[Any]) -> None:
+    taken = inspect.signature(make.func).parameters
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in taken.values()):
+        for name in sorted(make.keywords.keys() - taken.keys()):
+            raise ValueError(f"unknown key {name!r}{suggestion(name, taken)}")
 
 
 def logits_in(output: Any) -> Tensor:
@@ -81,6 +95,15 @@ def check_fit(model: nn.Module, batch: Batch, classes: int) -> None:
             f"model: its logits have shape {tuple(logits.shape)}, "
             f"but the data needs {(*targets.shape, classes)}"
         )
+
+
+def outline_of(model: nn.Module) -> dict[str, str]:
+    """Each module's class and each weight's type and shape, by which a changed model is noticed."""
+    outline = {name or "the model": type(part).__name__ for name, part in model.named_modules()}
+    for name, value in model.state_dict().items():
+        is_tensor = isinstance(value, Tensor)
+        outline[name] = f"{value.dtype} of shape {tuple(value.shape)}" if is_tensor else "a state"
+    return outline
 
 
 @contextmanager

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
-import re
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from tightfit.formats.names import suggestion
+from tightfit.lab.errors import EXPECTED, one_line
+from tightfit.lab.origin import Origin
 from tightfit.lab.parallel.launch import as_a_rank, find_launch
-from tightfit.lab.settings import UsageError, unknown_key
-
-_EXPECTED = (UsageError, HydraException, OSError)
-_NAMING_GROUPS = ("model", "data", "ckpt", "precision")
+from tightfit.lab.settings import UsageError
+from tightfit.lab.sweep import contain_failure, job_folder
 
 
 def config_folder() -> Path:
@@ -29,61 +28,61 @@ def config_folder() -> Path:
 
 
 def _job(config: DictConfig, wants_traceback: bool) -> None:
-    from tightfit.lab.loop import train  # here, so that --help and typing errors answer sooner
+    from tightfit.lab.jobs import run_job  # here, so that --help and typing errors answer sooner
 
     job = HydraConfig.get()
-    name = " ".join(f"{group}={job.runtime.choices[group]}" for group in _NAMING_GROUPS)
-    if (parallel := job.runtime.choices["parallel"]) != "none":
-        name += f" parallel={parallel}"
+    in_sweep, path = job.mode == RunMode.MULTIRUN, Path(job.runtime.output_dir)
+    run = functools.partial(run_job, config, path, Origin.of_job(job), in_sweep)
+    launch = find_launch()
+    rank = launch.rank if launch is not None and launch.processes > 1 else None
+    if in_sweep and rank is None:
+        contain_failure(run, job.job.num, Path(job.sweep.dir), wants_traceback)
+        return
     try:
-        train(config, Path(job.runtime.output_dir), name)
+        run()
     except Exception as error:
-        if (launch := find_launch()) is not None and launch.processes > 1:
-            # At once, in a sweep too, for the other ranks wait for this one.
-            if wants_traceback or not isinstance(error, _EXPECTED):
+        if rank is not None:  # at once, in a sweep too, for the other ranks wait for this one
+            if wants_traceback or not isinstance(error, EXPECTED):
                 traceback.print_exc()
-            sys.exit(f"error on rank {launch.rank}: {_one_line(error)}")
-        if job.mode == RunMode.RUN and isinstance(error, _EXPECTED) and not wants_traceback:
-            sys.exit(f"error: {_one_line(error)}")  # before Hydra adds lines of its own
-        if job.mode == RunMode.MULTIRUN:
-            # Hydra goes on in silence, and the traceback would keep this job's tensors alive.
-            print(f"job {job.job.num} failed: {_one_line(error)}", file=sys.stderr, flush=True)
-            traceback.clear_frames(error.__traceback__)
+            sys.exit(f"error on rank {rank}: {one_line(error)}")
+        if isinstance(error, EXPECTED) and not wants_traceback:
+            sys.exit(f"error: {one_line(error)}")  # before Hydra adds lines of its own
         raise
 
 
-def _one_line(error: BaseException) -> str:
-    text = str(error).strip()
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        near = suggestion(name, error.options)
-        return f"unknown {group} {name!r}{near}; use one of {', '.join(error.options)}"
-    if isinstance(error, HydraException):
-        # Hydra's own advice, to add the key with "+", would only hide a typing error.
-        if match := re.match(r"Could not override '([^']+)'", text):
-            return str(unknown_key(match[1]))
-        cause = (
-            f": {error.__cause__}" if error.__cause__ and str(error.__cause__) not in text else ""
-        )
-        return f"{text.splitlines()[0]}{cause}".splitlines()[0]
-    return text if isinstance(error, UsageError) else f"{type(error).__name__}: {text}"
+def _divert_unused_folders(arguments: list[str], scratch: str) -> None:
+    """Hydra would make a new folder for each rank, and for a resumed run."""
+    given = {key: value.strip("'\"") for key, _, value in (a.partition("=") for a in arguments)}
+    launch, modes = find_launch(), []
+    if (resumed := given.get("resume", "null")) != "null":
+        if Path(given.get("hydra.run.dir", resumed)).resolve() != Path(resumed).resolve():
+            raise UsageError("a resumed run goes on in its own folder; leave out hydra.run.dir")
+        modes = ["run"]
+    if launch is not None and launch.rank:
+        modes = ["run", "sweep"]
+    # Overrides must stand together, and the last one for a key wins.
+    places = [at for at, word in enumerate(arguments) if at and "=" in word and word[0] != "-"]
+    after = places[-1] + 1 if places else len(arguments)
+    arguments[after:after] = [f"hydra.{mode}.dir='{scratch}'" for mode in modes]
 
 
 def main() -> None:
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors instead of printing them
+    OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
     @hydra.main(str(config_folder()), "config", version_base="1.3")
     def job(config: DictConfig) -> None:
         _job(config, wants_traceback)
 
     try:
-        with as_a_rank():
+        with as_a_rank(), tempfile.TemporaryDirectory() as scratch:
+            _divert_unused_folders(sys.argv, scratch)
             job()
-    except _EXPECTED as error:
+    except EXPECTED as error:
         if wants_traceback:
             raise
-        sys.exit(f"error: {_one_line(error)}")
+        sys.exit(f"error: {one_line(error)}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,16 +19,24 @@ from tightfit.lab.trainer import Trainer
 from tightfit.memory.meter import format_bytes
 
 
-def show_start(name: str, trainer: Trainer) -> None:
+def show_start(name: str, trainer: Trainer, resumed_at: int | None) -> None:
     print(f"{name}: {trainer.parameters:,} parameters on {trainer.device}")
     print(f"data: {trainer.batches.description}")
     if trainer.engine.description:
         print(f"parallel: {trainer.engine.description}")
     print(f"checkpointing: {trainer.plan or trainer.checkpointing}", flush=True)
+    if resumed_at is not None:
+        print(f"resumed after step {resumed_at}", flush=True)
+
+
+def show_how_to_resume(path: Path, step: int) -> None:
+    is_plain = re.fullmatch(r"[\w./-]+", str(path), re.ASCII)
+    argument = f"resume={path if is_plain else json.dumps(str(path), ensure_ascii=False)}"
+    print(f"the snapshot is of step {step}; go on with: {shlex.quote(argument)}", flush=True)
 
 
 @contextmanager
-def progress(steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def progress(done: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Yields a function that takes each row of metrics. Logs get a line per epoch, and no bar."""
     columns = (
         BarColumn(),
@@ -42,7 +53,7 @@ def progress(steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
         transient=True,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task("", total=steps)
+        task = bar.add_task("", total=steps, completed=done)
 
         def advance(row: Mapping[str, Any]) -> None:
             loss = f"loss {row['train/loss']:.4f}"

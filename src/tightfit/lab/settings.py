@@ -1,9 +1,12 @@
-"""The config as typed, checked settings. The values and their defaults live in `conf/`."""
+"""The config as typed, checked settings. The values and their defaults live in `conf/`.
+
+A new key also needs a default here, since the stored config of an older run lacks it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, get_type_hints
@@ -107,6 +110,8 @@ class TrainSettings:
     batch_size: int = MISSING
     accumulate: int = MISSING
     log_every: int = MISSING
+    snapshot_every: int | None = None
+    snapshot_minutes: float | None = None
 
 
 @dataclass
@@ -129,6 +134,7 @@ class Settings:
     parallel: ParallelSettings = MISSING
     train: TrainSettings = MISSING
     wandb: WandbSettings = MISSING
+    resume: str | None = None
 
 
 _POSITIVE = (
@@ -137,6 +143,8 @@ _POSITIVE = (
     "train.batch_size",
     "train.accumulate",
     "train.log_every",
+    "train.snapshot_every",
+    "train.snapshot_minutes",
     "parallel.chunks",
     "parallel.timeout",
     "data.holdout",
@@ -195,12 +203,15 @@ def known_keys() -> list[str]:
     ]
 
 
-def unknown_key(key: str) -> UsageError:
+def unknown_key(key: str, model_keys: Collection[str] = ()) -> UsageError:
     group, _, name = key.partition(".")
     if key in _READERS:
         return UsageError(f"{key} needs {' or '.join(f'{group}={c}' for c in _READERS[key])}")
     if group == "model" and name:
-        return UsageError(f"this model has no key {name!r}; if its _target_ takes it, use +{key}=")
+        return UsageError(
+            f"this model has no key {name!r}{suggestion(name, model_keys)}; "
+            f"if its _target_ takes it, use +{key}="
+        )
     if key in known_keys():
         return UsageError(f"{key} does not apply to this choice of {group}")
     return UsageError(f"unknown key {key!r}{suggestion(key, [*known_keys(), 'experiment'])}")

@@ -10,16 +10,20 @@ from typing import Any
 
 import wandb
 
+from tightfit.lab.origin import Origin
 from tightfit.lab.settings import WandbSettings
 
 _PATIENCE_SECONDS: dict[str, Any] = {"init_timeout": 15, "finish_timeout": 60}
 
 
 class Tracker:
-    def __init__(self, settings: WandbSettings, config: dict[str, Any], folder: Path, name: str):
+    def __init__(
+        self, settings: WandbSettings, config: dict[str, Any], folder: Path, origin: Origin
+    ):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
         self._run: wandb.Run | None = None
+        self._first_unsent = 0  # offline runs do not resume, so each log is whole by itself
         if settings.mode == "disabled":
             return
         # Wandb's own settings come from WANDB_MODE and the like, and from `wandb offline`.
@@ -32,7 +36,9 @@ class Tracker:
             return wandb.init(
                 project=settings.project or own.project or "tightfit",
                 entity=settings.entity,
-                name=settings.name or own.run_name or name,
+                name=settings.name or own.run_name or origin.name,
+                id=origin.wandb_id,
+                resume="allow" if mode == "online" else None,
                 config=config,
                 dir=folder,
                 mode=mode,
@@ -45,6 +51,7 @@ class Tracker:
             try:
                 if wandb.login(prompt=False, verify=False):
                     self._run = start("online")
+                    self._first_unsent = self._run.step
                     print(f"wandb: {self._run.url}", flush=True)
                     return
                 why = " (not logged in)"
@@ -55,7 +62,8 @@ class Tracker:
         print(f"wandb is offline{why}; upload with: wandb sync {log}", flush=True)
 
     def log(self, row: Mapping[str, Any]) -> None:
-        if self._run is not None:
+        """Passes over the steps that the server has from before the run was resumed."""
+        if self._run is not None and row["step"] >= self._first_unsent:
             self._run.log(dict(row), step=row["step"], commit=True)
 
     def finish(self, summary: Mapping[str, Any]) -> None:

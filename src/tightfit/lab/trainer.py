@@ -15,7 +15,7 @@ from torch import Tensor
 
 import tightfit
 from tightfit.lab.budget import make_plan
-from tightfit.lab.building import build_model, check_fit, leaving_no_trace
+from tightfit.lab.building import build_model, check_fit, leaving_no_trace, outline_of
 from tightfit.lab.checkpointing import apply_checkpointing
 from tightfit.lab.data.batches import WHOLE, Batch, Batches
 from tightfit.lab.data.image_folder import load_image_folder
@@ -39,7 +39,8 @@ _SHARED = "the same on every rank"
 class Trainer:
     """Under torchrun each rank has one, and all must call the same methods in the same order."""
 
-    def __init__(self, settings: Settings, run_folder: Path):
+    def __init__(self, settings: Settings, run_folder: Path, plan: tightfit.Plan | None = None):
+        """Makes its own `plan` if it needs one and gets none."""
         self.ranks = ranks = join_ranks(settings.parallel, settings.device)
         engine = choose_engine(settings, ranks.count)
         self.device, self._seed = ranks.device, settings.seed
@@ -51,13 +52,14 @@ class Trainer:
         home = torch.device("cpu") if engine.spreads_weights else self.device
         inputs, targets = (tensor.to(home) for tensor in next(self.batches.training(epoch=0)))
         few = inputs[:_TRIAL_SAMPLES].clone(), targets[:_TRIAL_SAMPLES]
-        _seed_everything(settings.seed)
-        self.model = build_model(settings.model, self.batches).to(home)
+        seed = functools.partial(_seed_everything, settings.seed)
+        self.model = build_model(settings.model, self.batches, seed).to(home)
         with self._evaluating():  # also gives lazy modules their shapes
             check_fit(self.model, few, self.batches.classes)
         with leaving_no_trace(self.model):
             check_fit(self.model, few, self.batches.classes)
         self.parameters = sum(weight.numel() for weight in self.model.parameters())
+        self.outline = outline_of(self.model)
         self.precision = Precision(self.model, settings.precision, self.device)
 
         objective = Objective(self.model, self.precision)
@@ -70,7 +72,7 @@ class Trainer:
             self.engine = engine(objective, settings, ranks, piece)
         self.optimizer = self.engine.optimizer
         if settings.ckpt.name == "auto":
-            objective.plan = make_plan(settings.ckpt, lambda: objective.forward(*piece))
+            objective.plan = plan or make_plan(settings.ckpt, lambda: objective.forward(*piece))
         self.plan = objective.plan
 
         self._streams = tightfit.RandomStreams()
@@ -87,7 +89,7 @@ class Trainer:
             group["lr"] = learning_rate
         self.model.zero_grad()
         loss = self.engine.backward(batch)
-        with self._drawing_alike():  # replicas must round their weights the same way
+        with self.drawing_alike():  # replicas must round their weights the same way
             self.engine.update()
         return loss
 
@@ -104,7 +106,7 @@ class Trainer:
         """Text that the model writes, if it is a language model."""
         if not isinstance(self.batches, Windows):
             return None
-        with self._evaluating(), self._drawing_alike():
+        with self._evaluating(), self.drawing_alike():
             return write_sample(self.engine.logits, self.batches, self._seed)
 
     def measure_step_peak(self) -> int:
@@ -133,11 +135,12 @@ class Trainer:
         state = tensors_in(list(self.optimizer.state.values()))
         weights = tensors_in(self.model.state_dict(keep_vars=True))  # tied ones count once
         return {
-            "memory/weight_bytes": sum(map(self.engine.bytes_of, weights)),
-            "memory/optimizer_bytes": sum(map(self.engine.bytes_of, state)),
+            "memory/weight_bytes": sum(self.engine.local(x).nbytes for x in weights),
+            "memory/optimizer_bytes": sum(self.engine.local(x).nbytes for x in state),
         }
 
-    def _drawing_alike(self) -> AbstractContextManager[None]:
+    def drawing_alike(self) -> AbstractContextManager[None]:
+        """Within it, all ranks draw the same random numbers."""
         return self._streams.fork(_SHARED) if self.ranks.count > 1 else nullcontext()
 
     @contextmanager

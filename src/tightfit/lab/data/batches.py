@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -33,6 +34,8 @@ class Batches:
             f"{len(data.train.labels):,} training and {len(data.validation.labels):,} validation "
             f"images of {self.classes} classes"
         )
+        splits = data.train, data.validation
+        self.checksum = checksum_of(x for split in splits for x in (split.images, split.labels))
         # A short last batch would give BatchNorm noisy statistics, so an epoch leaves it out.
         self.per_epoch = len(data.train.labels) // size
         self._data, self._settings, self._size, self._seed = data, settings, size, seed
@@ -72,6 +75,14 @@ def augment(images: Tensor, settings: DataSettings, random: np.random.Generator)
         mirrored = torch.from_numpy(random.random(count) < 0.5)
         images = torch.where(mirrored[:, None, None, None], images.flip(3), images)
     return images.contiguous()
+
+
+def checksum_of(tensors: Iterable[Tensor]) -> int:
+    """By which a resumed run knows that its data is the same."""
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
+    return checksum
 
 
 def _statistics(images: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightfit.lab.data.batches import WHOLE, Batch
+from tightfit.lab.data.batches import WHOLE, Batch, checksum_of
 from tightfit.lab.data.text import Text
 from tightfit.lab.settings import DataSettings, UsageError
 
@@ -30,7 +30,7 @@ class Windows:
                 f"train.batch_size={size} with data.context={self.context} needs "
                 f"{math.ceil(least) + 1:,}"
             )
-        self.labels = text.characters
+        self.labels, self.checksum = text.characters, checksum_of([text.tokens])
         self.classes = len(self.labels)
         self.description = f"{count:,} characters of {text.source}, {self.classes} distinct"
         self._size, self._seed, self._device = size, seed, device

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,8 @@ class Engine:
     """Whether each rank gets a share of a batch, and not all of it."""
     spreads_weights: ClassVar[bool] = False
     """Whether no device holds the whole model, which is then built on the CPU."""
+    shares_out_optimizer: ClassVar[bool] = False
+    """Whether the ranks' optimisers hold different things."""
 
     def __init__(self, objective: Objective, settings: Settings, ranks: Ranks, sample: Batch):
         """`sample` is what one forward and backward gets, on the device where the model is now."""
@@ -36,6 +38,7 @@ class Engine:
         self.model, self.precision = objective.model, objective.precision
         self.devices = [ranks.device]
         self.description: str | None = None
+        self.balance: list[int] | None = None  # the layers in each stage, if there are stages
         self._loss: Callable[[Tensor, Tensor], Tensor] = objective.forward
         self._spread(sample)
         self.optimizer = build_optimizer(
@@ -102,6 +105,19 @@ class Engine:
         """The plain model's, on the first rank."""
         return self.model.state_dict()
 
-    def bytes_of(self, tensor: Tensor) -> int:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes the plain model's, on every rank."""
+        own = self.model.state_dict()
+        parts = {name: self._part_of(value, own[name]) for name, value in state.items()}
+        self.model.load_state_dict(parts)
+
+    def _part_of(self, whole: Any, own: Any) -> Any:
+        return whole
+
+    def local(self, tensor: Tensor) -> Tensor:
         """What this rank holds of it."""
-        return tensor.nbytes
+        return tensor
+
+    def from_local(self, local: Any, weight: Tensor) -> Any:
+        """The reverse, for a weight's entry in the optimiser's state."""
+        return local

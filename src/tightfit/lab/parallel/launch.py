@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -36,19 +35,10 @@ def _stop(number: int, _: object) -> None:
 
 @contextmanager
 def as_a_rank() -> Iterator[None]:
-    """Wraps Hydra. It would give each rank a folder, so all but the first get a temporary one."""
-    if (launch := find_launch()) is None:
+    if find_launch() is None:
         yield
         return
     signal.signal(signal.SIGTERM, _stop)
-    with tempfile.TemporaryDirectory() as scratch:
-        if launch.rank:
-            # Overrides must stand together, and the last one for a key wins.
-            places = [
-                at for at, word in enumerate(sys.argv) if at and "=" in word and word[0] != "-"
-            ]
-            after = places[-1] + 1 if places else len(sys.argv)
-            sys.argv[after:after] = [f"hydra.{mode}.dir='{scratch}'" for mode in ("run", "sweep")]
-        yield
+    yield
     if dist.is_available() and dist.is_initialized():  # not after an error, when it might wait
         dist.destroy_process_group()

@@ -30,6 +30,7 @@ class Pipelined(Engine):
                 deferred_batch_norm=settings.deferred_batch_norm,
                 sample=sample[0],
             )
+        self.balance = pipeline.balance
         self.description = f"a pipeline with {pipeline.extra_repr()}"
 
     def _backward(self, piece: Batch, share: float, is_last: bool) -> Tensor:

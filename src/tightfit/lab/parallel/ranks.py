@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -50,6 +51,20 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def gather_on_first(self, value: Value) -> list[Value]:
+        """For large values. The other ranks get an empty list."""
+        values = [value] * self.count * self.is_first
+        if self.count > 1:
+            dist.gather_object(value, values or None)
+        return values
+
+    def highest(self, number: int) -> int:
+        """Quick enough for every step, as it does not wait for the device."""
+        if self.count == 1:
+            return number
+        dist.all_reduce(box := torch.tensor(number), dist.ReduceOp.MAX, _group_on_cpus())
+        return int(box)
+
     def from_rank(self, index: int, value: Value) -> Value:
         box: list[Any] = [value]
         if self.count > 1:
@@ -66,6 +81,11 @@ class Ranks:
         yield
         for _ in range(2 - turn):
             self.gather(None)
+
+
+@functools.cache
+def _group_on_cpus() -> Any:
+    return None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
 
 def join_ranks(settings: ParallelSettings, device_name: str) -> Ranks:

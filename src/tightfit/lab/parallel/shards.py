@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tightfit.lab.blocks import find_blocks
 from tightfit.lab.data.batches import Batch
@@ -21,7 +22,7 @@ def _uses_of_weights(module: nn.Module) -> Counter[int]:
 
 
 class Shards(DataParallel):
-    spreads_weights = True
+    spreads_weights = shares_out_optimizer = True
 
     def _spread(self, sample: Batch) -> None:
         if self.precision.optimizer_formats:
@@ -54,5 +55,16 @@ class Shards(DataParallel):
                 weights[name] = whole.cpu()
         return weights
 
-    def bytes_of(self, tensor: Tensor) -> int:
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes
+    def _part_of(self, whole: Any, own: Any) -> Any:
+        if not isinstance(own, DTensor):
+            return whole
+        return distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def from_local(self, local: Any, weight: Tensor) -> Any:
+        if not (isinstance(weight, DTensor) and isinstance(local, Tensor) and local.dim()):
+            return local  # such as a count of steps
+        layout = weight.device_mesh, weight.placements
+        return DTensor.from_local(local, *layout, shape=weight.shape, stride=weight.stride())

@@ -52,7 +52,7 @@ class _Tied(NamedTuple):
 
 
 class Stages(Engine):
-    spreads_weights = True
+    spreads_weights = shares_out_optimizer = True
 
     def _spread(self, sample: Batch) -> None:
         settings, ranks = self.settings.parallel, self.ranks
@@ -83,6 +83,7 @@ class Stages(Engine):
             balance = choose_balance(layers, settings.balance, devices, inputs)
             balance = ranks.from_rank(0, balance)  # timings differ between ranks
             stages = cut_into_stages(layers, balance, devices)
+        self.balance = balance
         self.description = f"stages with balance={balance}, chunks={settings.chunks}"
 
         value, earlier = inputs[:2].clone(), set[int]()
@@ -162,10 +163,12 @@ class Stages(Engine):
         own = set(map(id, itertools.chain(self._weights(), self._part.buffers())))
         named = self.model.state_dict(keep_vars=True)
         held = {name: tensor.detach().cpu() for name, tensor in named.items() if id(tensor) in own}
-        parts: list[Any] = [{}] * self.ranks.count
-        dist.gather_object(held, parts if self.ranks.is_first else None)
+        parts = self.ranks.gather_on_first(held)
         whole = {name: tensor for part in parts for name, tensor in part.items()}
         return {name: whole[name] for name in named} if self.ranks.is_first else {}
+
+    def _part_of(self, whole: Any, own: Any) -> Any:
+        return own if isinstance(own, Tensor) and not own.numel() else whole
 
 
 def _find_tied(stages: list[Stage], ranks: Ranks, timeout: timedelta) -> list[_Tied]:

@@ -1,0 +1,58 @@
+"""How a run was started, and whether two configs ask for the same run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_NAMING_GROUPS = ("model", "data", "ckpt", "precision")
+_BOOKKEEPING = ("resume", "wandb.", "train.snapshot_")
+
+
+def _new_wandb_id() -> str:
+    return os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+
+
+@dataclass(frozen=True)
+class Origin:
+    choices: dict[str, str | None] = field(default_factory=dict)  # the option of each config group
+    overridden: list[str] = field(default_factory=list)  # the groups and keys on the command line
+    directory: str = field(default_factory=lambda: str(Path.cwd()))
+    wandb_id: str = field(default_factory=_new_wandb_id)
+
+    @classmethod
+    def of_job(cls, hydra: Any) -> Origin:
+        """From the `hydra` node of a job's config."""
+        choices = {k: v for k, v in hydra.runtime.choices.items() if not k.startswith("hydra/")}
+        keys = (override.partition("=")[0].lstrip("+~") for override in hydra.overrides.task)
+        return cls(choices, list(dict.fromkeys(keys)), hydra.runtime.cwd)
+
+    @property
+    def name(self) -> str:
+        spread = self.choices.get("parallel", "none") != "none"
+        groups = (*_NAMING_GROUPS, *["parallel"] * spread)
+        return " ".join(f"{g}={self.choices[g]}" for g in groups if g in self.choices) or "run"
+
+
+def settings_in(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted keys, and without those that only say where and how often a run is recorded."""
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= settings_in(value, f"{prefix}{name}.")
+        elif not f"{prefix}{name}".startswith(_BOOKKEEPING):
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def fingerprint_of(config: Mapping[str, Any]) -> str:
+    """Null values do not count, so that a later release can add a key that is null by default."""
+    settings = {key: value for key, value in settings_in(config).items() if value is not None}
+    text = json.dumps(settings, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,58 @@
+"""Holds back the signals that end a run until it has a snapshot."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+# A launcher may pass on a Ctrl-C that the terminal has sent here too.
+_SAME_KEYSTROKE_SECONDS = 1
+
+
+class HeldSignals:
+    """Within it, a signal is only noted. `deliver` then does what the signal would have done."""
+
+    def __init__(self) -> None:
+        self.pending: list[int] = []
+        self._handlers: dict[int, Any] = {}
+        self._interrupted_at = 0.0
+
+    def __enter__(self) -> HeldSignals:
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            # Submitit's sign that a Slurm job is about to be stopped and queued again.
+            if hasattr(signal, "SIGUSR2") and callable(signal.getsignal(signal.SIGUSR2)):
+                numbers.append(signal.SIGUSR2)
+            for number in numbers:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        while error_type is None and self.pending:
+            self.deliver(self.pending[0])
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number not in self.pending:
+            self.pending.append(number)
+            self._interrupted_at = time.monotonic()
+        elif (
+            number == signal.SIGINT
+            and time.monotonic() - self._interrupted_at > _SAME_KEYSTROKE_SECONDS
+        ):
+            raise KeyboardInterrupt
+
+    def deliver(self, number: int) -> None:
+        """Returns only if the signal's earlier handler does. Another rank may have received it."""
+        if number in self.pending:
+            self.pending.remove(number)
+        if callable(handler := self._handlers.get(number)):
+            handler(number, None)
+        else:
+            sys.exit(128 + number)
