@@ -8,7 +8,9 @@ import argparse
 import platform
 
 import torch
-from benchmarks import checkpoints, formats, plans, resnet56, reversible, timing
+from benchmarks import checkpoints, formats, plans, resnet56, reversible
+
+from tightfit.lab import timing
 
 SECTIONS = {
     "formats": formats.run,

@@ -7,8 +7,8 @@ import torch
 import torch.utils.checkpoint
 
 import tightfit
-from benchmarks.timing import time_ratio
 from benchmarks.workloads import Workload, each_workload
+from tightfit.lab.timing import time_ratio
 
 
 def checkpointed_step(work: Workload, checkpoint: Callable | None) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import tightfit
-from benchmarks.timing import time_ratio
 from tightfit.formats.format import ROUNDINGS
+from tightfit.lab.timing import time_ratio
 
 
 def _qtorch(x: Tensor) -> Callable[[], object]:

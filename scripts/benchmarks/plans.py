@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tightfit
-from benchmarks.timing import time_ratio
 from benchmarks.workloads import Workload, each_workload
+from tightfit.lab.timing import time_ratio
 
 Context = Callable[[], AbstractContextManager[object]]
 PLOT = Path(__file__).parents[2] / "outputs" / "frontier.png"

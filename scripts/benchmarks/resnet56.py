@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import tightfit
-from benchmarks.timing import time_ratio
 from tightfit.lab.models.resnet import ResNet
 from tightfit.lab.segments import balanced_lengths, block_bytes, run_blocks_with
+from tightfit.lab.timing import time_ratio
 
 
 def run(device: torch.device, pairs: int) -> None:

@@ -12,10 +12,10 @@ import torch.utils.checkpoint
 from torch import nn
 
 import tightfit
-from benchmarks.timing import time_ratio
 from tightfit.lab.models.revnet import RevNet
 from tightfit.lab.models.streams import TwoStreams
 from tightfit.lab.segments import reverse_blocks, run_blocks_with
+from tightfit.lab.timing import time_ratio
 
 torchs_checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
 

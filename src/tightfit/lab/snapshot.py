@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tightfit.lab.files import replacing
+from tightfit.lab.parallel.ranks import usable_cores
 from tightfit.lab.rank_state import capture, restore
 from tightfit.lab.run_folder import FORMAT_VERSION, SNAPSHOT, check_version
 from tightfit.lab.settings import UsageError
@@ -112,8 +112,7 @@ def threads_of(snapshot: Snapshot | None) -> Iterator[None]:
     """CPU kernels add up in an order that depends on the number of threads."""
     own = torch.get_num_threads()
     wanted = snapshot["conditions"]["threads"] if snapshot else None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if wanted and wanted != own and wanted <= (cores or 1):
+    if wanted and wanted != own and wanted <= usable_cores():
         torch.set_num_threads(wanted)
     try:
         yield

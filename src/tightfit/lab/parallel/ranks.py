@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -123,6 +124,10 @@ def _device_of(launch: Launch, name: str) -> torch.device:
     if launch.local_rank >= (count := torch.accelerator.device_count()):
         raise UsageError(f"this machine has {count} GPUs; pass torchrun --nproc-per-node {count}")
     return choose_device(f"cuda:{launch.local_rank}")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose_device(name: str, make_current: bool = True) -> torch.device:

@@ -1,0 +1,1 @@
+"""`tightfit-report`: any folder of runs as tables and plots."""

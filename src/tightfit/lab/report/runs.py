@@ -1,0 +1,130 @@
+"""Reads a folder of runs, and groups those that differ only in their seed."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tightfit.lab.origin import settings_in
+from tightfit.lab.run_folder import EARLIER, RESULTS, SUMMARY, Row, RunFolder
+from tightfit.lab.settings import UsageError
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    settings: dict[str, Any]  # the option of each config group, then each dotted key
+    overridden: list[str]
+    summary: Row
+
+    @classmethod
+    def read(cls, path: Path) -> Run:
+        folder = RunFolder(path)
+        summary, origin = folder.read_summary(), folder.read_origin()
+        if "status" not in summary:
+            raise UsageError(f"{path / SUMMARY} has no status")
+        settings = origin.choices | settings_in(folder.read_config())
+        return cls(folder, settings, origin.overridden, summary)
+
+    @property
+    def status(self) -> str:
+        return str(self.summary["status"])
+
+    def values_of(self, keys: Iterable[str]) -> tuple[str, ...]:
+        return tuple(as_text(self.settings.get(key)) for key in keys)
+
+
+def as_text(value: Any) -> str:
+    """As on the command line. A key that a run lacks is empty."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_text, value))}]"
+    return json.dumps(value, default=str)
+
+
+class Spread(NamedTuple):
+    mean: float
+    deviation: float | None  # the sample's standard deviation, which one value does not have
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class Group:
+    runs: list[Run]
+
+    def spread(self, key: str) -> Spread | None:
+        """Over the finished runs. Memory and time also count for a run that diverged."""
+        counted = RESULTS if key.startswith(("memory/", "time/", "parameters")) else ("finished",)
+        values = [run.summary.get(key) for run in self.runs if run.status in counted]
+        finite = [x for x in values if isinstance(x, (int, float)) and math.isfinite(x)]
+        if not finite:
+            return None
+        deviation = statistics.stdev(finite) if len(finite) > 1 else None
+        return Spread(statistics.mean(finite), deviation, finite)
+
+    @property
+    def statuses(self) -> Counter[str]:
+        return Counter(run.status for run in self.runs)
+
+    @property
+    def outcome(self) -> str:
+        return ", ".join(f"{count} {status}" for status, count in self.statuses.most_common())
+
+
+def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
+    """All runs at any depth, in the order of their jobs; and why others could not be read."""
+    runs, problems = [], []
+    paths = [summary.parent for summary in folder.rglob(SUMMARY)]
+    for path in sorted(paths, key=_natural_order):
+        if path == folder or not re.fullmatch(rf"{EARLIER}\d+", path.name):
+            try:
+                runs.append(Run.read(path))
+            except (UsageError, OSError) as error:
+                problems.append(str(error))
+    return runs, problems
+
+
+def _natural_order(path: Path) -> list[int | str]:
+    parts = re.split(r"([0-9]+)", str(path))
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def varied_settings(runs: Sequence[Run]) -> list[str]:
+    """Those that were set to several values, and any more that it takes to tell the runs apart.
+
+    So `precision=fp32,bf8` gives one column, and not one for each key in which the two differ.
+    """
+
+    def distinct(keys: list[str]) -> int:
+        return len({run.values_of(keys) for run in runs})
+
+    asked = dict.fromkeys(key for run in runs for key in run.overridden if key != "seed")
+    columns = [key for key in asked if distinct([key]) > 1]
+    for key in dict.fromkeys(key for run in runs for key in run.settings if key != "seed"):
+        if distinct([key]) > 1 and distinct([*columns, key]) > distinct(columns):
+            columns.append(key)
+    return columns
+
+
+def grouped(runs: Sequence[Run], columns: Sequence[str]) -> list[Group]:
+    groups: dict[tuple[str, ...], Group] = {}
+    for run in runs:
+        groups.setdefault(run.values_of(columns), Group([])).runs.append(run)
+    orders = [_order_of(runs, column) for column in columns]
+    return [groups[key] for key in sorted(groups, key=lambda k: list(map(list.index, orders, k)))]
+
+
+def _order_of(runs: Sequence[Run], column: str) -> list[str]:
+    """Numbers rise, and other values stand as the sweep listed them."""
+    values = [run.settings.get(column) for run in runs]
+    if all(value is None or type(value) in (int, float) for value in values):
+        values.sort(key=lambda value: -math.inf if value is None else value)
+    return list(dict.fromkeys(map(as_text, values)))

@@ -1,0 +1,54 @@
+"""A table of text, for a terminal or as Markdown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_AS_WIDE_AS_NEEDED = 10_000
+
+
+@dataclass
+class Sheet:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    title: str = ""
+    notes: Sequence[str] = field(default_factory=list)
+    labels: int = 1  # the first columns, which say what a row is; the others align to the right
+
+    def as_markdown(self) -> str:
+        rule = ["---" if at < self.labels else "--:" for at in range(len(self.columns))]
+        header, *rows = ([*map(_escaped, row)] for row in (self.columns, *self.rows))
+        table = "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+        return "\n\n".join([*[f"## {self.title}"] * bool(self.title), table, *self.notes]) + "\n"
+
+    def show(self) -> None:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for at, column in enumerate(self.columns):
+            side = "left" if at < self.labels else "right"
+            table.add_column(Text(column), justify=side, overflow="fold")  # type: ignore[arg-type]
+        for row in self.rows:
+            table.add_row(*(Text(_printable(cell)) for cell in row))
+        console = Console()
+        if not console.is_terminal:
+            console.width = _AS_WIDE_AS_NEEDED
+        with console.capture() as captured:
+            for part in (Text(self.title, "bold"), table, *map(Text, self.notes)):
+                if part:
+                    console.print(part)
+        print(captured.get().encode(console.encoding, "replace").decode(console.encoding))
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _escaped(text: str) -> str:
+    """An underscore within a word means nothing in Markdown."""
+    return re.sub(r"[\\|*`<$~]|\](?=\()|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))

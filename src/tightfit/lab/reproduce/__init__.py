@@ -1,0 +1,1 @@
+"""`scripts/reproduce.py`: published tables, each beside our own measurement."""

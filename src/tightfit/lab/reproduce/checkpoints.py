@@ -1,0 +1,138 @@
+"""The `sublinear` and `revolve` tables: what checkpointing costs as depth grows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+from torch import Tensor
+
+import tightfit
+from tightfit.lab.report.sheet import Sheet
+from tightfit.lab.report.style import MARKERS
+from tightfit.lab.reproduce.steps import MIB, Step
+from tightfit.lab.reproduce.workspace import NOT_RUN, Workspace
+from tightfit.lab.timing import time_ratio
+
+_STRATEGIES = ("none", "sequential", "binomial", "auto")
+_REVOLVE_CASES = ((10, 3), (50, 5), (100, 10), (1000, 10), (1000, 50))
+_ByDepth = dict[int, dict[str, float]]
+
+
+def sublinear(workspace: Workspace) -> list[Sheet]:
+    deep = [20, 56, 110, 218, 506, 1004]
+    depths = workspace.by_scale(smoke=[8, 14], cpu=deep, paper=deep)
+    batch_size = workspace.by_scale(smoke=2, cpu=16, paper=128)
+    deepest_plan = workspace.by_scale(smoke=8, cpu=506, paper=1004)
+
+    def measure(depth: int, strategy: str) -> dict[str, float]:
+        plain = Step(workspace, f"model.depth={depth}", batch_size)
+        if strategy == "none":
+            return {"peak": plain.peak_bytes(), "time": 1}
+        step = Step(workspace, f"model.depth={depth} ckpt={strategy}", batch_size)
+        pairs = 1 if workspace.scale == "smoke" else 11 if depth < 200 else 5
+        return {"peak": step.peak_bytes(), "time": time_ratio(step, plain, pairs)}
+
+    found: dict[str, _ByDepth] = {strategy: {} for strategy in _STRATEGIES}
+    for depth in depths:
+        for strategy in _STRATEGIES:
+            if strategy != "auto" or depth <= deepest_plan:
+                found[strategy][depth] = workspace.measured(
+                    f"depth {depth}, {strategy}", functools.partial(measure, depth, strategy)
+                )
+    workspace.draw("sublinear", functools.partial(_draw_depths, found))
+
+    def text(strategy: str, depth: int) -> str:
+        if (cell := found[strategy].get(depth)) is None:
+            return NOT_RUN
+        return f"{cell['peak'] / MIB:,.1f} MiB" + f", {cell['time']:.2f}x" * (strategy != "none")
+
+    def share(of: _ByDepth) -> str:
+        last = of.get(depths[-1])
+        return f"{last['peak'] / found['none'][depths[-1]]['peak']:.1%}" if last else NOT_RUN
+
+    rows = [[f"{depth:,}", *(text(s, depth) for s in _STRATEGIES)] for depth in depths]
+    rows += [
+        ["Fitted exponent", *map(_exponent, found.values())],
+        ["Chen et al.: exponent", "1", "0.5", "", ""],
+        [f"Share of none at {depths[-1]:,}", *map(share, found.values())],
+        ["Chen et al.: at 1,000", "48 GB", f"7 GB ({7 / 48:.1%}), 1.30x", "", ""],
+    ]
+    note = (
+        "Published: Chen et al. 2016 (arXiv 1604.06174). The setting differs: ours is the CIFAR "
+        f"ResNet on {batch_size} images of 32 by 32 pixels, and the step peak leaves out weights "
+        "and their gradients. Times are relative to `none`, and `auto` has its least budget. The "
+        "exponent is the slope of log peak against log depth, over all rows."
+    )
+    return [Sheet(["Depth", *_STRATEGIES], rows, "Step peak and time against depth", [note])]
+
+
+def _exponent(cells: _ByDepth) -> str:
+    if len(cells) < 2:
+        return NOT_RUN
+    peaks = [cell["peak"] for cell in cells.values()]
+    return f"{np.polyfit(np.log(list(cells)), np.log(peaks), 1)[0]:.2f}"
+
+
+def _draw_depths(found: dict[str, _ByDepth], figure: Figure) -> None:
+    figure.set_size_inches(7, 2.9)
+    memory, time = figure.subplots(1, 2)
+    for (strategy, cells), marker in zip(found.items(), MARKERS, strict=False):
+        peaks = [cell["peak"] / MIB for cell in cells.values()]
+        memory.loglog(list(cells), peaks, marker=marker, label=strategy)
+        time.semilogx(list(cells), [cell["time"] for cell in cells.values()], marker=marker)
+    for axes in (memory, time):
+        axes.set_xticks(list(found["none"]), map(str, found["none"]))
+        axes.set_xticks([], minor=True)
+        axes.set_xlabel("Depth")
+    memory.yaxis.set_major_formatter("{x:g}")
+    memory.yaxis.set_minor_formatter(NullFormatter())
+    memory.set_ylabel("Step peak (MiB)")
+    time.set(ylabel="Time, relative to none", ylim=(0, None))
+    memory.legend()
+
+
+def revolve(workspace: Workspace) -> list[Sheet]:
+    rows = []
+    for steps, snapshots in _REVOLVE_CASES[: 2 if workspace.scale == "smoke" else None]:
+        found = workspace.measured(
+            f"{steps} steps, {snapshots} snapshots",
+            functools.partial(_count_calls, steps, snapshots, workspace.device),
+        )
+        repeats = next(r for r in range(steps) if math.comb(snapshots + r, snapshots) >= steps)
+        closed_form = repeats * steps - math.comb(snapshots + repeats, snapshots + 1)
+        counts = steps, snapshots, found["calls"] - steps, closed_form
+        cost = (found["calls"] + 2 * steps) / (3 * steps)
+        rows.append([*(f"{n:,}" for n in counts), f"{found['share']:.1%}", f"{cost:.2f}x"])
+    columns = ["Steps n", "Snapshots s", "Counted", "Closed form", "Step peak", "Work"]
+    note = (
+        "Forward calls of `checkpoint_binomial`, beyond the n that record. Closed form: Griewank "
+        "and Walther 2000, r·n - C(s+r, s+1) for the least r with C(s+r, s) >= n. Step peak and "
+        "work are relative to the plain chain, and work takes a backward for two forwards. "
+        "Gruslys et al. 2016 report, at length 1,000, 5% of the memory for 1.33x the time."
+    )
+    return [Sheet(columns, rows, "Forward calls of binomial checkpointing", [note], labels=0)]
+
+
+def _count_calls(steps: int, snapshots: int, device: torch.device) -> dict[str, Any]:
+    calls, x = 0, torch.randn(2**16, device=device, requires_grad=True)
+    x.grad = torch.zeros_like(x)
+
+    def block(x: Tensor) -> Tensor:
+        nonlocal calls
+        calls += 1
+        return x.sin()
+
+    def saving() -> None:
+        tightfit.checkpoint_binomial([block] * steps, snapshots, x).sum().backward()
+
+    def plain() -> None:
+        functools.reduce(lambda y, _: y.sin(), range(steps), x).sum().backward()
+
+    peaks = [tightfit.measure(step, device).peak_bytes for step in (saving, plain)]
+    return {"calls": calls, "share": peaks[0] / peaks[1]}

@@ -1,0 +1,185 @@
+"""The `resnet`, `revnet`, `rev_vit` and `nanogpt` tables: the lab's models beside their papers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tightfit.lab.report.runs import Group
+from tightfit.lab.report.sheet import Sheet
+from tightfit.lab.report.tables import ABSENT, ACCURACY, LOSS, PEAK
+from tightfit.lab.reproduce.steps import Step
+from tightfit.lab.reproduce.workspace import NOT_RUN, Workspace, cell, describe
+
+_SMOKE = "train.max_steps=1 train.batch_size=32"
+_MB = 10**6
+
+
+class _Published(NamedTuple):
+    parameters: int
+    accuracy: str
+    activation_megabytes: str = ABSENT
+
+
+_RESNETS = {
+    "resnet20": _Published(269_722, f"{100 - 8.75:.2f}"),
+    "resnet32": _Published(464_154, f"{100 - 7.51:.2f}", "238.6"),
+    "resnet56": _Published(853_018, f"{100 - 6.97:.2f}"),
+    "resnet110": _Published(1_727_962, f"{100 - 6.61:.2f}", "810.7"),
+}
+_REVNETS = {
+    "revnet38": _Published(464_890, "93.14", "85.6"),
+    "revnet110": _Published(1_729_194, "94.02", "85.7"),
+    "revnet164": _Published(1_748_778, "94.56"),
+}
+# Depth, width and heads; then megabytes for each image, plain and reversible.
+_VITS = {
+    "ViT-S": ((12, 384, 6), (66.5, 8.8)),
+    "ViT-B": ((12, 768, 12), (129.7, 17.0)),
+    "ViT-L": ((24, 1024, 16), (349.3, 22.6)),
+}
+_COUNTED = "Published parameters are counted from the paper's layout, for CIFAR-10."
+
+
+def resnet(workspace: Workspace) -> list[Sheet]:
+    setting = workspace.by_scale(
+        smoke=f"{_SMOKE} model.depth=8", cpu="", paper="experiment=he_cifar10"
+    )
+    names = list(_RESNETS)[: 1 if workspace.scale == "smoke" else None]
+    trained = workspace.trained(setting, {name: f"model={name}" for name in names}, seeds=1)
+    notes = [
+        "Published: He et al. 2016, Table 6, where depth 110 is a mean of five and warms up, which "
+        f"ours does not. Activations: MemCNN's README. {_COUNTED}",
+        describe(f"{setting} model=MODEL", 1),
+    ]
+    return [_family(workspace, "ResNets", _RESNETS, ["none"], trained, notes)]
+
+
+def revnet(workspace: Workspace) -> list[Sheet]:
+    setting = "ckpt=reversible " + workspace.by_scale(
+        smoke=f"{_SMOKE} model.units=2 model.channels=[4,4,4,4]",
+        cpu="",
+        paper="experiment=gomez_cifar10",
+    )
+    names = list(_REVNETS)[: workspace.by_scale(smoke=1, cpu=2, paper=3)]
+    trained = workspace.trained(setting, {name: f"model={name}" for name in names}, seeds=1)
+    notes = [
+        "Published: the layouts of Gomez et al. 2017, with accuracy from MemCNN's rerun of their "
+        "code, and activations from MemCNN's README, whose RevNets are 7 to 23% larger. Ours round "
+        f"their streams to a grid, so that reversal is exact. {_COUNTED}",
+        describe(f"{setting} model=MODEL", 1),
+    ]
+    return [_family(workspace, "RevNets", _REVNETS, ["none", "reversible"], trained, notes)]
+
+
+def _family(
+    workspace: Workspace,
+    title: str,
+    published: Mapping[str, _Published],
+    strategies: list[str],
+    trained: Mapping[str, Group],
+    notes: list[str],
+) -> Sheet:
+    batch_size = workspace.by_scale(smoke=2, cpu=100, paper=100)
+    is_cifar = workspace.scale == "paper"
+
+    def measure(name: str, strategy: str) -> list[int]:
+        step = Step(workspace, f"model={name} ckpt={strategy}", batch_size)
+        return [step.parameters, step.peak_bytes()]
+
+    rows = []
+    for name in trained if workspace.scale == "smoke" else published:
+        found = [
+            workspace.measured(f"{name}, {strategy}", functools.partial(measure, name, strategy))
+            for strategy in strategies
+        ]
+        paper, accuracy = published[name], cell(trained.get(name), ACCURACY)
+        rows.append(
+            [
+                name,
+                f"{found[0][0]:,}",
+                f"{paper.parameters:,}",
+                *(f"{peak / _MB:,.1f}" for _, peak in found),
+                paper.activation_megabytes,
+                accuracy if is_cifar else NOT_RUN,
+                paper.accuracy,
+                *[accuracy] * (not is_cifar),
+            ]
+        )
+    columns = [
+        *("Model", "Parameters", "Published"),
+        *(f"Step peak, {strategy} (MB)" for strategy in strategies),
+        *("Published activations (MB)", "CIFAR-10 (%)", "Published"),
+        *["Fashion sample (%)"] * (not is_cifar),
+    ]
+    memory = f"Memory is for {batch_size} images of CIFAR's shape; ours includes scratch memory."
+    return Sheet(columns, rows, title, [f"{notes[0]} {memory}", *notes[1:]])
+
+
+def rev_vit(workspace: Workspace) -> list[Sheet]:
+    side, few, more = workspace.by_scale(smoke=(96, 4, 8), cpu=(224, 4, 8), paper=(224, 32, 64))
+
+    def per_image(model: str, depth: int, width: int, heads: int) -> float:
+        overrides = f"{model} model.depth={depth} model.width={width} model.heads={heads}"
+        low, high = (
+            Step(workspace, f"{overrides} model.patch=16", size, (3, side, side), 1000).peak_bytes()
+            for size in (few, more)
+        )
+        return (high - low) / (more - few) / _MB
+
+    rows = []
+    for name, (layout, published) in list(_VITS.items())[: 1 if workspace.scale == "smoke" else 3]:
+        layout = (2, 32, 2) if workspace.scale == "smoke" else layout
+        ours = [
+            workspace.measured(f"{name}, {model}", functools.partial(per_image, model, *layout))
+            for model in ("model=vit", "model=rev_vit ckpt=reversible")
+        ]
+        pairs = *zip(ours, published, strict=True), (ours[0] / ours[1], published[0] / published[1])
+        rows.append([name, *(f"{value:.1f}" for pair in pairs for value in pair)])
+    columns = ["Model", "Plain", "Published", "Reversible", "Published", "Ratio", "Published"]
+    note = (
+        "Published: Mangalam et al. 2022, at 224 pixels, through a secondary source. Ours is the "
+        f"rise of the step peak from {few} to {more} images of {side} pixels, in float32. The "
+        "setting differs: our attention is fused, and we average the patches."
+    )
+    return [Sheet(columns, rows, "Megabytes for each image", [note])]
+
+
+def nanogpt(workspace: Workspace) -> list[Sheet]:
+    tiny = "data=text model.depth=1 model.width=16 data.context=8 data.holdout=0.001"
+    setting = workspace.by_scale(smoke=f"{tiny} train.max_steps=1", cpu="", paper="")
+    recipes = {"nanogpt": ("804,096", "1.88"), "nanogpt_gpu": ("10,745,088", "1.4697")}
+    models = {"gpt": "", "rev_gpt": "model=rev_gpt ckpt=reversible"}
+    variants = {
+        (recipe, model): f"experiment={recipe} {overrides}"
+        for recipe in list(recipes)[: 1 + (workspace.scale == "paper")]
+        for model, overrides in models.items()
+    }
+    trained = workspace.trained(setting, variants, seeds=1)
+
+    rows = []
+    for recipe, published in recipes.items():
+        for model in models:
+            group = trained.get((recipe, model))
+            parameters, loss = published if model == "gpt" else (ABSENT, ABSENT)
+            counted = group and group.spread("parameters")
+            last, best = cell(group, LOSS), _best_loss(group)
+            size = f"{counted.mean:,}" if counted else NOT_RUN
+            rows.append([recipe, model, size, parameters, last, best, loss, cell(group, PEAK)])
+    columns = ["experiment", "model", "Parameters", "Published", "Last loss", "Best", "Published"]
+    notes = [
+        "Published: nanoGPT's README, whose GPU figure is the best validation loss. The setting "
+        "differs: our loss is over the whole validation split, after each epoch, and an epoch "
+        "serves each window once. The warm-up is 5% of the steps, which is nanoGPT's 100 for "
+        "the CPU recipe and 250 for the other. `rev_gpt` has `ckpt=reversible`.",
+        describe(f"{setting} experiment=EXPERIMENT model=MODEL", 1),
+    ]
+    return [Sheet([*columns, PEAK.name], rows, "Character-level Shakespeare", notes, labels=2)]
+
+
+def _best_loss(group: Group | None) -> str:
+    if group is None or group.runs[0].status != "finished":
+        return cell(group, LOSS)
+    rows = group.runs[0].folder.read_metrics()
+    return f"{min(row[LOSS.key] for row in rows if LOSS.key in row):.3f}"

@@ -1,0 +1,131 @@
+"""The `rounding` and `fp8` tables: how to round, how to add up, and today's formats."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+import tightfit
+from tightfit.lab.report.sheet import Sheet
+from tightfit.lab.report.tables import ABSENT, ACCURACY, LOSS, PEAK
+from tightfit.lab.reproduce.workspace import Workspace, cell, describe
+
+_SMOKE = "model=convnet data=fashion_sample train.max_steps=1"
+_HELD = "precision.master_weights=false"
+_SUMS = "precision=bf8 precision.accumulator=e6m9"
+_SLOW = "optim.lr=0.001"
+_BF16_UPDATES = ("nearest", "stochastic", "kahan")
+_FINDINGS = {
+    "Gupta et al. 2015: 16-bit fixed point trains with stochastic rounding, at little or no loss": {
+        "fp32": "",
+        **{
+            f"{format}, {mode}": f"precision.format={format} precision.rounding={mode} {_HELD}"
+            for format in ("q6.10", "q8.8")
+            for mode in ("nearest", "stochastic")
+        },
+    },
+    "Wang et al. 2018: (1,5,2) data trains with (1,6,9) sums in chunks; end layers are sensitive": {
+        "fp32": "",
+        "e5m2, exact sums": "precision=bf8",
+        "e5m2, e6m9 sums": f"{_SUMS} precision.chunk=null",
+        "e5m2, e6m9 sums in chunks of 64": _SUMS,
+        "e5m2, first and last layer in fp32": "precision=bf8 precision.keep_fp32=[first,last]",
+    },
+    "Zamirai et al. 2020: with bf16 weights, stochastic or Kahan updates end within -0.1 to +0.2": {
+        f"{name}{note}": f"{overrides} {rate}".strip()
+        for note, rate in (("", ""), (", at a hundredth of the rate", _SLOW))
+        for name, overrides in {
+            "fp32": "",
+            **{
+                f"bf16, {update}": f"precision.format=bf16 {_HELD} precision.update={update}"
+                for update in _BF16_UPDATES
+            },
+        }.items()
+    },
+}
+_PRESETS = {
+    "fp32": ABSENT,
+    "bf16": ABSENT,
+    "bf8": "Wang et al. 2018",
+    "bf8 precision.products_only=true": ABSENT,
+    "hfp8": "Sun et al. 2019",
+    "fp8": "Micikevicius et al. 2022",
+    "mxfp8": "OCP's MX formats",
+    "mxfp4": "OCP's MX formats",
+    "nvfp4": "arXiv 2509.25149",
+}
+
+
+def rounding(workspace: Workspace) -> list[Sheet]:
+    setting = "experiment=rounding " + workspace.by_scale(
+        smoke=_SMOKE, cpu="", paper="train.max_steps=null"
+    )
+    seeds = workspace.by_scale(smoke=1, cpu=3, paper=5)
+    findings = {
+        claim: dict(list(rows.items())[: 2 if workspace.scale == "smoke" else None])
+        for claim, rows in _FINDINGS.items()
+    }
+    variants = {overrides: overrides for rows in findings.values() for overrides in rows.values()}
+    trained = workspace.trained(setting, variants, seeds)
+    sheets = [
+        Sheet(
+            ["Arithmetic", ACCURACY.name, LOSS.name],
+            [
+                [name, cell(trained[o], ACCURACY), cell(trained[o], LOSS)]
+                for name, o in rows.items()
+            ],
+            claim,
+        )
+        for claim, rows in findings.items()
+    ]
+    sheets[-1].notes = [
+        "These papers' claims are tested as findings, on another model and other data; their "
+        "tables are not quoted. Fixed point and bf16 round every point, and have no master "
+        "weights and no loss scale. The e5m2 rows have both, and only the Linear layer, whose "
+        "forward adds 1,568 terms, has the narrow sums.",
+        describe(setting, seeds),
+    ]
+    return [*sheets, _long_sums(workspace)]
+
+
+def _long_sums(workspace: Workspace) -> Sheet:
+    accumulators = {
+        "Nearest": tightfit.Accumulator("e6m9", chunk=None),
+        "Stochastic": tightfit.Accumulator("e6m9", "stochastic", chunk=None),
+        "Nearest, chunks of 64": tightfit.Accumulator("e6m9", chunk=64),
+    }
+
+    def errors(count: int) -> list[float]:
+        terms = 2 * torch.rand(32, count, device=workspace.device)
+        exact = terms.double().sum(1)
+        return [(a.sum(terms, 1) / exact - 1).abs().mean().item() for a in accumulators.values()]
+
+    rows = []
+    for count in (256, 1024, 4096, 16_384, 65_536)[: 1 if workspace.scale == "smoke" else None]:
+        found = workspace.measured(f"sums of {count}", functools.partial(errors, count))
+        rows.append([f"{count:,}", *(f"{error:.2%}" for error in found)])
+    note = (
+        "The mean relative error of 32 sums of terms drawn evenly from 0 to 2, against float64. "
+        "Wang et al. 2018 find that chunks and stochastic rounding make such sums work."
+    )
+    return Sheet(["Terms", *accumulators], rows, "A long sum in (1,6,9)", [note], labels=0)
+
+
+def fp8(workspace: Workspace) -> list[Sheet]:
+    setting = workspace.by_scale(smoke=_SMOKE, cpu="", paper="experiment=he_cifar10")
+    seeds = workspace.by_scale(smoke=1, cpu=2, paper=3)
+    names = ["fp32", "fp8"] if workspace.scale == "smoke" else list(_PRESETS)
+    trained = workspace.trained(setting, {name: f"precision={name}" for name in names}, seeds)
+    rows = [
+        [name, _PRESETS[name], cell(group, ACCURACY), cell(group, LOSS), cell(group, PEAK)]
+        for name, group in trained.items()
+    ]
+    notes = [
+        "No paper has these figures for this model. The published claim that they test is Sun et "
+        "al.'s: (1,4,3) forward and (1,5,2) backward beats one format for both. `bf8` rounds "
+        "every point, and the rows below it only what products read.",
+        describe(f"{setting} precision=PRECISION", seeds),
+    ]
+    columns = ["precision", "Source of the format", ACCURACY.name, LOSS.name, PEAK.name]
+    return [Sheet(columns, rows, "Training in 8 and 4 bits", notes, labels=2)]

@@ -1,0 +1,83 @@
+"""Where a table is worked out. Results stay in its folder, so that it goes on where it ended."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from matplotlib.figure import Figure
+
+from tightfit.lab.files import write_atomically
+from tightfit.lab.report.runs import Group, Run
+from tightfit.lab.report.style import save_figure
+from tightfit.lab.report.tables import ABSENT, Metric
+from tightfit.lab.reproduce.training import Job, train_all
+
+SCALES = ("smoke", "cpu", "paper")
+NOT_RUN = "not run"
+Value = TypeVar("Value")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Workspace:
+    scale: str
+    folder: Path
+    device: torch.device
+    workers: int = 1
+    overrides: Sequence[str] = ()  # for every training run
+    failures: list[str] = field(default_factory=list)
+
+    def by_scale(self, *, smoke: Value, cpu: Value, paper: Value) -> Value:
+        return {"smoke": smoke, "cpu": cpu, "paper": paper}[self.scale]
+
+    def measured(self, name: str, measure: Callable[[], Any]) -> Any:
+        """The result, which must be plain data, of now or of an earlier call."""
+        path = self.folder / "measured.json"
+        known = json.loads(path.read_text()) if path.exists() else {}
+        if name not in known:
+            start = time.monotonic()
+            torch.manual_seed(0)
+            known[name] = measure()
+            write_atomically(path, json.dumps(known, indent=1).encode())
+            print(f"  {name}: {time.monotonic() - start:.0f} s", flush=True)
+        return known[name]
+
+    def trained(self, setting: str, variants: Mapping[Key, str], seeds: int) -> dict[Key, Group]:
+        """Trains with the overrides of `setting` and of each variant, from each seed."""
+        jobs = {
+            key: [
+                Job.of(self.folder, [*setting.split(), *self.overrides], f"{variant} seed={seed}")
+                for seed in range(seeds)
+            ]
+            for key, variant in variants.items()
+        }
+        # Seed by seed, so that an early look at the folder shows every variant.
+        by_seed = [job for of_seed in zip(*jobs.values(), strict=True) for job in of_seed]
+        self.failures += train_all(by_seed, self.workers, is_pinned=self.scale == "cpu")
+        return {key: Group([Run.read(job.path) for job in own]) for key, own in jobs.items()}
+
+    def draw(self, name: str, draw: Callable[[Figure], object]) -> None:
+        save_figure(draw, self.folder / name)
+
+
+def cell(group: Group | None, metric: Metric) -> str:
+    """The mean and spread, and what became of the runs that are no part of them."""
+    text = ABSENT if group is None else metric.text(group.spread(metric.key))
+    if group is None or (text == ABSENT and not group.statuses["diverged"]):
+        return NOT_RUN
+    others = [f"{n} {status}" for status, n in group.statuses.items() if status != "finished"]
+    if text == ABSENT:
+        return ", ".join(others)
+    return f"{text} ({', '.join(others)})" if others else text
+
+
+def describe(setting: str, seeds: int) -> str:
+    command = " ".join(["python train.py", *setting.split()])
+    over = f"mean ± standard deviation of {seeds} seeds" if seeds > 1 else "one seed"
+    return f"Runs: `{command}`; {over}."
