@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+pytest.register_assert_rewrite("run_files")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -511,3 +511,18 @@ def test_on_cuda(lossy):
     error = (gradients_of(model, forward, plan) - expected).norm() / expected.norm()
     assert error <= (0.02 if lossy else 0)
     assert peak_of(forward, plan) <= plan.budget_bytes
+
+
+def test_a_repeatable_plan_does_not_depend_on_timings(monkeypatch):
+    class Reversed(FixedTimings):
+        def __getitem__(self, key):
+            return 5e-7 / super().__getitem__(key)
+
+    def operators(timings, repeatable):
+        monkeypatch.setattr(planner, "_seconds", timings)
+        plan = tightfit.plan(forward, "70%", "int8", repeatable=repeatable)
+        return plan.state_dict()["operators"]
+
+    _, forward = network(depth=3)
+    assert operators(FixedTimings(), True) == operators(Reversed(), True)
+    assert operators(FixedTimings(), False) != operators(Reversed(), False)

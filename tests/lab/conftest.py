@@ -1,7 +1,6 @@
-import json
-
 import pytest
 from hydra import compose, initialize_config_dir
+from run_files import rows_of
 
 from tightfit.lab.cli import config_folder
 from tightfit.lab.loop import train
@@ -18,8 +17,8 @@ def config():
 
 
 @pytest.fixture
-def run(config, tmp_path, monkeypatch):
-    """Trains here for a few steps on a tenth of the sample; gives the folder and rows."""
+def few_images(monkeypatch):
+    """A tenth of the sample."""
     from tightfit.lab import trainer
     from tightfit.lab.data.sources import ImageData, Split, load_images
 
@@ -33,12 +32,15 @@ def run(config, tmp_path, monkeypatch):
 
     monkeypatch.setattr(trainer, "load_images", load_few)
 
+
+@pytest.fixture
+def run(config, tmp_path, few_images):
+    """Trains here for a few steps; gives the folder and rows."""
+
     def start(*overrides, folder=None):
         folder = folder or tmp_path / str(len(list(tmp_path.iterdir())))
         quick = ["wandb.mode=disabled", "train.max_steps=3", "train.batch_size=16"]
         train(config(*quick, *overrides), folder, Origin())
-        return folder, [
-            json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()
-        ]
+        return folder, rows_of(folder)
 
     return start

@@ -2,17 +2,16 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
 
 import torch
-from hydra import compose, initialize_config_dir
 from torch.distributed.tensor import DTensor
 
-from tightfit.lab import loop, sampling
-from tightfit.lab.cli import config_folder
-from tightfit.lab.origin import Origin
+from tightfit.lab import jobs, loop, sampling
+from tightfit.lab.reproduce.training import composed
 from tightfit.lab.settings import UsageError
 from tightfit.lab.trainer import Trainer
 
@@ -20,13 +19,15 @@ RANK = int(os.environ["RANK"])
 
 
 class Watched(Trainer):
-    """Notes what the ranks must agree on, and on request makes one of them overflow once."""
+    """Notes what the ranks must agree on, and on request makes one of them overflow or stop."""
 
     notes = None
 
     def step(self, batch, learning_rate):
         self.notes["samples"] = len(batch[1])
         self.notes["draw"] = torch.rand(1, generator=torch.default_generator.clone_state()).item()
+        if self.notes["stops"] and RANK == 1 and len(self.notes["moved"]) == 1:
+            signal.raise_signal(signal.SIGTERM)
         backward, before = self.engine.backward, self._checksum()
         if self.notes["overflow"] and RANK == 1 and len(self.notes["moved"]) == 1:
             backward = self._overflowing
@@ -55,13 +56,18 @@ class Watched(Trainer):
 def main(folder):
     loop.Trainer, sampling._LENGTH = Watched, 3
     notes = {}
-    with initialize_config_dir(str(config_folder()), version_base="1.3"):
-        for name, overrides in json.loads((folder / "jobs.json").read_text()).items():
-            Watched.notes = notes[name] = {"overflow": "overflow" in name, "moved": []}
-            try:
-                loop.train(compose("config", overrides), folder / name, Origin())
-            except UsageError as error:
-                notes[name]["error"] = str(error)
+    for name, overrides in json.loads((folder / "jobs.json").read_text()).items():
+        asked = {"overflow": "overflow" in name, "stops": "stopped" in name}
+        Watched.notes = notes[name] = {**asked, "moved": []}
+        config, origin = composed(overrides)
+        try:
+            loop.train(config, folder / name, origin)
+        except UsageError as error:
+            notes[name]["error"] = str(error)
+        except SystemExit:
+            notes[name]["stopped_after"] = len(notes[name]["moved"])
+            config, origin = composed([f"resume={folder / name}"])
+            jobs.run_job(config, folder, origin, in_sweep=False)
     (folder / f"rank{RANK}.json").write_text(json.dumps(notes))
     torch.distributed.destroy_process_group()
 

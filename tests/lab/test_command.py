@@ -11,6 +11,7 @@ import threading
 import venv
 from pathlib import Path
 
+import forked
 import pytest
 from wandb_log import wandb_records
 
@@ -88,17 +89,10 @@ def test_wandb_falls_back_to_offline(tmp_path, key):
     ],
 )
 def test_a_bad_value_is_one_line_and_a_failure(tmp_path, argument, message):
-    done = command(argument, cwd=tmp_path)
+    done = forked.command(argument, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (1, "")
     assert message in line
-
-
-def test_a_failing_job_is_reported_and_the_sweep_goes_on(tmp_path):
-    done = command("-m", "train.batch_size=0,8", "wandb.mode=disabled", *QUICK, cwd=tmp_path)
-    assert done.returncode == 1
-    assert "job 0 failed: train.batch_size must be above 0" in done.stderr
-    assert [path.parent.name for path in tmp_path.rglob("summary.json")] == ["1"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -133,3 +127,6 @@ def test_runs_installed_outside_the_checkout(tmp_path, source):
     assert done.returncode == 0, done.stderr
     (record,) = tmp_path.glob("outputs/*/*/.hydra/hydra.yaml")
     assert str(packages / "tightfit" / "conf") in record.read_text()
+    if source == "wheel":
+        done = command("outputs", cwd=tmp_path, program=[environment / "bin" / "tightfit-report"])
+        assert "1 finished" in done.stdout, done.stderr

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from run_files import assert_same_run, rows_of, summary_of, weights_of
 from wandb_log import wandb_records
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +25,14 @@ AS_ONE_PROCESS = {
 EXACT = ["sequential", "auto", "reversible"]
 OVERFLOW = f"{GPT} train.max_steps=3 precision=bf8"
 ROUNDED = "precision.master_weights=false precision.update=stochastic"
+DROPPING = f"{GPT} model.dropout=0.2 precision=fp8 precision.history=2 precision.loss_scale=4"
+RESUMED = {
+    "ddp": f"{DROPPING} parallel=ddp {ROUNDED} ckpt=auto ckpt.lossy=int4 ckpt.budget=90%",
+    "fsdp": f"{DROPPING} parallel=fsdp",
+    "stages": f"{DROPPING} parallel=stages parallel.chunks=2",
+}
 JOBS = {
+    **{f"{kind}-{name}": job for name, job in RESUMED.items() for kind in ("whole", "stopped")},
     **{name: f"{GPT} {overrides}" for name, overrides in AS_ONE_PROCESS.items()},
     "uneven": f"{GPT} parallel=ddp train.batch_size=5",
     **{
@@ -80,18 +88,10 @@ def jobs(tmp_path_factory):
 
 
 def figures_of(folder):
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    rows = rows_of(folder)
     return [
         value for row in rows for key, value in row.items() if key.startswith(("train/", "val/"))
     ]
-
-
-def weights_of(folder):
-    return torch.load(folder / "snapshot.pt", weights_only=True)["model"]
-
-
-def summary_of(folder):
-    return json.loads((folder / "summary.json").read_text())
 
 
 def notes_of(jobs, name, key):
@@ -137,6 +137,13 @@ def test_ranks_skip_an_overflowed_step_together(jobs, parallel):
 
 def test_replicas_round_their_weights_alike(jobs):
     assert len(set(notes_of(jobs, "overflow-ddp", "checksum"))) == 1
+
+
+@pytest.mark.parametrize("parallel", RESUMED)
+def test_ranks_stop_together_and_resume_bit_for_bit(jobs, parallel):
+    assert notes_of(jobs, f"stopped-{parallel}", "stopped_after") == [2, 2]
+    peaks = "memory/step_peak", "memory/rank"  # gloo's threads free memory when they get to it
+    assert_same_run(jobs / f"stopped-{parallel}", jobs / f"whole-{parallel}", ("time/", *peaks))
 
 
 def test_fsdp_refuses_a_packed_optimiser(jobs):

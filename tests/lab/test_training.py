@@ -8,6 +8,7 @@ from hydra.utils import instantiate
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from run_files import summary_of, weights_of
 
 import tightfit
 from tightfit.lab.cli import config_folder
@@ -22,14 +23,6 @@ STRATEGIES.remove("ckpt=auto")  # it has no reentrant form
 PRECISIONS = [
     option for option in OPTIONS if option.startswith("precision=") and "custom" not in option
 ]
-
-
-def summary_of(folder):
-    return json.loads((folder / "summary.json").read_text())
-
-
-def weights_of(folder):
-    return torch.load(folder / "snapshot.pt", weights_only=True)["model"]
 
 
 @pytest.mark.parametrize("option", OPTIONS)

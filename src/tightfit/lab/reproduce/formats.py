@@ -50,7 +50,7 @@ def formats(workspace: Workspace) -> list[Sheet]:
     columns = ["Format", "", "Bias", "Largest", "Least normal", "Least subnormal", "Special values"]
     note = (
         "Published: Micikevicius et al. 2022 (arXiv 2209.05433) for FP8, and gfloat's tables of "
-        "the OCP formats for FP6 and FP4. Probed: `quantize` of every positive bfloat16; and, where "
-        "the finite values leave codes over, of a value beyond the largest."
+        "the OCP formats for FP6 and FP4. Probed: `quantize` of every positive bfloat16; and, "
+        "where the finite values leave codes over, of a value beyond the largest."
     )
     return [Sheet(columns, rows, "Range and special values", [note], labels=2)]

@@ -1,0 +1,23 @@
+"""docs/config.md names every key and every option."""
+
+import re
+from pathlib import Path
+
+from tightfit.lab.cli import config_folder
+from tightfit.lab.settings import known_keys
+
+PAGE = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+
+
+def test_it_has_every_key_and_no_other():
+    keys = {key for key in known_keys() if not key.endswith(".name") or key == "wandb.name"}
+    named = set(re.findall(r"`([a-z_.0-9]+)`", PAGE))
+    assert keys - {"train", "wandb"} <= named
+    groups = tuple(f"{key}." for key in keys)
+    assert {name for name in named if name.startswith(groups)} <= keys
+
+
+def test_it_has_every_option():
+    for path in config_folder().glob("*/*.yaml"):
+        (row,) = re.findall(rf"^\| `{path.parent.name}` \|.*", PAGE, re.MULTILINE)
+        assert f"`{path.stem}`" in row

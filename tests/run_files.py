@@ -1,0 +1,34 @@
+"""Reads run folders without the lab's own code."""
+
+import json
+
+import torch
+
+
+def summary_of(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def rows_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def snapshot_of(folder):
+    return torch.load(folder / "snapshot.pt", weights_only=True)
+
+
+def weights_of(folder):
+    return snapshot_of(folder)["model"]
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(folder, twin, but=("time/",)):
+    def untimed(row):
+        return {key: value for key, value in row.items() if not key.startswith(but)}
+
+    assert list(map(untimed, rows_of(folder))) == list(map(untimed, rows_of(twin)))
+    assert untimed(summary_of(folder)) == untimed(summary_of(twin))
+    torch.testing.assert_close(weights_of(folder), weights_of(twin), rtol=0, atol=0, equal_nan=True)
