@@ -127,6 +127,32 @@ def test_a_setting_that_was_not_on_the_command_line_is_a_column_too(report, tmp_
     assert [row[0] for row in report()[0]] == ["optim.lr", "0.1", "0.2"]
 
 
+def test_null_is_a_value_and_a_repeated_seed_counts_once(
+    report, tmp_path, tmp_path_factory, capsys
+):
+    write_run(tmp_path / "a", accuracy=0.1)
+    write_run(tmp_path / "b", accuracy=0.2)
+    write_run(tmp_path / "c", "failed")
+    write_run(elsewhere := tmp_path_factory.mktemp("elsewhere"), accuracy=0.3, clip=None)
+    (tmp_path / "link").symlink_to(elsewhere)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (elsewhere / "metrics.jsonl").write_text("damaged\n\n")
+    rows = [row[:3] for row in report()[0][1:]]
+    assert rows == [["-", "1 finished", "20.0"], ["null", "1 finished", "30.0"]]
+    warnings = capsys.readouterr().err
+    assert warnings.count("has the config of") == 2
+    assert "a curve is left out" in warnings
+
+
+def test_curves_are_called_identical_only_if_all_have_a_twin(report, tmp_path):
+    write_run(tmp_path / "0", "diverged", ckpt="none", lr=9)
+    write_run(tmp_path / "1", "diverged", ckpt="block", lr=9)
+    write_run(tmp_path / "2", ckpt="none", lr=1, loss=3)
+    losses = report()[2]["curves"].axes[0]
+    assert not losses.get_title("right")
+    assert [text.get_text() for text in losses.texts] == [" diverged"] * 2
+
+
 def test_text_stays_text(report, tmp_path):
     risky = ["=1+1", "+x", "-x", "@x", " =x", "30%", "1e5", "007", "1-2", "TRUE", "Mar1", "'x"]
     plain = ["e5m2", 'a,"b"\nc', "é|[red]$x^{$", "marble", -1.5, 3]

@@ -17,9 +17,11 @@ from hydra.utils import instantiate
 from run_files import assert_same_run, files_of, rows_of, snapshot_of, summary_of, weights_of
 from wandb_log import wandb_records
 
-from tightfit.lab import jobs, loop, sampling
+from tightfit.lab import display, jobs, loop, sampling
 from tightfit.lab.files import sole_use_of
+from tightfit.lab.origin import fingerprint_of
 from tightfit.lab.reproduce.training import composed
+from tightfit.lab.run_folder import RunFolder
 from tightfit.lab.settings import UsageError
 from tightfit.lab.signals import HeldSignals
 from tightfit.lab.trainer import Trainer
@@ -39,7 +41,8 @@ class Net(nn.Module):
     def __init__(self, vocabulary):
         super().__init__()
         self.embedding, self.head = nn.Embedding(vocabulary, 8), nn.Linear(8, vocabulary)
-        self.activation = nn.Tanh()
+        self.activation, self.dropout = nn.Tanh(), nn.Dropout()
+        self.heat, self.counts = 1.0, np.zeros(2, np.int16)
         self.calls, self.mean = 0, torch.zeros(8)
         self.generator, self.numpy = torch.Generator().manual_seed(1), np.random.default_rng(1)
 
@@ -48,6 +51,9 @@ class Net(nn.Module):
         if self.training:
             self.calls, self.mean = self.calls + 1, (self.mean + x.detach().mean((0, 1))) / 2
             x = x + torch.randn(8, generator=self.generator) * self.numpy.random() / self.calls
+            self.heat, self.dropout.p = self.heat * np.exp(-0.1), self.dropout.p * 0.9
+            self.counts += 1
+            x = self.dropout(x) * self.heat + int(self.counts[0]) / 10
             x = x * (1 + random.random() + np.random.randn() / 10)
         return self.head(self.activation(x - self.mean))
 """
@@ -159,9 +165,39 @@ def test_a_signal_ends_a_sweep_with_a_snapshot(tmp_path, number):
     os.kill(job.process.pid, number)
     assert job.end().returncode == 128 + number
     assert f"go on with: resume={folder}" in job.stdout
+    assert "add hydra.sweep.dir=sweep" in job.stderr
     assert summary_of(folder)["status"] == "interrupted"
     assert snapshot_of(folder)["step"] == len(rows_of(folder))
     assert not (tmp_path / "sweep" / "1").exists()
+
+
+def test_a_closed_pipe_costs_neither_the_snapshot_nor_the_interrupt(start, monkeypatch):
+    def print_into_it(text, **_):
+        if text.startswith(("epoch", "the snapshot")):
+            raise BrokenPipeError
+
+    monkeypatch.setattr(display, "print", print_into_it, raising=False)
+    folder = start(GPT, stop_in=5)
+    assert (summary_of(folder)["status"], snapshot_of(folder)["step"]) == ("interrupted", 5)
+
+
+def test_lost_metrics_are_a_warning(start, capsys):
+    folder = start(GPT)
+    loss = summary_of(folder)["val/loss"]
+    for name in ("metrics.jsonl", "summary.json"):
+        (folder / name).unlink()
+    summary = summary_of(start("resume=run"))
+    assert (summary["status"], summary["steps"], summary["val/loss"]) == ("finished", 8, loss)
+    assert "lacks steps" in capsys.readouterr().out
+
+
+def test_the_command_takes_keys_that_only_the_stored_config_has(start, tmp_path):
+    folder = start(GPT, stop_in=3)
+    (tmp_path / "text.txt").rename(tmp_path / "moved.txt")
+    done = command(
+        "resume=run data.path=moved.txt model.width=16 hydra.job.chdir=true", cwd=tmp_path
+    )
+    assert summary_of(folder)["status"] == "finished", done.stderr
 
 
 def test_only_a_later_second_interrupt_does_not_wait(monkeypatch):
@@ -264,6 +300,7 @@ def saved(**changes):
     [
         (edited("run/snapshot.pt", lambda content: content[:-100]), "truncated or damaged"),
         (edited("run/snapshot.pt", lambda _: b""), "truncated or damaged"),
+        (lambda path: (path / "run/snapshot.pt").unlink(), "of step 3, is missing"),
         (with_a_flipped_weight, "truncated or damaged"),
         (saved(format_version=2), "format version 2; upgrade"),
         (saved(labels=Path()), "weights_only"),
@@ -276,6 +313,7 @@ def saved(**changes):
         (replaced("run/metrics.jsonl", '"step": 2', "?"), "line 2 of .* is damaged"),
         (replaced("run/summary.json", "{", ""), "summary.json is damaged"),
         ("train.epochs=9", "with train.epochs=4, not 9"),
+        ("+model.extra=null", r"model.extra=\(unset\), not None"),
         ("precision=bf8", "with precision=fp32, not bf8"),
         ("+train.epoch=9", "did you mean train.epochs"),
         ("resume=nowhere", "no such folder"),
@@ -347,6 +385,7 @@ def test_a_run_folder_of_format_version_1_opens_whole(start, tmp_path, monkeypat
     folder = shutil.copytree(VERSION_1, tmp_path / "run")
     stored, rows = snapshot_of(folder), rows_of(folder)
     assert stored["format_version"] == summary_of(folder)["format_version"] == 1
+    assert fingerprint_of(stored["config"]) == RunFolder(folder).read_fingerprint()
     monkeypatch.chdir(folder)  # where its text is
 
     def step_not_at_all(self, batch, learning_rate):

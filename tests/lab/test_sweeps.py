@@ -109,8 +109,19 @@ def test_diverging_is_a_result_and_no_job_depends_on_those_before(sweep, tmp_pat
     assert (first.returncode, first.built) == (0, "aaa")
     assert statuses(tmp_path) == {"0": "finished", "1": "diverged", "2": "finished"}
     assert_same_run(tmp_path / "sweep" / "2", tmp_path / "sweep" / "0")
-    again = sweep("+model.name=a optim.lr=0.1,1e30,0.1 wandb.project=other")
+    again = sweep("+model.name=a optim.lr=0.1,1e30,0.1 wandb.project=other train.log_every=2")
     assert (again.returncode, again.built) == (0, "")
+
+
+def test_a_later_launch_never_displaces_a_result(sweep, tmp_path):
+    sweep("seed=0")
+    (snapshot := tmp_path / "sweep" / "0" / "snapshot.pt").unlink()
+    assert "did you mean offline" in sweep("wandb.mode=ofline").stderr
+    assert "another config" in sweep("seed=1 hydra.sweep.subdir=0").stderr
+    assert statuses(tmp_path) == {"0": "finished"}
+    assert sweep("+model.fails=null").returncode == 0  # which is not the model's default
+    assert len(statuses(tmp_path)) == 2
+    assert not snapshot.exists()
 
 
 def test_a_sweep_with_more_values_runs_only_the_new_jobs(sweep, tmp_path):

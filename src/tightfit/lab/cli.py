@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -50,20 +51,23 @@ def _job(config: DictConfig, wants_traceback: bool) -> None:
         raise
 
 
-def _divert_unused_folders(arguments: list[str], scratch: str) -> None:
-    """Hydra would make a new folder for each rank, and for a resumed run."""
+def _adapt(arguments: list[str], scratch: str) -> None:
+    """Hydra would make a new folder for each rank and for a resumed run, whose keys it lacks."""
+    places = [at for at, word in enumerate(arguments) if at and "=" in word and word[0] != "-"]
     given = {key: value.strip("'\"") for key, _, value in (a.partition("=") for a in arguments)}
-    launch, modes = find_launch(), []
+    launch, added = find_launch(), []
     if (resumed := given.get("resume", "null")) != "null":
         if Path(given.get("hydra.run.dir", resumed)).resolve() != Path(resumed).resolve():
             raise UsageError("a resumed run goes on in its own folder; leave out hydra.run.dir")
-        modes = ["run"]
+        added = [f"hydra.run.dir='{scratch}'", "hydra.job.chdir=false"]
+        for at in places:
+            if re.match(r"(?!hydra\.)\w+\.", arguments[at]):
+                arguments[at] = f"++{arguments[at]}"
     if launch is not None and launch.rank:
-        modes = ["run", "sweep"]
+        added += [f"hydra.{mode}.dir='{scratch}'" for mode in ("run", "sweep")]
     # Overrides must stand together, and the last one for a key wins.
-    places = [at for at, word in enumerate(arguments) if at and "=" in word and word[0] != "-"]
     after = places[-1] + 1 if places else len(arguments)
-    arguments[after:after] = [f"hydra.{mode}.dir='{scratch}'" for mode in modes]
+    arguments[after:after] = added
 
 
 def main() -> None:
@@ -77,7 +81,7 @@ def main() -> None:
 
     try:
         with as_a_rank(), tempfile.TemporaryDirectory() as scratch:
-            _divert_unused_folders(sys.argv, scratch)
+            _adapt(sys.argv, scratch)
             job()
     except EXPECTED as error:
         if wants_traceback:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
-import re
-import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from tightfit.lab.errors import as_override
 from tightfit.lab.trainer import Trainer
 from tightfit.memory.meter import format_bytes
 
@@ -30,9 +28,8 @@ def show_start(name: str, trainer: Trainer, resumed_at: int | None) -> None:
 
 
 def show_how_to_resume(path: Path, step: int) -> None:
-    is_plain = re.fullmatch(r"[\w./-]+", str(path), re.ASCII)
-    argument = f"resume={path if is_plain else json.dumps(str(path), ensure_ascii=False)}"
-    print(f"the snapshot is of step {step}; go on with: {shlex.quote(argument)}", flush=True)
+    with suppress(BrokenPipeError):  # Ctrl-C also ends a `tee`
+        print(f"the snapshot is of step {step}; go on with: {as_override('resume', path)}")
 
 
 @contextmanager
@@ -89,7 +86,8 @@ def show_summary(summary: Mapping[str, Any], path: Path) -> None:
     table.add_row("step peak", format_bytes(summary["memory/step_peak_bytes"]))
     if "memory/planned_peak_bytes" in summary:
         table.add_row("planned peak", format_bytes(summary["memory/planned_peak_bytes"]))
-    table.add_row("step time", f"{summary['time/step_seconds'] * 1000:.0f} ms")
+    if "time/step_seconds" in summary:
+        table.add_row("step time", f"{summary['time/step_seconds'] * 1000:.0f} ms")
     table.add_row("weights", format_bytes(summary["memory/weight_bytes"]))
     table.add_row("optimiser state", format_bytes(summary["memory/optimizer_bytes"]))
     Console().print(table)

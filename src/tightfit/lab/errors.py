@@ -1,8 +1,11 @@
-"""Puts an error into one line."""
+"""Puts an error into one line, and the advice that goes with it."""
 
 from __future__ import annotations
 
+import json
 import re
+import shlex
+from pathlib import Path
 
 from hydra.errors import HydraException, MissingConfigException
 
@@ -11,6 +14,12 @@ from tightfit.lab.settings import UsageError, unknown_key
 
 EXPECTED = (UsageError, HydraException, OSError)
 """Those that need no traceback."""
+
+
+def as_override(key: str, path: Path) -> str:
+    """As it must be typed, to pass both the shell and Hydra's grammar."""
+    is_plain = re.fullmatch(r"[\w./-]+", str(path), re.ASCII)
+    return shlex.quote(f"{key}={path if is_plain else json.dumps(str(path), ensure_ascii=False)}")
 
 
 def one_line(error: BaseException) -> str:

@@ -39,6 +39,11 @@ def _run(config: DictConfig, path: Path, origin: Origin, mode: str) -> None:
         return is_own and (path / CONFIG).exists()
 
     with sole_use_of(path) if is_first else nullcontext():
+        if mode == "sweep" and (path / CONFIG).exists() and not has_begun():
+            raise UsageError(
+                f"{path} holds a run with another config; set hydra.sweep.subdir so that each job "
+                "has a folder of its own"
+            )
         try:
             settings = read_settings(config)
             ranks = join_ranks(settings.parallel, settings.device)
@@ -52,22 +57,28 @@ def _run(config: DictConfig, path: Path, origin: Origin, mode: str) -> None:
                 with suppress(OSError, UsageError):
                     if not has_begun():
                         folder.begin(resolved, origin)
-                    if not (path / SNAPSHOT).exists():
+                    if (summary := folder.read_summary()).get("status") not in RESULTS:
                         failed = {"status": "failed", "error": one_line(error)}
-                        folder.write_summary({"steps": 0} | folder.read_summary() | failed)
+                        folder.write_summary({"steps": 0} | summary | failed)
             raise
 
 
 def _go_on(config: DictConfig, path: Path, ranks: Ranks, checks_when_done: bool) -> None:
     folder = RunFolder(path)
-    status = ranks.from_rank(0, folder.read_summary().get("status"))
+    summary = ranks.from_rank(0, folder.read_summary())
+    status = summary.get("status")
     snapshot = read_snapshot(path) if checks_when_done or status not in RESULTS else None
     if snapshot is not None:
         resolved: Any = OmegaConf.to_container(config, resolve=True)
         check_same_run(snapshot["config"], resolved)
-    if len(set(ranks.gather(snapshot is None))) > 1:
-        raise UsageError(f"every rank must be able to read {path / SNAPSHOT}")
     if status not in RESULTS:
+        if len(set(ranks.gather(snapshot is None))) > 1:
+            raise UsageError(f"every rank must be able to read {path / SNAPSHOT}")
+        if snapshot is None and "snapshot_step" in summary:
+            raise UsageError(
+                f"{path / SNAPSHOT}, of step {summary['snapshot_step']}, is missing; put it back, "
+                "or delete the folder and start again"
+            )
         train(config, path, folder.read_origin(), resumes=True, snapshot=snapshot)
     elif ranks.is_first:
         print(f"nothing to do: the run in {path} has already {status}", flush=True)

@@ -16,10 +16,11 @@ class Logbook:
     def __init__(self, folder: RunFolder, tracker: Tracker, facts: Row, earlier: list[Row]):
         """`facts` go into the summary. `earlier` are the rows from before the run was resumed."""
         self._folder, self._tracker = folder, tracker
-        self.summary: Row = {"status": "running", "steps": 0, **facts}
+        self.summary: Row = {"status": "running", "steps": 0}
         self._times: dict[str, list[float]] = {key: [] for key in _TIMES}
         for row in earlier:
             self._note(row)
+        self.summary |= facts
 
     def add(self, row: Row) -> None:
         self._folder.append_metrics(row)

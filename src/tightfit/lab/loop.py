@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from tightfit.lab.data.batches import Batch
 from tightfit.lab.logbook import Logbook
 from tightfit.lab.optimizers import learning_rate
 from tightfit.lab.origin import Origin
-from tightfit.lab.run_folder import Row, RunFolder
+from tightfit.lab.run_folder import METRICS, Row, RunFolder
 from tightfit.lab.settings import Settings, TrainSettings, read_settings
 from tightfit.lab.signals import HeldSignals
 from tightfit.lab.snapshot import Snapshot, load_snapshot, threads_of, write_snapshot
@@ -69,6 +69,10 @@ def train(
             display.show_start(origin.name, trainer, done if resumes else None)
             tracker = Tracker(settings.wandb, resolved, folder.path, origin)
             facts = {"parameters": trainer.parameters, **peaks, **trainer.held_bytes()}
+            if done:
+                facts |= {"steps": done, "snapshot_step": done}
+            if done - (earlier[-1]["step"] if earlier else 0) >= settings.train.log_every:
+                print(f"warning: {folder.path / METRICS} lacks steps from before the snapshot")
             with Logbook(folder, tracker, facts, earlier) as book:
                 book.write_summary()
                 _Run(trainer, settings, resolved, folder, book, signals).go_on(done, peaks)
@@ -100,14 +104,17 @@ class _Run:
                 done += 1
                 if (row := _step(trainer, self._settings, batches, done, steps)) is not None:
                     self._book.add(row | peaks)
-                    advance(row)
+                    with suppress(BrokenPipeError):  # no reason to lose the run
+                        advance(row)
                 self._snapshot_if_due(done, is_last=done == steps or _has_diverged(summary))
 
+        if "val/loss" not in summary:  # its row was lost
+            summary |= trainer.validate()
         if (sample := trainer.sample()) is not None:
             summary["sample"] = sample
         held = trainer.ranks.gather(trainer.held_bytes())
         summary |= {key: max(of_rank[key] for of_rank in held) for key in held[0]}
-        is_finite = not _has_diverged(summary) and math.isfinite(summary.get("val/loss", 0))
+        is_finite = not _has_diverged(summary) and math.isfinite(summary["val/loss"])
         summary["status"] = "finished" if is_finite else "diverged"
 
     def _snapshot_if_due(self, step: int, is_last: bool) -> None:
@@ -118,7 +125,7 @@ class _Run:
             return
         self._folder.flush_metrics()
         write_snapshot(self._trainer, self._config, step)
-        self._book.summary |= {"steps": step, **self._trainer.held_bytes()}
+        self._book.summary |= {"steps": step, "snapshot_step": step, **self._trainer.held_bytes()}
         self._book.write_summary()
         self._snapshot_time = time.monotonic()
         if reason != _WHEN_DUE and not is_last:

@@ -13,6 +13,14 @@ from typing import Any
 
 _NAMING_GROUPS = ("model", "data", "ckpt", "precision")
 _BOOKKEEPING = ("resume", "wandb.", "train.snapshot_")
+WITHOUT_EFFECT = (
+    "data.root",
+    "data.download",
+    "ckpt.directory",
+    "parallel.timeout",
+    "train.log_every",
+)
+"""Keys that change no weight, and that one may have to set to mend a run."""
 
 
 def _new_wandb_id() -> str:
@@ -52,7 +60,11 @@ def settings_in(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def fingerprint_of(config: Mapping[str, Any]) -> str:
-    """Null values do not count, so that a later release can add a key that is null by default."""
-    settings = {key: value for key, value in settings_in(config).items() if value is not None}
+    """Nulls count only for a model, so that a later release can add keys that default to null."""
+    settings = {
+        key: value
+        for key, value in settings_in(config).items()
+        if key not in WITHOUT_EFFECT and (value is not None or key.startswith("model."))
+    }
     text = json.dumps(settings, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -26,7 +26,9 @@ def capture(trainer: Trainer) -> dict[str, Any]:
         "random": _states_of(_generators(trainer)),
         # All of them: scale histories are outside the `state_dict`, and ranks' statistics differ.
         "buffers": dict(trainer.model.named_buffers()),
-        "attributes": {key: value for key, value in _attributes(trainer) if _is_data(value)},
+        "attributes": {
+            key: _plain(value) for key, value in _attributes(trainer) if _is_data(value)
+        },
         "loss_scale": trainer.precision.scaler.state_dict(),
     }
     with trainer.drawing_alike():
@@ -60,24 +62,37 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
 def _attributes(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     """Where a model may keep a count of its steps, a running mean, or a generator."""
     for path, module in trainer.model.named_modules():
-        # FSDP makes a subclass, and torch's own layers keep their state in buffers.
+        # FSDP makes a subclass. Of a library's layer, a model may change a number such as `p`.
         classes = (each for each in type(module).__mro__ if issubclass(each, nn.Module))
-        if any(not each.__module__.startswith(("torch.", "tightfit.")) for each in classes):
-            for name, value in vars(module).items():
+        is_own = any(not each.__module__.startswith(("torch.", "tightfit.")) for each in classes)
+        for name, value in vars(module).items():
+            if is_own or (isinstance(value, (int, float, np.number)) and not name.startswith("_")):
                 yield f"{path}.{name}".lstrip("."), value
 
 
 def _is_data(value: object) -> bool:
     if type(value) is Tensor:
         return not value.requires_grad
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.dtype.kind in "biufc"
     return type(value) in (bool, int, float)
+
+
+def _plain(value: Any) -> Any:
+    """`weights_only=True` loads nothing of NumPy's."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return {"numpy": torch.from_numpy(np.array(value)), "is_scalar": np.isscalar(value)}
+    return value
 
 
 def _assign(trainer: Trainer, key: str, value: Any) -> None:
     path, _, name = key.rpartition(".")
     module = trainer.model.get_submodule(path)
     held = getattr(module, name, None)
-    if not isinstance(value, Tensor):
+    if isinstance(value, dict):
+        array = value["numpy"].numpy()
+        setattr(module, name, array[()] if value["is_scalar"] else array)
+    elif not isinstance(value, Tensor):
         setattr(module, name, value)
     elif not isinstance(held, Tensor):
         setattr(module, name, value.to(trainer.device, copy=True))

@@ -9,21 +9,13 @@ from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
-from tightfit.lab.origin import Origin, settings_in
+from tightfit.lab.errors import as_override
+from tightfit.lab.origin import WITHOUT_EFFECT, Origin, settings_in
 from tightfit.lab.run_folder import CONFIG, SNAPSHOT, RunFolder
 from tightfit.lab.settings import UsageError, read_settings
 
 # The snapshot has the data's checksum, and names its device.
-_MAY_CHANGE = (
-    "device",
-    "data.path",
-    "data.root",
-    "data.download",
-    "ckpt.directory",
-    "parallel.devices",
-    "parallel.timeout",
-    "train.log_every",
-)
+_MAY_CHANGE = (*WITHOUT_EFFECT, "device", "parallel.devices", "data.path")
 
 
 class Reopened(NamedTuple):
@@ -56,7 +48,7 @@ def check_same_run(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     earlier, later = settings_in(before), settings_in(now)
     for key in earlier | later:
         if key not in _MAY_CHANGE:
-            _check_same(key, earlier.get(key), later.get(key))
+            _check_same(key, earlier.get(key, "(unset)"), later.get(key, "(unset)"))
 
 
 def _check_same(key: str, before: object, now: object) -> None:
@@ -80,8 +72,8 @@ def _stored_in(path: Path) -> tuple[DictConfig, Origin]:
         return OmegaConf.create(RunFolder(hydra).read_config()), origin
     if (path / "multirun.yaml").exists():
         raise UsageError(
-            f"{path} holds a sweep; run its command again with hydra.sweep.dir={path}, "
-            "or resume one of its jobs"
+            f"{path} holds a sweep; resume one of its jobs, or run its command again with "
+            f"{as_override('hydra.sweep.dir', path)}"
         )
     why = f"it has no {CONFIG}" if path.is_dir() else "there is no such folder"
     raise UsageError(f"cannot resume {path}: {why}")

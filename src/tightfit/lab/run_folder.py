@@ -107,12 +107,12 @@ class RunFolder:
     def begin(self, config: Mapping[str, Any], origin: Origin) -> None:
         if self._writes:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._set_earlier_run_aside()
+            self.set_run_aside()
         started = {**dataclasses.asdict(origin), "fingerprint": fingerprint_of(config)}
         self._write(ORIGIN, _as_json({"format_version": FORMAT_VERSION, **started}, indent=2))
         self._write(CONFIG, OmegaConf.to_yaml(dict(config)).encode())
 
-    def _set_earlier_run_aside(self) -> None:
+    def set_run_aside(self) -> None:
         if files := [self.path / name for name in _FILES if (self.path / name).exists()]:
             names = (self.path / f"{EARLIER}{number}" for number in itertools.count(1))
             aside = next(name for name in names if not name.exists())

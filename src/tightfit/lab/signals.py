@@ -32,10 +32,10 @@ class HeldSignals:
                     self._handlers[number] = signal.signal(number, self._note)
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        while error_type is None and self.pending:
+        while self.pending and (error_type is None or issubclass(error_type, Exception)):
             self.deliver(self.pending[0])
 
     def _note(self, number: int, _: FrameType | None) -> None:

@@ -14,7 +14,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tightfit.lab.errors import EXPECTED, one_line
+from tightfit.lab.errors import EXPECTED, as_override, one_line
 from tightfit.lab.origin import fingerprint_of
 from tightfit.lab.run_folder import ORIGIN, RunFolder
 from tightfit.lab.settings import UsageError
@@ -55,8 +55,13 @@ def job_folder(number: int, *, _root_: DictConfig) -> str:
 def contain_failure(job: Callable[[], None], number: int, sweep: Path, verbose: bool) -> None:
     """Reports an error at once, for Hydra would go on in silence, and frees the job's memory."""
     message = None
+    advice = "To run only the unfinished jobs, add " + as_override("hydra.sweep.dir", sweep)
     try:
         job()
+    except (KeyboardInterrupt, SystemExit):
+        with suppress(BrokenPipeError):
+            print(advice, file=sys.stderr)
+        raise
     except Exception as error:
         if verbose or not isinstance(error, EXPECTED):
             traceback.print_exc()
@@ -66,6 +71,4 @@ def contain_failure(job: Callable[[], None], number: int, sweep: Path, verbose: 
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()
     if message is not None:
-        raise JobFailed(
-            f"{message}\nTo run only the jobs that have not finished, add hydra.sweep.dir={sweep}"
-        )
+        raise JobFailed(f"{message}\n{advice}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import random
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,6 +63,8 @@ def _global_state(module: Any) -> Any:
 
 def _mark_of(module: Any) -> object:
     """Changes whenever the module's generator does. None if there is no such thing to be had."""
+    if not _fields_show_draws():
+        return None
     generator = getattr(module.getstate if module is random else module.get_state, "__self__", None)
     if type(generator) is random.Random:
         return _fields_of(generator), generator.gauss_next  # type: ignore[attr-defined]
@@ -70,6 +73,23 @@ def _mark_of(module: Any) -> object:
         if type(bits) is np.random.MT19937:
             return _fields_of(generator), _fields_of(bits)
     return None
+
+
+@functools.cache
+def _fields_show_draws() -> bool:
+    """Tried on spare generators, since no version of Python or NumPy promises it."""
+    if sys.implementation.name != "cpython":
+        return False
+    python, bits = random.Random(0), np.random.MT19937(0)
+    numpy = np.random.RandomState(bits)
+    numpy.standard_normal()  # it makes two, and keeps one for the next call
+    draws = (numpy, numpy.standard_normal), (bits, numpy.random), (python, python.random)
+    for holder, draw in draws:
+        before = _fields_of(holder)
+        draw()
+        if _fields_of(holder) == before:
+            return False
+    return True
 
 
 def _fields_of(value: object) -> bytes:

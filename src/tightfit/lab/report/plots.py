@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +21,7 @@ from tightfit.lab.report.runs import Group
 from tightfit.lab.report.style import MARKERS, colours, save_figure
 from tightfit.lab.report.tables import ABSENT, ACCURACY, LOSS, PEAK, PERPLEXITY, TIME, Metric
 from tightfit.lab.run_folder import RESULTS
+from tightfit.lab.settings import UsageError
 
 NAMES = ("memory_time", "accuracy", "curves")
 _DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 2)), (0, (1, 3)))
@@ -85,6 +88,8 @@ class _Looks:
 def save_plots(groups: Sequence[Group], columns: Sequence[str], folder: Path) -> list[Path]:
     """Those for which there is a result to draw."""
     done = [group for group in groups if set(group.statuses) & set(RESULTS)]
+    for name, suffix in itertools.product(NAMES, (".png", ".pdf")):
+        (folder / f"{name}{suffix}").unlink(missing_ok=True)
     draws = zip(NAMES, (_memory_time, _accuracy, _curves), strict=True) if done else ()
     return [save_figure(functools.partial(draw, done, columns), folder / n) for n, draw in draws]
 
@@ -99,7 +104,8 @@ def _scaled(group: Group, metric: Metric) -> tuple[float, float | None]:
 
 
 def _quality(groups: Sequence[Group]) -> Metric:
-    is_text = any(PERPLEXITY.key in run.summary for group in groups for run in group.runs)
+    runs = (run for group in groups for run in group.runs if run.status in RESULTS)
+    is_text = all(PERPLEXITY.key in run.summary for run in runs)
     return LOSS if is_text else ACCURACY
 
 
@@ -143,7 +149,12 @@ def _curves_of(group: Group, metrics: Sequence[Metric]) -> list[Curve]:
     curves: list[Curve] = [defaultdict(list) for _ in metrics]
     finished = [run for run in group.runs if run.status == "finished"]
     for run in finished or [run for run in group.runs if run.status == "diverged"]:
-        for row in run.folder.read_metrics():
+        try:
+            rows = run.folder.read_metrics()
+        except (UsageError, OSError) as error:
+            print(f"warning: a curve is left out: {error}", file=sys.stderr)
+            continue
+        for row in rows:
             for metric, curve in zip(metrics, curves, strict=True):
                 if math.isfinite(row.get(metric.key, math.nan)):
                     curve[row["step"]].append(row[metric.key] * metric.factor)
@@ -162,7 +173,8 @@ def _curves(groups: Sequence[Group], columns: Sequence[str], figure: Figure) -> 
     for column in columns:
         chosen = one_for_each(others := [key for key in kept if key != column])
         twins = [curves[chosen[group.runs[0].values_of(others)]] for group in groups]
-        if twins == curves and len(chosen) < len(one_for_each(kept)):
+        values = len(one_for_each([column]))
+        if twins == curves and values > 1 and len(chosen) * values == len(one_for_each(kept)):
             kept = others
     shown = list(one_for_each(kept).values())
     looks = _Looks(groups, kept)
@@ -173,6 +185,9 @@ def _curves(groups: Sequence[Group], columns: Sequence[str], figure: Figure) -> 
         for at in shown:
             dashes = _DASHES[looks.by_shape.index(groups[at])]
             _draw_curve(axes, curves[at][panel], looks.colour(groups[at]), dashes)
+            if not groups[at].statuses["finished"] and curves[at][panel]:
+                end = axes.lines[-1].get_xydata()[-1]
+                axes.annotate(" diverged", tuple(end), color=looks.colour(groups[at]), fontsize=7)
         axes.set(xlabel="Step", ylabel=metrics[panel].name, xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         if panel == 0 and axes.dataLim.y1 > 20 * axes.dataLim.y0 > 0:

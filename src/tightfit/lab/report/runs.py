@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,13 +39,13 @@ class Run:
         return str(self.summary["status"])
 
     def values_of(self, keys: Iterable[str]) -> tuple[str, ...]:
-        return tuple(as_text(self.settings.get(key)) for key in keys)
+        return tuple(as_text(self.settings.get(key, "")) for key in keys)
 
 
 def as_text(value: Any) -> str:
-    """As on the command line. A key that a run lacks is empty."""
-    if value is None or isinstance(value, str):
-        return value or ""
+    """As on the command line."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
         return f"[{','.join(map(as_text, value))}]"
     return json.dumps(value, default=str)
@@ -80,16 +81,35 @@ class Group:
 
 
 def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
-    """All runs at any depth, in the order of their jobs; and why others could not be read."""
-    runs, problems = [], []
-    paths = [summary.parent for summary in folder.rglob(SUMMARY)]
-    for path in sorted(paths, key=_natural_order):
-        if path == folder or not re.fullmatch(rf"{EARLIER}\d+", path.name):
-            try:
-                runs.append(Run.read(path))
-            except (UsageError, OSError) as error:
-                problems.append(str(error))
-    return runs, problems
+    """All runs at any depth, in the order of their jobs; and why others are left out."""
+    runs: dict[str, Run] = {}
+    problems = []
+    for path in sorted(_run_folders(folder), key=_natural_order):
+        try:
+            if path != folder and re.fullmatch(rf"{EARLIER}\d+", path.name):
+                raise UsageError(f"{path} was replaced by a later run")
+            run = Run.read(path)
+        except (UsageError, OSError) as error:
+            problems.append(str(error))
+            continue
+        # A seed that ran twice is not two seeds.
+        kept = runs.setdefault(key := json.dumps(run.settings, sort_keys=True, default=str), run)
+        if kept is not run:
+            is_better = run.status in RESULTS or kept.status not in RESULTS
+            runs[key], other = (run, kept) if is_better else (kept, run)
+            problems.append(f"{other.folder.path} has the config of {runs[key].folder.path}")
+    return list(runs.values()), problems
+
+
+def _run_folders(folder: Path) -> Iterator[Path]:
+    """Through links too, but each folder once."""
+    seen = set()
+    for name, folders, files in os.walk(folder, followlinks=True):
+        if (real := Path(name).resolve()) in seen:
+            folders.clear()
+        elif SUMMARY in files:
+            yield Path(name)
+        seen.add(real)
 
 
 def _natural_order(path: Path) -> list[int | str]:
@@ -124,7 +144,7 @@ def grouped(runs: Sequence[Run], columns: Sequence[str]) -> list[Group]:
 
 def _order_of(runs: Sequence[Run], column: str) -> list[str]:
     """Numbers rise, and other values stand as the sweep listed them."""
-    values = [run.settings.get(column) for run in runs]
-    if all(value is None or type(value) in (int, float) for value in values):
-        values.sort(key=lambda value: -math.inf if value is None else value)
+    values = [run.settings.get(column, "") for run in runs]
+    if all(value in (None, "") or type(value) in (int, float) for value in values):
+        values.sort(key=lambda value: -math.inf if value in (None, "") else value)
     return list(dict.fromkeys(map(as_text, values)))

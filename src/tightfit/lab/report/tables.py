@@ -76,9 +76,10 @@ def as_csv(groups: Sequence[Group], columns: Sequence[str]) -> bytes:
         [*columns, *_STATUSES, *(f"{key}_{part}" for key in present for part in ("mean", "std"))]
     ]
     for group in groups:
-        row = [group.runs[0].settings.get(column) for column in columns]
+        row = [group.runs[0].settings.get(column, "") for column in columns]
         row += [group.statuses[status] for status in _STATUSES]
-        rows.append(row + [x for key in present for x in (group.spread(key) or (None, None))[:2]])
+        figures = (x for key in present for x in (group.spread(key) or (None, None))[:2])
+        rows.append(row + ["" if figure is None else figure for figure in figures])
     csv.writer(text := io.StringIO()).writerows([*map(_for_a_spreadsheet, row)] for row in rows)
     # Without the mark, Excel reads UTF-8 as the local code page.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig", "replace")

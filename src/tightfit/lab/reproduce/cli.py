@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-import platform
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-
-import torch
 
 from tightfit.formats.names import check_choice
 from tightfit.lab.errors import EXPECTED, one_line
@@ -66,7 +63,6 @@ def _reproduce(arguments: argparse.Namespace) -> list[str]:
     overrides = [f"device={device}", f"wandb.mode={'auto' if arguments.wandb else 'disabled'}"]
     if arguments.data_root is not None:
         overrides.append(f"++data.root={json.dumps(str(arguments.data_root), ensure_ascii=False)}")
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     names, failures = list(dict.fromkeys(arguments.tables or TABLES)), []
     for number, name in enumerate(names, start=1):
         print(f"{name} (table {number} of {len(names)}, at {scale} scale)", flush=True)
@@ -76,10 +72,8 @@ def _reproduce(arguments: argparse.Namespace) -> list[str]:
         sheets = TABLES[name](workspace)
         for sheet in sheets:
             sheet.show()
-        header = (
-            f"# {name}\n\n`python scripts/reproduce.py {name} --scale {scale}`, with torch "
-            f"{torch.__version__} on {hardware} and {usable_cores()} cores.\n"
-        )
+        command = f"python scripts/reproduce.py {name} --scale {scale}"
+        header = f"# {name}\n\n`{command}`, with {workspace.conditions}.\n"
         errors = [f"Not run: {error}\n" for error in dict.fromkeys(workspace.failures)]
         page = "\n".join([header, *(sheet.as_markdown() for sheet in sheets), *errors])
         write_atomically(folder / "table.md", page.encode())

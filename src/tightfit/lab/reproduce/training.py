@@ -12,16 +12,17 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from hydra import compose, initialize_config_dir
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from tightfit.lab.cli import config_folder
 from tightfit.lab.errors import one_line
 from tightfit.lab.jobs import run_job
-from tightfit.lab.origin import Origin
+from tightfit.lab.origin import Origin, fingerprint_of
+from tightfit.lab.run_folder import RunFolder
 from tightfit.lab.timing import keep_freed_memory
 
 
@@ -70,6 +71,9 @@ def train_all(jobs: Sequence[Job], workers: int, is_pinned: bool) -> list[str]:
 def _train(job: Job) -> _Outcome:
     config, origin = composed(job.overrides)
     job.path.mkdir(parents=True, exist_ok=True)
+    resolved: Any = OmegaConf.to_container(config, resolve=True)
+    if (folder := RunFolder(job.path)).read_fingerprint() != fingerprint_of(resolved):
+        folder.set_run_aside()  # it is of another device, or of an earlier recipe
     start, error = time.monotonic(), None
     with (job.path / "log.txt").open("a", encoding="utf-8") as log, redirect_stdout(log):
         try:

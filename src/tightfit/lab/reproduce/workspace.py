@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import platform
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,18 +34,26 @@ class Workspace:
     overrides: Sequence[str] = ()  # for every training run
     failures: list[str] = field(default_factory=list)
 
+    @property
+    def conditions(self) -> str:
+        is_gpu = self.device.type == "cuda"
+        cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
+        hardware = torch.cuda.get_device_name(self.device) if is_gpu else cpu
+        return f"torch {torch.__version__} on {hardware}"
+
     def by_scale(self, *, smoke: Value, cpu: Value, paper: Value) -> Value:
         return {"smoke": smoke, "cpu": cpu, "paper": paper}[self.scale]
 
     def measured(self, name: str, measure: Callable[[], Any]) -> Any:
-        """The result, which must be plain data, of now or of an earlier call."""
+        """The result, which must be plain data, of now or of an earlier call on this hardware."""
         path = self.folder / "measured.json"
-        known = json.loads(path.read_text()) if path.exists() else {}
+        stored = json.loads(path.read_text()) if path.exists() else {}
+        known = stored.setdefault(self.conditions, {})
         if name not in known:
             start = time.monotonic()
             torch.manual_seed(0)
             known[name] = measure()
-            write_atomically(path, json.dumps(known, indent=1).encode())
+            write_atomically(path, json.dumps(stored, indent=1).encode())
             print(f"  {name}: {time.monotonic() - start:.0f} s", flush=True)
         return known[name]
 
