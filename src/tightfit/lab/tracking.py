@@ -57,6 +57,7 @@ class Tracker:
                 why = " (not logged in)"
             except wandb.Error as error:
                 why = f" ({str(error).partition(chr(10))[0].partition('. ')[0]})"
+                wandb.teardown()  # or its service would keep the run's id for the failed attempt
         self._run = start("offline")
         log = shlex.quote(str(Path(self._run.dir).parent))
         print(f"wandb is offline{why}; upload with: wandb sync {log}", flush=True)
