@@ -32,3 +32,7 @@ def assert_same_run(folder, twin, but=("time/",)):
     assert list(map(untimed, rows_of(folder))) == list(map(untimed, rows_of(twin)))
     assert untimed(summary_of(folder)) == untimed(summary_of(twin))
     torch.testing.assert_close(weights_of(folder), weights_of(twin), rtol=0, atol=0, equal_nan=True)
+    # A short run's weights may not show a lost scale history, since scales are powers of two.
+    for key in ("buffers", "loss_scale"):
+        states = ([rank[key] for rank in snapshot_of(each)["ranks"]] for each in (folder, twin))
+        torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)

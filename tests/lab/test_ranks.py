@@ -25,7 +25,7 @@ AS_ONE_PROCESS = {
 EXACT = ["sequential", "auto", "reversible"]
 OVERFLOW = f"{GPT} train.max_steps=3 precision=bf8"
 ROUNDED = "precision.master_weights=false precision.update=stochastic"
-DROPPING = f"{GPT} model.dropout=0.2 precision=fp8 precision.history=2 precision.loss_scale=4"
+DROPPING = f"{GPT} model.dropout=0.2 precision=fp8 precision.history=8 precision.loss_scale=4"
 RESUMED = {
     "ddp": f"{DROPPING} parallel=ddp {ROUNDED} ckpt=auto ckpt.lossy=int4 ckpt.budget=90%",
     "fsdp": f"{DROPPING} parallel=fsdp",

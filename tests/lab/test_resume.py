@@ -103,7 +103,7 @@ def start(tmp_path, monkeypatch, few_images):
     "overrides",
     [
         f"{GPT} {ROUNDED} ckpt=block precision.state_format=mxfp8_e5m2 train.accumulate=2",
-        f"{GPT} precision=fp8 precision.history=3 train.log_every=2",
+        f"{GPT} precision=fp8 precision.history=8 train.log_every=2",
         f"{GPT} precision=nvfp4 precision.master_weights=false",
         f"{GPT} precision=bf16 precision.master_weights=false precision.update=kahan",
         f"{GPT} model=rev_gpt ckpt=reversible precision=fp16 precision.loss_scale={2**23}",

@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,7 @@ class RunFolder:
     def read_metrics(self) -> list[Row]:
         """Without a last line that was cut short."""
         path = self.path / METRICS
-        lines = path.read_bytes().split(b"\n") if path.exists() else []
+        lines = re.split(rb"\r\n?|\n", path.read_bytes()) if path.exists() else []
         rows = []
         for number, line in enumerate(lines, start=1):
             try:
