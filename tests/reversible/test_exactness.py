@@ -388,6 +388,22 @@ def test_within_compiled_code():
     assert_exact(step, reversing)
 
 
+@pytest.mark.filterwarnings("ignore:.*(deprecated|trace to be incorrect)")
+@pytest.mark.parametrize(
+    "capture",
+    [
+        lambda stack, inputs: torch.export.export(stack, inputs).module(),
+        torch.no_grad()(torch.jit.trace),
+    ],
+    ids=["export", "trace"],
+)
+def test_a_captured_stack_computes_as_the_twin_on_other_inputs(capture):
+    model = couplings(2, mlp)
+    captured = capture(ReversibleSequential(*model.blocks), (batch().detach(), batch().detach()))
+    x1, x2 = torch.randn(2, *batch().shape)
+    assert all(map(torch.equal, captured(x1, x2), model(x1, x2)))
+
+
 def test_without_rng_replay_a_draw_is_an_error_also_in_a_slice():
     x, quiet = batch(), couplings(2, mlp)
     stack = ReversibleSequential(*quiet.blocks, *couplings(1).blocks, preserve_rng_state=False)
