@@ -28,7 +28,7 @@ def sublinear(workspace: Workspace) -> list[Sheet]:
     deep = [20, 56, 110, 218, 506, 1004]
     depths = workspace.by_scale(smoke=[8, 14], cpu=deep, paper=deep)
     batch_size = workspace.by_scale(smoke=2, cpu=16, paper=128)
-    deepest_plan = workspace.by_scale(smoke=8, cpu=506, paper=1004)
+    deepest_plan = workspace.by_scale(smoke=8, cpu=1004, paper=1004)
 
     def measure(depth: int, strategy: str) -> dict[str, float]:
         plain = Step(workspace, f"model.depth={depth}", batch_size)
