@@ -65,9 +65,8 @@ def gpipe(workspace: Workspace) -> list[Sheet]:
         step = Step(workspace, f"model.depth={depth}", size)
         if chunks is not None:
             layers, devices = as_layers(step.model, step.images[:2]), [workspace.device] * _STAGES
-            step.model = Pipeline(
-                layers, "memory", devices, chunks, "always", sample=step.images[:2]
-            )
+            # On a few images the weights would outweigh the activations, and skew the stages.
+            step.model = Pipeline(layers, "memory", devices, chunks, "always", sample=step.images)
         return step.peak_bytes()
 
     plain, rows = workspace.measured("plain", functools.partial(peak, None)), []
