@@ -11,7 +11,7 @@ from run_files import assert_same_run, files_of
 from tightfit.lab.report.runs import Group
 from tightfit.lab.report.tables import ACCURACY
 from tightfit.lab.reproduce import cli, workspace
-from tightfit.lab.reproduce.gpipe import idle_share
+from tightfit.lab.reproduce.gpipe import gpipe, idle_share
 from tightfit.lab.reproduce.training import composed
 from tightfit.lab.settings import read_settings
 
@@ -47,6 +47,15 @@ def test_every_table_at_smoke_scale_and_nothing_twice(tmp_path, monkeypatch):
     cli.main()
     changed = {path.name for path, content in files_of(tmp_path).items() if content != before[path]}
     assert changed == {"log.txt"}
+
+
+def test_the_stages_of_the_gpipe_table_share_the_activations_evenly(tmp_path):
+    space = workspace.Workspace("cpu", tmp_path, torch.device("cpu"))
+    space.by_scale = lambda **_: (56, 16)
+    space.measured = lambda name, measure: measure() if name.startswith(("plain", "1 ")) else 1
+    (sheet,) = gpipe(space)
+    # A quarter for one of four stages, and their inputs. Balanced by weights, it is over half.
+    assert 25 < float(sheet.rows[0][5].rstrip("%")) < 40
 
 
 def test_a_run_that_cannot_start_is_not_run_and_workers_give_the_same_results(tmp_path):
