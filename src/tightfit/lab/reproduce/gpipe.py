@@ -83,7 +83,7 @@ def gpipe(workspace: Workspace) -> list[Sheet]:
         f"Published: Huang et al. 2019 (arXiv 1811.06965), for K = {_STAGES} stages. Their peak "
         "activations are O(N + (L/K)(N/M)), of which the last column is the second term, over the "
         "plain NL. The setting differs: all our stages share one device. So the idle share is not "
-        "timed: it is that of the order in which the tasks really ran, at one tick each. The step "
+        "timed: it is that of the order in which trivial stages ran, at one tick a task. The step "
         f"peak is of all stages together, for ResNet-{depth} on {size} images of CIFAR's shape "
         f"with every micro-batch recomputed. The plain step takes {plain / MIB:.1f} MiB."
     )
