@@ -1,0 +1,61 @@
+"""The docs' command lines work. `test_project.py` runs their Python."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from PIL import Image
+
+from tightfit.lab.reproduce.cli import TABLES
+from tightfit.lab.settings import read_settings
+
+ROOT = Path(__file__).parents[2]
+TEXT = "\n".join(page.read_text() for page in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")]))
+SHELL = "".join(re.findall(r"```sh\n(.*?)```", TEXT, re.DOTALL))
+MY_NETS = """
+from torch import nn
+
+def Net(width, classes):
+    layers = [nn.Linear(width, width) for _ in range(4)]
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, width), *layers, nn.Linear(width, classes))
+"""
+
+
+def commands(pattern, text):
+    return sorted({arguments.strip() for arguments in re.findall(pattern, text, re.MULTILINE)})
+
+
+def jobs_of(arguments):
+    words = [word for word in shlex.split(arguments) if word != "-m"]
+    (jobs,) = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(words), None)
+    return jobs
+
+
+@pytest.mark.parametrize("arguments", commands(r"train\.py ([^`#\n]*=[^`#\n]*)", TEXT))
+def test_every_job_of_a_command_has_valid_settings(config, arguments):
+    for job in jobs_of(arguments):
+        read_settings(config(*job))
+
+
+# test_resume.py and test_ranks.py have those that resume, or start with torchrun.
+@pytest.mark.parametrize("arguments", commands(r"^python train\.py (?!resume)([^#\n]*)", SHELL))
+def test_the_last_job_of_an_example_trains(run, arguments, tmp_path, monkeypatch):
+    (tmp_path / "novel.txt").write_text("It was a dark and stormy night. " * 100)
+    (tmp_path / "my_nets.py").write_text(MY_NETS)
+    for number in range(20):
+        (folder := tmp_path / "photos" / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40, 30), (number, 0, 0)).save(folder / f"{number}.png")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    _, rows = run(*jobs_of(arguments)[-1], "train.max_steps=1", "train.batch_size=16")
+    assert rows[-1]["val/loss"] > 0
+
+
+def test_each_papers_table_has_its_result_in_the_docs():
+    assert set(re.findall(r"^`python scripts/reproduce\.py (\w+)`", TEXT, re.MULTILINE)) == {
+        *TABLES
+    }
