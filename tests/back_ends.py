@@ -123,6 +123,8 @@ if __name__ == "__main__":
     else:
         from tightfit.formats import gpu
 
+        # The interpreter's time is per tile. The scaled cases still span two.
+        gpu._TILE = 4096
         for rounding, dtype in each_rounding_and_dtype():
             assert_same_as_numba(gpu, rounding, dtype)
         print("interpreted")

@@ -103,22 +103,17 @@ def test_a_bad_budget_is_one_line(run, override, message):
         run("model=convnet", "ckpt=auto", override)
 
 
-@pytest.mark.parametrize(
-    ("overrides", "share"),
-    [
-        (["ckpt=sequential"], 0.32),
-        (["precision=bf8"], 0.35),
-        (["ckpt=sequential", "precision=bf8"], 0.23),
-    ],
-)
-def test_the_step_peak_of_resnet56(config, tmp_path, overrides, share):
+def test_the_step_peak_of_resnet56(config, tmp_path):
     def peak(*more):
         settings = read_settings(
             config("model=resnet56", "train.batch_size=128", "device=cpu", *more)
         )
         return Trainer(settings, tmp_path).measure_step_peak()
 
-    assert peak(*overrides) <= share * peak()
+    plain = peak()
+    assert peak("ckpt=sequential") <= 0.32 * plain
+    assert peak("precision=bf8") <= 0.35 * plain
+    assert peak("ckpt=sequential", "precision=bf8") <= 0.23 * plain
 
 
 @pytest.mark.parametrize("overrides", [["precision=bf8"], ["precision=bf16", "optim=adamw"]])
