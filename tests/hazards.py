@@ -428,6 +428,74 @@ def weight_swapped_through_data(run):
 
 
 @hazard
+def saved_result_rounded_through_data(run):
+    """The last saved tensor is then rounded through `.data`, as a straight-through estimator"""
+
+    def rounded(x):
+        y = model(x).tanh()
+        y.data.round_()
+        return y * 2
+
+    model, small, large = mlp(), batch(), batch(9000, 8)
+    return finish(run(rounded, small)), finish(run(rounded, large)), model, small, large
+
+
+@hazard
+def saved_input_rounded_through_data(run):
+    """A product's result is saved by the last operator, and then rounded through `.data`"""
+
+    def rounded(x):
+        y = model(x)
+        result = y.sin()
+        y.data.round_()
+        return result
+
+    model, x = mlp(), batch()
+    return finish(run(rounded, x), model, x)
+
+
+@hazard
+def saved_result_changed_by_numpy(run):
+    """The last saved tensor is then changed through NumPy"""
+
+    def clipped(x):
+        y = model(x)
+        values = y.detach().numpy()
+        result = y.sin()
+        values.clip(0, 1, out=values)
+        return result
+
+    model, x = mlp(), batch()
+    return finish(run(clipped, x), model, x)
+
+
+@hazard
+def saved_activation_given_new_data(run):
+    """An activation is saved, and then gets other `.data`, as in BinaryNet"""
+
+    def binarise(self, y):
+        shortcut = y.sin()
+        y.data = y.data.sign()
+        return shortcut + self.linear(y)
+
+    return through(run, Lambda(binarise))
+
+
+@hazard
+def state_updated_after_its_use(run):
+    """A codebook and a weight are used, then updated through `.data`, as in VQ-VAE"""
+
+    def quantise(self, y):
+        codes = y @ self.codebook
+        self.codebook.data.lerp_(y.detach().mean(0), 0.5)
+        self.linear.weight.data.clamp_(-0.1, 0.1)
+        return codes
+
+    model, x = Lambda(quantise, codebook=torch.randn(8, 8)), batch()
+    return finish(run(model, run(model, x)), model, x)
+
+
+@hazard
 def initialised_on_first_use(run):
     """A layer initialises itself from its first batch"""
 
@@ -483,6 +551,18 @@ def dropout(run):
 
     model, x = nn.Sequential(Lambda(forked), nn.Dropout(), mlp()), batch()
     return finish(run(model[1:], run(model[0], x)), model, x)
+
+
+@hazard
+def rrelu_at_the_end(run):
+    """RReLU comes last, and saves its slopes before it draws them"""
+    model, x = nn.Sequential(mlp(), nn.RReLU()), batch()
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)  # so that unwritten memory is always the same
+    try:
+        return finish(run(model, x), model, x)
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
 
 
 @hazard

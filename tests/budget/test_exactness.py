@@ -17,6 +17,7 @@ import tightfit
 
 # Python never runs twice, so nearly all that is an error for a checkpoint is exact here.
 ERRORS = {"changed_bias": "modified by an inplace operation"}
+REFUSED_BY_THE_PLANNER = "saved_activation_given_new_data"
 
 
 def under_whims(seed):
@@ -28,7 +29,7 @@ def under_whims(seed):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", HAZARDS)
+@pytest.mark.parametrize("name", [name for name in HAZARDS if name != REFUSED_BY_THE_PLANNER])
 def test_each_hazard_is_exact_or_names_the_cause(name):
     if name in ERRORS:
         with pytest.raises(RuntimeError, match=ERRORS[name]):
@@ -36,6 +37,30 @@ def test_each_hazard_is_exact_or_names_the_cause(name):
     else:
         for seed in (None, 0, 1, 2):
             assert_exact(HAZARDS[name].step, under_whims(seed))
+
+
+def test_new_data_for_a_saved_input_is_refused_and_for_a_saved_output_is_exact():
+    def planned(function, x):
+        tightfit.plan(lambda: function(x).sum(), "1GiB")
+
+    with pytest.raises(ValueError, match=r"new `\.data` after it was saved"):
+        HAZARDS[REFUSED_BY_THE_PLANNER].step(planned)
+
+    def binarise(self, y):
+        y = y.tanh()
+        y.data = y.data.sign()
+        return self.linear(y)
+
+    planned(Lambda(binarise), batch())
+    assert_exact(lambda run: through(run, Lambda(binarise)), under_whims(None))
+
+
+def test_a_model_with_rrelu_is_planned():
+    model, x = (
+        nn.Sequential(*[nn.Sequential(mlp(64), nn.RReLU()) for _ in range(4)]),
+        batch(256, 64),
+    )
+    assert_fits_exactly(model, lambda: model(x).sum(), "90%")
 
 
 class RandomGraph(nn.Module):

@@ -7,10 +7,11 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from hazards import Lambda
 from torch import nn
 from torch.fx.immutable_collections import immutable_list
 from torch.utils import checkpoint as torchs
-from twin import assert_exact, batch, checkpointer, held_after, mlp
+from twin import assert_exact, batch, call, checkpointer, held_after, mlp
 
 import tightfit
 from tightfit import CheckpointError, CheckpointOptions
@@ -468,3 +469,45 @@ def test_a_tensor_that_is_not_plain_memory_has_no_fingerprint():
     for transform in (torch.vmap, torch.func.functionalize):
         transform(lambda x: found.append(fingerprint(x, whole=True)) or x)(x)
     assert found == [None] * 9
+
+
+@pytest.mark.parametrize("outer_is_reentrant", [False, True])
+def test_a_buffer_changed_before_the_backward_is_read_as_it_was(reentrant, outer_is_reentrant):
+    """The plain step raises here, so the twin is one in which the buffer stays."""
+
+    def step(run):
+        model, x = Lambda(lambda m, y: y * m.scale, scale=torch.rand(8)), batch()
+        y = run(model, x)
+        if run is not call:
+            model.scale.add_(1)
+        y.sum().backward()
+        return model.linear, x
+
+    inner, outer = checkpointer(reentrant), checkpointer(outer_is_reentrant)
+    assert_exact(step, lambda model, x: outer(inner, model, x))
+
+
+@pytest.mark.parametrize("check", ["sample", "shapes"])
+def test_a_backward_within_the_region_gets_the_slopes_of_a_last_rrelu(check):
+    def step(run):
+        model, x = nn.Sequential(mlp(), nn.RReLU()), batch()
+        run(lambda x: torch.autograd.grad(model(x).sum(), x)[0] * x, x).sum().backward()
+        return x
+
+    assert_exact(step, checkpointer(check=check))
+
+
+def test_new_data_for_an_activation_leaves_no_cycle(reentrant, no_collector):
+    def binarise(self, y):
+        y = y.tanh()
+        shortcut = y.sin()
+        y.data = y.data.sign()
+        return shortcut + self.linear(y)
+
+    model, x = Lambda(binarise), batch(4096, 8)
+
+    def step():
+        checkpointer(reentrant)(model, x).sum().backward()
+
+    step()
+    assert held_after(step) < x.nbytes

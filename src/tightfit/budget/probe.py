@@ -45,7 +45,7 @@ from tightfit.budget.timeline import Marks
 from tightfit.formats.format import DTYPES
 from tightfit.memory.meter import name_modules
 from tightfit.memory.offload import HOST, offload
-from tightfit.memory.saved import Kept, Store, Stored
+from tightfit.memory.saved import Kept, Store, Stored, describe, is_saved_as_output
 from tightfit.memory.views import byte_range, bytes_of, is_plain
 from tightfit.recompute import watch
 from tightfit.recompute.fingerprint import Fingerprint, differing, fingerprint
@@ -100,6 +100,7 @@ class Probe(OperatorStream):
         self._values: dict[int, ValueRecord] = {}  # by the identity of a storage
         self._watches: list[weakref.ref[torch.UntypedStorage]] = []
         self._names: dict[nn.Module, str] = {}
+        self._saved_inputs: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._exits = ExitStack()
 
     def __enter__(self) -> Probe:
@@ -274,6 +275,12 @@ class Probe(OperatorStream):
             _distrust(value)
         return value
 
+    def _wait(self, tensor: Tensor, beneath: Store) -> Stored:
+        with no_function_modes():
+            if type(tensor) is not nn.Parameter and not is_saved_as_output(tensor):
+                self._saved_inputs[id(tensor)] = tensor
+        return super()._wait(tensor, beneath)
+
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
         self.saved_bytes += tensor.numel() * tensor.itemsize
         if not is_plain(tensor):
@@ -321,9 +328,17 @@ class Probe(OperatorStream):
         if is_plain(tensor) and (value := self._values.get(id(tensor.untyped_storage()))):
             _distrust(value)
 
+    def before_new_data(self, tensor: Tensor) -> None:
+        # The plain backward would read the new data, but a tape does not see the assignment.
+        if id(tensor) in self._saved_inputs:
+            raise ValueError(
+                f"{describe(tensor)} gets new `.data` after it was saved for the backward, which "
+                "a plan cannot follow. Assign to a clone's `.data`, or use tightfit.checkpoint"
+            )
+
     def _ignore(self, *_: object) -> None: ...
 
-    before_draw = before_write = before_new_data = before_hook = _ignore
+    before_draw = before_write = before_hook = before_deferred_write = _ignore
 
 
 def _distrust(value: ValueRecord) -> None:

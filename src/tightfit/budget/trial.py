@@ -93,7 +93,7 @@ class Trials:
 
     def _ignore(self, *_: object) -> None: ...
 
-    before_hook = before_raw_access = _ignore
+    before_hook = before_raw_access = before_deferred_write = _ignore
 
 
 def _in_words(loss: object) -> str:

@@ -18,7 +18,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from tightfit.torch_private import base_of, innermost_saved_tensor_hooks, version_of
+from tightfit.torch_private import (
+    base_of,
+    innermost_saved_tensor_hooks,
+    next_node_number,
+    node_number,
+    version_of,
+)
 
 
 class Stored(Protocol):
@@ -44,18 +50,24 @@ def describe(tensor: Tensor) -> str:
 class Kept:
     """A tensor stored as it is."""
 
-    __slots__ = ("_tensor", "_version")
+    __slots__ = ("_is_itself", "_tensor", "_version")
 
-    def __init__(self, tensor: Tensor):
-        # An operator's own output would keep itself alive. A parameter is held itself, as autograd
-        # holds it, so that the backward sees new `.data` in the same way.
-        self._tensor = tensor if type(tensor) is nn.Parameter else tensor.detach()
+    def __init__(self, tensor: Tensor, itself: bool = False):
+        # An operator's own output would keep itself alive. A parameter is held `itself`, as
+        # autograd holds any input, so that the backward sees new `.data` in the same way.
+        self._is_itself = itself or type(tensor) is nn.Parameter
+        self._tensor = tensor if self._is_itself else tensor.detach()
         self._version = version_of(tensor)
 
     def load(self) -> Tensor:
         if version_of(self._tensor) != self._version:
             raise changed_in_place(describe(self._tensor))
-        return self._tensor.detach() if type(self._tensor) is nn.Parameter else self._tensor
+        return self._tensor.detach() if self._is_itself else self._tensor
+
+
+def is_saved_as_output(tensor: Tensor) -> bool:
+    """Whether the tensor that autograd is saving is a result of the operator that saves it."""
+    return tensor.grad_fn is not None and node_number(tensor.grad_fn) == next_node_number() - 1
 
 
 class ChangeGuard:
@@ -71,6 +83,11 @@ class ChangeGuard:
         """The tensor, if it is still alive and has changed."""
         tensor = self._tensor()
         return tensor if tensor is not None and version_of(tensor) != self._version else None
+
+    def is_intact(self) -> bool:
+        """Whether the tensor is still alive and has not changed."""
+        tensor = self._tensor()
+        return tensor is not None and version_of(tensor) == self._version
 
     def check(self) -> None:
         if (tensor := self.changed()) is not None:

@@ -49,8 +49,10 @@ class Ledger:
         self.entries: list[_Entry] = []
         self.outputs: list[Fingerprint] | None = None  # until the forward ends
         self._last_sampled: tuple[_Entry, Kept] | None = None
+        self._writes_at_last = 0  # when the last sampled tensor was saved, or else the last of all
 
-    def add(self, tensor: Tensor, is_activation: bool, is_rewound: bool) -> None:
+    def add(self, tensor: Tensor, is_activation: bool, is_rewound: bool, writes: int) -> None:
+        """`writes` is the forward's count of quiet writes so far."""
         whole = self.check == "all"
         values = fingerprint(tensor, whole) if self.checks_values and not is_rewound else None
         may_be_scratch = not tensor.requires_grad and not watch.is_argument(tensor)
@@ -59,12 +61,20 @@ class Ledger:
         if may_be_scratch and tensor.nbytes > WHOLE_UP_TO:
             self._whole_outputs = True  # they may have to vouch for it
         if is_activation and values is not None and not whole and tensor.nbytes > WHOLE_UP_TO:
-            self._last_sampled = entry, Kept(tensor)
+            self._last_sampled, self._writes_at_last = (entry, Kept(tensor)), writes
+        elif self._last_sampled is None:
+            self._writes_at_last = writes
 
-    def close(self, output: Any) -> None:
+    def is_current(self, writes: int) -> bool:
+        """Whether no quiet write has followed the last tensors."""
+        return writes == self._writes_at_last
+
+    def close(self, output: Any, may_have_changed: bool) -> None:
         # The last large activation depends on nearly all before it, so reading it whole catches
-        # what the samples missed.
-        if self._last_sampled is not None:
+        # what the samples missed. If it is no longer as it was saved, the outputs stand in.
+        if may_have_changed:
+            self._last_sampled, self._whole_outputs = None, True
+        elif self._last_sampled is not None:
             (entry, kept), self._last_sampled = self._last_sampled, None
             with suppress(RuntimeError):  # changed in place since, which leaves the sample
                 entry.values, entry.whole = fingerprint(kept.load(), whole=True), True

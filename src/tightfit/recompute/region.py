@@ -19,7 +19,15 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.memory.offload import offload
-from tightfit.memory.saved import ChangeGuard, Kept, Store, Stored, current_store, storing
+from tightfit.memory.saved import (
+    ChangeGuard,
+    Kept,
+    Store,
+    Stored,
+    current_store,
+    is_saved_as_output,
+    storing,
+)
 from tightfit.memory.views import exact_copy
 from tightfit.recompute.ledger import Audit, Ledger, Mismatch
 from tightfit.recompute.nested import are_leaves, leaves, substitute
@@ -67,7 +75,7 @@ class _Slot:
 
     def __init__(self, region: Region):
         self.region = region
-        self.value: Kept | None = None
+        self.value: Stored | None = None
 
     def load(self) -> Tensor:
         if self.value is None:
@@ -77,6 +85,13 @@ class _Slot:
         if backward_keeps_graph():  # otherwise autograd frees the slot in a moment
             self.value = None
         return tensor
+
+
+class _Unchecked:
+    """A tensor whose version counter a replay moves, and afterwards puts back."""
+
+    def __init__(self, tensor: Tensor):
+        self.load = tensor.detach
 
 
 def _empty(slots: list[weakref.ref[_Slot]]) -> None:
@@ -119,6 +134,7 @@ class Region:
         )
         self._slots: list[weakref.ref[_Slot]] = []
         self._guards: list[ChangeGuard] = []
+        self._older: dict[int, ChangeGuard] = {}  # by slot, saved tensors that have no history
         self._stored: list[Stored] = []
         self._running_inputs: list[Tensor] | None = None
         self._keeping = Keeping(options.keep) if options.keep else None
@@ -134,6 +150,12 @@ class Region:
     def needs_its_first_graph(self) -> bool:
         """Whether a recomputed graph could not stand in for it."""
         return self._state.added_hooks or any(input.is_changed for input in self._inputs)
+
+    @property
+    def _writes_after_saving(self) -> bool:
+        """Whether saved memory may change after the last save, which an early stop would miss."""
+        state = self._state
+        return state.has_deferred_write or not self._ledger.is_current(state.quiet_writes)
 
     def input_is_leaf(self, position: int) -> bool:
         return self._inputs[position].is_leaf
@@ -165,7 +187,9 @@ class Region:
             self._running_inputs, _phase.recording = None, was_recording
 
         with no_function_modes():
-            self._ledger.close(output)
+            if self._keeping is not None:
+                self._keeping.drop_changed(state.may_have_written)
+            self._ledger.close(output, self._writes_after_saving)
             self._store_inputs(self._inputs_at_start(tensors, versions), tensors, output)
             state.inputs_before_write.clear()
         return output
@@ -189,10 +213,12 @@ class Region:
             is_rewound = (
                 is_older and not tensor.requires_grad and self._state.writes.rewinds(tensor)
             )
-            if is_older and not is_rewound and tensor not in self._state.writes:
-                self._guards.append(ChangeGuard(tensor))
+            if is_older:
+                guard = self._older[len(self._slots)] = ChangeGuard(tensor)
+                if not is_rewound and tensor not in self._state.writes:
+                    self._guards.append(guard)
             is_weight = type(base) is not Tensor and isinstance(base, nn.Parameter)
-            self._ledger.add(tensor, not is_weight, is_rewound)
+            self._ledger.add(tensor, not is_weight, is_rewound, self._state.quiet_writes)
         slot = _Slot(self)
         self._slots.append(weakref.ref(slot))
         return slot
@@ -258,7 +284,9 @@ class Region:
         for guard in self._guards:
             guard.check()
         audit, output = Audit(self._ledger), None
-        may_stop = not whole or self._running_inputs is not None
+        intact = {position for position, guard in self._older.items() if guard.is_intact()}
+        stops_at_once = not self._writes_after_saving
+        may_stop = (stops_at_once and not whole) or self._running_inputs is not None
         failures: list[Mismatch] = []  # in case the function swallows the exception
 
         def keep(tensor: Tensor, _: Store) -> Stored:
@@ -270,13 +298,10 @@ class Region:
                 except Mismatch as mismatch:
                     failures.append(mismatch.with_traceback(None))
                     raise _StopRecomputing from None
-                if tensor in self._state.writes:  # about to get its present contents back
-                    with no_dispatch_modes():
-                        tensor = exact_copy(tensor)
-                kept = Kept(tensor)
+                kept = self._hold(tensor, is_intact=audit.count - 1 in intact)
             if fill_slots and (slot := self._slots[audit.count - 1]()) is not None:
                 slot.value = kept
-            if may_stop and audit.is_settled:
+            if may_stop and stops_at_once and audit.is_settled:
                 raise _StopRecomputing
             return kept
 
@@ -304,6 +329,16 @@ class Region:
         if fill_slots:  # a backward need not reach every slot
             after_this_backward(functools.partial(_empty, self._slots))
         return roots, output
+
+    def _hold(self, tensor: Tensor, is_intact: bool) -> Stored:
+        """Holds what a replay saves, so that the backward reads what the twin's would."""
+        if tensor not in self._state.writes:
+            return Kept(tensor, itself=self._state.assigned_data and not is_saved_as_output(tensor))
+        # It is about to get its present contents back. The twin reads those, unless it would raise.
+        if is_intact:
+            return _Unchecked(tensor)
+        with no_dispatch_modes():
+            return Kept(exact_copy(tensor))
 
     def _rebuild_arguments(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
         roots, arguments = [], []

@@ -43,6 +43,11 @@ class ReplayState:
         self.inputs_before_write: dict[int, Tensor] = {}
         """Copies of the inputs that the forward changed in place, by their position."""
         self.added_hooks = self.has_lazy_module = self.changed_older_result = False
+        self.assigned_data = False
+        self.quiet_writes = 0
+        """Counts the writes that may get past autograd's check, as one through `.data` does."""
+        self.has_deferred_write = False
+        """Whether memory may be written at a moment that the watcher does not see."""
         self._start = next_node_number()
         devices = filter(None, ("cpu", accelerator_type()))
         self._autocast = [
@@ -139,6 +144,7 @@ class ReplayState:
                     self.inputs_before_write[position] = exact_copy(input)
         history = base_of(tensor).grad_fn
         if history is None:
+            self.quiet_writes += 1
             self._written_storages.add(storage)
             if tensor not in self.writes:
                 with no_dispatch_modes():
@@ -153,14 +159,26 @@ class ReplayState:
         self.added_hooks = True
 
     def before_raw_access(self, tensor: Tensor) -> None:
-        """A replay runs the same code, and so does the same with the memory."""
+        self.quiet_writes += 1
+
+    def before_deferred_write(self) -> None:
+        self.has_deferred_write = True
+
+    def may_have_written(self, tensor: Tensor) -> bool:
+        """Whether a quiet or deferred write may have reached this tensor."""
+        return self.has_deferred_write or tensor in self.writes
 
     def _is_of_a_module(self, tensor: Tensor) -> bool:
         buffers = (buffer for state in self._modules.values() for buffer in state.buffers())
         return storage_id(tensor) in map(storage_id, (*self._weights, *buffers))
 
     def before_new_data(self, tensor: Tensor) -> None:
-        if not self.has_lazy_module:
+        if self.has_lazy_module:
+            return
+        self.quiet_writes += 1
+        self.assigned_data = True
+        # The replay makes its own results anew, and holding one would keep its graph for ever.
+        if tensor.grad_fn is None or node_number(tensor.grad_fn) < self._start:
             self._written_storages.add(storage_id(tensor))
             self.writes.add_new_data(tensor)
 

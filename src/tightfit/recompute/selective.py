@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,11 +78,11 @@ class Keeping(DispatchMode):
             self.results.append(_Result(func, kept, versions, states))
         return value
 
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+    def drop_changed(self, was_written: Callable[[Tensor], bool]) -> None:
+        """What the forward changed in place will be computed again."""
         for result in self.results:
-            if not result.is_intact():
-                result.value = None  # changed in place, so it will be computed again
+            if not result.is_intact() or any(map(was_written, tensors_in(result.value))):
+                result.value = None
 
 
 class Reusing(DispatchMode):

@@ -33,6 +33,7 @@ class Observer(Protocol):
     def before_new_data(self, tensor: Tensor) -> None: ...
     def before_hook(self) -> None: ...
     def before_raw_access(self, tensor: Tensor) -> None: ...
+    def before_deferred_write(self) -> None: ...
 
 
 class _Watching(threading.local):
@@ -59,7 +60,10 @@ _STATISTICS = {
     torch.native_batch_norm: slice(3, 5),
 }
 _HOOKING = frozenset({Tensor.register_hook, Tensor.retain_grad})
-_RAW_ACCESS = frozenset({Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})
+_LENDING = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})  # may be written any time
+_RAW_ACCESS = _LENDING | {Tensor.data_ptr}
+# Autograd saves their random slopes before the kernel draws them.
+_SAVING_EARLY = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
 _TELLING_KEYWORDS = frozenset({"inplace", "out", "generator", "max_norm"})
 # In eval mode these choose other kernels when any function mode is active.
 _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -68,13 +72,20 @@ _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transfo
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
 
 
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", "").partition(".")[0]
+
+
 @functools.lru_cache(maxsize=4096)
 def _changed_arguments(function: Any) -> slice | None:
-    name = getattr(function, "__name__", "").partition(".")[0]
+    """None if there is nothing to announce."""
+    name = _name_of(function)
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
     if function == _SET_DATA or function in _HOOKING or function in _RAW_ACCESS:
         return slice(0)
-    return slice(1) if in_place or name in _IN_PLACE_OPERATORS else _STATISTICS.get(function)
+    if in_place or name in _IN_PLACE_OPERATORS:
+        return slice(1)
+    return slice(0) if name in _SAVING_EARLY else _STATISTICS.get(function)
 
 
 def _announce_writes(targets: Any) -> None:
@@ -118,8 +129,12 @@ class _Watcher(TorchFunctionMode):
             elif func in _RAW_ACCESS:
                 for observer in _watching.observers:
                     observer.before_raw_access(args[0])
-            elif changed is not None or kwargs.get("inplace"):
-                _announce_writes(args[changed or slice(1)] or [*kwargs.values()][:1])
+            elif changed not in (None, slice(0)) or kwargs.get("inplace"):
+                changed = slice(1) if kwargs.get("inplace") else changed
+                _announce_writes(args[changed] or [*kwargs.values()][:1])
+            if func in _LENDING or _name_of(func) in _SAVING_EARLY:
+                for observer in _watching.observers:
+                    observer.before_deferred_write()
             if "out" in kwargs:
                 _announce_writes([kwargs["out"]])
             if func is F.instance_norm:

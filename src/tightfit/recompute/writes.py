@@ -1,7 +1,7 @@
 """Rewinds tensors that a forward changes in place, such as running statistics.
 
-Their memory is overwritten through aliases. Every reader then sees the old values, and no version
-counter moves, which would make a pending backward raise.
+Their memory is overwritten through aliases. Every reader then sees the old values, and version
+counters end as they were, or a pending backward would raise.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.memory.views import bytes_of, is_plain
-from tightfit.torch_private import base_of, copy_each, set_versions, versions_of
+from tightfit.torch_private import base_of, copy_each, set_versions, version_of, versions_of
 
 _SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
 
@@ -42,6 +42,7 @@ class Writes:
         self._buffers: dict[int, Tensor] = {}
         self._aliases: list[Tensor] = []
         self._before: list[Tensor] = []
+        self._versions: list[int] = []  # of the buffers, at the start
         self._written: dict[int, _Written] = {}
         self._earlier_data: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -70,6 +71,7 @@ class Writes:
             self._buffers[id(storage)] = buffer
             self._aliases.append(buffer.data)
             self._before.append(buffer.clone())
+            self._versions.append(version_of(buffer))
         return True
 
     def add(self, tensor: Tensor, is_state: Callable[[Tensor], bool]) -> None:
@@ -111,6 +113,8 @@ class Writes:
         data = [(tensor, tensor.data) for tensor, _ in self._earlier_data.values()]
 
         copy_each(targets, sources)
+        # A region recorded within the replay must not take the earlier contents for the present.
+        set_versions(list(self._buffers.values()), self._versions)
         for tensor, earlier in self._earlier_data.values():
             tensor.data = earlier
 

@@ -56,3 +56,5 @@ class Draws:
 
     def before_hook(self) -> None:
         pass
+
+    before_deferred_write = before_hook
