@@ -15,6 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from tightfit.memory.saved import changed_in_place
 from tightfit.memory.views import exact_copy, storage_id
 from tightfit.recompute import watch
+from tightfit.recompute.graph import made_since
 from tightfit.recompute.module_state import ModuleState
 from tightfit.recompute.nested import leaves
 from tightfit.recompute.randomness import GENERATOR_TYPES, RandomState, accelerator_type
@@ -178,7 +179,7 @@ class ReplayState:
         self.quiet_writes += 1
         self.assigned_data = True
         # The replay makes its own results anew, and holding one would keep its graph for ever.
-        if tensor.grad_fn is None or node_number(tensor.grad_fn) < self._start:
+        if not made_since(self._start, [tensor]):
             self._written_storages.add(storage_id(tensor))
             self.writes.add_new_data(tensor)
 

@@ -70,6 +70,7 @@ _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transfo
 
 
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
+_NO_ARGUMENT = slice(0)  # is written to, but there is something else to announce
 
 
 def _name_of(function: Any) -> str:
@@ -82,10 +83,10 @@ def _changed_arguments(function: Any) -> slice | None:
     name = _name_of(function)
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
     if function == _SET_DATA or function in _HOOKING or function in _RAW_ACCESS:
-        return slice(0)
+        return _NO_ARGUMENT
     if in_place or name in _IN_PLACE_OPERATORS:
         return slice(1)
-    return slice(0) if name in _SAVING_EARLY else _STATISTICS.get(function)
+    return _NO_ARGUMENT if name in _SAVING_EARLY else _STATISTICS.get(function)
 
 
 def _announce_writes(targets: Any) -> None:
@@ -129,8 +130,9 @@ class _Watcher(TorchFunctionMode):
             elif func in _RAW_ACCESS:
                 for observer in _watching.observers:
                     observer.before_raw_access(args[0])
-            elif changed not in (None, slice(0)) or kwargs.get("inplace"):
-                changed = slice(1) if kwargs.get("inplace") else changed
+            elif kwargs.get("inplace"):
+                _announce_writes(args[:1] or [*kwargs.values()][:1])
+            elif changed not in (None, _NO_ARGUMENT):
                 _announce_writes(args[changed] or [*kwargs.values()][:1])
             if func in _LENDING or _name_of(func) in _SAVING_EARLY:
                 for observer in _watching.observers:
