@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from twin import batch, mlp
+from twin import batch, mlp, unwritten_memory_is_nan
 
 
 @dataclasses.dataclass
@@ -557,12 +557,8 @@ def dropout(run):
 def rrelu_at_the_end(run):
     """RReLU comes last, and saves its slopes before it draws them"""
     model, x = nn.Sequential(mlp(), nn.RReLU()), batch()
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)  # so that unwritten memory is always the same
-    try:
+    with unwritten_memory_is_nan():
         return finish(run(model, x), model, x)
-    finally:
-        torch.use_deterministic_algorithms(was_deterministic)
 
 
 @hazard

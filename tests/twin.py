@@ -1,5 +1,6 @@
 """Runs a step with and without a saving, and compares all that "exact" promises."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -61,6 +62,17 @@ def assert_exact(step, run, up_to_order=False):
             )
         else:
             assert actual[name] == value, name
+
+
+@contextlib.contextmanager
+def unwritten_memory_is_nan():
+    """Otherwise it may hold the right values by chance, from an earlier run."""
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
 
 
 def mlp(width=8):

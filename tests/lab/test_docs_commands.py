@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 from PIL import Image
 
 from tightfit.lab.reproduce.cli import TABLES
@@ -37,7 +38,11 @@ def jobs_of(arguments):
 @pytest.mark.parametrize("arguments", commands(r"train\.py ([^`#\n]*=[^`#\n]*)", TEXT))
 def test_every_job_of_a_command_has_valid_settings(config, arguments):
     for job in jobs_of(arguments):
-        read_settings(config(*job))
+        settings = OmegaConf.structured(read_settings(config(*job)))
+        asked = OmegaConf.from_dotlist([word.lstrip("+") for word in job])
+        for key in [word.lstrip("+").partition("=")[0] for word in job]:
+            if not (ROOT / "conf" / key).is_dir() and not key.startswith("hydra"):
+                assert OmegaConf.select(settings, key) == OmegaConf.select(asked, key), key
 
 
 # test_resume.py and test_ranks.py have those that resume, or start with torchrun.

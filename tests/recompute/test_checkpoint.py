@@ -11,7 +11,7 @@ from hazards import Lambda
 from torch import nn
 from torch.fx.immutable_collections import immutable_list
 from torch.utils import checkpoint as torchs
-from twin import assert_exact, batch, call, checkpointer, held_after, mlp
+from twin import assert_exact, batch, call, checkpointer, held_after, mlp, unwritten_memory_is_nan
 
 import tightfit
 from tightfit import CheckpointError, CheckpointOptions
@@ -491,10 +491,12 @@ def test_a_buffer_changed_before_the_backward_is_read_as_it_was(reentrant, outer
 def test_a_backward_within_the_region_gets_the_slopes_of_a_last_rrelu(check):
     def step(run):
         model, x = nn.Sequential(mlp(), nn.RReLU()), batch()
-        run(lambda x: torch.autograd.grad(model(x).sum(), x)[0] * x, x).sum().backward()
-        return x
+        y = run(lambda x: torch.autograd.grad(model(x).sum(), x)[0] * x, x)
+        y.sum().backward()
+        return y, x
 
-    assert_exact(step, checkpointer(check=check))
+    with unwritten_memory_is_nan():
+        assert_exact(step, checkpointer(check=check))
 
 
 def test_new_data_for_an_activation_leaves_no_cycle(reentrant, no_collector):
