@@ -2,10 +2,12 @@
 
 import copy
 import io
+import math
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from back_ends import assert_same_updates_as_numba
 from bits import assert_same_bits
 from torch import nn
@@ -13,7 +15,7 @@ from twin import held_after
 
 import tightfit
 from tightfit.optim import spans
-from tightfit.optim.kernels import reference
+from tightfit.optim.kernels import cpu, reference
 
 
 def with_gradient(count, dtype=torch.float32):
@@ -70,6 +72,53 @@ def test_the_weights_move_as_torchs_do(name, options):
             optimizer.step()
         moves.append(weight.detach() - start)
     assert (moves[1] - moves[0]).norm() < 0.03 * moves[0].norm()
+
+
+def level(code, shift):
+    """Above the knee, each octave of codes spans 2^shift of levels."""
+    knee = 2**shift
+    if code <= knee:
+        return code
+    octave = math.floor(math.log2(code))
+    whole, part = divmod((octave - shift + code / 2**octave - 1) * knee, 1)
+    return knee * 2**whole * (1 + part)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shift", "first", "last"), [(torch.int8, 1, -127, 127), (torch.uint8, 2, 1, 255)]
+)
+def test_codes_stand_for_their_levels_and_round_without_bias(dtype, shift, first, last):
+    codes = torch.arange(first, last + 1)
+    levels = torch.tensor([math.copysign(level(abs(c), shift), c) for c in codes.tolist()])
+    found = reference.unpack(reference.Moment(codes.to(dtype), torch.full((4,), 3.0)))
+    torch.testing.assert_close(found, 3 * levels / levels[-1], rtol=2e-7, atol=0)
+
+    # One block for each gap between levels: its maximum, and then 63 tries with even noise.
+    for share in (0, 10 / 63, 50 / 63):
+        wanted = torch.lerp(levels[:-1], levels[1:], share)
+        values = torch.cat([levels[-1:].expand(len(wanted), 1), wanted[:, None].expand(-1, 63)], 1)
+        noise = F.pad((torch.arange(63) + 0.5) / 63, (1, 0), value=1 - 2**-16).repeat(len(wanted))
+        packed = reference.Moment(torch.empty(len(noise), dtype=dtype), torch.empty(len(wanted)))
+        reference.pack(packed, values.flatten() * 0.7, noise)
+        assert (packed.codes[::64] == last).all()
+        means = reference.unpack(packed).view(-1, 64)[:, 1:].mean(1) / 0.7
+        assert ((means - wanted).abs() < 1e-3 * levels.diff()).all()
+
+
+@pytest.mark.parametrize("count", [1, 63, 64, 1024 + 65])
+def test_a_kernel_writes_nothing_past_the_end(count):
+    floats, codes = torch.ones(4, count + 64), torch.ones(2, count + 64, dtype=torch.int8)
+    blocks = -(-count // 64)
+    moments = [
+        reference.Moment(codes[0, :count], floats[2, :blocks]),
+        reference.Moment(codes[1, :count].view(torch.uint8), floats[3, :blocks]),
+    ]
+    weights, coefficients = floats[0, :count], reference.Coefficients(*[0.5] * 9)
+    cpu.update(weights, weights, floats[1, :count], moments, "adamw", coefficients, 0)
+    assert (weights != 1).all()
+    assert (codes[:, :count] != 1).all()
+    for untouched in (floats[0, count:], floats[1], floats[2:, blocks:], codes[:, count:]):
+        assert (untouched == 1).all()
 
 
 def test_the_second_moment_does_not_stall():

@@ -39,31 +39,29 @@ def step(weight: Weight, update: Update) -> None:
         return
     rule, names, coefficients = update
     moments = [_moment(weight, name, number) for number, name in enumerate(names)]
+    offset = _noise_offset(weight.state["step"])
     if (vectors := weight.vectors_to_update_in_place()) is not None:
         values, gradient = vectors
-        kernels_for(*vectors).update(values, values, gradient, moments, rule, coefficients)
+        kernels_for(*vectors).update(values, values, gradient, moments, rule, coefficients, offset)
         weight.mark_changed()
         return
     for piece in weight.pieces():
         values, gradient = piece.values.float().contiguous(), piece.slope().float().contiguous()
         change, parts = torch.empty_like(values), [moment.part(piece.span) for moment in moments]
-        kernels_for(values, gradient).update(change, values, gradient, parts, rule, coefficients)
+        kernels, own = kernels_for(values, gradient), reference.offset_at(offset, piece.span.start)
+        kernels.update(change, values, gradient, parts, rule, coefficients, own)
         piece.add(change.to(piece.values.dtype))
     weight.finish()
 
 
-@functools.lru_cache  # all weights ask for the same few in a step
-def _noise_offset(seed: int) -> int:
-    return random.Random(seed).getrandbits(32)
+@functools.lru_cache  # all weights ask for the same one in a step
+def _noise_offset(step: int) -> int:
+    """It draws from no generator, so a resumed run repeats it, and replicas agree."""
+    return random.Random(step).getrandbits(32)
 
 
 def _moment(weight: Weight, name: str, number: int) -> Moment:
-    """Makes the moment if it is new, or was in another format until now.
-
-    The noise follows from the count of steps. So it draws from no generator, a resumed run repeats
-    it, and replicas agree.
-    """
-    offset = _noise_offset(3 * weight.state["step"] + number)
+    """Makes the moment if it is new, or was in another format until now."""
     old, count, device = weight.vector(name), weight.count, weight.device
     dtype, blocks = torch.uint8 if number else torch.int8, -(-count // BLOCK)
     if old.held_format == EIGHT_BIT:
@@ -74,11 +72,12 @@ def _moment(weight: Weight, name: str, number: int) -> Moment:
                 f"the 8-bit {name} does not belong to this weight of {count:,} elements on "
                 f"{device}: it has {len(old.held[0]):,} on {old.held[0].device}"
             )
-        return Moment(old.held[0], old.held[1], offset)
+        return Moment(old.held[0], old.held[1])
     codes = torch.zeros(count, dtype=dtype, device=device)
-    moment = Moment(codes, codes.new_zeros(blocks, dtype=torch.float32), offset)
+    moment = Moment(codes, codes.new_zeros(blocks, dtype=torch.float32))
     for span in weight.spans() if old.held is not None else ():
-        reference.pack(moment.part(span), old.read(span).float())
+        noise = reference.noise_of(span, _noise_offset(0), device)  # no step has this noise
+        reference.pack(moment.part(span), old.read(span).float(), noise)
     vars(codes)["format"] = EIGHT_BIT
     weight.keep(name, [codes, moment.maxima])
     return moment

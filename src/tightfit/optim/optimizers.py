@@ -311,9 +311,8 @@ class AdamW(_LowPrecision):
         first, second = map(float, group["betas"])
         step, lr = weight.state["step"], float(group["lr"])
         coefficients = Coefficients(
-            sign=-1 if group.get("maximize") else 1,
             keep=first,
-            take=1 - first,
+            take=first - 1 if group.get("maximize") else 1 - first,
             rate=-lr / (1 - first**step),
             decay=-lr * float(group["weight_decay"]),
             keep_square=second,

@@ -1,16 +1,18 @@
 """The update with 8-bit state in plain torch: its definition, and the path for other devices.
 
-A moment is a byte for each element, and the largest magnitude of each block as a float32. With
-that maximum as 1, a first moment's code c stands for (c / 127)^2 with the sign of c, and a second
-moment's for (c / 255)^4. So the codes are dense near the maximum, and still reach far below it.
+A moment is a byte for each element, and the largest magnitude of each block as a float32. A code
+stands for a *level*, and the last level for that maximum. Up to a knee, the level is the code.
+From there on, its float32 bits rise twice as fast as the code's in a first moment, and four times
+as fast in a second. So levels grow about as the square and the fourth power of the code: they are
+dense near the maximum, and still reach far below it. A shift finds a code, where a root is slow.
 
 An average changes by much less than one code in a step, so rounding to nearest would stall it.
-The rounding is stochastic instead, and right on average. A second moment above zero never gets the
-code 0, which would make the next steps huge.
+The rounding is stochastic instead. The map is linear between any two codes, so adding noise to the
+code is right on average. A second moment never gets the code 0, which could make a step huge.
 
 The noise of element i is the fraction of a random offset plus i times the golden ratio. It is
-uniform, and independent from step to step, which is all that an average needs. A hash for each
-element would be slower.
+uniform, and independent from step to step, which is all that an average needs. So an element's
+moments share it, and there is no hash, which would be slower.
 
 The Numba and Triton kernels give the same bits. All compute in float32, with no fused products.
 """
@@ -27,33 +29,53 @@ from torch import Tensor
 from tightfit.optim.spans import equal_spans, piece_size
 
 BLOCK = 64
-SIGNED_TOP, UNSIGNED_TOP = 127.0**2, 255.0**4  # what the largest codes stand for, before scaling
-LEAST_MAXIMUM = 2.0**-90  # keeps the value of code 1 a normal number
 STRIDE, _WORD = 0x61C88647, 2**32  # one less the golden ratio's fraction, in 32 bits
+NOISE_BITS = 16  # so that the last code plus its noise is exact, and below the next
+LEAST_MAXIMUM = 2.0**-90  # keeps the value of code 1 a normal number
+LEAST_MAXIMUM_BITS = (127 - 90) << 23
+
+
+class Coding(NamedTuple):
+    shift: int  # the level's bits rise 2^shift times as fast as the code's
+    knee: int  # the bits of 2^shift
+    top: float  # the level of the last code
+
+
+FIRST = Coding(shift=1, knee=0x40000000, top=63 * 2.0**7)  # for codes from -127 to 127
+SECOND = Coding(shift=2, knee=0x40800000, top=63 * 2.0**20)  # from 1 to 255
 
 
 class Moment(NamedTuple):
     codes: Tensor  # int8 for a first moment, and uint8 for a second
     maxima: Tensor
-    offset: int = 0  # of the noise, in 32 bits
+
+    @property
+    def coding(self) -> Coding:
+        return FIRST if self.codes.dtype is torch.int8 else SECOND
 
     def part(self, span: range) -> Moment:
         """`span` starts at a block."""
         maxima = self.maxima[span.start // BLOCK : -(-span.stop // BLOCK)]
-        offset = (self.offset + span.start * STRIDE) % _WORD
-        return Moment(self.codes[span.start : span.stop], maxima, offset)
+        return Moment(self.codes[span.start : span.stop], maxima)
 
-    def noise(self) -> Tensor:
-        places = torch.arange(len(self.codes), device=self.codes.device)
-        return ((places * STRIDE + self.offset) % _WORD >> 8).float() * 2.0**-24
+
+def offset_at(offset: int, place: int) -> int:
+    """The offset, in 32 bits, of the noise of the elements from `place` on."""
+    return (offset + place * STRIDE) % _WORD
+
+
+def noise_of(span: range, offset: int, device: torch.device) -> Tensor:
+    places = torch.arange(len(span), device=device)
+    phases = (places * STRIDE + offset_at(offset, span.start)) % _WORD
+    return (phases >> (32 - NOISE_BITS)).float() * 2.0**-NOISE_BITS
 
 
 class Coefficients(NamedTuple):
-    sign: float  # of the gradient
     keep: float  # of the first moment
     take: float  # of the gradient, into the first moment
     rate: float
     decay: float
+    sign: float = 1.0  # of SGD's gradient; AdamW has it in `take`
     keep_square: float = 0.0
     take_square: float = 0.0
     root_correction: float = 0.0
@@ -69,33 +91,24 @@ def _blocks(vector: Tensor) -> Tensor:
     return F.pad(vector, (0, -len(vector) % BLOCK)).view(-1, BLOCK)
 
 
-def unpack(moment: Moment) -> Tensor:
-    codes = _blocks(moment.codes.float())
-    if moment.codes.dtype is torch.int8:
-        values = codes.abs().mul_(codes).mul_(moment.maxima[:, None] * (1 / SIGNED_TOP))
-    else:
-        values = codes.square_().square_().mul_(moment.maxima[:, None] * (1 / UNSIGNED_TOP))
+def unpack(moment: Moment, times: float = 1.0) -> Tensor:
+    (shift, knee, top), codes = moment.coding, _blocks(moment.codes.float())
+    bits = codes.abs().view(torch.int32)
+    bits += (bits - knee).clamp_(min=0).mul_(2**shift - 1)
+    scales = moment.maxima[:, None] * (1 / top) * times
+    values = bits.view(torch.float32).copysign_(codes).mul_(scales)
     return values.view(-1)[: len(moment.codes)]
 
 
-def pack(moment: Moment, values: Tensor) -> None:
-    is_signed = moment.codes.dtype is torch.int8
-    top, last = (SIGNED_TOP, 127) if is_signed else (UNSIGNED_TOP, 255)
-    magnitudes = _blocks(values.abs())
-    moment.maxima.copy_(magnitudes.amax(1).clamp_(min=LEAST_MAXIMUM))
+def pack(moment: Moment, values: Tensor, noise: Tensor) -> None:
+    (shift, knee, top), sizes = moment.coding, _blocks(values.abs())
+    moment.maxima.copy_(sizes.amax(1).clamp_(min=LEAST_MAXIMUM))
     factors = torch.full_like(moment.maxima, top).div_(moment.maxima)
-    scaled = magnitudes.mul_(factors[:, None]).view(-1)[: len(values)]
-    scaled = scaled.nan_to_num_(top).clamp_(max=top)
-    below = _root(scaled if is_signed else _root(scaled)).floor_().clamp_(max=last - 1)
-    low, high = below.square(), (below + 1).square_()
-    if not is_signed:
-        low, high = low.square_(), high.square_()
-    threshold = high.sub_(low).mul_(moment.noise()).add_(low)
-    codes = below.add_(scaled > threshold)
-    if is_signed:
-        moment.codes.copy_(torch.where(values < 0, -codes, codes))
-    else:
-        moment.codes.copy_(torch.where(values > 0, codes.clamp(min=1), codes))
+    levels = sizes.mul_(factors[:, None]).view(-1)[: len(values)]
+    # A level may be a bit above the top, but the shift drops that bit.
+    bits = levels.nan_to_num_(0).clamp_(min=0 if moment.coding is FIRST else 1).view(torch.int32)
+    codes = bits.minimum(((bits - knee) >> shift) + knee).view(torch.float32).add_(noise).floor_()
+    moment.codes.copy_(codes.copysign_(values) if moment.coding is FIRST else codes)
 
 
 def update(
@@ -105,6 +118,7 @@ def update(
     moments: Sequence[Moment],
     rule: str,
     coefficients: Coefficients,
+    offset: int,
 ) -> None:
     """Advances the moments. If `target` is `weights` it is updated, or else it gets the change.
 
@@ -115,24 +129,30 @@ def update(
     for span in equal_spans(len(weights), size, BLOCK):
         where = slice(span.start, span.stop)
         values, parts = weights[where].float(), [moment.part(span) for moment in moments]
-        change = _change(values, gradient[where].float(), parts, rule, coefficients)
+        noise = noise_of(span, offset, weights.device)
+        change = _change(values, gradient[where].float(), parts, rule, coefficients, noise)
         target[where] = change.add_(values) if target is weights else change
 
 
 def _change(
-    values: Tensor, gradient: Tensor, moments: Sequence[Moment], rule: str, c: Coefficients
+    values: Tensor,
+    gradient: Tensor,
+    moments: Sequence[Moment],
+    rule: str,
+    c: Coefficients,
+    noise: Tensor,
 ) -> Tensor:
-    is_sgd, gradient = rule in ("sgd", "nesterov"), gradient * c.sign
+    is_sgd = rule in ("sgd", "nesterov")
     if is_sgd:
-        gradient += values * c.decay
-    mean = unpack(moments[0]).mul_(c.keep).add_(gradient * c.take)
-    pack(moments[0], mean)
+        gradient = (gradient * c.sign).add_(values * c.decay)
+    mean = unpack(moments[0], c.keep).add_(gradient * c.take)
+    pack(moments[0], mean, noise)
     if is_sgd:
         return (mean if rule == "sgd" else mean.mul_(c.keep).add_(gradient)).mul_(c.rate)
-    square = unpack(moments[1]).mul_(c.keep_square).add_(gradient.square_().mul_(c.take_square))
-    pack(moments[1], square)
+    square = unpack(moments[1], c.keep_square).add_(gradient.square().mul_(c.take_square))
+    pack(moments[1], square, noise)
     if rule == "amsgrad":
         square = unpack(moments[2]).maximum(square)
-        pack(moments[2], square)
+        pack(moments[2], square, noise)
     size = _root(square).mul_(c.root_correction).add_(c.eps)
     return mean.div_(size).mul_(c.rate).add_(values * c.decay)
