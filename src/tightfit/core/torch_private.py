@@ -24,6 +24,7 @@ from tightfit.core.restoring import Restoring
 _C: Any = torch._C
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_NOTHING = nullcontext()
 
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 inside_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -326,7 +327,21 @@ def calls_are_intercepted() -> bool:
 
 
 def no_dispatch_modes() -> AbstractContextManager[object]:
-    return _disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext()
+    if not (depth := _C._len_torch_dispatch_stack()):
+        return _NOTHING
+    if depth == 1 and isinstance(mode := _C._get_dispatch_stack_at(0), UncompiledDispatchMode):
+        return _without_the_only(mode)  # torch's way, which knows its compiler's modes, is slow
+    return _disable_current_modes()  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _without_the_only(mode: TorchDispatchMode) -> Iterator[None]:
+    try:
+        _C._pop_torch_dispatch_stack(None)
+        yield
+    finally:
+        if not _C._len_torch_dispatch_stack():
+            _C._push_on_torch_dispatch_stack(mode)
 
 
 def remove_dispatch_mode(mode: object) -> None:

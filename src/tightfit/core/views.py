@@ -117,6 +117,9 @@ class View(NamedTuple):
         offset = int(tensor.storage_offset()) - (first_byte and first_byte // tensor.itemsize)
         return cls(tensor.dtype, tensor.shape, tensor.stride(), offset)
 
+    def describes(self, tensor: Tensor) -> bool:
+        return self == (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+
     def over(self, memory: Tensor) -> Tensor:
         """The view, on the storage of `memory`."""
         if memory.dtype == self.dtype:

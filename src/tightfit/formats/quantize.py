@@ -15,7 +15,14 @@ from torch import Tensor
 from tightfit.core.names import check_choice
 from tightfit.core.torch_private import dispatcher_has_work, no_function_modes
 from tightfit.formats import operators
-from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS, ComputedFormat, ScaledFormat
+from tightfit.formats.format import (
+    DTYPES,
+    OVERFLOWS,
+    ROUNDINGS,
+    ComputedFormat,
+    Format,
+    ScaledFormat,
+)
 from tightfit.formats.kernels.cpu import integer_groups, mx_blocks
 from tightfit.formats.kernels.reference import scale_of_each
 from tightfit.formats.layout import Blocks, Scaling, dense, flat, is_dense, working_dtype
@@ -216,6 +223,9 @@ def _rounded_copy(x: Tensor, quantizer: Quantizer, axis: int) -> Tensor:
 
 def round_with_seed(x: Tensor, quantizer: Quantizer, seed: Tensor | None, axis: int = -1) -> Tensor:
     """A rounded copy of a dense tensor, with the given seed."""
+    if isinstance(format := parse_format(quantizer.format), Format):  # nothing to choose first
+        how = format.name, quantizer.rounding, quantizer.overflow, seed, None, ()
+        return operators.round_values(x, *how)  # type: ignore[no-any-return]
     if found := _in_one_pass(x, quantizer, seed, axis, as_codes=False):
         return found[1][0]
     return Rounder(x, quantizer, seed, axis).values(x)

@@ -18,7 +18,15 @@ from tightfit.core.torch_private import no_dispatch_modes
 from tightfit.core.views import parts_of
 from tightfit.formats.kernels.cpu.compiler import compiled
 from tightfit.formats.kernels.cpu.launch import compile_loop, launch
-from tightfit.formats.kernels.cpu.scalars import add_atomically, pointer_to, u32
+from tightfit.formats.kernels.cpu.scalars import (
+    add_atomically,
+    bit_xor,
+    pointer_to,
+    shift_right_unsigned,
+    u32,
+    wrapping_product,
+    wrapping_sum,
+)
 from tightfit.formats.kernels.reference import HASH_MULTIPLIERS
 from tightfit.formats.layout import fills_its_span
 from tightfit.replay import device_checksums
@@ -101,9 +109,10 @@ def _fingerprint_of_parts(tensor: Tensor, whole: bool) -> Fingerprint:
     return fingerprint(readable, whole)
 
 
-def sample_of_storage(storage: torch.UntypedStorage) -> int | Tensor:
-    """A sampled fingerprint of all the bytes of a storage."""
-    if storage.device.type != "cpu":
+def sample_of_storage(tensor: Tensor) -> int | Tensor:
+    """A sampled fingerprint of all the bytes of a plain tensor's storage."""
+    storage = tensor.untyped_storage()
+    if not tensor.is_cpu:
         return device_checksums.sample_of_storage(storage)
     return _sampled_checksum(storage.nbytes(), storage.data_ptr())
 
@@ -128,15 +137,15 @@ _PLACE, _MIXER = map(u32, HASH_MULTIPLIERS[:2])
 @numba.njit(inline="always")
 def mixed(word: Any, index: int) -> Any:
     """A whole fingerprint is the sum of these over a tensor's 32-bit words."""
-    bits = u32(u32(word + u32(u32(index) * _PLACE)) * _MIXER)
-    return u32(bits ^ (bits >> u32(15)))
+    bits = wrapping_product(wrapping_sum(u32(word), wrapping_product(u32(index), _PLACE)), _MIXER)
+    return bit_xor(bits, shift_right_unsigned(bits, u32(15)))
 
 
 @numba.njit(inline="always")
 def _sum_of_mixed(values: Any, start: int, stop: int) -> Any:
     total = u32(0)
     for index in range(start, stop):
-        total = u32(total + mixed(values[index], index))
+        total = wrapping_sum(total, mixed(values[index], index))
     return total
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +26,7 @@ from tightfit.core.views import bytes_of, inner_tensors, is_sparse, parts_of, st
 from tightfit.replay.randomness import Undos
 
 _SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
+_PLAIN_TYPES = Tensor, nn.Parameter
 
 
 @dataclass(slots=True)
@@ -39,10 +39,10 @@ class _Written:
 
 def _key(tensor: Tensor) -> int:
     """A tensor's `storage_id`, in fewer calls if it is plain."""
-    with suppress(RuntimeError):  # it has no storage
-        if type(tensor) in (Tensor, nn.Parameter):
-            return id(tensor.untyped_storage())
-    return storage_id(tensor)
+    try:
+        return id(tensor.untyped_storage()) if type(tensor) in _PLAIN_TYPES else storage_id(tensor)
+    except RuntimeError:  # it has no storage
+        return storage_id(tensor)
 
 
 def _restorer(tensor: Tensor) -> Callable[[], object]:

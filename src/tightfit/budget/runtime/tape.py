@@ -162,7 +162,7 @@ class Tape(Follower):
         if value is not None and value.can_give(may_be_lossy=False):
             for dropped in saved:
                 dropped.source = value
-                value.add_saved(dropped, written.untyped_storage())
+                value.add_saved(dropped, written)
 
     def _treat(
         self, output: Tensor, how: Treatment, call: Call | None, operator: Operator, args: Arguments
@@ -287,7 +287,7 @@ class Tape(Follower):
         elif not value.can_give(use is Use.LOSSY):
             return beneath(tensor)
         dropped = Dropped(tensor, View.of(tensor), source)
-        value.add_saved(dropped, tensor.untyped_storage())
+        value.add_saved(dropped, tensor)
         if value.builds_left == WRITTEN_ONCE_SAVED:
             dropped.expect_writes()
         return dropped

@@ -64,10 +64,10 @@ class Value:
     def hold_a_copy(self, tensor: Tensor) -> Value:
         return self.hold(_copy_of_storage(tensor))
 
-    def add_saved(self, dropped: Dropped, storage: torch.UntypedStorage) -> None:
+    def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
         self.saved += (weakref.ref(dropped),)
         if self.sample is None and self.is_checked and dropped.source is self:
-            self.sample = sample_of_storage(storage)
+            self.sample = sample_of_storage(tensor)
 
     def can_give(self, may_be_lossy: bool) -> bool:
         """Whether it can be had again, and exactly unless the reader accepts a lossy copy."""
@@ -200,7 +200,7 @@ class _Rebuild:
 
 
 def _viewed(memory: Tensor, view: View) -> Tensor:
-    return memory if View.of(memory) == view else view.over(memory)
+    return memory if view.describes(memory) else view.over(memory)
 
 
 def _filled(argument: Any, memories: dict[Value, Tensor]) -> Any:
@@ -262,10 +262,9 @@ class Dropped:
 
 def _rebuilt(value: Value) -> Tensor:
     memory = _held_memory(value) if value.memory is not None else _Rebuild(value).finish(value)
-    storage = memory.untyped_storage()
-    value.lent = weakref.ref(storage)
+    value.lent = weakref.ref(memory.untyped_storage())
     if (expected := value.sample) is not None:
-        found = sample_of_storage(storage)
+        found = sample_of_storage(memory)
         if isinstance(expected, Tensor) and isinstance(found, Tensor):
             read_later([expected, found], functools.partial(_compare_late, value.maker))
             if value.memory is not None:  # it is now held, so one comparison is enough

@@ -19,6 +19,8 @@ from tightfit.formats.kernels.cpu.scalars import (
     POINTEES,
     address_of,
     arithmetic_of,
+    bit_and,
+    bit_or,
     bits_of,
     float_of,
     load,
@@ -130,7 +132,7 @@ def rounding_loop(
                     negative &= has_negative_zero | (rounded != 0)
                 code = overflowed_code if rounded > limit else code
                 code = nan_code if value != value else code
-                target[index] = code | (sign_code if negative else integer(0))
+                target[index] = bit_or(code, sign_code if negative else integer(0))
             else:
                 result = np.copysign(overflowed if rounded > limit else rounded, value)
                 if unusual:
@@ -162,8 +164,8 @@ def decoding_loop(
 
         for index in range(start, stop):
             code = integer(source[index])
-            unsigned = integer(code & integer(sign_code - 1))
-            negative = integer(code & sign_code) != 0
+            unsigned = bit_and(code, integer(sign_code - 1))
+            negative = bit_and(code, sign_code) != 0
             binade = max(integer(shift_right(unsigned, shift) - 1), integer(0))
             steps = np.int32(unsigned - shift_left(binade, shift))
             value = real(steps) * step_share * float_of(integer(lowest + (binade << mantissa_bits)))

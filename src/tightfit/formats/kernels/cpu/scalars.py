@@ -51,15 +51,22 @@ def float_of(_: Any, bits: Any) -> Any:
     return {32: types.float32, 64: types.float64}[bits.bitwidth](bits), _bitcast
 
 
-@intrinsic
-def shift_left(_: Any, value: Any, places: Any) -> Any:
-    """`<<` in the operands' own width. Numba would shift in 64 bits, even with a cast."""
-    return value(value, value), lambda _, builder, __, values: builder.shl(*values)
+def _in_own_width(instruction: str) -> Any:
+    """An operator on integers of the first one's type. Numba's take 64 bits, even with a cast."""
+
+    @intrinsic
+    def operator(_: Any, first: Any, second: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return getattr(builder, instruction)(*values)
+
+        return first(first, first), generate
+
+    return operator
 
 
-@intrinsic
-def shift_right(_: Any, value: Any, places: Any) -> Any:
-    return value(value, value), lambda _, builder, __, values: builder.ashr(*values)
+shift_left, shift_right, shift_right_unsigned = map(_in_own_width, ("shl", "ashr", "lshr"))
+bit_and, bit_or, bit_xor = map(_in_own_width, ("and_", "or_", "xor"))
+wrapping_sum, wrapping_product = map(_in_own_width, ("add", "mul"))
 
 
 @intrinsic
