@@ -23,7 +23,7 @@ from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS
 from tightfit.formats.kernels.cpu import backend as numba_kernels
 from tightfit.formats.layout import Blocks, Scaling
 from tightfit.formats.names import parse_format
-from tightfit.formats.quantize import Quantizer, Rounder
+from tightfit.formats.rounder import Quantizer, Rounder
 from tightfit.optim import eight_bit
 
 PLAIN = [

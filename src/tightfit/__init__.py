@@ -7,7 +7,9 @@ from tightfit.budget.fit.fitting import Fit, fit
 from tightfit.budget.planner import BudgetError, plan
 from tightfit.budget.plans import Plan
 from tightfit.formats.custom import register_format
-from tightfit.formats.quantize import Packed, Quantizer, pack, quantize
+from tightfit.formats.packed import Packed
+from tightfit.formats.quantize import pack, quantize
+from tightfit.formats.rounder import Quantizer
 from tightfit.moved import register_old_names
 from tightfit.optim.optimizers import SGD, AdamW
 from tightfit.precision.accumulation import Accumulator

@@ -15,7 +15,8 @@ from tightfit.core import devices
 from tightfit.formats import operators
 from tightfit.formats.kernels.cpu import backend as numba_kernels
 from tightfit.formats.kernels.fallback import TritonOrReference
-from tightfit.formats.quantize import Quantizer, round_in_place
+from tightfit.formats.quantize import round_in_place
+from tightfit.formats.rounder import Quantizer
 
 NO_COMPILER = RuntimeError("Failed to find C compiler")
 

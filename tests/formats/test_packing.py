@@ -9,7 +9,8 @@ from twin import held_after
 import tightfit
 from tightfit.formats import operators
 from tightfit.formats.format import DTYPES
-from tightfit.formats.quantize import Quantizer, Rounder, pack_without_waiting
+from tightfit.formats.quantize import pack_without_waiting
+from tightfit.formats.rounder import Quantizer, Rounder
 
 FORMATS = [
     *NAMED,

@@ -331,7 +331,7 @@ def no_dispatch_modes() -> AbstractContextManager[object]:
         return _NOTHING
     if depth == 1 and isinstance(mode := _C._get_dispatch_stack_at(0), UncompiledDispatchMode):
         return _without_the_only(mode)  # torch's way, which knows its compiler's modes, is slow
-    return _disable_current_modes()  # type: ignore[no-any-return]
+    return _disable_current_modes()
 
 
 @contextmanager

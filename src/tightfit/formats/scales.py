@@ -21,7 +21,8 @@ from torch import Tensor
 
 from tightfit.formats import operators
 from tightfit.formats.format import POWER_RULES, ScaledFormat
-from tightfit.formats.layout import Blocks
+from tightfit.formats.kernels.reference import scale_of_each
+from tightfit.formats.layout import Blocks, Scaling
 
 _E4M3_LARGEST, _E4M3_SMALLEST = 448.0, 2.0**-9
 _PIECE = 4096  # a whole tensor's maximum is found in pieces, which threads can share
@@ -64,3 +65,8 @@ def scale_values(stored: Sequence[Tensor], format: ScaledFormat, dtype: torch.dt
         return relative.mul_(overall)
     scales: Tensor = operators.powers_of_two(stored[0], dtype)
     return scales
+
+
+def for_each_row(scales: Tensor, across: Sequence[int] | None) -> Tensor:
+    """The kernels know only blocks of one row, so each row of a larger block gets its scale."""
+    return scale_of_each(Scaling(scales, Blocks(*across))) if across else scales

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from tightfit.formats.format import ComputedFormat, ScaledFormat
 from tightfit.formats.names import parse_format
-from tightfit.formats.quantize import Quantizer, pack_vector, unpack_vector
+from tightfit.formats.packed import unpack_vector
+from tightfit.formats.quantize import pack_vector
+from tightfit.formats.rounder import checked_quantizer
 from tightfit.optim.kernels import reference
 
 EIGHT_BIT = "8bit"
@@ -95,7 +97,7 @@ class StateVector:
             return
         if self.maximum is not None:  # one more block gives the piece the whole tensor's scale
             value = torch.cat([F.pad(value, (0, -len(span) % alignment_of(format))), self.maximum])
-        packed = pack_vector(value, Quantizer(format, rounding), seed, may_wait=is_whole)
+        packed = pack_vector(value, checked_quantizer(format, rounding), seed, may_wait=is_whole)
         if is_whole:
             self._new = packed
         else:

@@ -12,7 +12,8 @@ from torch import Tensor
 from tightfit.formats.kernels.reference import seed_from
 from tightfit.formats.layout import working_dtype
 from tightfit.formats.names import parse_format
-from tightfit.formats.quantize import Quantizer, check_tensor, draw_seed, round_with_seed
+from tightfit.formats.quantize import check_tensor, round_with_seed
+from tightfit.formats.rounder import Quantizer, checked_quantizer, draw_seed
 from tightfit.formats.scales import tensor_maximum
 from tightfit.formats.shards import from_shard, is_dtensor
 from tightfit.optim.spans import equal_spans, piece_size
@@ -200,7 +201,7 @@ class Piece:
     def write(self, name: str, value: Tensor, format: str | None = None) -> None:
         weight, seed = self.weight, None
         if packed_in := format or weight.group["state_format"]:
-            seed = weight.seed(name, Quantizer(packed_in, weight.rounding), self.span)
+            seed = weight.seed(name, checked_quantizer(packed_in, weight.rounding), self.span)
         weight.vector(name, format).write(self.span, value, weight.rounding, seed)
 
     def add(self, change: Tensor) -> None:
@@ -226,14 +227,14 @@ class Piece:
         weight = self.weight
         format, own = weight.group["weight_format"], weight.dtype_format
         if format:
-            quantizer = Quantizer(format, rounding)
+            quantizer = checked_quantizer(format, rounding)
             shaped = values.view(weight.elements.shape) if needs_the_whole(format) else values
             seed = weight.seed("format", quantizer, self.span)
             values = round_with_seed(shaped, quantizer, seed).reshape(len(self.span))
         if own and not (format and parse_format(format).precision <= parse_format(own).precision):
             if rounding == "nearest":
                 return values.to(weight.elements.dtype)
-            quantizer = Quantizer(own, rounding, "nonfinite")
+            quantizer = checked_quantizer(own, rounding, "nonfinite")
             return round_with_seed(values, quantizer, weight.seed("dtype", quantizer, self.span))
         return values
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from tightfit.formats.format import ScaledFormat
 from tightfit.formats.layout import working_dtype
 from tightfit.formats.names import MAX_BLOCK, parse_format
-from tightfit.formats.quantize import Quantizer, check_tensor, round_in_place, straight_through
+from tightfit.formats.quantize import check_tensor, round_in_place, straight_through
+from tightfit.formats.rounder import Quantizer
 from tightfit.formats.shards import is_dtensor
 
 _ELEMENTS_AT_ONCE = 1 << 20  # bounds the memory of the chunks that are added up side by side

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
 from tightfit.formats.kernels.reference import scale_of_each
 from tightfit.formats.layout import Blocks, Scaling, flat, working_dtype
-from tightfit.formats.quantize import Rounder
+from tightfit.formats.rounder import Rounder
 from tightfit.recompute.region import is_recomputing
 from tightfit.wrapping import wrapper_of
 

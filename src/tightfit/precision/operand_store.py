@@ -17,7 +17,8 @@ from torch import Tensor
 from tightfit.core.torch_private import base_of
 from tightfit.core.views import View, is_plain
 from tightfit.formats.layout import dense, is_dense
-from tightfit.formats.quantize import Rounder, can_pack, pack_without_waiting
+from tightfit.formats.quantize import pack_without_waiting
+from tightfit.formats.rounder import Rounder, can_pack
 from tightfit.precision.points import RoundingPoint
 from tightfit.storage.compact import Compact, from_packed
 from tightfit.storage.saved import Store, Stored

@@ -10,13 +10,8 @@ import torch
 from torch import Tensor
 
 from tightfit.formats.layout import dense
-from tightfit.formats.quantize import (
-    Quantizer,
-    Rounder,
-    draw_seed,
-    round_with_seed,
-    straight_through,
-)
+from tightfit.formats.quantize import round_with_seed, straight_through
+from tightfit.formats.rounder import Quantizer, Rounder, draw_seed
 from tightfit.formats.scales import tensor_maximum
 
 

@@ -17,13 +17,8 @@ from torch import Tensor
 from tightfit.core.views import is_plain
 from tightfit.formats.layout import dense
 from tightfit.formats.names import parse_format
-from tightfit.formats.quantize import (
-    can_pack,
-    draw_seed,
-    pack_with_seed,
-    round_with_seed,
-    straight_through,
-)
+from tightfit.formats.quantize import pack_with_seed, round_with_seed, straight_through
+from tightfit.formats.rounder import can_pack, draw_seed
 from tightfit.precision.derivatives import Derivatives
 from tightfit.precision.hadamard import hadamard_transform
 from tightfit.precision.points import BackwardPoints, rounded_at

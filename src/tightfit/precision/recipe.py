@@ -9,7 +9,7 @@ from typing import Any
 from tightfit.core.names import suggestion
 from tightfit.formats.format import ROUNDINGS, ScaledFormat
 from tightfit.formats.names import UnknownFormatError, known_names, parse_format
-from tightfit.formats.quantize import Quantizer
+from tightfit.formats.rounder import Quantizer
 from tightfit.precision.accumulation import Accumulator
 
 ROLES = ("weights", "activations", "activation_gradients", "weight_gradients")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.torch_private import base_of, module_tables
-from tightfit.formats.quantize import Quantizer
+from tightfit.formats.rounder import Quantizer
 from tightfit.precision.accumulation import Accumulator
 from tightfit.precision.diagnostics import OPERANDS, observer_for
 from tightfit.precision.points import BackwardPoints, PointPair, RoundingPoint

@@ -15,7 +15,8 @@ from tightfit.formats import operators
 from tightfit.formats.kernels.cpu import backend, integer_groups
 from tightfit.formats.layout import flat
 from tightfit.formats.names import parse_format
-from tightfit.formats.quantize import Packed, pack_without_waiting, take_apart
+from tightfit.formats.packed import Packed, take_apart
+from tightfit.formats.quantize import pack_without_waiting
 from tightfit.storage.saved import Store, Stored
 
 

@@ -1,0 +1,81 @@
+"""A tensor held as the codes of a format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tightfit.formats import operators
+from tightfit.formats.format import (
+    ScaledFormat,
+)
+from tightfit.formats.layout import Blocks, flat, working_dtype
+from tightfit.formats.names import parse_format
+from tightfit.formats.scales import for_each_row, scale_values
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A tensor held as the codes of a format. `pack` makes one.
+
+    `format` is the format's name. `shape` and `dtype` are those of the tensor that was packed.
+
+    Example:
+        >>> import torch, tightfit
+        >>> packed = tightfit.pack(torch.tensor([1.3, -2.0]), "e2m1")
+        >>> packed.shape, packed.unpack().tolist()
+        (torch.Size([2]), [1.5, -2.0])
+    """
+
+    format: str
+    shape: torch.Size
+    dtype: torch.dtype
+    _strides: tuple[int, ...]
+    _blocks: Sequence[int]  # one `Blocks`, and a second if a block has several rows
+    # The codes; any scales; and a mask of the NaNs, if there may be any and they have no code.
+    _tensors: tuple[Tensor, ...]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the codes, scales and any NaN mask take."""
+        return sum(tensor.nbytes for tensor in self._tensors)
+
+    def unpack(self) -> Tensor:
+        """Returns what `quantize` gives for the tensor that was packed, with no gradient."""
+        format, count = parse_format(self.format), self.shape.numel()
+        is_scaled = isinstance(format, ScaledFormat)
+        end_of_scales = 1 + is_scaled + (getattr(format, "rule", None) == "two_level")
+        (codes, *scales), nan_mask = self._tensors[:end_of_scales], self._tensors[end_of_scales:]
+        if format.element.bits < 8:
+            codes = operators.unpack_bits(codes, format.element.bits, count)
+        sizes = self._blocks or ()  # a pickle of the first release has None if there is no scale
+        floats, blocks, across = None, sizes[:3], sizes[3:]
+        if isinstance(format, ScaledFormat):
+            floats = for_each_row(scale_values(scales, format, working_dtype(self.dtype)), across)
+        layout = self.shape, self._strides, self.dtype
+        values: Tensor = operators.decode(codes, self.format, *layout, floats, blocks)
+        if nan_mask:
+            del codes  # the mask's bytes can then take their place
+            is_nan = operators.unpack_bits(*nan_mask, 1, count).view(torch.bool)
+            flat(values).masked_fill_(is_nan, math.nan)
+        return values
+
+    def __repr__(self) -> str:
+        return f"Packed({self.format}, shape={tuple(self.shape)}, nbytes={self.nbytes})"
+
+
+def take_apart(packed: Packed) -> tuple[tuple[Tensor, ...], Callable[..., Tensor]]:
+    """The tensors that `packed` holds, and a function that unpacks them."""
+    header = packed.format, packed.shape, packed.dtype, packed._strides, packed._blocks
+    return packed._tensors, lambda *tensors: Packed(*header, tensors).unpack()
+
+
+def unpack_vector(tensors: Sequence[Tensor], format: str, count: int, dtype: torch.dtype) -> Tensor:
+    """Unpacks a one-dimensional tensor from what `pack_vector` gave."""
+    parsed = parse_format(format)
+    blocks = Blocks.of((count,), (1,), 0, parsed.block) if isinstance(parsed, ScaledFormat) else ()
+    return Packed(format, torch.Size([count]), dtype, (1,), blocks, tuple(tensors)).unpack()
