@@ -1,16 +1,12 @@
 """Formats on DTensors, in two processes."""
 
 import copy
-import datetime
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import two_ranks
 from bits import assert_same_bits
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -94,31 +90,19 @@ def quantize_gives_what_it_gives_for_the_whole(mesh):
         tightfit.pack(kinds[0], "e4m3")
 
 
-def on_each_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    store, patience = dist.FileStore(str(folder / "store"), 2), datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
+def on_each_rank(folder):
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     shards_step_as_the_whole_does(mesh)
     a_distributed_checkpoint_continues(mesh, folder)
     replicas_stay_equal_under_different_seeds(mesh)
     quantize_gives_what_it_gives_for_the_whole(mesh)
-    dist.destroy_process_group()
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@two_ranks.needs_linux
 def test_formats_work_on_sharded_and_replicated_tensors(tmp_path):
-    paths = [str(Path(__file__).parents[1]), *sys.path]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    done = subprocess.run(
-        [sys.executable, __file__, tmp_path], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    two_ranks.assert_passes(__file__, tmp_path)
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(
-        on_each_rank, (Path(sys.argv[1]),), 2, start_method="fork"
-    )
+    two_ranks.start(on_each_rank)

@@ -1,0 +1,51 @@
+"""`fit` under DDP, in two processes."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import two_ranks
+from bits import assert_same_bits
+from fits import Network, inside
+from torch.nn.parallel import DistributedDataParallel
+
+import tightfit
+
+LENGTHS = [
+    (32, 64, 16, 16, 64),
+    (32, 16, 16, 64, 48),
+]  # so each rank plans while the other does not
+
+
+def train(rank, budget):
+    torch.manual_seed(0)
+    replica = DistributedDataParallel(Network(depth=4))
+    optimizer = torch.optim.AdamW(replica.parameters())
+    fit, plannings = budget and tightfit.fit(replica, budget), []
+    torch.manual_seed(rank)
+    for length in LENGTHS[rank]:
+        with replica.no_sync():
+            inside(replica, torch.randint(10, (8, length)), []).backward()
+        inside(replica, torch.randint(10, (8, length)), []).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        plannings.append(fit and fit.plannings)
+    return replica.state_dict(), fit, plannings
+
+
+def on_each_rank(_):
+    rank = dist.get_rank()
+    (expected, *_), (found, fit, plannings) = train(rank, None), train(rank, "60%")
+    assert_same_bits(found, expected)
+    assert fit.total_bytes <= 0.6 * fit.plain_bytes
+    planned_at = [step for step in range(1, 5) if plannings[step] > plannings[step - 1]]
+    assert planned_at == [1 + 2 * rank], plannings
+
+
+@pytest.mark.slow
+@two_ranks.needs_linux
+def test_ranks_that_plan_at_different_steps_end_with_the_plain_bits(tmp_path):
+    two_ranks.assert_passes(__file__, tmp_path)
+
+
+if __name__ == "__main__":
+    two_ranks.start(on_each_rank)
