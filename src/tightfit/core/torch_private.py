@@ -631,11 +631,6 @@ def out_of_place(operator: Any) -> Any:
     return getattr(getattr(torch.ops.aten, name[:-1], None), operator._overloadname, None)
 
 
-def inside_custom_function() -> bool:
-    """Whether the `forward` of an autograd Function is running."""
-    return not _C._is_fwd_grad_enabled()
-
-
 def inside_torchs_checkpoint() -> bool:
     hooks = innermost_saved_tensor_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

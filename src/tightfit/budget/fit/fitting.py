@@ -17,10 +17,11 @@ from torch.optim import Optimizer
 from tightfit.budget.amounts import parse_budget
 from tightfit.budget.fit.calls import Call
 from tightfit.budget.fit.compiled import with_checkpoints
-from tightfit.budget.fit.habits import Habits, Sighting
+from tightfit.budget.fit.habits import Habits
 from tightfit.budget.fit.optimizers import Optimizers, check_offload, innermost, trains
 from tightfit.budget.fit.planning import Entry, Options
 from tightfit.budget.fit.plans import Plans
+from tightfit.budget.fit.sighting import Sighting
 from tightfit.budget.fit.totals import main_device
 from tightfit.budget.fit.wording import table
 from tightfit.budget.plans import Plan, is_under_a_plan, summary_of

@@ -6,40 +6,20 @@ plan guesses. Each backward then shows what the loop really did.
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from tightfit.budget.fit.calls import tensors_within
 from tightfit.budget.logits.deferred import Deferred
-from tightfit.budget.logits.heads import STILL_HELD
-from tightfit.budget.logits.origin import Cell, Outcome
+from tightfit.budget.logits.origin import Cell
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import (
-    after_this_backward,
-    backward_number,
-    next_node_number,
-    node_number,
-    result_bytes_of,
-    roots_of_this_backward,
-    saved_tensor_names,
-)
 from tightfit.core.views import is_weight, parts_of
 from tightfit.replay.graph import nodes_behind
 
-_Edge = tuple[int, int]  # a node's number, and which of its results
 _VOCABULARY = 512  # an output at least this wide may be logits
-_SMALL = 8  # a tensor under an eighth of the output's size takes no memory to speak of
-_VIEWS = {"View", "UnsafeView", "ReshapeAlias", "Alias", "Slice", "Select"}
-# The nodes of a cross-entropy, with the usual shift and cast, whose backward is one kernel each.
-_CROSS_ENTROPY = _VIEWS | {"LogSoftmax", "NllLoss", "Gather", "Clone", "ToCopy"}
-_ONE_KERNEL = _CROSS_ENTROPY | {"NllLoss2D"}
 
 
 class Habits(NamedTuple):
@@ -89,11 +69,11 @@ def differentiable(output: object) -> list[Tensor]:
     return []
 
 
-def _nbytes(tensor: Tensor) -> int:
+def nbytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.itemsize
 
 
-def _memories(output: object, batch: Sequence[Tensor]) -> dict[object, int]:
+def memories_of(output: object, batch: Sequence[Tensor]) -> dict[object, int]:
     """What stays alive as long as the output does, with its bytes."""
     found: dict[object, int] = {}
     for tensor in tensors_within(output):
@@ -107,9 +87,9 @@ def _memories(output: object, batch: Sequence[Tensor]) -> dict[object, int]:
 
 
 def sizes_of(output: object, batch: Sequence[Tensor]) -> OutputSizes:
-    memories = _memories(output, batch)
+    memories = memories_of(output, batch)
     in_all = sum(each.nbytes if isinstance(each, Cell) else n for each, n in memories.items())
-    return OutputSizes(list(map(_nbytes, differentiable(output))), in_all, sum(memories.values()))
+    return OutputSizes(list(map(nbytes_of, differentiable(output))), in_all, sum(memories.values()))
 
 
 def guess(outputs: Sequence[Tensor]) -> Habits:
@@ -126,131 +106,3 @@ def guess(outputs: Sequence[Tensor]) -> Habits:
     upcast = max(4 / first.itemsize, 1)
     scratch = (2 if is_logits else 4) * upcast
     return Habits(frozenset(last), is_logits, None, upcast > 1, upcast, scratch, True, True)
-
-
-class Sighting:
-    """Watches what becomes of one call's output. It holds none of it."""
-
-    def __init__(
-        self,
-        output: object,
-        batch: Sequence[Tensor],
-        start: int,
-        report: Callable[[Sighting], None],
-        others: weakref.WeakSet[Sighting],
-        studies_the_loss: bool,
-    ):
-        """`start` is the number of the call's first node. `report` hears when a backward ends."""
-        self.habits, self.nodes = Habits(), range(start, next_node_number())
-        self.backward: int | None = None
-        self.studies_the_loss, self._report, self._others = studies_the_loss, report, others
-        self._thread = threading.get_ident()
-        memories = _memories(output, batch)
-        self._memories = [weakref.ref(each) for each in memories if not isinstance(each, Cell)]
-        # A cast of deferred logits, as accelerate makes, holds what they hold.
-        self._cells = [each.origin.cells for each in memories if isinstance(each, Cell)]
-        self._outcomes: dict[int, Outcome] = {}
-        self._wholes: dict[int, int] = {}  # how often the model itself needed them whole
-        self._places: dict[_Edge, int] = {}
-        self._sizes: list[int] = []
-        for place, tensor in enumerate(differentiable(output)):
-            assert tensor.grad_fn is not None
-            if type(tensor) is Deferred:
-                self._outcomes[place] = outcome = tensor.cell.origin.outcome
-                self._wholes[place] = len(outcome.wholes)
-            self._sizes.append(_nbytes(tensor) if tensor.numel() > 1 else 0)
-            self._places[node_number(tensor.grad_fn), tensor.output_nr] = place
-            tensor.grad_fn.register_prehook(lambda _, place=place: self._reached(place))
-        others.add(self)
-
-    def is_held(self) -> bool:
-        return any(self._cells) or any(memory() is not None for memory in self._memories)
-
-    def _reached(self, place: int) -> None:
-        if self.backward is None and not torch.is_grad_enabled():  # as it is for a penalty
-            self.backward = backward_number()
-            if self.studies_the_loss:
-                self.habits = self._study_the_loss(place)
-            # Held until now, since the graph lets go of the others while the backward runs.
-            peers = list(self._others)
-            after_this_backward(lambda: self._end(peers))
-
-    def _end(self, peers: list[Sighting]) -> None:
-        calls = sum(each.backward == self.backward for each in peers)
-        self.habits = self.habits._replace(holds=self.habits.holds or self.is_held(), calls=calls)
-        for place, outcome in self._outcomes.items():
-            later = outcome.wholes[self._wholes[place] :]
-            is_whole = any(cause != STILL_HELD for cause, _ in later)
-            if self.habits.reads == {place}:
-                self.habits = self.habits._replace(
-                    runs_in_tiles=outcome.reached_a_loss and not is_whole
-                )
-            elif self.studies_the_loss and place not in self.habits.reads:
-                self.habits |= Habits(copies=is_whole)
-        self._report(self)
-
-    def _nodes_after_the_model(self) -> list[Node]:
-        """In the order in which they were made."""
-        calls, found = [each.nodes for each in self._others], set[Node]()
-        pending: list[Node | None] = [*roots_of_this_backward(self._thread)]
-        while pending:
-            node = pending.pop()
-            if node and node not in found and not any(node_number(node) in c for c in calls):
-                found.add(node)
-                pending += [following for following, _ in node.next_functions]
-        return sorted(found, key=node_number)
-
-    def _study_the_loss(self, first_reached: int) -> Habits:
-        """Estimates the loss's memory from the sizes and kinds of its nodes."""
-        sizes: dict[_Edge, int] = {edge: self._sizes[at] for edge, at in self._places.items()}
-        loss: list[tuple[Node, _Edge, list[_Edge]]] = []
-        passed_on: dict[_Edge, _Edge] = {}
-        for node in self._nodes_after_the_model():
-            edges = [(node_number(each), nr) for each, nr in node.next_functions if each]
-            inputs = [passed_on.get(edge, edge) for edge in edges]
-            if not (inputs := [edge for edge in inputs if edge in sizes]):
-                continue
-            number = node_number(node)
-            results = {(number, nr): size for nr, size in enumerate(result_bytes_of(node))}
-            if node.name().startswith("_DDPSink"):  # it hands on all outputs, read or not
-                passed_on |= {
-                    new: old for old in inputs for new in results if results[new] == sizes[old]
-                }
-            else:
-                sizes |= results
-                loss.append((node, (number, 0), inputs))
-        uses = Counter(edge for _, _, inputs in loss for edge in inputs)
-        places = [at for edge, at in self._places.items() if edge in uses] or [first_reached]
-        if not (read := sum(self._sizes[at] for at in places)):
-            return Habits()
-
-        saved: set[_Edge] = set()
-        bases: dict[_Edge, _Edge] = {}
-        scratch, targets, names = read, 0, set[str]()
-        for node, result, inputs in loss:
-            operands, kept = sum(sizes[edge] for edge in inputs), saved_tensor_names(node)
-            if (size := max(sizes[result], operands)) * _SMALL < read:
-                continue
-            names.add(name := node.name().partition("Backward")[0])
-            if name in ("Mul", "Div") and len(inputs) == 1:  # it saves only the constant factor
-                kept = set()
-            saved |= {result} if "result" in kept else set()
-            if name in _VIEWS:
-                bases[result] = bases.get(inputs[0], inputs[0])
-            if kept - {"result", "index", "indices", "mask"}:
-                saved |= {bases.get(edge, edge) for edge in inputs}
-            # A loss is one kernel. Other formulas are several, each with a result of its own.
-            temporaries = 0 if name in _ONE_KERNEL or not kept else 1 if "Loss" in name else 2
-            temporaries += any(uses[edge] > 1 for edge in inputs)  # their gradients are added
-            scratch = max(scratch, sizes[result] + operands + temporaries * size)
-            targets += operands * ("target" in kept and name not in _ONE_KERNEL)
-        own = sum(sizes[edge] for edge in saved - self._places.keys()) + targets
-        reads = frozenset(at for at in places if self._sizes[at])
-        return Habits(
-            reads,
-            is_cross_entropy=len(reads) == 1 and {"LogSoftmax"} <= names <= _CROSS_ENTROPY,
-            upcasts=max(sizes.values()) > max(self._sizes),
-            saved=own / read,
-            scratch=scratch / read,
-            holds=bool(saved & self._places.keys()),
-        )

@@ -25,7 +25,7 @@ from tightfit.budget.runtime.module_calls import listen
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import (
     function_modes,
-    inside_custom_function,
+    inside_a_custom_function,
     inside_functorch,
     inside_torchs_checkpoint,
     is_default_device_mode,
@@ -57,7 +57,7 @@ def _may_defer() -> bool:
     """A replay must save what its first forward saved, and may run when no plan is open."""
     is_replayed = is_first_forward() or is_recomputing() or inside_torchs_checkpoint()
     is_transformed = inside_functorch() or torch.is_inference_mode_enabled()
-    return not (is_replayed or is_transformed or inside_custom_function() or running_node())
+    return not (is_replayed or is_transformed or inside_a_custom_function() or running_node())
 
 
 class Tiling(Restoring):
