@@ -147,6 +147,14 @@ def test_a_tiny_gradient_beside_a_huge_one_takes_no_huge_step():
         assert (weight - before).abs().max() < 10
 
 
+def test_a_gradient_whose_square_overflows_leaves_the_state_finite_as_in_torch():
+    weight = with_gradient(64)
+    weight.grad[0] = 1e20
+    optimizer = tightfit.AdamW([weight], state_format="8bit")
+    optimizer.step()
+    assert moment(optimizer, "exp_avg_sq")[0].item() == pytest.approx(1e37)
+
+
 def test_it_takes_17_bits_for_each_weight_no_scratch_and_no_random_numbers():
     weight = with_gradient(64_000)
     optimizer, random_state = tightfit.AdamW([weight], state_format="8bit"), torch.get_rng_state()

@@ -139,10 +139,51 @@ def test_a_second_moment_that_would_stall_gives_a_warning():
         tightfit.AdamW([torch.ones(1, requires_grad=True)], state_format="bf16")
 
 
-def test_torchs_state_is_refused():
+@pytest.mark.parametrize("format", [None, "8bit"])
+@pytest.mark.parametrize(
+    ("name", "options"), [("AdamW", {"amsgrad": True}), ("SGD", {"momentum": 0.9})], ids=str
+)
+def test_a_run_of_torchs_optimiser_goes_on_in_our_format(name, options, format):
+    theirs, ours = (torch.zeros(200, requires_grad=True) for _ in range(2))
+    first = getattr(torch.optim, name)([theirs], 0.1, weight_decay=0, **options)
+    for _ in range(5):
+        theirs.grad = torch.randn(200)
+        first.step()
+    second = getattr(tightfit, name)([ours], state_format=format)
+    second.load_state_dict(first.state_dict())
+    theirs.detach().zero_()
+    theirs.grad = ours.grad = torch.randn(200)
+    first.step()
+    second.step()
+    assert (ours - theirs).norm() < (0.03 if format else 1e-6) * theirs.norm()
+    moments = [held for key, held in second.state[ours].items() if key != "step"]
+    assert {type(held) for held in moments} == {list if format else torch.Tensor}
+
+
+@pytest.mark.parametrize(
+    ("ours", "torchs", "message"),
+    [
+        ("AdamW", "RAdam", r"not the state_dict of a tightfit\.AdamW"),
+        ("AdamW", "SGD", r"not the state_dict of a tightfit\.AdamW"),
+        ("SGD", "RMSprop", r"not the state_dict of a tightfit\.SGD"),
+        ("AdamW", "Adam", "decoupled_weight_decay=False"),
+    ],
+)
+def test_the_state_of_another_optimiser_is_refused(ours, torchs, message):
     weights = [torch.ones(1, requires_grad=True)]
-    with pytest.raises(ValueError, match=r"not the state_dict of a tightfit\.AdamW"):
-        tightfit.AdamW(weights).load_state_dict(torch.optim.AdamW(weights).state_dict())
+    state = getattr(torch.optim, torchs)(weights).state_dict()
+    with pytest.raises(ValueError, match=message):
+        getattr(tightfit, ours)(weights).load_state_dict(state)
+
+
+@pytest.mark.parametrize("format", [None, "8bit"])
+def test_a_gradient_from_before_a_weight_grew_is_refused(format):
+    weight = torch.ones(64, requires_grad=True)
+    weight.grad = torch.ones(64)
+    weight.data = torch.ones(256)
+    with pytest.raises(ValueError, match=r"shape \(256,\) on cpu has a gradient of shape \(64,\)"):
+        tightfit.AdamW([weight], state_format=format).step()
+    assert (weight == 1).all()
 
 
 @pytest.mark.parametrize("formats", [("e5m2", "e4m3"), (None, "e4m3"), ("mxfp8", None)], ids=str)

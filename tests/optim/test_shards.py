@@ -44,6 +44,17 @@ def shards_step_as_the_whole_does(mesh):
             assert_same_bits(*ends)
 
 
+def a_change_of_format_keeps_the_state(mesh):
+    ends = []
+    for model in (build(mesh), build()):
+        optimizer = tightfit.AdamW(model.parameters(), 0.05)
+        for format in (None, "e6m12", None):
+            optimizer.param_groups[0]["state_format"] = format
+            weights = train(model, optimizer)
+        ends.append([weights, [len(state) for state in optimizer.state.values()]])
+    assert_same_bits(*ends)
+
+
 def a_distributed_checkpoint_continues(mesh, folder):
     for state_format in (None, "mxfp8_e5m2"):
         models = build(mesh), build(mesh)
@@ -93,6 +104,7 @@ def quantize_gives_what_it_gives_for_the_whole(mesh):
 def on_each_rank(folder):
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     shards_step_as_the_whole_does(mesh)
+    a_change_of_format_keeps_the_state(mesh)
     a_distributed_checkpoint_continues(mesh, folder)
     replicas_stay_equal_under_different_seeds(mesh)
     quantize_gives_what_it_gives_for_the_whole(mesh)

@@ -577,6 +577,11 @@ def backward_number() -> int:
     return number
 
 
+def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Its own, before and after its forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def has_call_hooks(module: nn.Module) -> bool:
     """Whether hooks of its own run when the module is called, or in that call's backward."""
     forward = module._forward_pre_hooks, module._forward_hooks

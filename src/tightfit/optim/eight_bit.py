@@ -56,7 +56,7 @@ def step(weight: Weight, update: Update) -> None:
 
 @functools.lru_cache  # all weights ask for the same one in a step
 def _noise_offset(step: int) -> int:
-    """It draws from no generator, so a resumed run repeats it, and replicas agree."""
+    """The noise depends on the step alone, so a resumed run repeats it, and replicas agree."""
     return random.Random(step).getrandbits(32)
 
 

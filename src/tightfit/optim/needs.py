@@ -103,10 +103,14 @@ def _holds_only_options(optimizer: Optimizer) -> bool:
 
 
 def _measure(
-    optimizer: Optimizer, group: dict[str, Any], weight: Tensor, shapes: Sequence[Sequence[int]]
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    weight: Tensor,
+    shapes: Sequence[Sequence[int]],
+    is_transposed: bool = False,
 ) -> tuple[list[Tensor], int]:
     """The first sample's state, and the scratch of an update of them all."""
-    sample = Sample(optimizer, group, weight, shapes)
+    sample = Sample(optimizer, group, weight, shapes, is_transposed)
     sample.step()
     return tensors_in(sample.state), measurement_of(traced(sample.step), weight.device).peak_bytes
 
@@ -129,7 +133,9 @@ def _scaled_up(
     is_torchs = is_elementwise(optimizer)
     size = elements_at_a_time(optimizer, device) if is_torchs else piece_size(device)
     count = min(largest + -largest % 4096, size - size % 4096)  # whole blocks of any format
-    state, scratch = _measure(optimizer, group, weights[0], [(count,)])
+    # The 8-bit kernels update only contiguous weights in place.
+    is_strided = not (is_torchs or all(weight.is_contiguous() for weight in weights))
+    state, scratch = _measure(optimizer, group, weights[0], [(count // 64, 64)], is_strided)
     state = [tensor for tensor in state if tensor.device == device]
     wide = [tensor for tensor in state if tensor.numel() > 1]
     scalars = bytes_on(device, [tensor for tensor in state if tensor.numel() == 1])

@@ -21,6 +21,7 @@ from tightfit.optim.weights import (
     HALF_FORMATS,
     Piece,
     Weight,
+    check_gradient,
     check_weight,
     elements_of,
     shard_suffix,
@@ -31,6 +32,7 @@ UPDATES = (*ROUNDINGS, "kahan")
 _KERNEL_OPTIONS = ("foreach", "fused")
 # Options of torch's that work with this one value only.
 _FIXED_OPTIONS = {"capturable": False, "differentiable": False, "decoupled_weight_decay": True}
+_FORMAT_OPTIONS = ("weight_format", "state_format", "update")
 _Group = dict[str, Any]
 
 
@@ -121,17 +123,24 @@ class _LowPrecision(torch.optim.Optimizer):
             _refuse_unsupported(group)
         for parameter, _ in work:
             check_weight(parameter)
+            check_gradient(parameter)
         for parameter, group in work:
             self._update(Weight(parameter, self.state[parameter], group), group)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores the options and the state, with packed state still packed."""
+        """Restores the options and the state, with packed state still packed.
+
+        It also takes the state of torch's optimiser of the same name, and then keeps its own
+        formats. The next step packs that state.
+        """
         loaded: dict[Tensor, dict[str, Any]] = {}
 
         def take_state(_: object, state_dict: dict[str, Any]) -> dict[str, Any]:
             loaded.update(self._state_in(state_dict))
-            return {**state_dict, "state": {}}
+            own = ({key: group[key] for key in _FORMAT_OPTIONS} for group in self.param_groups)
+            groups = [next(own, {}) | group for group in state_dict["param_groups"]]
+            return {**state_dict, "param_groups": groups, "state": {}}
 
         # Torch would cast the state to each weight's dtype. As hooks, these run inside the user's.
         with (
@@ -141,9 +150,15 @@ class _LowPrecision(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _state_in(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Any]]:
-        groups, needed = state_dict["param_groups"], {"update", "momentum", "betas"}
-        if any((self.defaults.keys() & needed) - group.keys() for group in groups):
-            raise ValueError(f"this is not the state_dict of a tightfit.{type(self).__name__}")
+        groups, kind = state_dict["param_groups"], type(self).__name__
+        for group in groups:
+            # Other optimisers of torch's have a momentum or betas too.
+            needed = {"momentum", "betas"} | (
+                set() if "update" in group else {"dampening", "amsgrad"}
+            )
+            if (self.defaults.keys() & needed) - group.keys():
+                raise ValueError(f"this is not the state_dict of a tightfit.{kind} or of torch's")
+            _refuse_unsupported(group)
         indices = (index for group in groups for index in group["params"])
         parameters = (parameter for group in self.param_groups for parameter in group["params"])
         return {
@@ -156,6 +171,8 @@ class _LowPrecision(torch.optim.Optimizer):
 
 
 def _copy_for(parameter: Tensor, name: str, held: Any) -> Any:
+    if name == "step":
+        return int(held)  # torch's optimisers hold a tensor
     if not isinstance(held, list):
         return held.to(parameter.device, copy=True) if isinstance(held, Tensor) else held
     if name != (expected := name.partition("@")[0] + shard_suffix(parameter)):

@@ -39,11 +39,10 @@ class Sample:
         group: dict[str, Any],
         weight: Tensor,
         shapes: Sequence[Sequence[int]],
+        is_transposed: bool = False,
     ):
-        self.weights = [
-            torch.ones(tuple(shape), dtype=weight.dtype, device=weight.device, requires_grad=True)
-            for shape in shapes
-        ]
+        ones = [torch.ones(tuple(s), dtype=weight.dtype, device=weight.device) for s in shapes]
+        self.weights = [(each.mT if is_transposed else each).requires_grad_() for each in ones]
         for each in self.weights:
             each.grad = torch.ones_like(each)
         # Adagrad makes its state as it is built, and not in its first step.

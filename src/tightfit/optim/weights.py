@@ -45,6 +45,16 @@ def check_weight(parameter: Any) -> None:
         raise TypeError("a weight cannot be a Partial DTensor; redistribute it first")
 
 
+def check_gradient(parameter: Any) -> None:
+    """Torch checks this when a gradient is set, but not when the weight gets new `.data`."""
+    gradient = parameter.grad
+    if gradient.shape != parameter.shape or gradient.device != parameter.device:
+        raise ValueError(
+            f"a weight of shape {tuple(parameter.shape)} on {parameter.device} has a gradient of "
+            f"shape {tuple(gradient.shape)} on {gradient.device}; set its grad to None"
+        )
+
+
 def _vector(tensor: Tensor, span: range) -> Tensor:
     """Elements in the order of their indices. Unless they are contiguous, `span` is whole rows."""
     if len(span) == tensor.numel():
@@ -128,20 +138,25 @@ class Weight:
             return None
         return tensors[0].view(-1), tensors[1].view(-1)
 
-    def _key(self, name: str, format: str | None) -> str:
-        return name if format is None else name + shard_suffix(self._parameter)
+    def _held(self, name: str) -> Any:
+        """In either form, since the group's format may have changed."""
+        return self.state.get(name + shard_suffix(self._parameter), self.state.get(name))
 
     def has(self, name: str) -> bool:
-        return self._key(name, self.group["state_format"]) in self.state
+        return self._held(name) is not None
 
-    def keep(self, name: str, packed: list[Tensor]) -> None:
-        self.state[name + shard_suffix(self._parameter)] = packed
+    def keep(self, name: str, held: Tensor | list[Tensor]) -> None:
+        of_a_shard = name + shard_suffix(self._parameter)
+        key, other = (of_a_shard, name) if isinstance(held, list) else (name, of_a_shard)
+        self.state[key] = held
+        if other != key:
+            self.state.pop(other, None)
 
     def vector(self, name: str, format: str | None = None) -> StateVector:
         """A state, which starts as zeros. `format` replaces the group's `state_format`."""
         if name not in self._vectors:
             format = format or self.group["state_format"]
-            held = self.state.get(self._key(name, format))
+            held = self._held(name)
             if isinstance(held, Tensor):
                 held = elements_of(held).reshape(self.count)
             like = self.elements.new_empty(0, dtype=self.dtype)
@@ -169,7 +184,7 @@ class Weight:
             if isinstance(written := vector.written(), list):
                 self.keep(name, written)
             elif written is not None:
-                self.state[name] = self._like_parameter(written)
+                self.keep(name, self._like_parameter(written))
         if self.rounding == "stochastic" and is_dtensor(self._parameter):
             self._parameter.copy_(self._like_parameter(self.elements, is_random=True))
         self.mark_changed()

@@ -28,7 +28,7 @@ _MISSING = object()
 _AS_IT_IS = object()  # not rewound, but put back after the replay
 _PLAIN_DATA = (numbers.Number, str, type(None), enum.Enum, np.generic, np.ndarray, torch.dtype)
 # The attributes of DDP and FSDP describe their communication, which is not rewound.
-_DISTRIBUTED = ("torch.distributed", "torch.nn.parallel")
+DISTRIBUTED = ("torch.distributed", "torch.nn.parallel")
 
 # By a module's id: each attribute that some forward has set, with its value before the first did.
 # A forward that left such an attribute alone may still have read it.
@@ -157,7 +157,7 @@ class ModuleState:
                 ever_set.setdefault(name, safe)
 
     def _is_distributed(self) -> bool:
-        return str(getattr(type(self.module).forward, "__module__", "")).startswith(_DISTRIBUTED)
+        return str(getattr(type(self.module).forward, "__module__", "")).startswith(DISTRIBUTED)
 
     def has_other_parts(self) -> bool:
         parameters, _, children = module_tables(self.module)

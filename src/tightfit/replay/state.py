@@ -135,7 +135,7 @@ class ReplayState(watch.Observer):
         elif depth and callable(value):
             is_python = isinstance(value, (types.FunctionType, types.MethodType))
             names = getattr(getattr(value, "__code__", None), "co_names", ()) if is_python else ()
-            for used in _used_by(value):
+            for used in used_by(value):
                 self._discover(used, depth - 1, names)
 
     def _add_module(self, module: nn.Module) -> None:
@@ -251,14 +251,14 @@ class ReplayState(watch.Observer):
         def was_written(tensor: Tensor) -> bool:
             return storage_id(tensor) in self._written_storages
 
-        def was_set_up(module: nn.Module) -> bool:
-            parts = filter(None, map(self._modules.get, map(id, module.modules())))
-            return any(map(ModuleState.has_other_parts, parts)) or has_hooks_since(
-                self._first_hook, module
-            )
-
         for state in self._modules.values():
-            state.note_changes(was_written, was_set_up)
+            state.note_changes(was_written, self.was_set_up)
+
+    def was_set_up(self, module: nn.Module) -> bool:
+        """Whether it has got new layers or hooks, which are not rewound."""
+        parts = filter(None, map(self._modules.get, map(id, module.modules())))
+        has_other_parts = any(map(ModuleState.has_other_parts, parts))
+        return has_other_parts or has_hooks_since(self._first_hook, module)
 
     def modules(self) -> list[nn.Module]:
         return [state.module for state in self._modules.values()]
@@ -340,7 +340,7 @@ def path_of(module: nn.Module, among: list[nn.Module]) -> str:
     return f"{max(paths, key=lambda path: path.count('.'))} ({kind})" if paths else kind
 
 
-def _used_by(function: Any) -> Iterator[object]:
+def used_by(function: Any) -> Iterator[object]:
     """What a function holds or names directly."""
     if isinstance(function, types.FunctionType):
         yield from function.__defaults__ or ()
@@ -349,5 +349,7 @@ def _used_by(function: Any) -> Iterator[object]:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # not yet assigned
                 yield cell.cell_contents
+    elif isinstance(function, functools.partial):
+        yield from (*function.args, *function.keywords.values(), *used_by(function.func))
     elif not isinstance(function, type):
         yield getattr(function, "__self__", None)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from bits import assert_same_bits
-from fits import Network, Run, assert_fits, assert_same_runs, entropy, inside, outside
+from fits import Network, Run, assert_fits, assert_same_runs, entropy, held_bytes, inside, outside
 from torch import nn
 
 import tightfit
@@ -84,6 +84,31 @@ def test_reordered_logits_and_8_bit_state(loss):
     assert run.total() <= fit.budget_bytes < 0.3 * plain.total()
     assert run.losses == pytest.approx(plain.losses, rel=1e-3)
     assert "(reordered)" in str(fit)
+
+
+def test_the_scratch_of_8_bit_state_is_counted_for_weights_that_are_not_contiguous():
+    model = nn.Conv2d(64, 64, 3).to(memory_format=torch.channels_last)
+    optimizer = tightfit.AdamW(model.parameters(), state_format="8bit")
+    fit = tightfit.fit(model, "min")
+    model(torch.randn(1, 64, 3, 3)).sum().backward()
+    optimizer.step()
+    scratch = tightfit.measure(optimizer.step).peak_bytes
+    assert scratch > 2 * model.weight.nbytes
+    assert held_bytes(model, optimizer) + scratch <= fit.budget_bytes
+
+
+def test_features_that_a_hook_collects_may_enter_the_loss():
+    def with_features(model, tokens, features):
+        if not model.blocks[0]._forward_hooks:
+            model.blocks[0].register_forward_hook(lambda *call: features.append(call[-1]))
+        features.clear()
+        return inside(model, tokens, None) + sum(each.square().mean() for each in features)
+
+    plain, run = Run(with_features, tiny), Run(with_features, tiny)
+    tightfit.fit(run.model, "80%")
+    for each in (plain, run, plain, run):
+        each.iteration()
+    assert_same_runs(run, plain)
 
 
 @slow

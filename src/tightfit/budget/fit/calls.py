@@ -58,7 +58,7 @@ def _autocast() -> tuple[tuple[str, torch.dtype, bool], ...]:
 
 
 class Call:
-    """Calls of one `kind` run the same operators, but for their `sizes`."""
+    """Calls of one `kind` run the same operators, and differ only in their `sizes`."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]):
         self.arguments, self.autocast = (args, kwargs), _autocast()

@@ -21,6 +21,7 @@ from tightfit.budget.planner import plan_within
 from tightfit.budget.plans import Plan, allow_for_results, set_advice
 from tightfit.budget.report import Tradeoff
 from tightfit.core.torch_private import no_autocast
+from tightfit.replay.containers import Containers, named_by_hooks
 from tightfit.storage.offload import HOST
 from tightfit.wrapping import Forward
 
@@ -156,11 +157,14 @@ def _attempt(
     allowance = _Allowance(situation, rehearsal, batch, plain_peak)
     # A lossy plan changes the results, so it must not depend on timings.
     choices = {"reorder": options.reorder, "repeatable": options.lossy is not None}
+    # The user's hooks expect only the loop's calls. A caller of `plan` knows of its trials.
+    collected = Containers(named_by_hooks(model), set())
     with no_autocast():  # the rehearsal turns it on for the forward alone
         try:
             plan = plan_within(rehearsal.run, allowance, options.lossy, **choices)
         finally:
             rehearsal.end()
+            collected.restore()
     peak, planners_plain = plan.peak_bytes, plan.frontier[-1].peak_bytes
     budget = allowance.total_budget(planners_plain)
     is_away = allowance.offloads(peak, budget)

@@ -99,7 +99,7 @@ class _PackedBlock:
         codes = bits.cast("bitcast", FLOAT) + noise
         if is_signed:
             codes = codes.apply("copysign", self.values)
-        # No code is past a byte's bounds. But with them, x86 narrows in fewer instructions.
+        # These clamps change no code, but let x86 narrow to bytes in fewer instructions.
         lowest = -128 if is_signed else 0
         codes = codes.cast("fptosi", INT).at_least(lowest).at_most(lowest + 255)
         codes.cast("trunc", BYTE).store(self.codes)
@@ -115,7 +115,7 @@ def _change(
     moments[0].rescale(mean)
     if is_sgd:
         return (mean if rule == "sgd" else mean * c.keep + slope) * c.rate
-    square = moments[1].unpack(c.keep_square) + slope * slope * c.take_square
+    square = moments[1].unpack(c.keep_square) + slope * c.take_square * slope
     moments[1].rescale(square)
     if rule == "amsgrad":
         square = moments[2].unpack(FLOAT(1)).maximum(square)

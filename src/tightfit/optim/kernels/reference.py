@@ -2,9 +2,10 @@
 
 A moment is a byte for each element, and the largest magnitude of each block as a float32. A code
 stands for a *level*, and the last level for that maximum. Up to a knee, the level is the code.
-From there on, its float32 bits rise twice as fast as the code's in a first moment, and four times
-as fast in a second. So levels grow about as the square and the fourth power of the code: they are
-dense near the maximum, and still reach far below it. A shift finds a code, where a root is slow.
+From there on, doubling the code multiplies the level by 4 in a first moment, and by 16 in a second.
+A first moment's codes 1, 2, 3, 4, 5 and 6 have the levels 1, 2, 4, 8, 12 and 16. So the levels are
+dense near the maximum, and still reach far below it. Shifting a level's float32 bits gives its
+code. That approximates a square root or a fourth root, and is much faster.
 
 An average changes by much less than one code in a step, so rounding to nearest would stall it.
 The rounding is stochastic instead. The map is linear between any two codes, so adding noise to the
@@ -29,7 +30,7 @@ from torch import Tensor
 from tightfit.optim.spans import equal_spans, piece_size
 
 BLOCK = 64
-STRIDE, _WORD = 0x61C88647, 2**32  # one less the golden ratio's fraction, in 32 bits
+STRIDE, _WORD = 0x61C88647, 2**32  # 2 minus the golden ratio, in 32 bits
 NOISE_BITS = 16  # so that the last code plus its noise is exact, and below the next
 LEAST_MAXIMUM = 2.0**-90  # keeps the value of code 1 a normal number
 LEAST_MAXIMUM_BITS = (127 - 90) << 23
@@ -105,7 +106,7 @@ def pack(moment: Moment, values: Tensor, noise: Tensor) -> None:
     moment.maxima.copy_(sizes.amax(1).clamp_(min=LEAST_MAXIMUM))
     factors = torch.full_like(moment.maxima, top).div_(moment.maxima)
     levels = sizes.mul_(factors[:, None]).view(-1)[: len(values)]
-    # A level may be a bit above the top, but the shift drops that bit.
+    # Rounding may put a level one float above the top. The shift drops that excess.
     bits = levels.nan_to_num_(0).clamp_(min=0 if moment.coding is FIRST else 1).view(torch.int32)
     codes = bits.minimum(((bits - knee) >> shift) + knee).view(torch.float32).add_(noise).floor_()
     moment.codes.copy_(codes.copysign_(values) if moment.coding is FIRST else codes)
@@ -149,7 +150,7 @@ def _change(
     pack(moments[0], mean, noise)
     if is_sgd:
         return (mean if rule == "sgd" else mean.mul_(c.keep).add_(gradient)).mul_(c.rate)
-    square = unpack(moments[1], c.keep_square).add_(gradient.square().mul_(c.take_square))
+    square = unpack(moments[1], c.keep_square).add_((gradient * c.take_square).mul_(gradient))
     pack(moments[1], square, noise)
     if rule == "amsgrad":
         square = unpack(moments[2]).maximum(square)

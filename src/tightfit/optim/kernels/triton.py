@@ -141,7 +141,7 @@ def update_kernel(
     elif RULE == "nesterov":
         change = (mean * keep + gradient) * rate
     else:
-        fresh = gradient * gradient * take_square
+        fresh = gradient * take_square * gradient
         square = _unpack(codes2, maxima2, keep_square, block, index, count) + fresh
         _pack(square, codes2, maxima2, noise, block, index, count)
         if RULE == "amsgrad":
