@@ -25,6 +25,7 @@ _C: Any = torch._C
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOTHING = nullcontext()
+_IN_PLACE_OR_VIEW = _C.DispatchKey.ADInplaceOrView
 
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 inside_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -116,7 +117,7 @@ def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
 
 def tracking_changes() -> AbstractContextManager[None]:
     """For a dispatch mode, where a detached tensor would otherwise lose track of changes."""
-    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)  # type: ignore[no-any-return]
+    return _C._SetExcludeDispatchKeyGuard(_IN_PLACE_OR_VIEW, False)  # type: ignore[no-any-return]
 
 
 def detach_below_autograd(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from tightfit.budget.fit.calls import Call, Copies, tensors_within
 from tightfit.budget.fit.habits import Habits, OutputSizes, differentiable, guess, sizes_of
 from tightfit.budget.logits.deferred import Deferred
 from tightfit.core.nodes import attach
-from tightfit.core.torch_private import no_autocast, no_dispatch_modes
+from tightfit.core.torch_private import after_this_backward, no_autocast, no_dispatch_modes
 from tightfit.wrapping import Forward
 
 _SPARE_TILES = 1 / 16  # of the logits
@@ -41,7 +41,7 @@ class Rehearsal:
         self._held: object = None
 
     def run(self) -> Tensor:
-        self._held = None
+        self.end()
         with no_dispatch_modes():
             args, kwargs = self._copies.fresh()
             carried = self._blank(self.habits.carries * self.sizes.in_memory)
@@ -101,6 +101,7 @@ class Rehearsal:
             saved.append(torch.empty(size, dtype=torch.uint8, device=device))
             gradients = [torch.ones(**form) for form in forms]
             saved.clear()
+            after_this_backward(self.end)  # if the next run freed it, torch's profiler would warn
             return gradients
 
         # An output that needs no gradient gives a step with no backward, which is planned as well.

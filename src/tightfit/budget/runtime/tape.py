@@ -79,15 +79,18 @@ class Tape(Follower):
             return
         # A step that has had extra operators may have more, whose outputs must be dropped. And a
         # module's own hooks may open a context that outlasts the pause.
-        if self.cursor.has_extras or has_call_hooks(module):
+        if self._has_live_drops() or self.cursor.has_extras or has_call_hooks(module):
             return
-        self._settle_the_last()
-        # While a dropped tensor is still alive, the tape must see every write to it.
-        if not any(value.saved for value in self._followed.values()) and self._pause():
+        self._settle_the_last()  # which may drop more
+        if not self._has_live_drops() and self._pause():
             self._paused_in = module
             self.cursor.pass_over(call)
             self._take_versions()
             self._followed.clear()  # writes now go unseen, so later readers must hold these
+
+    def _has_live_drops(self) -> bool:
+        """While a dropped tensor is still alive, the tape must see every write to it."""
+        return any(value.saved for value in self._followed.values())
 
     def leave_module(self, module: nn.Module) -> None:
         if self._paused_in is not None:
