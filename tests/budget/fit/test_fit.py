@@ -375,10 +375,21 @@ def test_compiled_blocks_are_checkpointed_whole(way):
                 model.blocks[number] = torch.compile(block)
         return model
 
+    if way == "in place" and torch.__version__ < "2.14":
+        pytest.skip("fit refuses this")
     torch.compiler.reset()  # or other tests' variants count toward its limit
     warnings.filterwarnings("ignore", "The .grad attribute|.*global hooks")  # the compiler's own
     fit, _ = assert_fits("75%", build=build)
     assert "compiled blocks checkpointed" in str(fit)
+
+
+def test_an_older_torch_refuses_its_own_modules_that_are_compiled_in_place(monkeypatch):
+    model = tiny()
+    model.blocks[0] = torch.compile(model.blocks[0])
+    model.blocks[1].compile()
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.11.0"))
+    with pytest.raises(ValueError, match=r"cannot keep blocks\.1 exact"):
+        tightfit.fit(model, "1GiB")
 
 
 def test_training_that_fit_does_not_see_is_not_passed_over_in_silence():

@@ -18,6 +18,7 @@ def batches():
 
 def in_transformers(prepare, folder):
     """Every batch has rows of other lengths, which the collator pads."""
+    pytest.importorskip("accelerate")  # which the Trainer needs
     transformers = pytest.importorskip("transformers")
     sizes = {"n_layer": 3, "n_embd": 32, "n_head": 2, "n_positions": 64, "vocab_size": 256}
     prepare(model := transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)))

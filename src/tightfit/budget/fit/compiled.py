@@ -6,10 +6,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import compiled_attribute, left_uncompiled
+from tightfit.core.torch_private import compiled_attribute, left_uncompiled, uncompiled
 from tightfit.recompute.checkpoint import run_region
 from tightfit.recompute.options import CheckpointOptions
 from tightfit.recompute.region import Region
@@ -23,6 +24,18 @@ def compiled_blocks(module: nn.Module, path: str = "") -> Iterator[str]:
             yield from compiled_blocks(child, f"{path}{name}.")
         else:
             yield path + name
+
+
+def refuse_blocks_that_would_compile_otherwise(model: nn.Module) -> None:
+    """Under `fit`, torch 2.11 gives such a block other bits than the plain run. 2.14 does not."""
+    for path in compiled_blocks(model) if torch.__version__ < "2.14" else ():
+        block = model.get_submodule(path)
+        is_torchs = type(block).forward.__module__.startswith("torch.nn.")
+        if is_torchs and uncompiled(block) is block and "forward" not in vars(block):
+            raise ValueError(
+                f"before torch 2.14, fit cannot keep {path} exact, since it is torch's own "
+                f"{type(block).__name__} and was compiled in place. Use torch.compile(block)"
+            )
 
 
 class _Checkpointing(Restoring):

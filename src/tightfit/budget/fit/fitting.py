@@ -16,7 +16,10 @@ from torch.optim import Optimizer
 
 from tightfit.budget.amounts import parse_budget
 from tightfit.budget.fit.calls import Call
-from tightfit.budget.fit.compiled import with_checkpoints
+from tightfit.budget.fit.compiled import (
+    refuse_blocks_that_would_compile_otherwise,
+    with_checkpoints,
+)
 from tightfit.budget.fit.habits import Habits
 from tightfit.budget.fit.optimizers import Optimizers, check_offload, innermost, trains
 from tightfit.budget.fit.planning import Entry, Options
@@ -118,6 +121,7 @@ def _refuse_what_cannot_be_planned(model: nn.Module) -> None:
         raise ValueError("fit cannot plan a model under nn.DataParallel or FSDP; use DDP")
     if any(map(is_dtensor, model.parameters())):
         raise ValueError("fit cannot plan a model whose weights are sharded; use DDP")
+    refuse_blocks_that_would_compile_otherwise(model)
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     has_peers = is_distributed and torch.distributed.get_world_size() > 1
     if has_peers and any(isinstance(m, nn.SyncBatchNorm) and m.training for m in model.modules()):
