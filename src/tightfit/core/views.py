@@ -17,7 +17,7 @@ from tightfit.core.torch_private import (
 
 # Some kernels round differently at another alignment, so a copy keeps its place in a cache line.
 _ALIGNMENT = 64
-_PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
+PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 # Their results share memory with their input, but have version counters of their own.
 UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 
@@ -25,7 +25,7 @@ UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is no more than a strided view of real memory."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
         and not (tensor.is_conj() or tensor.is_neg())
@@ -78,7 +78,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     """Equal for views of one storage. Like any `id`, it may be reused once that is freed."""
-    if type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and has_memory(tensor):
+    if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and has_memory(tensor):
         return id(tensor.untyped_storage())
     with no_function_modes():
         # A sparse tensor's parts are replaced when it is changed in place.

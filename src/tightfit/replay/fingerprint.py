@@ -12,10 +12,10 @@ import numba
 import numpy as np
 import torch
 from numba import types
-from torch import Tensor, nn
+from torch import Tensor
 
 from tightfit.core.torch_private import no_dispatch_modes
-from tightfit.core.views import parts_of
+from tightfit.core.views import PLAIN_TYPES, parts_of
 from tightfit.formats.kernels.cpu.compiler import compiled
 from tightfit.formats.kernels.cpu.launch import compile_loop, launch
 from tightfit.formats.kernels.cpu.scalars import (
@@ -35,7 +35,6 @@ from tightfit.replay.readings import read
 WHOLE_UP_TO = 1 << 16  # bytes; a sampled fingerprint reads a larger tensor only in part
 _LINE = 64  # bytes
 _SAMPLED_LINES = 31
-_PLAIN_TYPES = Tensor, nn.Parameter
 
 # On an accelerator it is a vector of int64 there, so that the host need not wait for it.
 Fingerprint = int | Tensor | None
@@ -69,7 +68,7 @@ class Form:
 
 
 def form_of(tensor: Tensor) -> Form:
-    if type(tensor) in _PLAIN_TYPES:
+    if type(tensor) in PLAIN_TYPES:
         try:
             tensor.data_ptr()
             return _strided_form(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tightfit.core.torch_private import (
     base_of,
@@ -22,11 +22,17 @@ from tightfit.core.torch_private import (
     version_of,
     versions_of,
 )
-from tightfit.core.views import bytes_of, inner_tensors, is_sparse, parts_of, storage_id
+from tightfit.core.views import (
+    PLAIN_TYPES,
+    bytes_of,
+    inner_tensors,
+    is_sparse,
+    parts_of,
+    storage_id,
+)
 from tightfit.replay.randomness import Undos
 
 _SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
-_PLAIN_TYPES = Tensor, nn.Parameter
 
 
 @dataclass(slots=True)
@@ -40,7 +46,7 @@ class _Written:
 def _key(tensor: Tensor) -> int:
     """A tensor's `storage_id`, in fewer calls if it is plain."""
     try:
-        return id(tensor.untyped_storage()) if type(tensor) in _PLAIN_TYPES else storage_id(tensor)
+        return id(tensor.untyped_storage()) if type(tensor) in PLAIN_TYPES else storage_id(tensor)
     except RuntimeError:  # it has no storage
         return storage_id(tensor)
 
