@@ -1,4 +1,4 @@
-"""Reads the fixtures, which `make_fixtures.py` made with the first release."""
+"""Reads the fixtures, which `make_fixtures.py` made with the releases themselves."""
 
 import io
 import json
