@@ -8,8 +8,8 @@ from bits import assert_same_bits
 from plans import peak_of, step_of
 from torch import nn
 
-from tightfit.budget.logits.survey import Survey
-from tightfit.budget.logits.tiling import Tiling
+from tightfit.logits.survey import Survey
+from tightfit.logits.tiling import Tiling
 
 ROWS, LENGTH, WIDTH, FEATURES = 4, 64, 1028, 8
 COPY = ROWS * LENGTH * WIDTH * 4  # bytes

@@ -24,7 +24,9 @@ ORDER = [
     "precision",
     "pipeline",
     "optim",
+    "logits",
     "budget",
+    "fit",
     "moved",
     "lab",
 ]

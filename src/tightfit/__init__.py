@@ -3,9 +3,9 @@
 A saving is exact, or lossy because you asked, or an error that names the cause.
 """
 
-from tightfit.budget.fit.fitting import Fit, fit
 from tightfit.budget.planner import BudgetError, plan
 from tightfit.budget.plans import Plan
+from tightfit.fit.fitting import Fit, fit
 from tightfit.formats.custom import register_format
 from tightfit.formats.packed import Packed
 from tightfit.formats.quantize import pack, quantize

@@ -4,6 +4,7 @@ import importlib
 import sys
 
 _MOVED = {
+    "budget.logits.sites": "logits.sites",
     "budget.schedule": "budget.runtime.instructions",
     "memory.meter": "storage.meter",
     "precision.optimizers": "optim.optimizers",

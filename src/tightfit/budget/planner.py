@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from tightfit.budget.amounts import Limit, parse_budget
-from tightfit.budget.logits.sites import LogitsPlan
-from tightfit.budget.logits.trial import TiledTrial
 from tightfit.budget.plans import Plan
 from tightfit.budget.probe.costs import measured_costs
 from tightfit.budget.probe.probe import Probe
 from tightfit.budget.probe.records import Work
+from tightfit.budget.probe.tiled_trial import TiledTrial
 from tightfit.budget.progress import Progress
 from tightfit.budget.report import Tradeoff
 from tightfit.budget.runtime.instructions import Footprint, Program
@@ -30,6 +29,7 @@ from tightfit.budget.search.solution import program_of, shares_of
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.restoring import interruptible
 from tightfit.core.torch_private import inside_functorch, profiler_is_running
+from tightfit.logits.sites import LogitsPlan
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.storage.meter import format_bytes, measurement_of, traced
 

@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tightfit.budget.logits.sites import LogitsPlan
-from tightfit.budget.logits.tiling import Tiling
 from tightfit.budget.report import Shares, Tradeoff, plot_frontier, table
 from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.instructions import (
@@ -29,6 +27,8 @@ from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.tape import Tape
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.torch_private import dispatch_modes, inside_functorch
+from tightfit.logits.sites import LogitsPlan
+from tightfit.logits.tiling import Tiling
 from tightfit.recompute.region import is_first_forward, is_recomputing
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.storage.meter import format_bytes

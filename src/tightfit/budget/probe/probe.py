@@ -31,8 +31,16 @@ from tightfit.budget.progress import Advance, unseen
 from tightfit.budget.runtime.batch_norm import batch_norm_again
 from tightfit.budget.runtime.follower import Follower, Use
 from tightfit.budget.runtime.instructions import elements_of, instruction_name
-from tightfit.budget.runtime.module_calls import listen
-from tightfit.budget.runtime.operators import (
+from tightfit.budget.runtime.packing import Packer, exact_packer
+from tightfit.budget.runtime.tape import fills_its_storage, is_copied
+from tightfit.core.devices import clock
+from tightfit.core.module_calls import listen
+from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
+from tightfit.core.views import byte_range, bytes_of, is_plain
+from tightfit.formats.format import DTYPES
+from tightfit.replay import watch
+from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint
+from tightfit.replay.operators import (
     Arguments,
     Keywords,
     Operator,
@@ -40,14 +48,6 @@ from tightfit.budget.runtime.operators import (
     outputs_of,
     tensors_of,
 )
-from tightfit.budget.runtime.packing import Packer, exact_packer
-from tightfit.budget.runtime.tape import fills_its_storage, is_copied
-from tightfit.core.devices import clock
-from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
-from tightfit.core.views import byte_range, bytes_of, is_plain
-from tightfit.formats.format import DTYPES
-from tightfit.replay import watch
-from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint
 from tightfit.replay.randomness import get_state
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.meter import name_modules

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from tightfit.budget.runtime.follower import Use
-from tightfit.budget.runtime.operators import Operator
 from tightfit.replay.fingerprint import Fingerprint
+from tightfit.replay.operators import Operator
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.budget.runtime.operators import Arguments, Operator
+from tightfit.replay.operators import Arguments, Operator
 
 _LAYOUTS = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 

@@ -27,10 +27,10 @@ from tightfit.budget.runtime.instructions import (
     instruction_name,
     is_minor,
 )
-from tightfit.budget.runtime.operators import Arguments, Operator, makes_a_node, tensors_of
 from tightfit.budget.runtime.values import NEVER
 from tightfit.core.torch_private import running_node
 from tightfit.core.views import is_plain
+from tightfit.replay.operators import Arguments, Operator, makes_a_node, tensors_of
 
 # For an operator that the plan lacks. The budget has no room for its output, so that is dropped
 # if it is cheap to make again.

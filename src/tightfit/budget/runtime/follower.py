@@ -13,13 +13,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tightfit.budget.runtime.operators import (
-    Arguments,
-    Keywords,
-    Operator,
-    makes_a_node,
-    operator_of,
-)
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import (
     UncompiledDispatchMode,
@@ -34,6 +27,13 @@ from tightfit.core.torch_private import (
     tracking_changes,
 )
 from tightfit.core.views import storage_id
+from tightfit.replay.operators import (
+    Arguments,
+    Keywords,
+    Operator,
+    makes_a_node,
+    operator_of,
+)
 from tightfit.storage.saved import Store, Stored, storing
 
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tightfit.budget.runtime.operators import Arguments, Operator, outputs_of
 from tightfit.core.views import is_weight
+from tightfit.replay.operators import Arguments, Operator, outputs_of
 
 LAST = 16  # operators whose outputs, such as logits, the caller may hold on to
 OUTERMOST = -1  # as the number of a module call: the whole forward

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tightfit.budget.runtime.operators import Arguments, Operator
 from tightfit.formats.format import DTYPES, Format
 from tightfit.formats.names import parse_format
 from tightfit.formats.tables import Table
+from tightfit.replay.operators import Arguments, Operator
 from tightfit.storage.compact import Compact, as_bits, as_codes
 from tightfit.storage.pooling import Pooling
 

@@ -18,14 +18,14 @@ from tightfit.budget.runtime.batch_norm import batch_norm_again
 from tightfit.budget.runtime.cursor import Cursor, is_extra
 from tightfit.budget.runtime.follower import Follower, Use
 from tightfit.budget.runtime.instructions import Footprint, Program, Treatment
-from tightfit.budget.runtime.module_calls import listen
-from tightfit.budget.runtime.operators import Arguments, Keywords, Operator, outputs_of, tensors_of
 from tightfit.budget.runtime.packing import exact_packer
 from tightfit.budget.runtime.values import WRITTEN_ONCE_SAVED, Blank, Call, Dropped, Read, Value
+from tightfit.core.module_calls import listen
 from tightfit.core.torch_private import detach_below_autograd, has_call_hooks, version_of
 from tightfit.core.views import View, byte_range, bytes_of, is_plain, is_weight, storage_id
 from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import is_dense
+from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of, tensors_of
 from tightfit.replay.randomness import get_state
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.saved import Store, Stored

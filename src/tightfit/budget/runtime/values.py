@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tightfit.budget.runtime.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private import (
     backward_keeps_graph,
@@ -33,6 +32,7 @@ from tightfit.core.views import View, bytes_of
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import sample_of_storage
 from tightfit.replay.kernel_settings import KernelSettings, current_settings, switch_to
+from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.replay.randomness import get_state, set_state
 from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
 from tightfit.replay.turns import turn

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tightfit.budget.logits.sites import LogitsPlan
 from tightfit.budget.probe.records import OperatorRecord, StorageRecord
 from tightfit.budget.probe.timeline import Block
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.search.problem import Problem, can_repeat
 from tightfit.budget.search.search import State
 from tightfit.budget.search.simulate import simulate
+from tightfit.logits.sites import LogitsPlan
 from tightfit.storage.meter import format_bytes
 
 _MOST_PARTS = 4

@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from tightfit.budget.logits.ledger import Ledger, OpenLedger
-from tightfit.budget.logits.sites import LogitsPlan
-from tightfit.budget.logits.survey import Survey
-from tightfit.budget.logits.tiling import Tiling
 from tightfit.budget.probe.probe import Probe
 from tightfit.budget.probe.step_trial import StepTrial
 from tightfit.budget.search.problem import Problem, build_problem
+from tightfit.logits.ledger import Ledger, OpenLedger
+from tightfit.logits.sites import LogitsPlan
+from tightfit.logits.survey import Survey
+from tightfit.logits.tiling import Tiling
 from tightfit.storage.meter import measurement_of, traced
 
 

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightfit.budget.logits import nll, picking
-from tightfit.budget.logits.deferred import Deferred, Rule, Table, table_of
-from tightfit.budget.logits.formulas import Applied, Formula, Merged, PerRow, cast, padded
-from tightfit.budget.runtime.operators import Arguments, Keywords, Operator, operator_of
 from tightfit.core.torch_private import out_of_place
 from tightfit.core.views import is_plain
+from tightfit.logits import nll, picking
+from tightfit.logits.deferred import Deferred, Rule, Table, table_of
+from tightfit.logits.formulas import Applied, Formula, Merged, PerRow, cast, padded
+from tightfit.replay.operators import Arguments, Keywords, Operator, operator_of
 
 _ROUNDING_ONCE = frozenset({"add", "sub", "mul", "div", "neg", "masked_fill"})
 _COMPARING = frozenset({"argmax", "argmin", "max", "min", "amax", "amin", "any", "all"})

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.budget.logits.deferred import Deferred, Table, table_of, true_values
-from tightfit.budget.logits.formulas import Applied, Merged, PerRow
 from tightfit.core.views import is_plain
+from tightfit.logits.deferred import Deferred, Table, table_of, true_values
+from tightfit.logits.formulas import Applied, Merged, PerRow
 
 
 def _scattered(index: Tensor, gradient: Tensor, width: int) -> Tensor:

@@ -15,10 +15,6 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from tightfit.budget.logits.formulas import Formula, columns
-from tightfit.budget.logits.origin import Cell, Origin
-from tightfit.budget.logits.selection import Selection
-from tightfit.budget.runtime.operators import Arguments, Keywords, Operator, operator_of, tensors_of
 from tightfit.core.nested import map_leaves
 from tightfit.core.torch_private import (
     consulting_subclasses,
@@ -27,6 +23,10 @@ from tightfit.core.torch_private import (
     tensor_without_memory,
 )
 from tightfit.core.views import View
+from tightfit.logits.formulas import Formula, columns
+from tightfit.logits.origin import Cell, Origin
+from tightfit.logits.selection import Selection
+from tightfit.replay.operators import Arguments, Keywords, Operator, operator_of, tensors_of
 
 Rule = Callable[[Operator, Arguments, Keywords], Any]  # returns None to leave the call to torch
 _DEEPEST = 100  # formulas are computed by recursion

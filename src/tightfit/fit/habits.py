@@ -12,11 +12,11 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from tightfit.budget.fit.calls import tensors_within
-from tightfit.budget.logits.deferred import Deferred
-from tightfit.budget.logits.origin import Cell
 from tightfit.core.nested import tensors_in
 from tightfit.core.views import is_weight, parts_of
+from tightfit.fit.calls import tensors_within
+from tightfit.logits.deferred import Deferred
+from tightfit.logits.origin import Cell
 from tightfit.replay.graph import nodes_behind
 
 _VOCABULARY = 512  # an output at least this wide may be logits

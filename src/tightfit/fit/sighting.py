@@ -10,11 +10,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from tightfit.budget.fit.habits import Habits, differentiable, memories_of, nbytes_of
-from tightfit.budget.fit.outside_loss import Edge, habits_of_loss
-from tightfit.budget.logits.deferred import Deferred
-from tightfit.budget.logits.heads import STILL_HELD
-from tightfit.budget.logits.origin import Cell, Outcome
 from tightfit.core.torch_private import (
     after_this_backward,
     backward_number,
@@ -22,6 +17,11 @@ from tightfit.core.torch_private import (
     node_number,
     roots_of_this_backward,
 )
+from tightfit.fit.habits import Habits, differentiable, memories_of, nbytes_of
+from tightfit.fit.outside_loss import Edge, habits_of_loss
+from tightfit.logits.deferred import Deferred
+from tightfit.logits.heads import STILL_HELD
+from tightfit.logits.origin import Cell, Outcome
 
 
 class Sighting:

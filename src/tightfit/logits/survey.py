@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tightfit.budget.logits.calls import Head
-from tightfit.budget.logits.origin import BACKWARD, Outcome
-from tightfit.budget.logits.sites import Handling, LogitsPlan, Site
-from tightfit.budget.logits.tied import other_uses
-from tightfit.budget.logits.tiling import Tiling
+from tightfit.logits.calls import Head
+from tightfit.logits.origin import BACKWARD, Outcome
+from tightfit.logits.sites import Handling, LogitsPlan, Site
+from tightfit.logits.tied import other_uses
+from tightfit.logits.tiling import Tiling
 from tightfit.storage.meter import format_bytes
 
 _LEAST_WIDTH = 512

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.budget.logits.anticipation import NONE, Seed, anticipate
-from tightfit.budget.logits.deferred import Deferred, Table, table_of
-from tightfit.budget.logits.formulas import PerRow
-from tightfit.budget.logits.sources import Held
-from tightfit.budget.runtime.operators import Arguments, Keywords, Operator
 from tightfit.core.torch_private import no_dispatch_modes
 from tightfit.core.views import is_plain
+from tightfit.logits.anticipation import NONE, Seed, anticipate
+from tightfit.logits.deferred import Deferred, Table, table_of
+from tightfit.logits.formulas import PerRow
+from tightfit.logits.sources import Held
 from tightfit.replay.graph import nodes_behind
+from tightfit.replay.operators import Arguments, Keywords, Operator
 
 aten = torch.ops.aten
 

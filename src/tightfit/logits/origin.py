@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tightfit.budget.logits.formulas import Formula, Rows, Source, Tile, uses_in
-from tightfit.budget.logits.ledger import Ledger
-from tightfit.budget.logits.selection import Selection
-from tightfit.budget.logits.sources import Gradients, Held
 from tightfit.core.torch_private import no_autocast, no_dispatch_modes, no_function_modes
+from tightfit.logits.formulas import Formula, Rows, Source, Tile, uses_in
+from tightfit.logits.ledger import Ledger
+from tightfit.logits.selection import Selection
+from tightfit.logits.sources import Gradients, Held
 
 BACKWARD = "the backward"  # as the cause of a pass
 _TILES = 32  # at least, so that the few tiles that are alive at once are a small share

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.budget.logits.selection import Selection
+from tightfit.logits.selection import Selection
 
 Rows = slice | Tensor
 

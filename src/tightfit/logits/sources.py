@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.budget.logits.formulas import Rows, Source
 from tightfit.core.torch_private import running_node, storage_has_one_tensor, versions_of
+from tightfit.logits.formulas import Rows, Source
 from tightfit.replay.fingerprint import differing, fingerprint
 
 _BLOCKS = 8  # at least, so that a block is a small share of the logits

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 
-from tightfit.budget.fit.planning import Entry, Options
-from tightfit.budget.fit.totals import Fixed, Totals
 from tightfit.budget.plans import summary_of
 from tightfit.budget.report import Shares
+from tightfit.fit.planning import Entry, Options
+from tightfit.fit.totals import Fixed, Totals
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.offload import HOST
 

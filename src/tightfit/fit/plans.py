@@ -6,13 +6,13 @@ import dataclasses
 
 from torch import nn
 
-from tightfit.budget.fit.calls import Call, growth
-from tightfit.budget.fit.habits import Habits
-from tightfit.budget.fit.optimizers import Optimizers
-from tightfit.budget.fit.planning import Entry, Options, Situation, make_entry
-from tightfit.budget.fit.totals import Fixed, main_device
-from tightfit.budget.fit.wording import refusal
 from tightfit.budget.planner import BudgetError
+from tightfit.fit.calls import Call, growth
+from tightfit.fit.habits import Habits
+from tightfit.fit.optimizers import Optimizers
+from tightfit.fit.planning import Entry, Options, Situation, make_entry
+from tightfit.fit.totals import Fixed, main_device
+from tightfit.fit.wording import refusal
 from tightfit.wrapping import Forward
 
 

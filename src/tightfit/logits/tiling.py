@@ -15,13 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tightfit.budget.logits.calls import LOSSES, PRODUCTS, Head, has_rows, head_of
-from tightfit.budget.logits.heads import NoCopy, OneCopy
-from tightfit.budget.logits.ledger import Ledger
-from tightfit.budget.logits.origin import Origin, Outcome
-from tightfit.budget.logits.sites import Handling, LogitsPlan, Site
-from tightfit.budget.logits.tied import add_gradients_in_place
-from tightfit.budget.runtime.module_calls import listen
+from tightfit.core.module_calls import listen
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import (
     function_modes,
@@ -34,6 +28,12 @@ from tightfit.core.torch_private import (
     running_node,
     set_function_modes,
 )
+from tightfit.logits.calls import LOSSES, PRODUCTS, Head, has_rows, head_of
+from tightfit.logits.heads import NoCopy, OneCopy
+from tightfit.logits.ledger import Ledger
+from tightfit.logits.origin import Origin, Outcome
+from tightfit.logits.sites import Handling, LogitsPlan, Site
+from tightfit.logits.tied import add_gradients_in_place
 from tightfit.recompute.region import is_first_forward, is_recomputing
 from tightfit.storage.meter import format_bytes
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.budget.logits.deferred import Table
-from tightfit.budget.logits.formulas import Applied, Formula, Merged, Tile, cast, padded
-from tightfit.budget.logits.sources import Product
+from tightfit.logits.deferred import Table
+from tightfit.logits.formulas import Applied, Formula, Merged, Tile, cast, padded
+from tightfit.logits.sources import Product
 
 aten = torch.ops.aten
 NONE, _MEAN, _SUM = range(3)  # torch's numbers for its reductions

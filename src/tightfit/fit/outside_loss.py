@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from torch.autograd.graph import Node
 
-from tightfit.budget.fit.habits import Habits
 from tightfit.core.torch_private import (
     node_number,
     result_bytes_of,
     saved_tensor_names,
 )
+from tightfit.fit.habits import Habits
 
 Edge = tuple[int, int]  # a node's number, and which of its results
 _SMALL = 8  # a tensor under an eighth of the output's size takes no memory to speak of

@@ -9,9 +9,9 @@ from __future__ import annotations
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from tightfit.budget.logits.calls import Head
-from tightfit.budget.logits.ledger import Ledger
 from tightfit.core.torch_private import base_of
+from tightfit.logits.calls import Head
+from tightfit.logits.ledger import Ledger
 from tightfit.replay.graph import nodes_behind
 
 _TRANSPOSES = frozenset({"TBackward0", "TransposeBackward0", "PermuteBackward0"})

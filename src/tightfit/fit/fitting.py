@@ -15,18 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from tightfit.budget.amounts import parse_budget
-from tightfit.budget.fit.calls import Call
-from tightfit.budget.fit.compiled import (
-    refuse_blocks_that_would_compile_otherwise,
-    with_checkpoints,
-)
-from tightfit.budget.fit.habits import Habits
-from tightfit.budget.fit.optimizers import Optimizers, check_offload, innermost, trains
-from tightfit.budget.fit.planning import Entry, Options
-from tightfit.budget.fit.plans import Plans
-from tightfit.budget.fit.sighting import Sighting
-from tightfit.budget.fit.totals import main_device
-from tightfit.budget.fit.wording import table
 from tightfit.budget.plans import Plan, is_under_a_plan, summary_of
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.core.restoring import interruptible
@@ -40,6 +28,18 @@ from tightfit.core.torch_private import (
     running_node,
     uncompiled,
 )
+from tightfit.fit.calls import Call
+from tightfit.fit.compiled import (
+    refuse_blocks_that_would_compile_otherwise,
+    with_checkpoints,
+)
+from tightfit.fit.habits import Habits
+from tightfit.fit.optimizers import Optimizers, check_offload, innermost, trains
+from tightfit.fit.planning import Entry, Options
+from tightfit.fit.plans import Plans
+from tightfit.fit.sighting import Sighting
+from tightfit.fit.totals import main_device
+from tightfit.fit.wording import table
 from tightfit.formats.shards import is_dtensor
 from tightfit.recompute.region import is_first_forward, is_recomputing
 from tightfit.replay.trial import is_trial

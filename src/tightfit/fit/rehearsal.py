@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tightfit.budget.fit.calls import Call, Copies, tensors_within
-from tightfit.budget.fit.habits import Habits, OutputSizes, differentiable, guess, sizes_of
-from tightfit.budget.logits.deferred import Deferred
 from tightfit.core.nodes import attach
 from tightfit.core.torch_private import after_this_backward, no_autocast, no_dispatch_modes
+from tightfit.fit.calls import Call, Copies, tensors_within
+from tightfit.fit.habits import Habits, OutputSizes, differentiable, guess, sizes_of
+from tightfit.logits.deferred import Deferred
 from tightfit.wrapping import Forward
 
 _SPARE_TILES = 1 / 16  # of the logits

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.budget.logits import rules
-from tightfit.budget.logits.anticipation import seed_if_expected
-from tightfit.budget.logits.deferred import Deferred, Table, table_of, true_values
-from tightfit.budget.logits.origin import BACKWARD, Origin
-from tightfit.budget.logits.sources import Gradients, Held, Product
 from tightfit.core.torch_private import base_of
+from tightfit.logits import rules
+from tightfit.logits.anticipation import seed_if_expected
+from tightfit.logits.deferred import Deferred, Table, table_of, true_values
+from tightfit.logits.origin import BACKWARD, Origin
+from tightfit.logits.sources import Gradients, Held, Product
 
 rules.install()
 

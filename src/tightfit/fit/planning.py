@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tightfit.budget.amounts import Budget
-from tightfit.budget.fit.calls import Call
-from tightfit.budget.fit.compiled import compiled_blocks, with_checkpoints
-from tightfit.budget.fit.habits import Habits, OutputSizes
-from tightfit.budget.fit.rehearsal import Rehearsal
-from tightfit.budget.fit.totals import Fixed, Totals
 from tightfit.budget.planner import plan_within
 from tightfit.budget.plans import Plan, allow_for_results, set_advice
 from tightfit.budget.report import Tradeoff
 from tightfit.core.torch_private import no_autocast
+from tightfit.fit.calls import Call
+from tightfit.fit.compiled import compiled_blocks, with_checkpoints
+from tightfit.fit.habits import Habits, OutputSizes
+from tightfit.fit.rehearsal import Rehearsal
+from tightfit.fit.totals import Fixed, Totals
 from tightfit.replay.containers import Containers, named_by_hooks
 from tightfit.storage.offload import HOST
 from tightfit.wrapping import Forward
