@@ -15,7 +15,7 @@ import tightfit
 from tightfit.core.nested import tensors_in
 from tightfit.optim.needs import bytes_on, needs_of
 from tightfit.optim.piecewise import Piecewise
-from tightfit.storage.offload import SpillFile
+from tightfit.storage.files import SpillFile
 
 CPU = torch.device("cpu")
 OPTIMIZERS = [

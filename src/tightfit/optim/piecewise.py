@@ -19,10 +19,10 @@ from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.torch_private import optimizer_like, step_without_hooks
 from tightfit.core.views import is_plain
 from tightfit.formats.layout import is_dense
-from tightfit.optim.places import Arrival
 from tightfit.optim.samples import is_per_element
 from tightfit.optim.spans import equal_spans, piece_size, spans_with_torchs_tails
 from tightfit.optim.waiting import WaitingState, in_memory_order
+from tightfit.storage.places import Arrival
 
 _Group = dict[str, Any]
 _PIECES, _LEAST_PIECE = 32, 1 << 12  # a small model gets smaller pieces, down to so many elements

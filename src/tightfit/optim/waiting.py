@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tightfit.core.views import is_plain
-from tightfit.optim.places import Arrival, place_for
 from tightfit.optim.samples import Sample, is_per_element
 from tightfit.optim.spans import equal_spans, piece_size
 from tightfit.storage.meter import format_bytes
-from tightfit.storage.offload import HOST
+from tightfit.storage.places import HOST, Arrival, place_for
 
 
 def in_memory_order(dense: Tensor) -> Tensor:
@@ -77,7 +76,7 @@ class WaitingState:
                     self._reserved[weight] = {}
         try:
             rooms = {
-                dtype: self.place.allocate([weight.numel() for weight, _ in wanted], dtype)
+                dtype: self.place.allocate([weight for weight, _ in wanted], dtype)
                 for dtype, wanted in needed.items()
             }
             for dtype, wanted in needed.items():

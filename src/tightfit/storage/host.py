@@ -9,14 +9,13 @@ group before starts to come back.
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
 
 import torch
 from torch import Tensor
 
 from tightfit.core.torch_private import after_this_backward, next_node_number, version_of
-from tightfit.storage.pinned import LIMIT_VARIABLE, Extent, PinnedPool
+from tightfit.storage.pinned import Extent, PinnedPool
 from tightfit.storage.saved import changed_in_place, describe
 
 
@@ -78,26 +77,8 @@ class InPinnedMemory:
         return bytes_
 
 
-class InPageableMemory:
-    """It pins nothing, but the host waits for each copy."""
-
-    def __init__(self, bytes_: Tensor):
-        self._device, self._host = bytes_.device, bytes_.cpu()
-
-    def load(self) -> Tensor:
-        return self._host.to(self._device)
-
-
-def to_host(bytes_: Tensor, source: Tensor) -> InPinnedMemory | InPageableMemory:
-    route = _route_of(bytes_.device)
-    if (extents := route.pool.take(bytes_.numel())) is not None:
-        return InPinnedMemory(bytes_, source, extents)
-    warnings.warn(
-        "offload='host' has filled its pinned memory, so the host now waits for further copies. "
-        f"To allow more, set {LIMIT_VARIABLE}.",
-        stacklevel=1,
-    )
-    return InPageableMemory(bytes_)
+def pool_of(device: torch.device) -> PinnedPool:
+    return _route_of(device).pool
 
 
 class Group:

@@ -54,6 +54,8 @@ class PinnedPool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._slabs = 0
+        self._vectors: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
+        self._vectors = weakref.WeakKeyDictionary()
         self._free: list[Tensor] = []
         self._filling: weakref.ref[_Lease] | None = None
 
@@ -61,7 +63,7 @@ class PinnedPool:
         """Extents of `size` bytes in all, or None if that would pass the limit."""
         with self._lock:
             lease = None if self._filling is None else self._filling()
-            spare_slabs = len(self._free) + max(limit_bytes() // _SLAB_BYTES - self._slabs, 0)
+            spare_slabs = len(self._free) + max(self._room() // _SLAB_BYTES, 0)
             if size > spare_slabs * _SLAB_BYTES + (_SLAB_BYTES - lease.used if lease else 0):
                 return None
             extents = []
@@ -73,6 +75,19 @@ class PinnedPool:
                 lease.used += length + -length % _ALIGNMENT
                 size -= length
             return extents
+
+    def take_vector(self, count: int, dtype: torch.dtype) -> Tensor | None:
+        """A tensor of its own, for data that stays. None if that would pass the limit."""
+        size = 1 << (count * dtype.itemsize - 1).bit_length()  # as torch's allocator rounds it
+        with self._lock:
+            if size > self._room():
+                return None
+            vector = torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+            self._vectors[vector.untyped_storage()] = size
+            return vector
+
+    def _room(self) -> int:
+        return limit_bytes() - self._slabs * _SLAB_BYTES - sum(self._vectors.values())
 
     def _new_lease(self) -> _Lease:
         if not self._free:

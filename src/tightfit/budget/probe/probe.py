@@ -7,11 +7,8 @@ takes no more memory than its best plan would.
 from __future__ import annotations
 
 import functools
-import os
-import tempfile
 import weakref
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -51,20 +48,12 @@ from tightfit.replay.operators import (
 from tightfit.replay.randomness import get_state
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.meter import name_modules
-from tightfit.storage.offload import PAGEABLE, offload
+from tightfit.storage.offload import UNPINNED, offload
 from tightfit.storage.saved import Kept, Store, Stored, describe, is_saved_as_output
 
 _T = TypeVar("_T")
 OUTSIDE_MODULES = "(outside modules)"
 _USUAL_MARKS = 2000  # a first probe cannot know how long the step is, and here shows half done
-
-
-def _spill_target(tensor: Tensor) -> str | Path:
-    if not tensor.is_cpu:
-        return PAGEABLE
-    # /tmp is often held in memory, and /var/tmp is not.
-    use_var_tmp = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
-    return Path("/var/tmp" if use_var_tmp else tempfile.gettempdir())
 
 
 def _checksum(tensor: Tensor) -> Fingerprint:
@@ -316,14 +305,7 @@ class Probe(Follower, watch.Observer):
             self.saves.append(save)
             if value.storage.is_outside:
                 return _Observed(beneath(tensor), save, self)
-            try:
-                return _Observed(offload(_spill_target(tensor), tensor, Kept), save, self)
-            except OSError as error:
-                raise OSError(
-                    error.errno,
-                    f"planning cannot put the step's saved tensors in {_spill_target(tensor)}: "
-                    f"{os.strerror(error.errno or 0)}. Set TMPDIR to a directory with room",
-                ) from None
+            return _Observed(offload(UNPINNED, tensor, Kept), save, self)
 
     def load(self, stored: Stored, save: SaveRecord) -> Tensor:
         start = self._now()

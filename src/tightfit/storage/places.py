@@ -1,33 +1,58 @@
-"""Where an optimiser's state can wait between updates: in host memory, or in files.
+"""Where bytes wait when their device has no room for them: in host memory, or in a folder.
 
-In both it is still an ordinary CPU tensor, so `state_dict` and `torch.save` need no help.
+A saved tensor is *parked* there, and read back whole. An optimiser's state gets vectors that it
+keeps, and that are ordinary CPU tensors, so `state_dict` and `torch.save` need no help.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
+import os
 import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tightfit.storage.host import Transfer
-from tightfit.storage.offload import HOST, SpillFile
-from tightfit.storage.pinned import LIMIT_VARIABLE, limit_bytes
+from tightfit.storage import system
+from tightfit.storage.files import InFile, SpillFile, temporary_folder
+from tightfit.storage.host import Transfer, pool_of
+from tightfit.storage.pinned import LIMIT_VARIABLE, Extent
 
+HOST = "host"
 Arrival = Callable[[], Tensor]  # waits for a copy that is on its way
 _ALIGNMENT = 64  # elements
+_LEFT_TO_THE_HOST = 2**30  # bytes that parked tensors leave free, for loaders and the system
+
+
+def offload_target(offload: object) -> str | Path:
+    """`HOST`, or the absolute path of a directory."""
+    if not isinstance(offload, (str, os.PathLike)):
+        raise TypeError(f"offload takes {HOST!r} or a directory, not {offload!r}")
+    if offload == "cpu":
+        raise ValueError(f"for host memory use offload={HOST!r}; for a directory, './cpu'")
+    return HOST if offload == HOST else Path(offload).expanduser().absolute()
+
+
+class Parked(Protocol):
+    def read_into(self, bytes_: Tensor) -> None: ...
 
 
 class Place:
     """`fetch` and `store` take contiguous vectors that lie within what `allocate` returned."""
 
-    def allocate(self, counts: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
+    def park(self, bytes_: Tensor) -> Parked:
+        """The caller may free the bytes at once."""
+        raise NotImplementedError
+
+    def allocate(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """A vector with as many elements as each weight."""
         raise NotImplementedError
 
     def holds(self, tensor: Tensor) -> bool:
@@ -46,36 +71,77 @@ class Place:
         """Returns once all that was stored has arrived."""
 
 
-def place_for(target: str | Path) -> Place:
-    return HostMemory() if target == HOST else Folder(Path(target))
+def place_for(target: str | Path | None) -> Place:
+    """If the user has named none, it is the host."""
+    return Folder(target) if isinstance(target, Path) else HostMemory()
+
+
+def warn_of_a_full_pool() -> None:
+    warnings.warn(
+        "offload='host' has filled its pinned memory, so the host now waits for further copies. "
+        f"To allow more, set {LIMIT_VARIABLE}.",
+        stacklevel=1,
+    )
+
+
+class _InExtents:
+    def __init__(self, bytes_: Tensor, extents: list[Extent]):
+        self._extents = extents
+        self._copy(bytes_, is_upload=False)
+
+    def read_into(self, bytes_: Tensor) -> None:
+        self._copy(bytes_, is_upload=True)
+
+    def _copy(self, bytes_: Tensor, is_upload: bool) -> None:
+        Transfer(bytes_, [extent.memory for extent in self._extents], is_upload).finish()
+
+
+class _InPageableMemory:
+    """It pins nothing, but the host waits for each copy."""
+
+    def __init__(self, bytes_: Tensor):
+        self._host = bytes_.cpu()
+
+    def read_into(self, bytes_: Tensor) -> None:
+        bytes_.copy_(self._host)
+
+
+def park_unpinned(bytes_: Tensor) -> Parked:
+    """In host memory while that has room, and then on disk. A CPU's own bytes go to disk."""
+    if _host_has_room_for(bytes_):
+        return _InPageableMemory(bytes_)
+    return InFile(bytes_, temporary_folder(), way_out="set TMPDIR to a directory with room")
+
+
+def _host_has_room_for(bytes_: Tensor) -> bool:
+    return not bytes_.is_cpu and bytes_.numel() + _LEFT_TO_THE_HOST <= system.free_bytes()
 
 
 class HostMemory(Place):
     """Pinned memory, with copies on the side stream while the device updates another piece."""
 
     def __init__(self) -> None:
-        self._pinned_bytes: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
-        self._pinned_bytes = weakref.WeakKeyDictionary()
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._leaving: list[Transfer] = []
         self._leaving_earlier: list[Transfer] = []
 
-    def allocate(self, counts: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
-        vectors, room = [], limit_bytes() - sum(self._pinned_bytes.values())
-        for count in counts:
-            size = 1 << (count * dtype.itemsize - 1).bit_length()  # as torch's allocator rounds it
-            if not (fits := size <= room):
-                warnings.warn(
-                    "the optimiser's state has filled the pinned memory, so the host now waits "
-                    f"for further copies. To allow more, set {LIMIT_VARIABLE}.",
-                    stacklevel=1,
-                )
-            vectors.append(torch.empty(count, dtype=dtype, device="cpu", pin_memory=fits))
-            self._pinned_bytes[vectors[-1].untyped_storage()] = size * fits
-            room -= size * fits
+    def park(self, bytes_: Tensor) -> Parked:
+        if _host_has_room_for(bytes_) and (extents := pool_of(bytes_.device).take(bytes_.numel())):
+            return _InExtents(bytes_, extents)
+        return park_unpinned(bytes_)
+
+    def allocate(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        vectors = []
+        for weight in weights:
+            if (vector := pool_of(weight.device).take_vector(weight.numel(), dtype)) is None:
+                warn_of_a_full_pool()
+                vector = torch.empty(weight.numel(), dtype=dtype, device="cpu")
+            self._storages.add(vector.untyped_storage())
+            vectors.append(vector)
         return vectors
 
     def holds(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._pinned_bytes
+        return tensor.untyped_storage() in self._storages
 
     def fetch(self, away: Tensor, device: torch.device) -> Arrival:
         bytes_ = torch.empty(away.nbytes, dtype=torch.uint8, device=device)
@@ -110,9 +176,16 @@ class Folder(Place):
         self.directory = directory
         self._files: weakref.WeakKeyDictionary[torch.UntypedStorage, SpillFile]
         self._files = weakref.WeakKeyDictionary()
-        self._reader = ThreadPoolExecutor(1, "tightfit.prefetch")
 
-    def allocate(self, counts: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
+    @functools.cached_property
+    def _reader(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "tightfit.prefetch")
+
+    def park(self, bytes_: Tensor) -> Parked:
+        return InFile(bytes_, self.directory, way_out="offload to another directory")
+
+    def allocate(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        counts = [weight.numel() for weight in weights]
         starts = [0, *itertools.accumulate(count + -count % _ALIGNMENT for count in counts)]
         size = starts[-1] * dtype.itemsize
         self.directory.mkdir(parents=True, exist_ok=True)
