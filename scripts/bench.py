@@ -11,6 +11,7 @@ import torch
 from benchmarks import (
     checkpoints,
     formats,
+    lengths,
     logits,
     plans,
     recipes,
@@ -30,6 +31,7 @@ SECTIONS = {
     "plans": plans.run,
     "logits": logits.run,
     "total": total.run,
+    "lengths": lengths.run,
     "optimizers": total.optimizers,
     "resident": resident.run,
     "reversible": reversible.run,

@@ -36,7 +36,7 @@ class _Whims:
     def check(self, *_):
         pass
 
-    note_saved = finish = check
+    finish = check
 
 
 def whimsical_tape(seed, lossy=None):

@@ -3,7 +3,8 @@
 A saving is exact, or lossy because you asked, or an error that names the cause.
 """
 
-from tightfit.budget.planner import BudgetError, plan
+from tightfit.budget.amounts import BudgetError
+from tightfit.budget.planner import plan
 from tightfit.budget.plans import Plan
 from tightfit.fit.fitting import Fit, fit
 from tightfit.formats.custom import register_format

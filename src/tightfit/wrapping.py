@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from tightfit.core.torch_hooks import CALL_OVERRIDE
+
 Forward = Callable[..., Any]
 Wrapper = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -129,6 +131,8 @@ def undo(model: ModuleT, technique: str | None = None) -> ModuleT:
     if technique is not None and technique not in TECHNIQUES:
         raise ValueError(f"unknown technique {technique!r}; use one of {', '.join(TECHNIQUES)}")
     for module in model.modules():
+        if technique in (None, "fit"):  # a trainer may have replaced the `forward`
+            _clean_up(module, vars(module).get(CALL_OVERRIDE))
         outermost = current = vars(module).get("forward")
         while current is not None:  # another library may have wrapped ours, as accelerate does
             if isinstance(current, _WrappedForward):

@@ -1,30 +1,41 @@
-"""Budgets as people write them."""
+"""Budgets as people write them, and the error for one that cannot be met."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import re
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
-
-from tightfit.budget.report import Tradeoff
+from typing import NamedTuple
 
 _AMOUNT = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:(%)|(?:([kmgt])(i?))?b?)")
+_LARGEST_NUMBER = 1e30
 
 
-class Limit(Protocol):
-    """What the planner asks of a budget for the step peak."""
+class BudgetError(ValueError):
+    """Even the least way to run does not fit the budget. The message says what holds the bytes.
 
-    @property
-    def takes_the_least(self) -> bool:
-        """Whether the least plan will do if none fits."""
+    Args:
+        message: What the error says.
+        minimum: The least budget that works, in bytes. It is also an attribute.
 
-    def in_bytes(self, plain_peak: int) -> int:
-        """The most that a step may take."""
+    Example:
+        >>> import torch, tightfit
+        >>> from torch import nn
+        >>> model, x = nn.Sequential(nn.Linear(32, 32), nn.GELU()), torch.randn(512, 32)
+        >>> try:
+        ...     plan = tightfit.plan(lambda: model(x).sum(), "1KiB")
+        ... except tightfit.BudgetError as error:
+        ...     plan = tightfit.plan(lambda: model(x).sum(), error.minimum)
+        >>> plan.budget_bytes > 1024
+        True
+    """
 
-    def limit_among(self, frontier: Sequence[Tradeoff]) -> int:
-        """The limit to plan for, given the choices, of which the plain step is the last."""
+    def __init__(self, message: str, minimum: int):
+        super().__init__(message, minimum)  # both, so that it survives pickling
+        self.minimum = minimum
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Budget(NamedTuple):
@@ -33,14 +44,11 @@ class Budget(NamedTuple):
 
     @property
     def takes_the_least(self) -> bool:
-        """Whether it is "min". Its amount is then zero, since only planning can tell."""
+        """Whether it is "min". Its amount is then zero, since only a run can tell."""
         return self.amount == 0
 
     def in_bytes(self, plain_peak: int) -> int:
         return math.floor(self.amount * plain_peak if self.is_share else self.amount)
-
-    def limit_among(self, frontier: Sequence[Tradeoff]) -> int:
-        return self.in_bytes(frontier[-1].peak_bytes)
 
 
 def parse_budget(budget: object) -> Budget:
@@ -57,6 +65,8 @@ def parse_budget(budget: object) -> Budget:
     if match is None or not 0 < float(match[1]) < math.inf:
         raise ValueError(f"cannot read {budget!r} as a budget above zero; {advice}")
     number, percent, prefix, binary = float(match[1]), *match.groups()[1:]
+    if number > _LARGEST_NUMBER:
+        raise ValueError(f"a budget of {budget!r} is beyond any machine; {advice}")
     if percent:
         return Budget(number / 100, is_share=True)
     if not prefix and (number <= 1 or (number % 1 and number < 1000)):

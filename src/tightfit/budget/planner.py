@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightfit.budget.amounts import Limit, parse_budget
+from tightfit.budget.amounts import BudgetError, parse_budget
 from tightfit.budget.plans import Plan
 from tightfit.budget.probe.costs import measured_costs
 from tightfit.budget.probe.probe import Probe
@@ -19,7 +18,7 @@ from tightfit.budget.probe.records import Work
 from tightfit.budget.probe.tiled_trial import TiledTrial
 from tightfit.budget.progress import Progress
 from tightfit.budget.report import Tradeoff
-from tightfit.budget.runtime.instructions import Footprint, Program
+from tightfit.budget.runtime.instructions import Program
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.tape import Tape
 from tightfit.budget.search import search
@@ -34,33 +33,7 @@ from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backwa
 from tightfit.storage.meter import format_bytes, measurement_of, traced
 
 
-class BudgetError(ValueError):
-    """No plan fits the budget. The message says what sets the floor, and what may lower it.
-
-    Args:
-        message: What the error says.
-        minimum: The least budget that `plan` can meet, in bytes. It is also an attribute.
-
-    Example:
-        >>> import torch, tightfit
-        >>> from torch import nn
-        >>> model, x = nn.Sequential(nn.Linear(32, 32), nn.GELU()), torch.randn(512, 32)
-        >>> try:
-        ...     plan = tightfit.plan(lambda: model(x).sum(), "1KiB")
-        ... except tightfit.BudgetError as error:
-        ...     plan = tightfit.plan(lambda: model(x).sum(), error.minimum)
-        >>> plan.budget_bytes > 1024
-        True
-    """
-
-    def __init__(self, message: str, minimum: int):
-        super().__init__(message, minimum)  # both, so that it survives pickling
-        self.minimum = minimum
-
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
+@interruptible
 def plan(
     forward: Callable[[], Tensor],
     budget: int | float | str,
@@ -110,18 +83,6 @@ def plan(
     if not isinstance(reorder, bool):
         raise TypeError(f"reorder must be True or False, not {reorder!r}")
     amount = parse_budget(budget)
-    return plan_within(forward, amount, lossy, reorder, repeatable, progress)
-
-
-@interruptible
-def plan_within(
-    forward: Callable[[], Tensor],
-    amount: Limit,
-    lossy: str | None,
-    reorder: bool,
-    repeatable: bool,
-    progress: bool | None = None,
-) -> Plan:
     if profiler_is_running() or inside_functorch() or torch.is_inference_mode_enabled():
         raise RuntimeError(
             "plan cannot run within measure, a profiler, torch.func or inference mode"
@@ -131,14 +92,12 @@ def plan_within(
     format = None if lossy is None else storage_format(lossy)
 
     with Progress(progress) as bar, TiledTrial(forward, reorder) as trial:
-        problem, plain, saved_bytes = _study(trial, format, bar)
-
-        tapes: list[Tape] = []
+        problem, plain = _study(trial, format, bar)
 
         def peak_of(candidate: search.Candidate) -> int:
             bar.stage("measuring a plan", 0.7)
-            tapes.append(Tape(program_of(problem, candidate.state), format))
-            return measurement_of(traced(trial.step(tapes[-1])), problem.device).peak_bytes
+            tape = Tape(program_of(problem, candidate.state), format)
+            return measurement_of(traced(trial.step(tape)), problem.device).peak_bytes
 
         candidates = _candidates(problem, repeatable, bar)
         room = max(amount.in_bytes(plain.peak_bytes), candidates[0].peak)
@@ -155,7 +114,7 @@ def plan_within(
         kernels = [_seconds_of(operator.work) for operator in problem.operators]
         overhead = plain.seconds + measured_costs(problem.device).of_the_tape(kernels)
         tradeoffs = [Tradeoff(c.peak, overhead + c.seconds) for c in candidates]
-        limit = amount.limit_among([*tradeoffs, plain])
+        limit = amount.in_bytes(plain.peak_bytes)
         chosen, peak = None, plain.peak_bytes
         if limit < plain.peak_bytes and candidates:
             chosen, peak = _choose(candidates, limit, peak_of)
@@ -169,14 +128,6 @@ def plan_within(
         minimum = min(peak, plain.peak_bytes)
         raise BudgetError(f"{_refusal(limit, minimum, plain.peak_bytes)} {floor}", minimum)
 
-    saved = [*saved_bytes, *(tape.footprint.saved_bytes for tape in tapes)]
-    if max(saved) > 1.05 * min(saved):
-        warnings.warn(
-            "the step changed from call to call during planning, so the budget may not hold. "
-            "Plan on one fixed batch, the largest",
-            stacklevel=2,
-        )
-
     state = None if chosen is None else candidates[chosen].state
     return Plan(
         budget_bytes=limit,
@@ -185,7 +136,6 @@ def plan_within(
         lossy=lossy,
         frontier=[*tradeoffs, plain],
         _program=Program([]) if state is None else program_of(problem, state),
-        _footprint=tapes[-1].footprint if tapes else Footprint(0, 0),
         _by_module=shares_of(problem, state),
         _floor=floor,
         _logits=LogitsPlan() if state is None and trial.logits.sites else trial.logits,
@@ -232,10 +182,8 @@ def _seconds_of(work: Work) -> float:
     return _seconds[torch.get_num_threads(), work.kind]
 
 
-def _study(
-    trial: TiledTrial, format: str | None, bar: Progress
-) -> tuple[Problem, Tradeoff, list[int]]:
-    """Returns the problem, the plain step's peak and time, and the bytes that each run saved.
+def _study(trial: TiledTrial, format: str | None, bar: Progress) -> tuple[Problem, Tradeoff]:
+    """Returns the problem, and the plain step's peak and time.
 
     It probes twice, because a first run also fills caches, which takes other time and memory.
     """
@@ -253,7 +201,7 @@ def _study(
     forward = max(fastest.forward_seconds - latency * len(second.operators), 0)
     _seconds.setdefault(whole_step, forward + fastest.backward_seconds)
     plain = Tradeoff(plain_peak, _seconds[whole_step])
-    return problem, plain, [first.saved_bytes, second.saved_bytes]
+    return problem, plain
 
 
 def _median_seconds(probe: Probe) -> dict[Hashable, float]:

@@ -6,18 +6,18 @@ import functools
 import os
 import textwrap
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from tightfit.budget.guard.ledger import GuardedLedger
+from tightfit.budget.guard.step import guard_for
 from tightfit.budget.report import Shares, Tradeoff, plot_frontier, table
 from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.instructions import (
-    Footprint,
     Instruction,
     ModuleCall,
     Program,
@@ -26,38 +26,32 @@ from tightfit.budget.runtime.instructions import (
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.tape import Tape
 from tightfit.core.devices import refuse_graph_capture
+from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import dispatch_modes, inside_functorch
 from tightfit.logits.sites import LogitsPlan
 from tightfit.logits.tiling import Tiling
 from tightfit.recompute.region import is_first_forward, is_recomputing
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.storage.meter import format_bytes
-from tightfit.storage.saved import savings_are_on
+from tightfit.storage.saved import savings_are_on, storing
 
 FORMAT_VERSION = 2  # version 1 had no module calls, no floor and no logits
-# The tape pauses where all is kept. On one step in so many it does not, to see if that has grown.
-_STEPS_PER_CHECK = 32
 _COLUMNS = 100
-_ADVICE = (
-    "Plan on the largest step, with padding if any has it, or make a plan for each kind of step."
-)
 
 
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.tapes: list[Tape | None] = []
-        self.tiling: Tiling | None = None  # that of the one open tape
+        self.steps: list[Restoring | None] = []  # None where a plan stands aside
 
 
 _open = _Open()
 
 
-def _close_tapes(tapes: list[Tape | None], depth: int) -> None:
-    while len(tapes) > depth:
-        if (tape := tapes[-1]) is not None:
-            tape.__exit__(None, None, None)
-            _open.tiling = None
-        tapes.pop()
+def _close_steps(steps: list[Restoring | None], depth: int) -> None:
+    while len(steps) > depth:
+        if (step := steps[-1]) is not None:
+            step.__exit__(None, None, None)
+        steps.pop()
 
 
 class _AlwaysClosing:
@@ -73,7 +67,7 @@ class _AlwaysClosing:
         if plan is None:
             return self._method
         bound = functools.partial(self._method, plan)
-        weakref.finalize(bound, _close_tapes, _open.tapes, len(_open.tapes))
+        weakref.finalize(bound, _close_steps, _open.steps, len(_open.steps))
         return bound
 
 
@@ -111,87 +105,67 @@ class Plan:
     lossy: str | None
     frontier: list[Tradeoff]
     _program: Program  # empty if the plain step fits
-    _footprint: Footprint
     _by_module: dict[str, Shares]
     _floor: str = ""  # in words
     _logits: LogitsPlan = LogitsPlan()  # noqa: RUF009, since it is immutable
-    _advice: str = field(default=_ADVICE, init=False)
-    _has_warned: bool = field(default=False, init=False)
     _steps: int = field(default=0, init=False)
 
     def __enter__(self) -> Plan:
-        tape = self._new_tape() if self._program.instructions and torch.is_grad_enabled() else None
-        _open.tapes.append(tape)
-        if tape is not None:
+        if not self._applies():
+            _open.steps.append(None)
+            return self
+        _open.steps.append(step := Restoring())
+        step.__enter__()  # each context that follows is closed along with it
+        guard = guard_for(self, self.budget_bytes, self.peak_bytes)
+        step.defer(setattr, guard, "is_in_forward", False)
+        guard.is_in_forward = True
+        storing(guard.save).__enter__()
+        if self._program.instructions:
+            lossy = self.lossy and storage_format(self.lossy)
+            # A first step shows whether the calls in which all is kept are as they were planned.
+            tape = Tape(self._program, lossy, may_pause=self._steps > 0, guard=guard)
+            guard.cursor = tape.cursor
+            self._steps += 1
             tape.__enter__()
-            if self._logits.sites:  # it is closed along with the tape
-                _open.tiling = Tiling(self._logits, on_difference=self._logits_differ).__enter__()
+        if self._logits.sites:
+            Tiling(self._logits, GuardedLedger(guard)).__enter__()
         return self
 
-    def _new_tape(self) -> Tape | None:
-        if not savings_are_on() or is_first_forward() or is_recomputing():
-            return None  # within a checkpoint nothing is kept anyway
-        if any(_open.tapes):
+    def _applies(self) -> bool:
+        if not (torch.is_grad_enabled() and savings_are_on()):
+            return False
+        if is_first_forward() or is_recomputing():  # within a checkpoint nothing is kept anyway
+            return False
+        if any(_open.steps):
             raise RuntimeError("plans cannot be nested; make one plan for the whole step")
         if inside_functorch():
-            warnings.warn("a plan saves no memory within torch.func transforms", stacklevel=3)
-            return None
+            if self.peak_bytes >= self.frontier[-1].peak_bytes:  # it is the plain step
+                return False
+            raise RuntimeError(
+                "a plan cannot keep its budget within torch.func transforms, which allow no "
+                "saved-tensor hooks. Use torch.autograd.grad, or leave the plan out"
+            )
         refuse_graph_capture("A plan", "the host rewinds and checks each recomputation")
         share_cudnns_choices_with_the_backward()
-        may_pause = self._steps % _STEPS_PER_CHECK > 0
-        self._steps += 1
-        return Tape(self._program, self.lossy and storage_format(self.lossy), may_pause)
+        return True
 
     @_AlwaysClosing
     def __exit__(self, *error: Any) -> None:
-        tape, tiling = _open.tapes[-1], _open.tiling
-        _close_tapes(_open.tapes, len(_open.tapes) - 1)
-        if tape and not (error[0] or self._has_warned) and (difference := self._difference(tape)):
-            self._warn(difference)
-        if tape and tiling and not error[0] and tape.footprint.saved_bytes:
-            tiling.note_missed_sites()
-
-    def _logits_differ(self, difference: str, extra_bytes: float) -> None:
-        if extra_bytes > self.budget_bytes - self.peak_bytes:
-            self._warn(difference)
-
-    def _warn(self, difference: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"This step differs from the planned one: {difference}. Its results are not "
-                f"affected, but it may exceed the budget of {format_bytes(self.budget_bytes)}. "
-                f"{self._advice}",
-                stacklevel=3,
-            )
-
-    def _difference(self, tape: Tape) -> str | None:
-        saved, held = (a - b for a, b in zip(tape.footprint, self._footprint, strict=True))
-        slack = max(self.budget_bytes - self.peak_bytes, self.budget_bytes // 100)
-        if tape.cursor.difference is not None:
-            return tape.cursor.difference
-        if saved > slack:
-            return f"it saves {format_bytes(saved)} more for the backward"
-        extra, unused = tape.cursor.most_extra_bytes, (1 - tape.cursor.fill) * self.budget_bytes
-        if extra - unused > max(slack, self.budget_bytes // 10):
-            return f"a layer needs {format_bytes(extra)} more, as for a padding mask"
-        if held > slack:
-            return f"{format_bytes(held)} more of its results, such as logits, are still held"
-        return None
+        _close_steps(_open.steps, len(_open.steps) - 1)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name in {"_entries", "_instructions"} & state.keys():  # as in older pickles
             state["_program"] = Program(state.pop(name))
-        vars(self).update(state)
+        vars(self).update({name: state[name] for name in state.keys() & self.__annotations__})
 
     def __repr__(self) -> str:
         return f"<Plan {self._headline()}>"
 
     def __str__(self) -> str:
         least = format_bytes(self.frontier[0].peak_bytes)
-        grade = summary_of(self).grade
+        grade = grade_of(self._logits.is_reordered, self.lossy)
         lines = [f"plan for {format_bytes(self.budget_bytes)} ({grade}): {self._headline()}"]
-        lines += [f"  {line}" for line in table(self._by_module)]
+        lines += [f"  {line}" for line in table(self._by_module, Shares())]
         lines += self._logits.report
         lines.append(f"the least feasible budget is {least}")
         return "\n".join(lines + textwrap.wrap(self._floor, _COLUMNS, break_long_words=False))
@@ -240,7 +214,7 @@ class Plan:
             "frontier": list(map(list, self.frontier)),
             "operators": [[*i[:3], list(map(list, i.treatments))] for i in instructions],
             "calls": list(map(list, calls[:-1])),
-            "footprint": list(self._footprint),
+            "footprint": [0, 0],  # the format has it, but nothing reads it
             "modules": {name: list(shares) for name, shares in self._by_module.items()},
             "floor": self._floor,
             "logits": self._logits.state(),
@@ -280,7 +254,6 @@ class Plan:
                 lossy=state["lossy"],
                 frontier=[Tradeoff(int(peak), float(time)) for peak, time in state["frontier"]],
                 _program=Program(instructions, calls),
-                _footprint=Footprint(*map(int, state["footprint"])),
                 _by_module={name: Shares(*map(int, row)) for name, row in state["modules"].items()},
                 _floor="" if version == 1 else str(state["floor"]),
                 _logits=LogitsPlan() if version == 1 else LogitsPlan.from_state(state["logits"]),
@@ -303,36 +276,21 @@ class Plan:
             >>> plan.budget_bytes
             2097152
         """
-        vars(self).update(vars(self.from_state_dict(state)), _has_warned=False, _steps=0)
+        vars(self).update(vars(self.from_state_dict(state)), _steps=0)
 
 
-class Summary(NamedTuple):
-    grade: str
-    shares: Shares  # of all modules together
-    tiles_logits: bool
-    floor: str
-
-
-def summary_of(plan: Plan) -> Summary:
-    grades = ["reordered"] * plan._logits.is_reordered + [f"lossy, {plan.lossy}"] * bool(plan.lossy)
-    shares = Shares(*map(sum, zip(*plan._by_module.values(), strict=True)))
-    tiles = any(handling.defers for handling in plan._logits.sites.values())
-    return Summary(" and ".join(grades) or "exact", shares, tiles, plan._floor)
-
-
-def set_advice(plan: Plan, advice: str) -> None:
-    """Replaces the end of the warning about a step that differs from the planned one."""
-    plan._advice = advice
-
-
-def allow_for_results(plan: Plan, nbytes: int) -> None:
-    """For a plan that is closed while its forward's results are alive, unlike the planned step."""
-    plan._footprint = plan._footprint._replace(held_bytes=plan._footprint.held_bytes + nbytes)
+def grade_of(is_reordered: bool, lossy: str | None) -> str:
+    grades = []
+    if is_reordered:
+        grades.append("reordered")
+    if lossy is not None:
+        grades.append(f"lossy, {lossy}")
+    return " and ".join(grades) or "exact"
 
 
 def is_under_a_plan() -> bool:
     """Whether a plan is open in this thread, or the planner is running a step."""
-    return bool(_open.tapes) or any(isinstance(mode, Follower) for mode in dispatch_modes())
+    return bool(_open.steps) or any(isinstance(mode, Follower) for mode in dispatch_modes())
 
 
 def _instruction(name: str, elements: int, is_minor: bool, rows: list[list[int]]) -> Instruction:

@@ -6,11 +6,12 @@ import importlib
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tightfit.storage.meter import format_bytes
 
 _MOST_ROWS = 40
+_Row = TypeVar("_Row", bound=Any)  # a named tuple of byte counts
 
 
 class Shares(NamedTuple):
@@ -28,21 +29,21 @@ class Tradeoff(NamedTuple):
     seconds: float
 
 
-def summed(rows: Iterable[tuple[str, Shares]]) -> dict[str, Shares]:
+def summed(rows: Iterable[tuple[str, _Row]]) -> dict[str, _Row]:
     """Adds up the rows that have the same name."""
-    sums: dict[str, Shares] = {}
-    for name, shares in rows:
-        sums[name] = Shares(*map(operator.add, sums.get(name, Shares()), shares))
+    sums: dict[str, _Row] = {}
+    for name, row in rows:
+        sums[name] = type(row)(*map(operator.add, sums[name], row)) if name in sums else row
     return sums
 
 
-def table(by_module: Mapping[str, Shares]) -> list[str]:
+def table(by_module: Mapping[str, _Row], zero: _Row) -> list[str]:
     """A row for each module. Submodules are merged into their parents until it fits a screen."""
     rows = dict(by_module)
     while len(rows) > _MOST_ROWS and (depth := max(name.count(".") for name in rows)):
         rows = summed((".".join(name.split(".")[:depth]), row) for name, row in rows.items())
-    rows |= summed(("total", row) for row in (Shares(), *rows.values()))
-    lines: list[tuple[str, ...]] = [("module", *Shares._fields)]
+    rows |= summed(("total", row) for row in (zero, *rows.values()))
+    lines: list[tuple[str, ...]] = [("module", *zero._fields)]
     lines += [(name, *(format_bytes(n) if n else "-" for n in row)) for name, row in rows.items()]
     width = max(len(line[0]) for line in lines)
     return [f"{name:{width}}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in lines]

@@ -87,7 +87,9 @@ class _Allocator:
         if table[_IS_SIMPLE] != is_simple:
             raise _cannot_count("this process has a CPU allocator that tightfit does not know")
         self._set("torchs_allocate", table[_ALLOCATE])
-        self._set("torchs_free", ctypes.CFUNCTYPE(_WORD, _WORD)(table[_RAW_DELETER])(allocator))
+        self._set(
+            "torchs_free", ctypes.CFUNCTYPE(_WORD, _WORD)(table[_RAW_DELETER] or 0)(allocator)
+        )
         self._set("torchs_fail", _symbol(torchs, "_ZN3c106detail14torchCheckFailEPKcS2_jS2_"))
         self._set("on_alarm", ctypes.cast(self._callback, _WORD).value)
         table[_ALLOCATE] = self._address("allocate")

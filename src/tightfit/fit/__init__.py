@@ -1,1 +1,1 @@
-"""`fit`: a budget for the total memory of a whole training run, in any trainer."""
+"""`fit`: follows a loop that it does not run, and holds all of its memory to a budget."""

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import gc
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -20,15 +18,16 @@ from torch.optim.optimizer import (
 )
 
 from tightfit.core.nested import tensors_in
-from tightfit.optim.needs import Needs, bytes_on, needs_of
+from tightfit.fit.timeline import storages_on
+from tightfit.optim.needs import Needs, is_resident, needs_of, resident_state_bytes
 from tightfit.optim.piecewise import Piecewise
 from tightfit.optim.samples import is_elementwise
 from tightfit.replay.trial import is_trial
+from tightfit.storage.gauge import Gauge
 
-Listener = Callable[[Optimizer], None]
 # One for each optimiser, though several fitted models may share it.
 _pieces: weakref.WeakKeyDictionary[Optimizer, Piecewise] = weakref.WeakKeyDictionary()
-_listening: weakref.WeakSet[Optimizers] = weakref.WeakSet()
+_listening: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -61,31 +60,60 @@ def check_offload(optimizer: Optimizer) -> None:
         )
 
 
-def _tell(which: int, optimizer: Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling() and _listening and not is_trial():
-        for each in list(_listening):
-            if (listener := each._listeners[which]()) is not None:
-                listener(optimizer)
+class Listener(Protocol):
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None: ...
+    def after_update(self, optimizer: Optimizer) -> None: ...
+
+
+def _listeners() -> list[Listener]:
+    is_quiet = torch.compiler.is_compiling() or not _listening or is_trial()
+    return [] if is_quiet else list(_listening)
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    has_closure = any(each is not None for each in (*args[1:2], kwargs.get("closure")))
+    for listener in _listeners():
+        listener.before_update(optimizer, has_closure)
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for listener in _listeners():
+        listener.after_update(optimizer)
 
 
 @functools.cache
 def _listen_to_all_optimizers() -> None:
-    """For good: were a finaliser to remove the hooks, it might do so while torch walks them."""
-    register_optimizer_step_pre_hook(functools.partial(_tell, 0))
-    register_optimizer_step_post_hook(functools.partial(_tell, 1))
+    """The hooks are never removed. A finaliser might do that while torch is looping over them."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+class StateBytes(NamedTuple):
+    resident: int = 0
+    away: int = 0
+    unmade: int = 0  # by the first update
+    unallocated: int = 0  # the part of that which will be on the device
 
 
 class Optimizers:
     """It holds them weakly, since a trainer that starts again makes new ones."""
 
-    def __init__(self, offload: str | Path | None, before_update: Listener, after_update: Listener):
-        """The listeners are methods. They hear of every optimiser in the process."""
-        self._offload, self.is_away = offload, False
+    def __init__(self, offload: str | Path | None, given: Optimizer | None, listener: Listener):
+        """The `listener` hears of every optimiser in the process."""
+        self._offload, self._is_given = offload, given is not None
+        self._listener = weakref.ref(listener)
         self._all: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.buckets = 0  # the copies of the gradients that DDP holds
-        self._listeners = weakref.WeakMethod(before_update), weakref.WeakMethod(after_update)
+        self._others: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # of other models
+        self.needs, self.state = Needs(), StateBytes()
+        self.is_away = False
+        self._trained = 0
+        self._counted_weights: object = None
+        self._counted_state: object = None
         _listen_to_all_optimizers()
-        _listening.add(self)
+        _listening.add(listener)
+        if given is not None:
+            self._adopt(given)
+            self.keep_state_away(offload is not None)  # so that a resume loads it straight there
 
     def __iter__(self) -> Iterator[Optimizer]:
         return iter(list(self._all))
@@ -93,38 +121,90 @@ class Optimizers:
     def __contains__(self, optimizer: object) -> bool:
         return optimizer in self._all
 
-    def adopt(self, optimizers: Iterable[Optimizer]) -> None:
-        for optimizer in optimizers:
-            if self._offload is not None:
-                check_offload(optimizer)
-            if is_elementwise(optimizer) and optimizer not in _pieces:
-                _pieces[optimizer] = Piecewise(optimizer)
-            self._all.add(optimizer)
+    def adopt_found(self, optimizers: Iterable[Optimizer]) -> None:
+        for optimizer in () if self._is_given else optimizers:
+            self._adopt(optimizer)
 
-    def search(self, model: nn.Module, takes_optimizers: bool) -> None:
-        """Looks through Python's live objects, since nothing leads from a weight to its users."""
-        gc.collect()
-        kinds = Optimizer, DistributedDataParallel
-        found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-        replicas = [each for each in found if isinstance(each, DistributedDataParallel)]
-        # Under `no_sync`, gradients that were set to None are made anew beside their buckets.
-        self.buckets = sum(
-            not (each.gradient_as_bucket_view and each.require_backward_grad_sync)
-            for each in replicas
-            if hasattr(each, "reducer") and any(module is model for module in each.modules())
-        )
-        if takes_optimizers:
-            self.adopt(o for o in found if isinstance(o, Optimizer) and trains(o, model))
+    def meet(self, optimizer: Optimizer, model: nn.Module) -> bool:
+        """Whether an optimiser that is about to step trains the model. If so, it is adopted."""
+        if optimizer not in self._all and optimizer not in self._others:
+            if trains(optimizer, model):
+                self._adopt(optimizer)
+            else:
+                self._others.add(optimizer)
+        return optimizer in self._all
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        if self._offload is not None:
+            check_offload(optimizer)
+        if is_elementwise(optimizer) and optimizer not in _pieces:
+            _pieces[optimizer] = Piecewise(optimizer)
+        self._all.add(optimizer)
+        if self.is_away:
+            self.keep_state_away(True)
 
     def weights(self) -> list[Tensor]:
         return [weight for optimizer in self for weight in _weights_of(optimizer)]
 
-    def needs(self, device: torch.device) -> Needs:
-        each = (needs_of(optimizer, device, self._offload) for optimizer in self)
-        return functools.reduce(operator.or_, each, Needs())
+    def count_again(self, device: torch.device, trained: int | None = None) -> bool:
+        """Brings `needs` and `state` up to date. Returns whether anything had changed.
 
-    def state_bytes(self, device: torch.device) -> int:
-        return bytes_on(device, tensors_in([list(each.state.values()) for each in self]))
+        `trained` is how many of the model's weights need a gradient.
+        """
+        self._trained = self._trained if trained is None else trained
+        groups = {id(each): [len(g["params"]) for g in each.param_groups] for each in self}
+        weights = device, self._trained, groups
+        state = weights, {id(each): (id(each.state), len(each.state)) for each in self}
+        if state == self._counted_state and self.needs.is_predicted:
+            return False
+        if weights != self._counted_weights or not self.needs.is_predicted:
+            each = (needs_of(optimizer, device, self._offload) for optimizer in self)
+            self.needs = functools.reduce(operator.or_, each, Needs())
+        self._counted_weights, self._counted_state = weights, state
+        self.count_state(device)
+        return True
+
+    def count_state(self, device: torch.device, after_a_backward: bool = False) -> None:
+        resident = sum(resident_state_bytes(optimizer, device) for optimizer in self)
+        away = trained = stateless = 0
+        for optimizer in self:
+            for weight in (w for w in _weights_of(optimizer) if w.device == device):
+                state = optimizer.state.get(weight)
+                trained += weight.numel() if weight.requires_grad or state else 0
+                if state:
+                    tensors = (each for each in tensors_in(state) if each.dim())
+                    away += sum(each.nbytes for each in tensors if not is_resident(each, device))
+                elif weight.requires_grad:
+                    # A weight that a backward has passed over may be unused for good.
+                    is_expected = (
+                        weight.grad is not None if after_a_backward else not optimizer.state
+                    )
+                    stateless += weight.numel() if is_expected else 0
+        share = stateless / max(trained, 1)
+        on_the_device = self.needs.state_that_stays if self.is_away else self.needs.state
+        unmade, unallocated = int(share * self.needs.state), int(share * on_the_device)
+        self.state = StateBytes(resident, away, unmade, unallocated)
+
+    def resident_state(self, device: torch.device) -> list[Tensor]:
+        state = tensors_in([list(optimizer.state.values()) for optimizer in self])
+        return [tensor for tensor in state if is_resident(tensor, device)]
+
+    def other_models_bytes(self, gauge: Gauge) -> int:
+        """The gradients and the state of the other models that the process trains."""
+        tensors: list[Tensor] = []
+        for optimizer in list(self._others):
+            tensors += [w.grad for w in _weights_of(optimizer) if w.grad is not None]
+            tensors += tensors_in(list(optimizer.state.values()))
+        storages = storages_on(gauge.device, tensors)
+        return sum(storage.nbytes() for storage in storages if not gauge.has_missed(storage))
+
+    @property
+    def scratch(self) -> int:
+        return self.needs.scratch_with_offload if self.is_away else self.needs.scratch
+
+    @property
+    def can_send_state_away(self) -> bool:
+        return self._offload is not None and self.needs.state_that_stays < self.needs.state
 
     def keep_state_away(self, is_away: bool) -> None:
         self.is_away = is_away
@@ -132,7 +212,8 @@ class Optimizers:
             _pieces[optimizer].keep_state_in(optimizer, self._offload if is_away else None)
 
     def release(self) -> None:
-        _listening.discard(self)
+        if (listener := self._listener()) is not None:
+            _listening.discard(listener)
         for optimizer in self:
             if (pieces := _pieces.pop(optimizer, None)) is not None:
                 pieces.remove(optimizer)

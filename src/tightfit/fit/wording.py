@@ -2,101 +2,167 @@
 
 from __future__ import annotations
 
-import operator
+from collections import Counter
+from typing import NamedTuple
 
-from tightfit.budget.plans import summary_of
-from tightfit.budget.report import Shares
-from tightfit.fit.planning import Entry, Options
-from tightfit.fit.totals import Fixed, Totals
+import torch
+from torch import nn
+
+from tightfit.fit.heads import Heads
+from tightfit.fit.optimizers import Optimizers
+from tightfit.fit.options import Options
+from tightfit.fit.timeline import Fates, Moment, Timeline
+from tightfit.optim.needs import Needs, bytes_on
 from tightfit.storage.meter import format_bytes
-from tightfit.storage.offload import HOST
+from tightfit.storage.places import HOST
 
-_LABELS = (
-    "weights and buffers",
-    "gradients",
-    "optimiser state",
-    "batch and margin",
-    "step peak",
-    "optimiser scratch",
-)
-_WORTH_ADVICE = 0.05  # of the total
-_EIGHT_BIT = 'tightfit.AdamW or SGD with state_format="8bit"'
+_WORTH_A_ROW = 0.05  # of the least budget
+_MOST_MODULES = 2
+_TILES_SHARE = 1 / 8  # of the logits, that their tiles take
+_EIGHT_BIT_SHARE = 2.12 / 8  # of float32 state
 
 
-def table(entry: Entry, fixed: Fixed, options: Options) -> list[str]:
-    before, after = entry.plain, entry.fitted
-    done = (
-        "kept",
-        "kept, and again in DDP's buckets" if fixed.buckets else "kept",
-        _state(entry, fixed, options),
-        "kept",
-        _step(entry),
-        "updates in pieces" if fixed.needs.is_in_pieces else "as it was",
-    )
-    rows = [("", "plain", "with fit", "")]
-    rows += zip(_LABELS, map(format_bytes, before), map(format_bytes, after), done, strict=True)
-    share = f"{after.total / before.total:.0%}; of the last two parts, the higher counts"
-    rows.append(("total", format_bytes(before.total), format_bytes(after.total), share))
-    return [f"  {name:20}{old:>11}{new:>12}  {text}".rstrip() for name, old, new, text in rows]
+def report(timeline: Timeline, options: Options, optimizers: Optimizers, heads: Heads) -> list[str]:
+    fates = Fates(*map(sum, zip(*timeline.fates.values(), strict=True)))
+    done = [f"{timeline.regions} blocks checkpointed"] if timeline.regions else []
+    done += [f"{format_bytes(n)} {fate}" for fate, n in list(fates._asdict().items())[1:] if n]
+    if heads.were_tiled:
+        done.append("logits in tiles")
+    share = timeline.real_peak / max(timeline.plain_peak, 1)
+    rows = [
+        ("weights and buffers", timeline.weights, timeline.weights, "kept"),
+        ("gradients", timeline.gradients, timeline.gradients, "kept, while they exist"),
+        ("optimiser state", timeline.state, timeline.resident_state, _state(options, optimizers)),
+        ("saved tensors", sum(fates), fates.kept, ", ".join(done) or "kept"),
+        ("peak", timeline.plain_peak, timeline.real_peak, f"{share:.0%}"),
+    ]
+    lines = [f"  {'':20}{'plain':>11}{'with fit':>12}"]
+    for name, plain, fitted, text in rows:
+        lines.append(f"  {name:20}{format_bytes(plain):>11}{format_bytes(fitted):>12}  {text}")
+    return lines
 
 
-def _state(entry: Entry, fixed: Fixed, options: Options) -> str:
-    if entry.is_away:
-        return f"waits in {'host memory' if options.offload == HOST else options.offload}"
-    if not fixed.needs.is_predicted:
-        return "kept; counted as it appears, and its scratch is not counted"
-    if not fixed.needs.state:
+def _state(options: Options, optimizers: Optimizers) -> str:
+    if not optimizers.needs.state:
         return "there is none"
-    is_movable = fixed.needs.state_that_stays < fixed.needs.state
-    return "kept, since that is faster than offload" if is_movable else "kept"
+    if optimizers.is_away and optimizers.can_send_state_away:
+        return f"waits in {'host memory' if options.offload == HOST else options.offload}"
+    if not optimizers.needs.is_predicted:
+        return "kept, and counted as it appears"
+    return "kept, and updated in pieces" if optimizers.needs.is_in_pieces else "kept"
 
 
-def _step(entry: Entry) -> str:
-    if entry.is_plain:
-        return "as it was"
-    _, shares, tiles_logits, _ = summary_of(entry.plan)
-    done = [f"{len(entry.checkpoints)} compiled blocks checkpointed"] * bool(entry.checkpoints)
-    done += [
-        f"{format_bytes(n)} {name}"
-        for name, n in zip(Shares._fields[1:], shares[1:], strict=True)
-        if n
+def weights_by_part(model: nn.Module, device: torch.device) -> Counter[str]:
+    """By the outermost parts that do not hold nearly all of them."""
+    prefix, total = type(model).__name__, bytes_on(device, _made(model))
+    while True:
+        parts = Counter({name: bytes_on(device, _made(m)) for name, m in model.named_children()})
+        if not parts or parts.most_common(1)[0][1] < (1 - _WORTH_A_ROW) * total:
+            return Counter({f"{prefix}.{name}": size for name, size in parts.items()})
+        name = parts.most_common(1)[0][0]
+        model, prefix = model.get_submodule(name), f"{prefix}.{name}"
+
+
+def _made(module: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
+
+
+class Refusal(NamedTuple):
+    moment: Moment
+    least: int
+    budget: int
+    plain: int
+    ran_out: bool  # the device had no room to go on and find the least
+    weights: Counter[str]
+    timeline: Timeline
+    update: int  # the bytes that an update takes, with all that is held then
+    needs: Needs
+    options: Options
+    device: torch.device
+    logits_can_go: bool
+
+
+def refusal(facts: Refusal) -> str:
+    least = f"{facts.least:,} bytes ({format_bytes(facts.least)}"
+    if facts.ran_out:
+        opening = (
+            f"{facts.device} ran out of memory at about {format_bytes(facts.budget)}. "
+            f"This step needs at least {least})"
+        )
+    else:
+        opening = (
+            f"a budget of {format_bytes(facts.budget)} is too small. The least that works is "
+            f"{least}, or {-(-1000 * facts.least // facts.plain) / 10}% of the plain run's peak)"
+        )
+    lines = [
+        f"{opening}. No weight has changed. With every saved tensor out of memory that can be,"
     ]
-    done += ["logits in tiles"] * tiles_logits
-    return ", ".join(done) or "kept"
+    lines += [f"the run holds this {facts.moment.place}:", *_rows(_holders(facts))]
+    if options := _options(facts):
+        lines += ["The least budget would be about:", *_rows(options)]
+    return "\n".join(lines)
 
 
-def refusal(entry: Entry, fixed: Fixed, options: Options) -> str:
-    least, plain = entry.fitted, entry.plain.total
-    counted = least._replace(**{min(Totals._fields[-2:], key=lambda n: getattr(least, n)): 0})
-    parts = sorted(zip(_LABELS, counted, strict=True), key=operator.itemgetter(1), reverse=True)
-    words = [
-        f"no plan fits a total budget of {format_bytes(entry.budget_bytes)}. The least that works "
-        f"is {least.total:,} bytes ({format_bytes(least.total)}, or "
-        f"{-(-1000 * least.total // plain) / 10}% of the plain run's {format_bytes(plain)}): "
-        + ", ".join(f"{name} {format_bytes(size)}" for name, size in parts if size)
-        + f". To lower the total, try {'; or '.join(_remedies(entry, fixed, options))}."
-    ]
-    if counted.step_peak:
-        words.append(summary_of(entry.plan).floor.replace("The floor", "The step's floor", 1))
-    return " ".join(words)
+def _rows(sizes: dict[str, int]) -> list[str]:
+    return [f"  {format_bytes(size):>10}  {text}" for text, size in sizes.items()]
 
 
-def _remedies(entry: Entry, fixed: Fixed, options: Options) -> list[str]:
-    """The most promising come first."""
-    least, habits, needs = entry.fitted, entry.habits, fixed.needs
-    found = {"freezing weights, as LoRA does": (least.gradients + least.optimizer_state) // 2}
-    if needs.can_wait and not entry.is_away:
-        place = "a folder" if fixed.device.type == "cpu" else f"{HOST!r} or a folder"
-        found[f"offload={place}, which is exact"] = least.optimizer_state
-    if least.optimizer_state > least.gradients * 0.8:
-        found[_EIGHT_BIT] = least.optimizer_state * 3 // 4
-    if summary_of(entry.plan).tiles_logits and not options.reorder:
-        found["reorder=True, so that the logits are never whole"] = least.step_peak * 3 // 4
-    if fixed.buckets:
-        found["gradient_as_bucket_view=True for DDP, without no_sync"] = least.gradients // 2
-    if habits.holds:
-        text = "dropping the model's output before the backward, if the loop keeps it"
-        found[text] = habits.calls * entry.outputs.in_memory
-    found["a smaller batch, with gradient accumulation"] = least.step_peak // 2
-    first, *others = sorted(found, key=found.__getitem__, reverse=True)
-    return [first, *(text for text in others if found[text] >= _WORTH_ADVICE * least.total)]
+def _holders(facts: Refusal) -> dict[str, int]:
+    moment, worth = facts.moment, _WORTH_A_ROW * facts.least
+    parts = facts.weights.most_common(_MOST_MODULES)
+    largest = [f"{format_bytes(size)} in {name}" for name, size in parts if size >= worth]
+    sizes = Counter(
+        {
+            "weights" + (f": {', '.join(largest)}" if largest else ""): facts.timeline.weights,
+            "gradients": moment.gradients,
+            "optimiser state": facts.timeline.resident_state,
+            "logits": moment.logits,
+        }
+    )
+    for name, size in moment.in_use.most_common(_MOST_MODULES):
+        if size >= worth:
+            sizes[f"tensors of {name} that are in use"] = size
+    rest = "the kernel's results and scratch, batches, and whatever else the loop holds"
+    sizes[rest] = facts.least - sizes.total()
+    return {text: size for text, size in sizes.most_common() if size > 0}
+
+
+def _options(facts: Refusal) -> dict[str, int]:
+    """Only those that help."""
+    least, moment, needs, options = facts.least, facts.moment, facts.needs, facts.options
+    state, gradients = facts.timeline.resident_state, facts.timeline.gradients
+    found = {}
+    if needs.can_wait and options.offload is None:
+        place = "a folder" if facts.device.type == "cpu" else f"{HOST!r} or a folder"
+        found[f"offload={place}, which is exact"] = least - state + needs.scratch
+    if state > gradients / 2:
+        eight_bit = 'tightfit.AdamW or SGD with state_format="8bit"'
+        found[eight_bit] = least - int(state * (1 - _EIGHT_BIT_SHARE))
+    if facts.logits_can_go and not options.reorder:
+        without_logits = least - int(moment.logits * (1 - _TILES_SHARE))
+        found["reorder=True, so that the logits are never whole"] = max(
+            without_logits, facts.update
+        )
+    if gradients > facts.timeline.weights / 2:
+        found["most weights frozen, as by LoRA"] = least - moment.gradients - state
+    with_the_batch = least - facts.timeline.weights - moment.gradients - state
+    if moment.place != "in the update":
+        found["half the batch"] = max(least - with_the_batch // 2, facts.update)
+    helpful = {text: size for text, size in found.items() if size <= (1 - _WORTH_A_ROW) * least}
+    return dict(sorted(helpful.items(), key=lambda item: item[1]))
+
+
+def overrun(peak: int, budget: int) -> str:
+    return (
+        f"the run has held {format_bytes(peak)}, over its budget of {format_bytes(budget)}. The "
+        "loop allocated more at once than ever before, where fit could not make room first: "
+        "outside the model, or in another thread. No weight has changed. fit allows for that "
+        "from now on, so the step can be tried again."
+    )
+
+
+def larger_than_the_device(budget: int, capacity: int, device: torch.device) -> str:
+    return (
+        f"a budget of {format_bytes(budget)} is more than {device} has for this run, so fit keeps "
+        f"it within {format_bytes(capacity)}."
+    )

@@ -83,6 +83,7 @@ def anticipate(
     if not origin.anticipates:
         return False
     gradients = product.new_gradients()
+    origin.ledger.is_extra(expected, sum(each.nbytes for each in gradients if each is not None))
     add = functools.partial(product.add_to, gradients)
     origin.sweep("the loss", [logp.formula, expected], logp.selection, visit, finish=add)
     origin.anticipated = expected, gradients

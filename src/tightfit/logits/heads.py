@@ -46,7 +46,6 @@ class OneCopy(torch.autograd.Function):
             return gradient, None, None
         origin, cell = ctx.origin, gradient.cell
         values = true_values(gradient, STILL_HELD if cell.shares_its_source() else _GRADIENT)
-        origin.outcome.on_whole = None  # a later read is no part of the step
         if origin.ledger.is_open:
             values.cell = cell  # type: ignore[attr-defined]  # the plain step's gradient lives on
         return values, None, None
@@ -96,7 +95,6 @@ class NoCopy(torch.autograd.Function):
             for each in found:
                 if each is not None:
                     origin.ledger.stands_in(each, each.nbytes, origin.device)
-        origin.outcome.on_whole = None  # a later read is no part of the step
         # Autograd casts each to its operand's dtype. It would never add in place to a view.
         hidden = None if found.hidden is None else found.hidden.view(operands[0].shape)
         return hidden, found.weight, found.bias, None, None, None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -33,11 +33,18 @@ class Ledger:
     def stands_in(self, owner: object, nbytes: int, device: torch.device) -> None:
         """The plain step allocates so many bytes now, and holds them for as long as `owner`."""
 
+    def is_extra(self, owner: object, nbytes: int) -> None:
+        """Of what was allocated within `own`, so many bytes stay for as long as `owner`."""
+
     def passes_through(self, nbytes: int, device: torch.device) -> None:
         """The plain step holds so many more bytes for a moment."""
 
     def is_held_by(self, owner: object, logits: Tensor) -> None:
         """The plain step frees these real logits along with `owner`."""
+
+    def park_if_short(self, logits: Tensor) -> Callable[[], Tensor] | None:
+        """If there is no room for a second tensor of their size: what reads a copy of them back."""
+        return None
 
 
 class OpenLedger(Ledger):

@@ -12,7 +12,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import no_autocast, no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private import (
+    no_autocast,
+    no_dispatch_modes,
+    no_function_modes,
+    running_node,
+)
 from tightfit.logits.formulas import Formula, Rows, Source, Tile, uses_in
 from tightfit.logits.ledger import Ledger
 from tightfit.logits.selection import Selection
@@ -28,8 +33,6 @@ _ALIGNED_ROWS = 16  # tiles of so many rows leave each row at its alignment
 class Outcome:
     """What became of one call's logits."""
 
-    # Hears what needed a whole tensor, its bytes, and the bytes of all such so far.
-    on_whole: Callable[[str, int, int], None] | None = None
     met_a_softmax: bool = False
     met_the_compiler: bool = False
     reached_a_loss: bool = False
@@ -46,8 +49,6 @@ class Outcome:
 
     def note_whole(self, cause: str, nbytes: int) -> None:
         self.wholes.append((cause, nbytes))
-        if self.on_whole is not None:
-            self.on_whole(cause, nbytes, sum(size for _, size in self.wholes))
 
 
 class Origin:
@@ -64,6 +65,7 @@ class Origin:
         self.keeps_bits, self.anticipates = keeps_bits, anticipates
         # The gradient that the forward expected, and what follows from it if that was computed.
         self.anticipated: tuple[Formula, Gradients | None] | None = None
+        self.has_summed_a_gradient = False
         self.everything = Selection.everything(count, device)
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
         # Tensors that the forward took rows from. The backward pads a gradient back to one.
@@ -142,6 +144,7 @@ class Origin:
             whole = into
             if whole is None:
                 whole = torch.empty(shape, dtype=formula.dtype, device=self.device)
+                self.ledger.is_extra(whole.untyped_storage(), whole.nbytes)
             self.sweep(cause, [formula], selection, lambda place, tile: whole[place].copy_(tile))
         return whole
 
@@ -169,25 +172,40 @@ class Cell:
         if self.memory is not None:
             return self.memory
         assert self.formula is not None
-        if (held := self._spare_source()) is not None:
-            self.formula = Held(
-                self.origin.collect(cause, self.formula, self.selection, held.memory)
-            )
-            self.memory = self.formula.memory
-            return self.memory
+        if (held := self._source_of_its_size()) is not None:
+            is_shared = self.shares_its_source()
+            with self.origin.working():
+                copy = self.origin.ledger.park_if_short(held.memory) if is_shared else None
+            if copy is not None or not is_shared:
+                return self._write_over(held, cause, copy)
+        if running_node() is not None and not self.origin.has_summed_a_gradient:
+            # The plain step adds gradients in place, which autograd does not do to deferred ones.
+            self.origin.has_summed_a_gradient = cause == "add"
+            self.origin.ledger.is_extra(self.origin, self.nbytes if cause == "add" else 0)
         self.origin.outcome.note_whole(cause, self.nbytes)
         values = self.origin.collect(cause, self.formula, self.selection)
         if keeps or not self.origin.keeps_bits:
             self.memory = values
         return values
 
-    def _spare_source(self) -> Held | None:
-        """The logits that it is computed from, if it fits over them and nobody else needs them."""
+    def _source_of_its_size(self) -> Held | None:
+        """The logits that it is computed from, if it fits over them and no tensor shares them."""
         held = self.formula and self.formula.source
         if not isinstance(held, Held) or (held.width, held.dtype) != (self.width, self.dtype):
             return None
-        is_spare = held.is_private() and not self.shares_its_source()
-        return held if is_spare and self.selection.is_everything else None
+        return held if held.is_private() and self.selection.is_everything else None
+
+    def _write_over(self, held: Held, cause: str, copy: Callable[[], Tensor] | None) -> Tensor:
+        assert self.formula is not None
+        memory = self.origin.collect(cause, self.formula, self.selection, held.memory)
+        if copy is not None:
+            held.give_up_memory(copy)
+            for cell in self.origin.cells:
+                if cell.memory is memory:
+                    cell.memory = None
+        self.formula = Held(memory)
+        self.memory = self.formula.memory
+        return self.memory
 
     def memory_to_write(self, cause: str) -> Tensor:
         memory = self.values(cause, keeps=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ class _Unchanged:
     def holds(self, may_wait: bool) -> bool:
         if versions_of(self._tensors) != self._versions:
             return False
-        if not (may_wait or self._tensors[0].is_cpu):
+        if not (may_wait or all(tensor.is_cpu for tensor in self._tensors)):
             return True
         return not differing(self._samples, [fingerprint(t, whole=False) for t in self._sampled])
 
@@ -38,9 +38,23 @@ class Held(Source):
 
     def __init__(self, logits: Tensor):
         super().__init__(logits.shape[-1], logits.dtype)
+        self._take(logits)
+
+    def _take(self, logits: Tensor) -> None:
         # Detached last, because a view would hold its base, as a second tensor on the storage.
-        self.memory = logits.detach().view(-1, self.width).detach()
+        self._memory: Tensor | Callable[[], Tensor] = logits.detach().view(-1, self.width).detach()
         self._unchanged = _Unchanged([self.memory], samples_devices=False)
+
+    @property
+    def memory(self) -> Tensor:
+        if not isinstance(self._memory, Tensor):
+            self._take(self._memory())
+        assert isinstance(self._memory, Tensor)
+        return self._memory
+
+    def give_up_memory(self, read_back: Callable[[], Tensor]) -> None:
+        """Something else has been written over it. The logits come back if they are read again."""
+        self._memory, self._unchanged = read_back, _Unchanged([], samples_devices=False)
 
     def block_rows(self, tile_rows: int) -> int:
         return tile_rows

@@ -22,6 +22,11 @@ _LEAST_WIDTH = 512
 _FEED_FORWARD_RATIO, _SURE_WIDTH = 4, 16384
 
 
+def may_be_a_head(width: int, features: int) -> bool:
+    is_wide = width > _FEED_FORWARD_RATIO * features or width >= _SURE_WIDTH
+    return width >= _LEAST_WIDTH and is_wide
+
+
 class _Call(NamedTuple):
     outcome: Outcome
     handling: Handling
@@ -40,9 +45,8 @@ class Survey(Tiling):
     def _looks_here(self) -> bool:
         return True
 
-    def _handling(self, site: Site, head: Head | None) -> Handling | None:
-        is_wide = site.width > _FEED_FORWARD_RATIO * site.features or site.width >= _SURE_WIDTH
-        if site.width < _LEAST_WIDTH or not is_wide or self._is_ruled_out(site):
+    def _handling(self, site: Site, head: Head | None, rows: int) -> Handling | None:
+        if not may_be_a_head(site.width, site.features) or self._is_ruled_out(site):
             return None
         is_tied = head is not None and site.needs_gradient and bool(other_uses(head))
         return Handling(defers=True, is_tied=is_tied, anticipates=False, whole_bytes=0)

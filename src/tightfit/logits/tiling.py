@@ -7,7 +7,6 @@ innermost running module is one that has a site.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +34,6 @@ from tightfit.logits.origin import Origin, Outcome
 from tightfit.logits.sites import Handling, LogitsPlan, Site
 from tightfit.logits.tied import add_gradients_in_place
 from tightfit.recompute.region import is_first_forward, is_recomputing
-from tightfit.storage.meter import format_bytes
 
 
 class _Mode(TorchFunctionMode):
@@ -61,20 +59,14 @@ def _may_defer() -> bool:
 
 
 class Tiling(Restoring):
-    """Open it within the tape. `on_difference` hears of a use that the plan has no room for."""
+    """Open it within the tape."""
 
-    def __init__(
-        self,
-        plan: LogitsPlan,
-        ledger: Ledger | None = None,
-        on_difference: Callable[[str, float], None] = lambda *_: None,
-    ):
-        self._plan, self._ledger, self._on_difference = plan, ledger or Ledger(), on_difference
+    def __init__(self, plan: LogitsPlan, ledger: Ledger | None = None):
+        self._plan, self._ledger = plan, ledger or Ledger()
         self._owners = {site[:2] for site in plan.sites}
         self._kinds = {site.module for site in plan.sites}
         self._running: list[nn.Module] = []
         self._mode, self._is_on = _Mode(), False
-        self._met: set[Site] = set()
 
     def start(self) -> None:
         if self._plan.sites or self._looks_here():
@@ -122,22 +114,15 @@ class Tiling(Restoring):
         needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         return Site(self._kind(), self._attribute(), width, features, needs_gradient)
 
-    def _handling(self, site: Site, head: Head | None) -> Handling | None:
+    def _handling(self, site: Site, head: Head | None, rows: int) -> Handling | None:
         # A model that was planned by itself gets a name once it is wrapped, as by DDP.
         for each in (site, site._replace(attribute="")):
             if each in self._plan.sites:
-                self._met.add(each)
                 return self._plan.sites[each]
         return None
 
     def _outcome(self, site: Site, handling: Handling, nbytes: int) -> Outcome:
-        warn = self._on_difference
-
-        def on_whole(cause: str, size: int, total: int) -> None:
-            words = f"the logits were needed whole for {cause}, which takes {format_bytes(size)}"
-            warn(words, total - handling.whole_bytes)
-
-        return Outcome(on_whole)
+        return Outcome()
 
     def _origin(self, site: Site, how: Handling, rows: Tensor, dtype: torch.dtype) -> Origin:
         count = rows.shape[:-1].numel()
@@ -147,7 +132,8 @@ class Tiling(Restoring):
 
     def run_head(self, head: Head, run: Callable[[], Tensor]) -> Tensor:
         site = self._site(head.width, head.hidden.shape[-1], head.tensors)
-        if not _may_defer() or (handling := self._handling(site, head)) is None:
+        rows = head.hidden.shape[:-1].numel()
+        if not _may_defer() or (handling := self._handling(site, head, rows)) is None:
             return run()
         hidden, weight, bias, is_transposed = head
         if handling.defers and self._plan.reorders:
@@ -170,17 +156,9 @@ class Tiling(Restoring):
     def for_a_loss(self, logits: Tensor) -> Tensor:
         """Logits that no head has deferred, as after compiled code, are deferred by their loss."""
         site = self._site(logits.shape[-1], 0, [logits])
+        rows = logits.shape[:-1].numel()
         is_usual = logits.is_contiguous() and not logits.storage_offset() and _may_defer()
-        if not is_usual or (handling := self._handling(site, None)) is None:
+        if not is_usual or (handling := self._handling(site, None, rows)) is None:
             return logits
         origin = self._origin(site, handling, logits, logits.dtype)
         return OneCopy.apply(logits, origin, False)  # type: ignore[no-any-return]
-
-    def note_missed_sites(self) -> None:
-        """Call it after a forward that has run to its end."""
-        for site, handling in self._plan.sites.items():
-            if handling.defers and site.needs_gradient and site not in self._met:
-                words = (
-                    f"its logits of {site.width:,} classes were not made where they were planned"
-                )
-                self._on_difference(words, math.inf)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tightfit.core.nested import leaves, tensors_in
-from tightfit.core.views import parts_of
+from tightfit.core.views import is_plain, parts_of
 from tightfit.optim.optimizers import SGD, AdamW
 from tightfit.optim.piecewise import can_be_cut, elements_at_a_time
 from tightfit.optim.samples import Sample, is_elementwise
@@ -21,15 +21,10 @@ from tightfit.optim.spans import piece_size
 from tightfit.optim.waiting import can_wait
 from tightfit.optim.weights import Weight
 from tightfit.replay.trial import Trial
-from tightfit.storage.meter import measurement_of, traced
+from tightfit.storage.gauge import allocated, peak_of
 
-_ACCELERATOR_BLOCK = 512  # CUDA's allocator hands out multiples of so many bytes
 _BATCHES_ON_THE_WAY = 3  # one is coming, one is being updated, and one is leaving
 _PLAIN_DATA = int, float, str, type(None), torch.dtype, torch.device
-
-
-def allocated(nbytes: int, device: torch.device) -> int:
-    return nbytes if device.type == "cpu" else nbytes + -nbytes % _ACCELERATOR_BLOCK
 
 
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
@@ -39,11 +34,15 @@ def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     return sum(allocated(storage.nbytes(), device) for storage in storages)
 
 
+def is_resident(tensor: Tensor, device: torch.device) -> bool:
+    """False for what waits in a file or on another device."""
+    is_in_a_file = type(tensor) is Tensor and is_plain(tensor) and tensor.untyped_storage().filename
+    return tensor.device == device and not is_in_a_file
+
+
 def resident_state_bytes(optimizer: Optimizer, device: torch.device) -> int:
-    """What waits in files or on another device does not count."""
     state = tensors_in(list(optimizer.state.values()))
-    in_files = [x for x in state if type(x) is Tensor and x.untyped_storage().filename]
-    return bytes_on(device, state) - bytes_on(device, in_files)
+    return bytes_on(device, (tensor for tensor in state if is_resident(tensor, device)))
 
 
 class Needs(NamedTuple):
@@ -112,7 +111,7 @@ def _measure(
     """The first sample's state, and the scratch of an update of them all."""
     sample = Sample(optimizer, group, weight, shapes, is_transposed)
     sample.step()
-    return tensors_in(sample.state), measurement_of(traced(sample.step), weight.device).peak_bytes
+    return tensors_in(sample.state), peak_of(sample.step, weight.device)
 
 
 def _scratch_for_the_rest(

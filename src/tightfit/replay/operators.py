@@ -106,10 +106,12 @@ class Operator:
         self.is_copy = name in _COPIES
         self.may_apply_a_mask = name in _MASKING
         self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.is_torchs = space in _OWN_KERNELS
+        self.makes_a_dropout_mask = name in ("bernoulli", "bernoulli_")
         self.is_batch_norm = name in _BATCH_NORMS
         self.overwrites = name in _OVERWRITING
         self.is_repeatable = (
-            space in _OWN_KERNELS
+            self.is_torchs
             and self.written in ([], [0])
             and not only_changes_shape
             and not name.startswith("_foreach")
@@ -152,6 +154,12 @@ class Operator:
 
     def written_tensors(self, args: Arguments, kwargs: Keywords) -> list[Tensor]:
         return tensors_of([self.argument(position, args, kwargs) for position in self.written])
+
+    def draws(self, args: Arguments, kwargs: Keywords) -> bool:
+        """Attention counts as random, but draws only for its dropout."""
+        if self.is_attention:
+            return bool(self.named("dropout_p", args, kwargs))
+        return self.is_random
 
     def generator(self, args: Arguments, kwargs: Keywords, inputs: list[Tensor]) -> Any:
         """The generator that this call draws from."""

@@ -26,13 +26,17 @@ class Compact:
     If there is a store `beneath`, it gets the small tensors, and may drop or offload them.
     """
 
-    __slots__ = ("_parts", "_rebuild", "nbytes")
+    __slots__ = ("__weakref__", "_parts", "_rebuild", "nbytes")
 
     def __init__(
         self, rebuild: Callable[..., Tensor], *parts: Tensor, beneath: Store | None = None
     ):
         self._rebuild, self.nbytes = rebuild, sum(part.nbytes for part in parts)
         self._parts: list[Tensor | Stored] = [beneath(part) if beneath else part for part in parts]
+
+    def stored_in(self, store: Store) -> Compact:
+        self._parts = [store(part) if isinstance(part, Tensor) else part for part in self._parts]
+        return self
 
     def load(self) -> Tensor:
         return self._rebuild(*(p if isinstance(p, Tensor) else p.load() for p in self._parts))

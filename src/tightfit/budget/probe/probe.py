@@ -29,7 +29,7 @@ from tightfit.budget.runtime.batch_norm import batch_norm_again
 from tightfit.budget.runtime.follower import Follower, Use
 from tightfit.budget.runtime.instructions import elements_of, instruction_name
 from tightfit.budget.runtime.packing import Packer, exact_packer
-from tightfit.budget.runtime.tape import fills_its_storage, is_copied
+from tightfit.budget.runtime.recorder import fills_its_storage, is_copied
 from tightfit.core.devices import clock
 from tightfit.core.module_calls import listen
 from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
@@ -187,7 +187,7 @@ class Probe(Follower, watch.Observer):
         record.has_gradient = makes_a_node(args)
         record.touched_bytes = sum(tensor.nbytes for tensor in read)
         record.extra_bytes = sum(t.untyped_storage().nbytes() for t in read if is_copied(t))
-        if operator.is_random and is_repeatable and all(tensor.is_cpu for tensor in read):
+        if operator.draws(args, kwargs) and is_repeatable and all(tensor.is_cpu for tensor in read):
             record.extra_bytes += get_state(operator.generator(args, kwargs, read)).nbytes
         return record
 

@@ -8,24 +8,19 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from tightfit.budget.runtime.instructions import (
-    LAST,
     OUTERMOST,
-    Footprint,
     Instruction,
     ModuleCall,
     Program,
     Treatment,
     elements_of,
     instruction_name,
-    is_minor,
 )
 from tightfit.budget.runtime.values import NEVER
 from tightfit.core.torch_private import running_node
@@ -55,23 +50,15 @@ class Cursor:
 
     def __init__(self, program: Program):
         self._program, self._instructions = program, program.instructions
-        self.difference: str | None = None  # the first that may break the budget
         self.has_extras = False  # whether any operator so far was not in the plan
-        # Of their outputs: the most bytes that one call saves. They are dropped, and so take memory
-        # only in that call's forward and backward.
-        self.most_extra_bytes = 0
-        self.fill = 1.0  # of the planned size, as far as it was seen since the first of them
-        self._saved_bytes: list[int] = []  # for each forward
-        self._last_outputs: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._near_the_end = len(self._instructions) - LAST
+        self.has_grown = False  # whether any made more elements than in the planned step
         self._running: list[_Running] = []
         self._start_a_forward()
 
     def _start_a_forward(self) -> None:
-        self._next = self._next_call = self._extras = self._extra_bytes = 0
+        self._next = self._next_call = self._extras = 0
         self._scope, self._stop = OUTERMOST, len(self._instructions)
         self._is_past_a_backward = False
-        self._saved_bytes.append(0)
 
     def enter(self, module: nn.Module) -> ModuleCall | None:
         """Moves to the start of the module's planned call, and returns that."""
@@ -88,15 +75,13 @@ class Cursor:
         onward = (call.stop, call.after) if found >= number else (self._next, number)
         self._running.append(_Running(module, found, self._scope, *onward))
         self._scope, self._next_call = found, found + 1
-        self._next, self._stop, self._extra_bytes = call.start, call.stop, 0
+        self._next, self._stop = call.start, call.stop
         return call
 
     def _find_call(self, kind: str) -> int | None:
         calls = self._program.calls
         if alike := self._program.children.get((self._scope, kind)):
             later = bisect.bisect_left(alike, self._next_call)
-            if later == len(alike) and self._first_major(calls[alike[-1]]):
-                self._note(f"it called {kind} more often than planned")
             return alike[min(later, len(alike) - 1)]
         for number in range(self._next_call, calls[self._scope].after):  # its parents were bypassed
             if calls[number].kind == kind:
@@ -114,20 +99,12 @@ class Cursor:
             self._scope = left.scope
         calls = self._program.calls
         if left.number is not None:
-            ran_nothing = self._next == calls[left.number].start
-            if ran_nothing and (name := self._first_major(calls[left.number])):
-                self._note(f"{type(module).__name__} did not run {name}; is it in eval mode?")
             self._scope, self._next, self._next_call = left.scope, left.next, left.next_call
         self._stop = calls[self._scope].stop
-
-    def _first_major(self, call: ModuleCall) -> str | None:
-        instructions = self._instructions[call.start : call.stop]
-        return next((each.name for each in instructions if not each.is_minor), None)
 
     def pass_over(self, call: ModuleCall) -> None:
         """Takes it that the call that has just started runs as planned."""
         self._next = call.stop
-        self._saved_bytes[-1] += call.saved_bytes
 
     def advance(
         self, operator: Operator, args: Arguments, is_followed: Callable[[Tensor], object]
@@ -181,52 +158,17 @@ class Cursor:
         if not has_gradient or not (places := self._program.places.get((self._scope, name))):
             return _UNPLANNED
         later = bisect.bisect_left(places, self._next)
-        if later == len(places):
-            self._note(f"it ran {operator} more often than planned")
         self._next = 1 + places[min(later, len(places) - 1)]
         return self._instructions[self._next - 1]
 
-    def check(self, planned: Instruction, operator: Operator, args: Arguments, result: Any) -> None:
-        """Notes whether an operator that has just run departs from the plan."""
-        elements = result.numel() if type(result) is Tensor else elements_of(result)
-        if self._is_past_a_backward:
-            return
-        if self._next > self._near_the_end and type(result) is Tensor and is_plain(result):
-            storage = result.untyped_storage()
-            self._last_outputs[id(storage)] = weakref.ref(storage)
-        if self.has_extras and not planned.is_minor and planned.elements:
-            self.fill = elements / planned.elements
-        if elements > planned.elements and not planned.is_minor:
-            sizes = f"{elements:,} elements, where {planned.elements:,} were planned"
-            self._note(f"{operator} made {sizes}")
-        elif planned is _UNPLANNED and not (
-            operator.may_apply_a_mask or is_minor(operator, makes_a_node(args), elements)
-        ):
-            self._note(f"it ran {operator} where none was planned")
+    def check(self, planned: Instruction, result: Any) -> None:
+        """Notes whether an operator that has just run is larger than in the plan."""
+        if not planned.is_minor:
+            elements = result.numel() if type(result) is Tensor else elements_of(result)
+            self.has_grown |= elements > planned.elements
 
-    def _note(self, difference: str) -> None:
-        self.difference = self.difference or difference
-
-    def note_saved(self, tensor: Tensor, is_extra: bool = False) -> None:
-        nbytes = tensor.numel() * tensor.itemsize
-        if is_extra:
-            self._extra_bytes += nbytes
-            self.most_extra_bytes = max(self.most_extra_bytes, self._extra_bytes)
-        else:
-            self._saved_bytes[-1] += nbytes
-
-    def finish(self) -> Footprint:
-        left = [each.name for each in self._instructions[self._next :] if not each.is_minor]
-        if left and self._next:
-            self._note(f"it ended before {left[0]}; is the loss within the `with`?")
+    def finish(self) -> None:
         self._running.clear()
-        alive = [reference() for reference in self._last_outputs.values()]
-        held_bytes = sum(storage.nbytes() for storage in alive if storage is not None)
-        return Footprint(max(self._saved_bytes), held_bytes)
-
-
-def is_extra(treatment: Treatment) -> bool:
-    return treatment is _EXTRA.treatments[0]
 
 
 def _is_expanded(tensor: Tensor) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from tightfit.core.views import is_weight
 from tightfit.replay.operators import Arguments, Operator, outputs_of
 
-LAST = 16  # operators whose outputs, such as logits, the caller may hold on to
 OUTERMOST = -1  # as the number of a module call: the whole forward
 
 
@@ -40,13 +39,6 @@ class ModuleCall(NamedTuple):
     after: int  # the number of the first call that is not within it
     saved_bytes: int
     keeps_all: bool = False  # the tape has nothing to do in it
-
-
-class Footprint(NamedTuple):
-    """Two sums that show when a forward takes more memory, though its operators are the same."""
-
-    saved_bytes: int
-    held_bytes: int  # of its last outputs, that are still alive at its end
 
 
 class Program:

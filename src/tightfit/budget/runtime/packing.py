@@ -23,7 +23,7 @@ Packer = Callable[[Tensor], Compact]
 
 def exact_packer(operator: Operator, args: Arguments, output: Tensor) -> Packer | None:
     """How to pack this output with no loss, if there is a way."""
-    is_dropout_mask = operator.short_name in ("bernoulli", "bernoulli_") and output.dtype in DTYPES
+    is_dropout_mask = operator.makes_a_dropout_mask and output.dtype in DTYPES
     if is_dropout_mask or output.dtype is torch.bool:
         return as_bits
     if operator.short_name in _POOLS and output.dtype is torch.int64:

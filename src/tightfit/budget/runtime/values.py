@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tightfit.budget.guard.guard import Guard
+from tightfit.budget.guard.holdings import Held, Holding, Pin
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private import (
     backward_keeps_graph,
@@ -47,18 +49,19 @@ class Value:
     source: Call | Stored | None
     builds_left: int = NEVER  # until it stays in memory
     is_lossy: bool = False
-    memory: Tensor | None = None
-    version: int | None = 0  # None while autograd is about to raise it though nothing was written
+    memory: Held | None = None
+    guard: Guard | None = None  # it may park that memory
+    holding: weakref.ref[Holding] | None = None  # of its saved tensors, if the guard has those
     maker: Operator | None = None
     is_checked: bool = False  # whether a rebuild is compared with the forward
-    is_extra: bool = False  # its operator is not in the plan
     sample: int | Tensor | None = None  # a checksum of some of its bytes, when it was saved
     saved: tuple[weakref.ref[Dropped], ...] = ()  # the saved tensors that are views of it
     lent: weakref.ref[torch.UntypedStorage] | None = None  # while a backward node reads it
     watch: weakref.ref[torch.UntypedStorage] | None = None  # on the forward's storage
 
     def hold(self, memory: Tensor) -> Value:
-        self.memory, self.version, self.source = memory, version_of(memory), None
+        held = Held(memory)
+        self.memory, self.source = held if self.guard is None else self.guard.hold(held), None
         return self
 
     def hold_a_copy(self, tensor: Tensor) -> Value:
@@ -68,6 +71,11 @@ class Value:
         self.saved += (weakref.ref(dropped),)
         if self.sample is None and self.is_checked and dropped.source is self:
             self.sample = sample_of_storage(tensor)
+
+    def saved_in_memory(self) -> Holding | None:
+        """The guard's holding of it, unless that has been dropped or written to."""
+        holding = None if self.holding is None else self.holding()
+        return None if holding is None or holding.is_dropped or holding.has_changed() else holding
 
     def can_give(self, may_be_lossy: bool) -> bool:
         """Whether it can be had again, and exactly unless the reader accepts a lossy copy."""
@@ -107,6 +115,10 @@ class Call:
     written: Value | None = None
     outputs: list[tuple[int, weakref.ref[Value]]] = field(default_factory=list)  # by position
     random: tuple[Any, Any] | None = None  # a generator and its state
+    # For a guard, which chooses among values without a plan.
+    seconds: float = 0
+    touched_bytes: int = 0
+    is_due: bool = False  # something that has been dropped needs it
 
 
 def _copy_of_storage(tensor: Tensor) -> Tensor:
@@ -114,10 +126,8 @@ def _copy_of_storage(tensor: Tensor) -> Tensor:
 
 
 def _held_memory(value: Value) -> Tensor:
-    memory = value.memory
-    assert memory is not None
-    if value.version not in (None, version_of(memory)):
-        raise changed_in_place(describe(memory))
+    assert value.memory is not None
+    memory = value.memory.load()
     if memory.numel() and not memory.untyped_storage().nbytes():
         raise CheckpointError(
             f"{describe(memory)} is needed to recompute under the plan, but its memory has been "
@@ -130,8 +140,8 @@ class _Rebuild:
     """Runs the calls that one value needs, in the forward's order."""
 
     def __init__(self, target: Value):
-        self._uses = {target: 1}
-        self._passing: dict[Value, Tensor] = {}  # held for their uses here, and no longer
+        self._uses, self._guard = {target: 1}, target.guard
+        self._passing: dict[Value, Tensor | Pin] = {}  # held for their uses here, and no longer
         self._borrowed: set[Value] = set()  # from a backward node, which still reads them
         # Under `retain_graph` nothing is ever released, so holding values would break the budget.
         self._may_hold = running_node() is not None and not backward_keeps_graph()
@@ -140,7 +150,10 @@ class _Rebuild:
             value = pending.pop()
             if value.memory is not None or value in self._passing:
                 continue
-            if value.lent is not None and (storage := value.lent()) is not None:
+            if value.holding is not None and (holding := value.saved_in_memory()) is not None:
+                self._passing[value] = Pin(holding)
+                self._borrowed.add(value)
+            elif value.lent is not None and (storage := value.lent()) and storage.nbytes():
                 self._passing[value] = bytes_of(storage)
                 self._borrowed.add(value)
             elif type(call := value.source) is Call and call not in calls:
@@ -163,9 +176,16 @@ class _Rebuild:
             assert value.source is not None
             assert not isinstance(value.source, Call)
             self._note_built(value, memory := value.source.load())
-        return memory
+        return memory.load() if isinstance(memory, Pin) else memory
 
     def _note_built(self, value: Value, memory: Tensor) -> None:
+        if value.holding is not None and (holding := value.holding()) and holding.is_dropped:
+            _compare(value, memory)
+            holding.refill(memory)
+            if value in self._uses:
+                self._passing[value] = Pin(holding)
+                self._borrowed.add(value)
+            return
         if self._may_hold and value.builds_left < NEVER:
             value.builds_left -= 1
         if value.builds_left == 0:
@@ -187,10 +207,12 @@ class _Rebuild:
 
         args = [_filled(argument, memories) for argument in call.args]
         kwargs = {name: _filled(argument, memories) for name, argument in call.kwargs.items()}
-        if call.random is None and call.settings == call.read_settings():
-            result = call.function(*args, **kwargs)
+        guard, call.is_due = self._guard, False
+        if guard is None or guard.gauge.sees_each_allocation:
+            result = _run_again(call, args, kwargs)
         else:
-            result = _as_in_the_forward(call, args, kwargs)
+            guard.control_point()
+            result = guard.recovering(functools.partial(_run_again, call, args, kwargs))
 
         outputs = outputs_of(result) if written is None else [memories[written]]
         for position, reference in call.outputs:
@@ -207,6 +229,12 @@ def _filled(argument: Any, memories: dict[Value, Tensor]) -> Any:
     if type(argument) is Read:
         return _viewed(memories[argument.value], argument.view)
     return [_filled(item, memories) for item in argument] if type(argument) is list else argument
+
+
+def _run_again(call: Call, args: list[Any], kwargs: Keywords) -> Any:
+    if call.random is None and call.settings == call.read_settings():
+        return call.function(*args, **kwargs)
+    return _as_in_the_forward(call, args, kwargs)
 
 
 @interruptible
@@ -247,10 +275,7 @@ class Dropped:
                 self._counter = version_counter_of(tensor)
 
     def load(self) -> Tensor:
-        if not calls_are_intercepted():
-            return self._load()
-        with no_function_modes(), no_dispatch_modes(), no_autocast(), torch.no_grad():
-            return self._load()
+        return unobserved(self._load)
 
     def _load(self) -> Tensor:
         view, source = self.view, self.source
@@ -260,9 +285,28 @@ class Dropped:
         return _viewed(_rebuilt(source) if isinstance(source, Value) else source.load(), view)
 
 
+def unobserved(function: Callable[[], Tensor]) -> Tensor:
+    """Runs it where no mode, autocast or autograd sees its operators."""
+    if not calls_are_intercepted():
+        return function()
+    with no_function_modes(), no_dispatch_modes(), no_autocast(), torch.no_grad():
+        return function()
+
+
+def rebuild(value: Value) -> Tensor:
+    return _Rebuild(value).finish(value)
+
+
 def _rebuilt(value: Value) -> Tensor:
-    memory = _held_memory(value) if value.memory is not None else _Rebuild(value).finish(value)
+    if value.guard is not None:
+        value.guard.was_read = True
+    memory = _held_memory(value) if value.memory is not None else rebuild(value)
     value.lent = weakref.ref(memory.untyped_storage())
+    _compare(value, memory)
+    return memory
+
+
+def _compare(value: Value, memory: Tensor) -> None:
     if (expected := value.sample) is not None:
         found = sample_of_storage(memory)
         if isinstance(expected, Tensor) and isinstance(found, Tensor):
@@ -271,7 +315,6 @@ def _rebuilt(value: Value) -> Tensor:
                 value.sample = None
         elif expected != found:
             raise CheckpointError(_other_values(value.maker))
-    return memory
 
 
 def _compare_late(maker: Operator | None, samples: list[list[int]]) -> None:
@@ -281,9 +324,9 @@ def _compare_late(maker: Operator | None, samples: list[list[int]]) -> None:
 
 def _other_values(maker: Operator | None) -> str:
     return (
-        f"The plan recomputed the output of {maker} and got other values than the forward. "
+        f"tightfit recomputed the output of {maker} and got other values than the forward. "
         "Something changed it or its inputs unseen: a write through `.data` before the backward, "
-        "a custom kernel that did not run during planning, or another setting of torch's. Make "
+        "a custom kernel that did not run in the first step, or another setting of torch's. Make "
         "that change after the backward, or plan on a step that has it. If another thread, such as "
         "a loader's, draws from torch's random generator, give it a generator of its own."
     )

@@ -27,13 +27,13 @@ from tightfit.budget.probe.records import (
 )
 from tightfit.budget.probe.timeline import Timeline
 from tightfit.budget.runtime.follower import Use
-from tightfit.budget.runtime.tape import SMALL
+from tightfit.budget.runtime.recorder import SMALL
 from tightfit.budget.search.simulate import EVENT, LOAD, OPERATOR, RELEASE, SAVE, VALUE, Arrays
 from tightfit.core.torch_private import Allocation, Range
+from tightfit.storage.gauge import allocated
 
 # The smallest storages are simply kept, up to this share of all that is saved.
 _IGNORED_SHARE = 0.004
-_ACCELERATOR_GRANULE = 512  # bytes; CUDA's allocator rounds each block up to a multiple of this
 
 
 @dataclass
@@ -128,8 +128,7 @@ def build_problem(probe: Probe, events: list[Allocation | Range]) -> Problem:
 
 
 def _allocated(storage: StorageRecord) -> int:
-    granule = 1 if storage.device.type == "cpu" else _ACCELERATOR_GRANULE
-    return storage.nbytes + -storage.nbytes % granule
+    return allocated(storage.nbytes, storage.device)
 
 
 def _smallest(storages: list[StorageRecord]) -> int:

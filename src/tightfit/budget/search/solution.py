@@ -11,7 +11,6 @@ from tightfit.budget.probe.records import CallRecord, StorageRecord, ValueRecord
 from tightfit.budget.report import Shares, summed
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.instructions import (
-    LAST,
     Instruction,
     ModuleCall,
     Program,
@@ -79,7 +78,6 @@ class _IdleCalls:
         written = (s for number in call.operators for s in problem.operators[number].writes)
         return bool(
             len(call.operators) + len(call.saves) >= _WORTH_A_PAUSE
-            and stop <= len(problem.operators) - LAST
             and min(self._read[start], self._saved[call.saves.start]) >= stop
             and not any(problem.saves[number].use is Use.SHAPE for number in call.saves)
             # The tape would have to copy an older tensor first, if it holds that for a rebuild.

@@ -1,0 +1,1 @@
+"""Keeps a budget by the real count of bytes: drops or parks saved tensors to make room."""

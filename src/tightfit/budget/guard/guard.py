@@ -1,0 +1,302 @@
+"""Keeps the bytes on a device under a limit, by evicting what is held for the backward.
+
+A CPU's allocator calls the guard before any allocation that would pass the limit. An accelerator's
+cannot. There the guard makes room at each *control point*, where a tensor is saved or loaded, for
+as much as it expects until the next one.
+
+When nothing is left to evict, the step goes on, and `least` notes how much it took. The owner then
+refuses the step once it has ended, and can name the budget that would have worked.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tightfit.budget.guard.evictions import Evictions
+from tightfit.budget.guard.holdings import Held, Holding
+from tightfit.core.cpu_allocator import NO_ALARM
+from tightfit.core.torch_private import no_function_modes, no_subclass_dispatch
+from tightfit.core.views import bytes_of, is_plain, is_weight
+from tightfit.storage.gauge import Gauge, is_out_of_memory
+from tightfit.storage.places import Place
+from tightfit.storage.saved import Kept, Store, Stored, is_saved_as_output
+
+_T = TypeVar("_T")
+EVERYTHING = NO_ALARM  # as a number of bytes to make room for
+_TINY = 256  # bytes; such a storage is not worth following
+_SHARE_AFTER_A_FAILURE = 0.9  # of the bytes that the device has refused
+_NO_MEMORY = "tightfit can't allocate memory: the system has no more, and nothing is left to park"
+
+
+@dataclass
+class Peaks:
+    """The most bytes at any moment."""
+
+    real: int = 0
+    least: int = 0  # at a moment when nothing was left to evict; 0 if there was none
+    all_kept: int = 0  # had nothing been evicted
+    plain: int = 0  # had tightfit done nothing at all
+
+
+class Guard:
+    """A subclass says what the limit is."""
+
+    def __init__(self, gauge: Gauge, place: Place):
+        self.gauge, self.place = gauge, place
+        self.peaks = Peaks()
+        self.module = ""  # the name of the one that is running, or whose tensor was last read
+        self.was_read = self.has_evicted = False
+        self.largest_tensor = 0  # in bytes
+        self.absent = 0  # bytes that a step which keeps everything would now hold on top
+        self.stood_in = 0  # and those that the plain step would hold on top of that
+        self.ceiling = NO_ALARM  # it falls when the device refuses an allocation
+        self.holdings: weakref.WeakValueDictionary[int, Holding] = weakref.WeakValueDictionary()
+        self._evictions, self._numbers = Evictions(), 0
+        self._lock = threading.RLock()
+        self._is_evicting = self._is_exhausted = self._is_stopped = False
+        self._own_work = 0
+        self._failure: BaseException | None = None
+        gauge.listen(self._before_allocating)
+
+    # For a subclass.
+
+    def limit(self, wanted: int) -> int:
+        """The count to stay under, when so many more bytes are about to be allocated."""
+        raise NotImplementedError
+
+    def reserve(self) -> int:
+        """On an accelerator: the bytes that may be allocated before the next control point."""
+        raise NotImplementedError
+
+    def room_to_rebuild(self, limit: int) -> int:
+        return 0
+
+    def free_something_else(self) -> bool:
+        """A last resort. Returns whether it has freed anything."""
+        return False
+
+    def on_saving(self, holding: Holding) -> None: ...
+
+    def on_eviction(self, holding: Holding) -> None: ...
+
+    def on_new_least(self) -> None: ...
+
+    # Holding tensors.
+
+    def save(self, tensor: Tensor, beneath: Store) -> Stored:
+        """A saver. It leaves a tensor to any hooks of the user's that lie beneath."""
+        with no_function_modes():
+            if beneath is not Kept or not self._can_hold(tensor):
+                return beneath(tensor)
+            # An operator's own output would keep itself alive.
+            held = Held(tensor.detach() if is_saved_as_output(tensor) else tensor, is_saved=True)
+            self._add(held)
+            self.control_point()
+        return held
+
+    def hold(self, held: Held) -> Held:
+        """Lets the memory of a tensor that a tape holds be parked."""
+        if self._can_hold(held.tensor):
+            self._add(held)
+        return held
+
+    def _can_hold(self, tensor: Tensor) -> bool:
+        is_usual = type(tensor) is Tensor and is_plain(tensor) and not is_weight(tensor)
+        return is_usual and tensor.device == self.gauge.device
+
+    def _add(self, held: Held) -> None:
+        storage = held.tensor.untyped_storage()
+        with self._lock:
+            if (holding := self.holdings.get(id(storage))) is None:
+                if storage.nbytes() <= _TINY:
+                    return
+                self._numbers += 1
+                holding = self.holdings[id(storage)] = Holding(self, storage, self._numbers)
+                self._evictions.add(holding)
+            self.largest_tensor = max(self.largest_tensor, held.tensor.nbytes)
+            if held.is_saved and not holding.is_saved:
+                self.on_saving(holding)
+            holding.add(held)
+
+    def note_new_storage(self, holding: Holding, storage: torch.UntypedStorage) -> None:
+        with self._lock:
+            self.holdings.pop(id(holding.storage), None)
+            holding.storage, self.holdings[id(storage)] = storage, holding
+            self._evictions.add(holding)
+
+    def lend(self, held: Held) -> Tensor:
+        """The tensor, with its memory. That stays for as long as the result lives."""
+        holding = held.holding
+        assert holding is not None
+        with self._lock:
+            tensor = held.tensor  # from here on it is in use
+        self.was_read, self.module = True, holding.module
+        if holding.is_dropped:
+            assert holding.source is not None
+            with self.own_work():
+                holding.source.rebuild()
+        elif holding.parked is not None:
+            self._unpark(holding)
+        self.control_point()
+        return tensor.detach() if held.is_saved else tensor
+
+    def lend_bytes(self, holding: Holding) -> Tensor:
+        with self._lock:
+            if holding.parked is not None:
+                self._unpark(holding)
+            return bytes_of(holding.storage)
+
+    def _unpark(self, holding: Holding) -> None:
+        with self._lock, self.own_work(), no_function_modes(), no_subclass_dispatch():
+            self.control_point(holding.nbytes)
+            self.recovering(holding.unpark)
+            self._evictions.add(holding)
+
+    def forget_the_dead(self) -> None:
+        with self._lock:
+            self._evictions.forget_the_dead()
+
+    # Counting.
+
+    def observe(self) -> None:
+        """Adds the time since the last call to the peaks."""
+        peak, peaks = self.gauge.take_peak(), self.peaks
+        peaks.real = max(peaks.real, peak)
+        if self._is_exhausted:
+            self._note_least(peak)
+        if not self._own_work:
+            peaks.all_kept = max(peaks.all_kept, peak + self.absent)
+            peaks.plain = max(peaks.plain, peak + self.absent + self.stood_in)
+
+    def take_peaks(self) -> Peaks:
+        self.observe()
+        peaks, self.peaks, self._is_exhausted = self.peaks, Peaks(), False
+        return peaks
+
+    def note_absent(self, change: int) -> None:
+        self.observe()
+        self.absent += change
+
+    def stand_in(self, owner: object, nbytes: int) -> None:
+        """The plain step holds so many bytes more, or fewer, for as long as `owner` lives."""
+        self.note_stood_in(nbytes)
+        weakref.finalize(owner, self.note_stood_in, -nbytes).atexit = False
+
+    def note_stood_in(self, change: int) -> None:
+        self.observe()
+        self.stood_in += change
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """What is allocated and freed within is no part of the plain step."""
+        self.observe()
+        self._own_work += 1
+        try:
+            yield
+        finally:
+            self.observe()
+            self._own_work -= 1
+
+    # Making room.
+
+    def control_point(self, wanted: int = 0) -> None:
+        self.raise_any_failure()
+        if not self.gauge.sees_each_allocation:
+            self.observe()
+            self.make_room(wanted + self.reserve())
+        elif self.gauge.is_near_capacity:
+            self.make_room(0)
+
+    def raise_any_failure(self) -> None:
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
+
+    def stop(self) -> None:
+        """It evicts no more. What it holds can still be loaded."""
+        self._is_stopped = True
+        self.gauge.set_alarm(NO_ALARM)
+
+    def try_to_make_room(self, wanted: int) -> bool:
+        """For an allocation that can be avoided, and so is no part of the least."""
+        return self.make_room(wanted, is_needed=False)
+
+    def make_room(self, wanted: int, is_needed: bool = True) -> bool:
+        """Evicts until so many more bytes fit. Returns whether they do."""
+        with self._lock:
+            if self._is_evicting or self._is_stopped:  # parking may itself allocate
+                return True
+            try:
+                self._is_evicting = True
+                return self._make_room(wanted, is_needed)
+            finally:
+                self._is_evicting = False
+
+    def _make_room(self, wanted: int, is_needed: bool) -> bool:
+        is_exact = self.gauge.sees_each_allocation and wanted < EVERYTHING
+        limit = min(self.limit(wanted if is_exact else 0), self.ceiling)
+        limit = max(limit, self.peaks.least)  # there is no use in staying lower than that
+        excess = self.gauge.live() + wanted - limit
+        if excess > 0:
+            with no_function_modes(), no_subclass_dispatch():
+                excess = self._evict(limit - wanted, self.room_to_rebuild(limit))
+                if excess > 0 and is_needed and self.free_something_else():
+                    excess = self.gauge.live() + wanted - limit
+                if excess > 0 and is_needed and is_exact:
+                    self._note_least(limit + excess)
+        self._is_exhausted = excess > 0 and not self.gauge.sees_each_allocation
+        self.gauge.set_alarm(max(limit, self.peaks.least))
+        return excess <= 0
+
+    def _evict(self, target: int, room: int) -> int:
+        """Returns by how many bytes the count is still above the `target`."""
+        has_evicted = False
+        while (excess := self.gauge.live() - target) > 0:
+            if (holding := self._evictions.evict_one(room)) is None:
+                break
+            has_evicted = self.has_evicted = True
+            self.on_eviction(holding)
+        if has_evicted:
+            self.gauge.after_freeing()
+        return excess
+
+    def _note_least(self, nbytes: int) -> None:
+        if nbytes > self.peaks.least:
+            self.peaks.least = nbytes
+            self.on_new_least()
+
+    def _before_allocating(self, nbytes: int, has_failed: bool) -> str | None:
+        """The CPU's allocator calls this, in the middle of any kernel."""
+        try:
+            if has_failed:
+                self._after_running_out(nbytes)
+                self.make_room(nbytes)
+            elif not (self.make_room(nbytes) or self.gauge.can_give(nbytes)):
+                return _NO_MEMORY
+        except BaseException as error:  # such as a full disk, or Ctrl-C
+            self._failure = error
+            self.gauge.set_alarm(NO_ALARM)
+        return None
+
+    def _after_running_out(self, wanted: int) -> None:
+        refused = self.gauge.live() + wanted
+        self.ceiling = min(self.ceiling, int(_SHARE_AFTER_A_FAILURE * refused))
+        self.make_room(EVERYTHING)
+
+    def recovering(self, function: Callable[[], _T]) -> _T:
+        """Calls it again, with all evicted, if an accelerator runs out. A CPU's allocator does."""
+        try:
+            return function()
+        except RuntimeError as error:
+            if self.gauge.sees_each_allocation or not is_out_of_memory(error):
+                raise
+        self._after_running_out(self.largest_tensor)
+        return function()

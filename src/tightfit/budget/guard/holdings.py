@@ -1,0 +1,184 @@
+"""Tensors that are held for the backward, in a way that lets their memory go and come back.
+
+A `Holding` stands for one storage, and a `Held` for each tensor that is a view of it. Its memory
+goes only while no other tensor uses it, so nothing can write to it meanwhile, and that frees it at
+once. The storage is emptied in place, which leaves each tensor its layout and its version.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+
+from tightfit.core.torch_hooks import users_of
+from tightfit.core.torch_private import detach_below_autograd, version_of
+from tightfit.core.views import View, bytes_of
+from tightfit.storage.places import Parked
+from tightfit.storage.saved import changed_in_place, describe
+
+if TYPE_CHECKING:
+    from tightfit.budget.guard.guard import Guard
+
+
+class Source(Protocol):
+    """What can make a holding's bytes again."""
+
+    def price(self, room: int) -> float:
+        """The seconds that dropping adds. Infinite if the rebuild may not fit in `room` bytes."""
+
+    def drop(self) -> bool:
+        """False if it finds that it cannot give the bytes after all."""
+
+    def rebuild(self) -> None:
+        """Calls the holding's `refill`."""
+
+
+class Held:
+    """One tensor. It does autograd's check for changes in place, unless `version` is None."""
+
+    __slots__ = ("__weakref__", "holding", "is_saved", "tensor", "version")
+
+    def __init__(self, tensor: Tensor, is_saved: bool = False):
+        """What autograd saves is held as autograd would, so a backward sees its new `.data`."""
+        self.tensor, self.is_saved = tensor, is_saved
+        self.version: int | None = version_of(tensor)
+        self.holding: Holding | None = None
+
+    def has_changed(self) -> bool:
+        return self.version is not None and self.version != version_of(self.tensor)
+
+    def load(self) -> Tensor:
+        if self.has_changed():
+            raise changed_in_place(describe(self.tensor))
+        if self.holding is not None:
+            return self.holding.guard.lend(self)
+        return self.tensor.detach() if self.is_saved else self.tensor
+
+
+class Holding:
+    __slots__ = (
+        "__weakref__",
+        "_absent",
+        "_tensors",
+        "guard",
+        "is_dropped",
+        "is_extra",
+        "is_saved",
+        "module",
+        "nbytes",
+        "number",
+        "parked",
+        "pins",
+        "source",
+        "storage",
+    )
+
+    def __init__(self, guard: Guard, storage: torch.UntypedStorage, number: int):
+        self._absent = 0
+        self.guard, self.storage, self.number = guard, storage, number
+        self.nbytes, self.module = storage.nbytes(), guard.module
+        self._tensors: list[weakref.ref[Held]] = []
+        self.is_saved = False  # so the plain step holds it too
+        self.is_extra = False  # only a tape holds it
+        self.source: Source | None = None
+        self.parked: Parked | None = None
+        self.is_dropped = False
+        self.pins = 0  # rebuilds that count on it, for which it may be parked but not dropped
+
+    def add(self, held: Held) -> None:
+        held.holding = self
+        self._tensors.append(weakref.ref(held))
+        if held.is_saved:
+            self.is_saved, self.is_extra = True, False
+        elif not self.is_saved:
+            self.is_extra = held.tensor.grad_fn is not None
+        if self.is_extra or self._absent:
+            self._recount()
+
+    @property
+    def is_away(self) -> bool:
+        return self.is_dropped or self.parked is not None
+
+    def tensors(self) -> list[Held]:
+        found = (reference() for reference in self._tensors)
+        return [held for held in found if held is not None and held.holding is self]
+
+    def has_changed(self) -> bool:
+        return any(held.has_changed() for held in self.tensors())
+
+    def is_in_use(self) -> bool:
+        """Whether anything else holds the storage, or one of our tensors."""
+        tensors = self.tensors()
+        originals = [weakref.ref(held.tensor) for held in tensors]
+        for held in tensors:
+            held.tensor = detach_below_autograd(held.tensor)
+        is_shared = False
+        for held, reference in zip(tensors, originals, strict=True):
+            if (original := reference()) is not None:
+                held.tensor, is_shared = original, True
+            if held.tensor.untyped_storage() is not self.storage:  # it has been given new `.data`
+                held.holding = None
+        return is_shared or users_of(self.storage) != len(self.tensors())
+
+    def may_be_dropped(self) -> bool:
+        return not self.pins and all(held.is_saved for held in self.tensors())
+
+    def drop(self) -> None:
+        self.is_dropped = True
+        self._empty()
+
+    def park(self) -> None:
+        self.parked = self.guard.place.park(bytes_of(self.storage))
+        self._empty()
+
+    def _empty(self) -> None:
+        self.storage.resize_(0)
+        self._recount()
+
+    def unpark(self) -> None:
+        assert self.parked is not None
+        self.storage.resize_(self.nbytes)
+        self.parked.read_into(bytes_of(self.storage))
+        self.parked = None
+        self._recount()
+
+    def refill(self, memory: Tensor) -> None:
+        """Takes the storage of a tensor that has been rebuilt."""
+        for held in self.tensors():
+            held.tensor.data = View.of(held.tensor).over(memory)
+        self.guard.note_new_storage(self, memory.untyped_storage())
+        self.is_dropped = False
+        self._recount()
+
+    def _recount(self) -> None:
+        """Tells the guard how many more bytes the plain step would now hold."""
+        if self.is_away:
+            absent = self.nbytes if self.is_saved else 0
+        else:
+            absent = -self.nbytes if self.is_extra else 0
+        if absent != self._absent:
+            self.guard.note_absent(absent - self._absent)
+            self._absent = absent
+
+    def __del__(self) -> None:
+        if self._absent:
+            self.guard.note_absent(-self._absent)
+
+
+class Pin:
+    """While it lives, the holding is not dropped."""
+
+    __slots__ = ("_holding",)
+
+    def __init__(self, holding: Holding):
+        holding.pins += 1
+        self._holding = holding
+
+    def load(self) -> Tensor:
+        return self._holding.guard.lend_bytes(self._holding)
+
+    def __del__(self) -> None:
+        self._holding.pins -= 1

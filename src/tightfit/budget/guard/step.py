@@ -1,0 +1,162 @@
+"""The guard of one step under a plan, from its `with` until its backward has ended."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from tightfit.budget.amounts import BudgetError
+from tightfit.budget.guard.guard import Guard
+from tightfit.budget.runtime.cursor import Cursor
+from tightfit.core.cpu_allocator import NO_ALARM
+from tightfit.core.devices import accelerator_in_use, accelerator_type
+from tightfit.core.torch_hooks import listen_to_backwards
+from tightfit.core.torch_private import no_function_modes
+from tightfit.core.views import is_plain
+from tightfit.replay.graph import ancestry
+from tightfit.storage.gauge import Gauge, allocated, gauge_for
+from tightfit.storage.meter import format_bytes
+from tightfit.storage.places import place_for
+from tightfit.storage.saved import Store, Stored, storing
+
+_SCALARS = 1 << 14  # bytes that a loop may hold beside the step, such as losses and random states
+_TENSORS_IN_A_KERNEL = 4  # how many as large as any saved one a backward kernel may allocate
+
+# By plan: the guard of its latest step, and the leaves that its steps give gradients to.
+_latest: weakref.WeakKeyDictionary[object, weakref.ref[StepGuard]] = weakref.WeakKeyDictionary()
+_leaves: weakref.WeakKeyDictionary[object, list[weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
+
+
+def guard_for(plan: object, budget: int, planned_peak: int) -> StepGuard:
+    """Forwards under one plan that come before one backward are one step."""
+    guard = None
+    for other, reference in list(_latest.items()):
+        if (waiting := reference()) is not None and not waiting.has_ended:
+            if other is plan and waiting.holdings:
+                guard, waiting.has_strayed = waiting, True
+            else:
+                waiting.is_alone = False
+    if guard is None:
+        guard = StepGuard(_leaves.setdefault(plan, []), budget, planned_peak)
+        _latest[plan] = weakref.ref(guard)
+    return guard
+
+
+def _likely_gauge() -> Gauge:
+    if (module := accelerator_in_use()) is not None and module.memory_allocated():
+        return gauge_for(torch.device(str(accelerator_type()), module.current_device()))
+    return gauge_for(torch.device("cpu"))
+
+
+class StepGuard(Guard):
+    """The step's graph keeps it alive."""
+
+    def __init__(self, leaves: list[weakref.ref[Tensor]], budget: int, planned_peak: int):
+        super().__init__(_likely_gauge(), place_for(None))
+        self._leaves, self._budget, self._planned_peak = leaves, budget, planned_peak
+        self.cursor: Cursor | None = None
+        self.is_in_forward = self.has_ended = self.has_strayed = False
+        self.is_alone = True  # or else its count includes another step's memory
+        self._has_saved = False
+        self._roots: list[Tensor] = []
+        self._awaiting_gradients: list[Tensor] = []
+        self._new_gradients = self._needed = 0  # in bytes
+        self.gauge.set_alarm(budget)
+        listen_to_backwards(self)
+
+    def save(self, tensor: Tensor, beneath: Store) -> Stored:
+        with no_function_modes():
+            device = tensor.device
+            if device != self.gauge.device and is_plain(tensor) and tensor.dim():
+                self._move_to(device)
+        return super().save(tensor, beneath)
+
+    def _move_to(self, device: torch.device) -> None:
+        """A stored plan does not know its device, so the first guess may be wrong."""
+        if not self.holdings or (self.gauge.device.type == "cpu" != device.type):
+            self.gauge = gauge_for(device)
+            self.gauge.listen(self._before_allocating)
+            self.gauge.set_alarm(self._budget)
+
+    def limit(self, wanted: int) -> int:
+        if self.has_ended:
+            return NO_ALARM
+        if self.gauge.live() + wanted > self._planned_peak + self._new_gradients:
+            self._count_new_gradients()
+        return self._budget + self._new_gradients
+
+    def _count_new_gradients(self) -> None:
+        """They are no part of a step peak."""
+        awaiting = []
+        with no_function_modes():
+            for leaf in self._awaiting_gradients:
+                if leaf.grad is None:
+                    awaiting.append(leaf)
+                elif is_plain(leaf.grad) and leaf.device == self.gauge.device:
+                    self._new_gradients += allocated(leaf.grad.nbytes, leaf.device)
+        self._awaiting_gradients = awaiting
+
+    def reserve(self) -> int:
+        """A step that follows its plan has been measured, and needs none."""
+        cursor = self.cursor
+        self.has_strayed |= cursor is not None and (cursor.has_grown or cursor.has_extras)
+        if not self.has_strayed and self.gauge.live() > self._planned_peak + self._new_gradients:
+            self._count_new_gradients()
+            self.has_strayed = self.gauge.live() > self._planned_peak + self._new_gradients
+        return _TENSORS_IN_A_KERNEL * self.largest_tensor if self.has_strayed else 0
+
+    def free_something_else(self) -> bool:
+        """Weights may have been unfrozen since the leaves were found."""
+        known = {id(leaf()) for leaf in self._leaves}
+        roots, self._roots = self._roots, []
+        new = [leaf for leaf in ancestry(roots).leaves if id(leaf) not in known]
+        self._leaves += map(weakref.ref, new)
+        self._awaiting_gradients += new
+        self._count_new_gradients()
+        return False
+
+    def on_new_least(self) -> None:
+        self._count_new_gradients()
+        self._needed = max(self._needed, self.peaks.least - self._new_gradients)
+
+    @contextmanager
+    def around_backward(self, roots: Sequence[object], creates_a_graph: bool) -> Iterator[None]:
+        is_last = not (creates_a_graph or self.is_in_forward)
+        self.was_read = False
+        self.is_alone &= not self.has_ended
+        self.has_ended = False
+        self._roots = [root for root in roots if isinstance(root, Tensor)]
+        if not self._leaves:
+            self._leaves += map(weakref.ref, ancestry(self._roots).leaves)
+        leaves = (reference() for reference in self._leaves)
+        self._awaiting_gradients = [x for x in leaves if x is not None and x.grad is None]
+        self.make_room(0)
+        try:
+            with (
+                storing(self.save) if creates_a_graph and not self.is_in_forward else nullcontext()
+            ):
+                yield
+            self.raise_any_failure()
+            self.observe()
+        finally:
+            self._count_new_gradients()
+            self._roots, self._awaiting_gradients = [], []
+            self.has_ended = not creates_a_graph and (self.was_read or not self.holdings)
+            self.is_alone &= self.was_read or not is_last
+            if self.has_ended:
+                self.gauge.set_alarm(NO_ALARM)
+        if self.has_ended and self.is_alone and self._needed > self._budget + _SCALARS:
+            raise BudgetError(self._refusal(), self._needed)
+
+    def _refusal(self) -> str:
+        return (
+            f"this step needs {self._needed:,} bytes ({format_bytes(self._needed)}) even with all "
+            f"its saved tensors out of memory, and the plan's budget is "
+            f"{format_bytes(self._budget)}. It has a larger batch than the planned step, or the "
+            "loop holds more, such as the logits. Plan on a step like this one. Its gradients "
+            "are complete and right."
+        )

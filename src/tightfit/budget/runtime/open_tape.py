@@ -1,0 +1,261 @@
+"""A tape with no plan. It keeps all that is saved, and records how each could be made again.
+
+The guard then drops as much as the real count of bytes calls for, the cheapest first. So it needs
+no earlier run of the step, and a batch of a new size costs nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from tightfit.budget.guard.guard import Guard
+from tightfit.budget.guard.holdings import Held, Holding
+from tightfit.budget.probe.costs import assumed_costs
+from tightfit.budget.runtime.follower import Use
+from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
+from tightfit.budget.runtime.values import NEVER, Call, Value, rebuild, unobserved
+from tightfit.core.torch_private import inside_torchs_checkpoint
+from tightfit.core.views import View, bytes_of, is_weight
+from tightfit.formats.format import DTYPES
+from tightfit.recompute.region import is_first_forward
+from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
+from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of, tensors_of
+from tightfit.storage.compact import Compact, as_bits, as_lossy
+from tightfit.storage.saved import ChangeGuard, Store, Stored
+
+_MOST_DROPS = 3  # of one tensor, after which it is parked, so that no chain is rebuilt on and on
+_MOST_CALLS = 256  # in one rebuild
+# Shares of the room for a rebuild: for one operator's tensors, and for all that it brings back.
+_ONE_CALL, _ONE_CHAIN = 1 / 3, 2 / 3
+
+
+@dataclass
+class Findings:
+    """What the tapes of a run have found out. Modules go by their names."""
+
+    # Operators whose output a custom kernel then changes in place, which no tape can see.
+    overwritten: set[tuple[str, Operator]] = field(default_factory=set)
+    opaque_modules: set[str] = field(default_factory=set)  # they run kernels that are not torch's
+
+
+class OpenTape(Recorder):
+    def __init__(self, guard: Guard, findings: Findings, lossy: str | None, audits: bool):
+        """One that `audits` takes checksums of whole tensors, to find writes that it cannot see."""
+        super().__init__(lossy, guard)
+        self._guard, self._findings, self._audits = guard, findings, audits
+        self._costs = assumed_costs(guard.gauge.device)
+        self._checksums: weakref.WeakKeyDictionary[Value, tuple[Fingerprint, str]]
+        self._checksums = weakref.WeakKeyDictionary()
+        self._codes: weakref.WeakKeyDictionary[Value, Compact] = weakref.WeakKeyDictionary()
+
+    def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        self._before_running(operator, args)
+        inputs = tensors_of((*args, *kwargs.values()) if kwargs else args)
+        written = operator.written_tensors(args, kwargs) if operator.written else []
+        is_kept_anyway = not (is_first_forward() or inside_torchs_checkpoint())
+        if self._audits:
+            for tensor in inputs:
+                self._audit(tensor)
+        call = None
+        if is_kept_anyway and self._is_worth_recording(operator, args, kwargs, inputs):
+            call = self._new_call(operator, args, kwargs, inputs)
+        if written:
+            self._before_writes(written)
+        result = self._call(operator, args, kwargs)
+        if not operator.is_torchs:
+            self._findings.opaque_modules.add(self._guard.module)
+        if call is not None:
+            self._complete(call, operator, args, kwargs, result)
+            self._note_outputs(call, operator, args, inputs, written or outputs_of(result))
+        elif is_kept_anyway and operator.makes_a_dropout_mask:
+            self._note_mask(operator, written[0] if written else result)
+        return result
+
+    def _call(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        may_be_tried_again = not (operator.written or operator.is_random or operator.is_batch_norm)
+        if self._guard.gauge.sees_each_allocation or not may_be_tried_again:
+            return operator.call(*args, **kwargs)
+        return self._guard.recovering(lambda: operator.call(*args, **kwargs))
+
+    def _is_worth_recording(
+        self, operator: Operator, args: Arguments, kwargs: Keywords, inputs: list[Tensor]
+    ) -> bool:
+        # A CPU's generator is slow, and loaders' threads draw from it too.
+        if operator.draws(args, kwargs) and self._guard.gauge.device.type == "cpu":
+            return False
+        if operator.written and not operator.overwrites and self._value_of(args[0]) is None:
+            return False  # its target would have to be copied
+        overwritten = self._findings.overwritten
+        if overwritten and (self._guard.module, operator) in overwritten:
+            return False
+        return operator.can_repeat(args, inputs)
+
+    def _note_outputs(
+        self,
+        call: Call,
+        operator: Operator,
+        args: Arguments,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+    ) -> None:
+        for position, output in enumerate(outputs[:1] if operator.is_batch_norm else outputs):
+            if (value := self._follow(output, call, NEVER)) is None:
+                continue
+            value.source, value.maker = call, operator
+            value.is_checked = not (operator.leaves_gaps and position)
+            call.outputs.append((position, weakref.ref(value)))
+            call.touched_bytes += output.nbytes
+            if self._audits:
+                self._checksums[value] = _checksum(output), self._guard.module
+        if call.outputs:
+            call.touched_bytes += sum(t.nbytes for t in inputs if not is_weight(t))
+            costs, products = self._costs, operator.multiplications(args, outputs[0])
+            kernel = call.touched_bytes / costs.bytes_per_second
+            kernel += products / costs.multiplications_per_second
+            call.seconds = costs.together(kernel, costs.per_call)
+
+    def _note_mask(self, operator: Operator, mask: Tensor) -> None:
+        if mask.dtype in DTYPES and (value := self._follow(mask, None, NEVER)) is not None:
+            value.source, value.maker = as_bits(mask), operator
+            assert isinstance(value.source, Compact)
+            self._guard.stand_in(value.source, -value.source.nbytes)
+
+    def _audit(self, tensor: Tensor) -> None:
+        if (value := self._value_of(tensor)) is None or value not in self._checksums:
+            return
+        expected, module = self._checksums[value]
+        if differing([expected], [_checksum(tensor)]):
+            assert value.maker is not None
+            self._findings.overwritten.add((module, value.maker))
+            self._findings.opaque_modules.add(module)
+            self._unfollow(id(tensor.untyped_storage()))
+
+    def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
+        if self._audits:
+            self._audit(tensor)
+        if (value := self._value_of(tensor)) is None:
+            return beneath(tensor)
+        if self._lossy is not None and (packed := self._packed(tensor, value, use, beneath)):
+            return packed
+        stored = beneath(tensor)
+        if type(stored) is Held and (holding := stored.holding) and holding.source is None:
+            holding.source, value.holding = _Recipe(value, holding), weakref.ref(holding)
+            if value.is_checked:
+                value.sample = sample_of_storage(tensor)
+        return stored
+
+    def _packed(self, tensor: Tensor, value: Value, use: Use, beneath: Store) -> Stored | None:
+        """This changes the gradients, so it depends on nothing but the step's own operators."""
+        assert self._lossy is not None
+        assert value.maker is not None
+        if tensor.dtype not in DTYPES or not fills_its_storage(tensor):
+            return None
+        if use is Use.SIGN:
+            codes = as_bits(tensor).stored_in(beneath)
+        elif (
+            use is not Use.LOSSY
+            or not (tensor.requires_grad and value.maker.may_pack_lossily)
+            or (value.maker.is_copy and _is_a_weights_copy(value))
+        ):
+            return None
+        elif (found := self._codes.get(value)) is not None:
+            return _Packed(tensor, found)
+        else:
+            codes = self._codes[value] = as_lossy(self._lossy, tensor).stored_in(beneath)
+            # Once the tensor is freed, the plain step holds that much more than this one.
+            storage, guard = tensor.untyped_storage(), self._guard
+            weakref.finalize(storage, _stand_in, guard, weakref.ref(codes), storage.nbytes())
+        self._guard.stand_in(codes, -codes.nbytes)
+        return _Packed(tensor, codes)
+
+
+def _stand_in(guard: Guard, reference: weakref.ref[Compact], nbytes: int) -> None:
+    if (codes := reference()) is not None:
+        guard.stand_in(codes, nbytes)
+
+
+def _is_a_weights_copy(value: Value) -> bool:
+    """Autocast's. Its source is no result of the step."""
+    return isinstance(value.source, Call) and value.source.inputs[0].maker is None
+
+
+def _checksum(tensor: Tensor) -> Fingerprint:
+    return fingerprint(bytes_of(tensor.untyped_storage()), whole=True)
+
+
+class _Packed:
+    def __init__(self, tensor: Tensor, codes: Compact):
+        self._view, self._codes, self._change_guard = View.of(tensor), codes, ChangeGuard(tensor)
+
+    def load(self) -> Tensor:
+        self._change_guard.check()
+        return unobserved(lambda: self._view.over(self._codes.load()))
+
+
+class _Recipe:
+    """How a saved storage is made again, for the guard."""
+
+    __slots__ = ("_calls", "_chain_bytes", "_drops", "_holding", "_sources", "_value", "behind")
+
+    def __init__(self, value: Value, holding: Holding):
+        self._value, self._holding = value, weakref.ref(holding)
+        self._drops = 0
+        self.behind = 0  # the most bytes that a rebuild which starts from it brings back
+        # As of the last `price`: what a rebuild would run, bring back, and start from.
+        self._calls: list[Call] = []
+        self._chain_bytes = 0
+        self._sources: list[_Recipe] = []
+
+    def price(self, room: int) -> float:
+        """An operator that must run again anyway, for another tensor, adds nothing."""
+        holding = self._holding()
+        if holding is None or self._drops >= _MOST_DROPS:
+            return math.inf
+        calls, sources = dict[Call, None](), list[_Recipe]()
+        chain_bytes, pending, seen = self.behind + holding.nbytes, [self._value], {self._value}
+        while pending:
+            call = pending.pop().source
+            if type(call) is not Call or call in calls:
+                continue
+            if call.touched_bytes > _ONE_CALL * room or len(calls) > _MOST_CALLS:
+                return math.inf
+            calls[call] = None
+            for value in call.inputs:
+                if value in seen:
+                    continue
+                seen.add(value)
+                if value.memory is not None and value.memory.has_changed():
+                    return math.inf
+                saved = None if value.holding is None else value.holding()
+                if saved is not None and not saved.is_dropped:
+                    if isinstance(saved.source, _Recipe):
+                        sources.append(saved.source)
+                    continue
+                chain_bytes += 0 if saved is None else saved.nbytes
+                pending.append(value)
+        if chain_bytes > _ONE_CHAIN * room:
+            return math.inf
+        self._calls, self._chain_bytes, self._sources = list(calls), chain_bytes, sources
+        return sum(call.seconds for call in calls if not call.is_due)
+
+    def drop(self) -> bool:
+        holding, sample = self._holding(), self._value.sample
+        assert holding is not None
+        if holding.has_changed():
+            return False
+        if isinstance(sample, int) and sample != sample_of_storage(holding.tensors()[0].tensor):
+            return False  # as after a write through `.data`, which the backward must see
+        for call in self._calls:
+            call.is_due = True
+        for source in self._sources:
+            source.behind = max(source.behind, self._chain_bytes)
+        self._calls, self._sources, self._drops = [], [], self._drops + 1
+        return True
+
+    def rebuild(self) -> None:
+        unobserved(lambda: rebuild(self._value))

@@ -1,0 +1,195 @@
+"""Follows the values of a forward, and records operators so that the backward can run them again.
+
+It follows which value each call really reads, so what it records is right whatever was expected.
+A subclass chooses what to record, and what to do with each saved tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightfit.budget.guard.guard import Guard
+from tightfit.budget.guard.holdings import Held
+from tightfit.budget.runtime.batch_norm import batch_norm_again
+from tightfit.budget.runtime.follower import Follower
+from tightfit.budget.runtime.values import Blank, Call, Dropped, Read, Value
+from tightfit.core.torch_private import detach_below_autograd, version_of
+from tightfit.core.views import View, bytes_of, is_plain, is_weight, storage_id
+from tightfit.formats.layout import is_dense
+from tightfit.replay.operators import Arguments, Keywords, Operator, tensors_of
+from tightfit.replay.randomness import get_state
+
+SMALL = 4096  # bytes
+
+
+def is_copied(tensor: Tensor) -> bool:
+    """Whether a call holds a copy of this input: it may be a buffer that a later forward moves."""
+    small = tensor.untyped_storage().nbytes() <= SMALL
+    return small and not tensor.requires_grad and not is_weight(tensor)
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    return (
+        is_plain(tensor)
+        and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
+        and is_dense(tensor)
+    )
+
+
+class Recorder(Follower):
+    def __init__(self, lossy: str | None, guard: Guard | None):
+        super().__init__(lossy)
+        self.guard = guard
+        # Both by the identity of a storage.
+        self._followed: dict[int, Value] = {}
+        self._held: dict[int, weakref.ref[Value]] = {}
+        self._written_without_grad: set[int] = set()  # since the last operator that had it on
+        self._unversioned: list[Held] = []
+        self._calls = 0
+
+    def start(self) -> None:
+        self.defer(self._finish)
+        super().start()
+
+    def _finish(self) -> None:
+        self._take_versions()
+        self._followed.clear()
+        self._held.clear()
+
+    def _before_running(self, operator: Operator, args: Arguments) -> None:
+        if (self._unversioned or self._written_without_grad) and torch.is_grad_enabled():
+            self._take_versions()
+        if operator.only_changes_shape and (held := self._held_value(storage_id(args[0]))):
+            self._expect_new_version(held)
+        if operator.is_batch_norm and args[5] and self._held:  # its schema hides these writes
+            self._before_writes(tensors_of(args[3:5]))
+
+    def _new_call(
+        self, operator: Operator, args: Arguments, kwargs: Keywords, inputs: list[Tensor]
+    ) -> Call:
+        """Before the operator runs. Pass the call to `_complete` afterwards."""
+        self._calls += 1
+        read_settings = operator.read_settings
+        call = Call(self._calls, operator.call_again(), read_settings, read_settings())
+        if operator.draws(args, kwargs):
+            generator = operator.generator(args, kwargs, inputs)
+            call.random = generator, get_state(generator)
+        if not operator.is_batch_norm:
+            self._bind(call, operator, args, kwargs)
+        return call
+
+    def _complete(
+        self, call: Call, operator: Operator, args: Arguments, kwargs: Keywords, result: Any
+    ) -> None:
+        if operator.is_batch_norm:
+            call.function, again = batch_norm_again(operator, args, result)
+            self._bind(call, operator, again, kwargs)
+
+    def _follow(self, output: Tensor, call: Call | None, builds: int) -> Value | None:
+        """A value for an output, with no source yet. None if the output is only part of one."""
+        is_written = call is not None and call.written is not None
+        if not (is_written or fills_its_storage(output)):
+            return None
+        storage = output.untyped_storage()
+        if id(storage) in self._followed or self._held_value(id(storage)):  # an undeclared view
+            return None
+        value = self._followed[id(storage)] = Value(None, builds, guard=self.guard)
+        value.watch = weakref.ref(storage, functools.partial(self._followed.pop, id(storage)))
+        return value
+
+    def _value_of(self, tensor: Tensor) -> Value | None:
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            return None
+        storage = tensor.untyped_storage()
+        value = self._followed.get(id(storage))
+        # After `numpy()`, NumPy may write at any time. That call shows as an unresizable storage.
+        if value is None or not storage.resizable() or tensor.is_conj() or tensor.is_neg():
+            return None
+        return value
+
+    def _bind(self, call: Call, operator: Operator, args: Arguments, kwargs: Keywords) -> None:
+        is_smooth = self._lossy is not None and operator.is_smooth(args)
+        bound = [self._bound(argument, call.inputs, is_smooth) for argument in args]
+        if operator.written:
+            target = args[0]
+            if operator.overwrites and fills_its_storage(target):
+                blank = Value(Blank(target.nbytes, target.device))
+                call.inputs[0], bound[0] = blank, Read(blank, bound[0].view)
+            call.written = bound[0].value
+        call.args = tuple(bound)
+        call.kwargs = {k: self._bound(a, call.inputs, is_smooth) for k, a in kwargs.items()}
+
+    def _bound(self, argument: Any, inputs: list[Value], may_be_lossy: bool) -> Any:
+        if type(argument) is list:
+            return [self._bound(item, inputs, may_be_lossy) for item in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        value = self._value_of(argument)
+        if value is None or not value.can_give(may_be_lossy):
+            value = self._hold(argument)
+        inputs.append(value)
+        return Read(value, View.of(argument))
+
+    def _hold(self, tensor: Tensor) -> Value:
+        if is_copied(tensor):
+            return Value(None, guard=self.guard).hold_a_copy(tensor)
+        key = id(tensor.untyped_storage())
+        value = self._held_value(key)
+        if value is None:
+            value = Value(None, guard=self.guard).hold(detach_below_autograd(tensor))
+            self._held[key] = weakref.ref(value)
+            if key in self._written_without_grad:  # perhaps by a Function that will mark it dirty
+                self._expect_new_version(value)
+        return value
+
+    def _expect_new_version(self, value: Value) -> None:
+        """Autograd is about to raise this tensor's version, though its bytes stay as they are.
+
+        It does so after an in-place change of shape. And when a Function that called `mark_dirty`
+        returns, it does so for a write that the tape has already seen.
+        """
+        assert value.memory is not None
+        value.memory.version = None
+        self._unversioned.append(value.memory)
+
+    def _take_versions(self) -> None:
+        for held in self._unversioned:
+            held.version = version_of(held.tensor)
+        self._unversioned.clear()
+        self._written_without_grad.clear()
+
+    def _held_value(self, key: int) -> Value | None:
+        return self._held[key]() if key in self._held else None
+
+    def _unfollow(self, key: int) -> Value | None:
+        """The storage no longer holds the value that it held."""
+        value = self._followed.pop(key, None)
+        if value is not None and value.holding is not None:
+            if (holding := value.holding()) is not None:
+                holding.source = None
+            value.holding = None
+        return value
+
+    def _before_writes(self, tensors: list[Tensor]) -> list[Dropped]:
+        """Returns the saved tensors that were dropped, and now keep their storage after all."""
+        saved = []
+        for tensor in tensors:
+            key = storage_id(tensor)
+            if not torch.is_grad_enabled():
+                self._written_without_grad.add(key)
+            value = self._unfollow(key)
+            if value is not None and value.saved:
+                kept = Value(None, guard=self.guard).hold(bytes_of(tensor.untyped_storage()))
+                for dropped in filter(None, (reference() for reference in value.saved)):
+                    dropped.expect_writes()
+                    dropped.source = kept
+                    saved.append(dropped)
+            if held := self._held_value(key):
+                held.hold_a_copy(tensor)
+                del self._held[key]
+        return saved

@@ -1,0 +1,81 @@
+"""Private torch APIs through which a budget follows a loop that it does not run."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from tightfit.core.torch_private import left_uncompiled, running_node
+
+CALL_OVERRIDE = "_compiled_call_impl"
+"""An attribute that a module calls in place of its hooks and forward. Copies leave it behind."""
+
+
+def own_call(module: nn.Module) -> Callable[..., Any]:
+    """What a call of the module runs if it has no `CALL_OVERRIDE`."""
+    return module._call_impl
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors are views of it."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # the Python object is none
+
+
+class BackwardListener(Protocol):
+    def around_backward(
+        self, roots: Sequence[object], creates_a_graph: bool
+    ) -> AbstractContextManager[object]: ...
+
+
+_listeners: weakref.WeakSet[BackwardListener] = weakref.WeakSet()
+
+
+def listen_to_backwards(listener: BackwardListener) -> None:
+    """For as long as it lives, its context is open around each outermost `backward` or `grad`."""
+    _wrap_the_engine()
+    _listeners.add(listener)
+
+
+def stop_listening_to_backwards(listener: BackwardListener) -> None:
+    _listeners.discard(listener)
+
+
+@functools.cache
+def _wrap_the_engine() -> None:
+    """A node's hook would come too late for the loss's own backward, and would see no error."""
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    @left_uncompiled
+    def run_backward(
+        roots: Any, gradients: Any, keeps: bool, creates: bool, *rest: Any, **kw: Any
+    ) -> Any:
+        with ExitStack() as contexts:
+            if _listeners and running_node() is None:
+                for listener in list(_listeners):
+                    contexts.enter_context(listener.around_backward(roots, creates))
+            return run(roots, gradients, keeps, creates, *rest, **kw)
+
+    autograd._engine_run_backward = run_backward
+
+
+def has_first_buckets(replica: nn.parallel.DistributedDataParallel) -> bool:
+    """DDP replaces its buckets once, after its first backward."""
+    return not replica._has_rebuilt_buckets
+
+
+def compiled_original(function: object) -> object:
+    """What `torch.compile` made this function of, if it did, and if that is not a library's own."""
+    attributes = getattr(function, "__dict__", {})
+    original = attributes.get("_torchdynamo_orig_callable")
+    if original is None or attributes.get("_torchdynamo_disable"):
+        return None
+    is_torchs = isinstance(original, types.FunctionType) and original.__module__.startswith("torch")
+    return None if is_torchs else original

@@ -1,0 +1,154 @@
+"""Hears each call of a fitted model or of any of its parts, whatever their `forward` is by then.
+
+Hooks would be copied and pickled with the model, and would turn some of torch's fast kernels off.
+So each module gets an `Entry`, in the attribute where `Module.compile` puts its compiled call.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from tightfit.core.torch_hooks import CALL_OVERRIDE, own_call
+from tightfit.core.torch_private import compiled_attribute
+from tightfit.wrapping import Forward
+
+_LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
+
+
+class Listener(Protocol):
+    def call(self, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def remove_from(self, module: nn.Module) -> None: ...
+
+
+class Entry:
+    __slots__ = ("__weakref__", "compiled", "is_block", "is_compiled", "listener", "module", "name")
+
+    def __init__(self, module: nn.Module, name: str, listener: Listener):
+        self.module, self.name, self.listener = weakref.ref(module), name, listener
+        self.compiled: Forward | None = vars(module).get(CALL_OVERRIDE)
+        self.is_compiled = compiled_attribute(module) is not None
+        self.is_block = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.compiled or own_call(self.module())  # type: ignore[arg-type]
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        return self.listener.call(self, function, args, kwargs)
+
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        """For a class that copies all its attributes. A copy has no budget."""
+        return type(None), ()
+
+    def remove_from(self, module: nn.Module) -> None:
+        """For `undo`."""
+        self.listener.remove_from(module)
+
+    def leave(self) -> None:
+        module = self.module()
+        if module is not None and vars(module).get(CALL_OVERRIDE) is self:
+            del vars(module)[CALL_OVERRIDE]
+            if self.compiled is not None:
+                vars(module)[CALL_OVERRIDE] = self.compiled
+
+
+def _entry_of(module: nn.Module) -> Entry | None:
+    found = vars(module).get(CALL_OVERRIDE)
+    return found if isinstance(found, Entry) else None
+
+
+class Entries:
+    """Those of one model. The modules hold them, and this does not."""
+
+    def __init__(self) -> None:
+        self._entries: list[weakref.ref[Entry]] = []
+        self.is_stale = True  # the model may have gained a module
+        _watch_registrations()
+
+    def __iter__(self) -> Iterator[Entry]:
+        return filter(None, (reference() for reference in self._entries))
+
+    def are_in_place(self) -> bool:
+        """`block.compile()` takes an entry's place, and `torch.compile` may wrap its forward."""
+        if self.is_stale:
+            return False
+        for reference in self._entries:
+            entry = reference()
+            module = None if entry is None else entry.module()
+            if entry is None or module is None or _entry_of(module) is not entry:
+                return False
+            if "forward" in vars(module) and not entry.is_compiled and _compiles_forward(module):
+                return False
+        return True
+
+    def install(self, model: nn.Module, listener: Listener) -> None:
+        self.remove()
+        self._entries = [weakref.ref(e) for e in _enter(model, type(model).__name__, listener)]
+        self.is_stale = False
+        _all_entries.add(self)
+
+    def remove(self) -> None:
+        for entry in self:
+            entry.leave()
+        self._entries = []
+        _all_entries.discard(self)
+
+
+def _compiles_forward(module: nn.Module) -> bool:
+    return hasattr(vars(module)["forward"], "_torchdynamo_orig_callable")
+
+
+def _enter(model: nn.Module, name: str, listener: Listener) -> list[Entry]:
+    entries: list[Entry] = []
+
+    def visit(module: nn.Module, name: str, is_block: bool, is_in_a_block: bool) -> None:
+        if _entry_of(module) is not None:  # a shared part, of this model or of another fitted one
+            return
+        entries.append(entry := Entry(module, name, listener))
+        vars(module)[CALL_OVERRIDE] = entry
+        is_part = module is not model
+        entry.is_block = is_part and not is_in_a_block and (is_block or entry.is_compiled)
+        # The compiler would take an entry for code of the user's, and compile otherwise.
+        if (is_part and entry.is_compiled) or isinstance(module, torch.jit.ScriptModule):
+            return
+        kinds = Counter(map(type, module.children()))
+        for child_name, child in module.named_children():
+            repeats = isinstance(module, _LISTS) and kinds[type(child)] > 1
+            is_a_block = repeats and any(True for _ in child.children())
+            visit(child, f"{name}.{child_name}", is_a_block, is_in_a_block or entry.is_block)
+
+    visit(model, name, is_block=False, is_in_a_block=False)
+    return entries
+
+
+_all_entries: weakref.WeakSet[Entries] = weakref.WeakSet()
+
+
+def data_parallel_error() -> ValueError:
+    return ValueError(
+        "fit cannot keep a budget under nn.DataParallel, whose copies of the model run in other "
+        "threads. Start the script with torchrun and use DDP, or make one card visible"
+    )
+
+
+def _on_registration(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    if not _all_entries or child is None:
+        return
+    if isinstance(parent, nn.DataParallel) and any(map(_entry_of, child.modules())):
+        raise data_parallel_error()
+    if _entry_of(parent) is not None or _entry_of(child) is not None:
+        for entries in _all_entries:
+            entries.is_stale |= _entry_of(parent) is not None or not isinstance(parent, _LISTS)
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    register_module_module_registration_hook(_on_registration)

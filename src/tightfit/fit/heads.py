@@ -1,0 +1,145 @@
+"""Chooses, as each head is called, whether its logits are deferred."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from tightfit.budget.guard.guard import Guard
+from tightfit.budget.guard.ledger import GuardedLedger
+from tightfit.logits.calls import Head
+from tightfit.logits.origin import Outcome
+from tightfit.logits.sites import Handling, LogitsPlan, Site
+from tightfit.logits.sources import Product
+from tightfit.logits.survey import may_be_a_head
+from tightfit.logits.tied import other_uses
+from tightfit.logits.tiling import Tiling
+
+_MOST_ALIKE = 3  # weights of one shape; more of them are the layers of repeated blocks
+_FEWEST_ROWS = 32  # fewer, as in generating, are not worth their tiles
+_COPIES = 5  # of the logits in float32, that a loss which is not tiled may hold
+
+
+class Heads:
+    """What a run knows of the model's heads."""
+
+    def __init__(self, reorders: bool):
+        self.reorders = reorders
+        self.may_meet_the_compiler = False
+        self.owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a head may be called in these
+        self.shapes: set[tuple[int, int]] = set()
+        self.outcomes: dict[Site, list[Outcome]] = {}  # in the last step that deferred each
+        self.this_step: dict[Site, list[Outcome]] = {}
+        self.tied: dict[Site, bool] = {}
+        self.logits: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # that are held once
+
+    def look_for_them_in(self, model: nn.Module) -> None:
+        shapes = Counter(_shape_of(weight) for weight in model.parameters() if weight.dim() == 2)
+        self.shapes = {
+            s for s, count in shapes.items() if count <= _MOST_ALIKE and may_be_a_head(*s)
+        }
+        self.owners = weakref.WeakSet(
+            filter(self._may_call_one, model.modules() if self.shapes else ())
+        )
+
+    def _may_call_one(self, module: nn.Module) -> bool:
+        # Some of torch's own layers choose other kernels under a function mode.
+        if type(module).__module__.startswith("torch.") and not isinstance(module, nn.Linear):
+            return False
+        return any(w.dim() == 2 and _shape_of(w) in self.shapes for w in module.parameters())
+
+    def end_step(self) -> None:
+        self.outcomes |= self.this_step
+        self.this_step = {}
+
+    def is_ruled_out(self, site: Site) -> bool:
+        outcomes = self.outcomes.get(site._replace(needs_gradient=True), [])
+        return bool(outcomes) and all(outcome.is_no_head for outcome in outcomes)
+
+    @property
+    def were_tiled(self) -> bool:
+        return any(o.reached_a_loss for each in self.outcomes.values() for o in each)
+
+    def need_not_be_whole(self) -> bool:
+        """Whether this step's loss could do without them, given `reorder=True`."""
+        steps = self.outcomes | self.this_step
+        outcomes = [o for site, each in steps.items() if site.features for o in each]
+        return any(outcome.reached_a_loss and not outcome.wholes for outcome in outcomes)
+
+
+def _shape_of(weight: Tensor) -> tuple[int, int]:
+    return max(weight.shape), min(weight.shape)
+
+
+class LiveTiling(Tiling):
+    """`is_short_of` says whether there may be no room for so many more bytes."""
+
+    def __init__(self, heads: Heads, guard: Guard, is_short_of: Callable[[int], bool]):
+        super().__init__(LogitsPlan({}, heads.reorders), _LiveLedger(guard, heads))
+        self._heads, self._is_short_of = heads, is_short_of
+
+    def start(self) -> None:
+        """Its owner tells it of each module."""
+        self.defer(self._stop)
+        self._mode.tiling = self
+
+    def _looks_here(self) -> bool:
+        return bool(self._running) and self._running[-1] in self._heads.owners
+
+    def _handling(self, site: Site, head: Head | None, rows: int) -> Handling | None:
+        heads = self._heads
+        if head is None:
+            is_known = any(site.width == width for width, _ in heads.shapes)
+        else:
+            is_known = (site.width, site.features) in heads.shapes
+        if not is_known or rows < _FEWEST_ROWS or heads.is_ruled_out(site):
+            return None
+        # Reordering changes the results, so it must not depend on how much memory is free.
+        if head is None or not heads.reorders:
+            if not self._is_short_of(_COPIES * rows * site.width * torch.float32.itemsize):
+                return None
+            if head is not None and heads.may_meet_the_compiler:  # it would run eagerly
+                return None
+        if site not in heads.tied:
+            heads.tied[site] = head is not None and site.needs_gradient and bool(other_uses(head))
+        last = heads.outcomes.get(site, [])
+        anticipates = len(last) == 1 and last[0].gradient_was_anticipated
+        return Handling(
+            defers=True, is_tied=heads.tied[site], anticipates=anticipates, whole_bytes=0
+        )
+
+    def _outcome(self, site: Site, handling: Handling, nbytes: int) -> Outcome:
+        self._heads.this_step.setdefault(site, []).append(outcome := Outcome())
+        return outcome
+
+
+class _LiveLedger(GuardedLedger):
+    """Tells the guard what the plain step would hold in place of the tiles."""
+
+    is_open = True
+
+    def __init__(self, guard: Guard, heads: Heads):
+        super().__init__(guard)
+        self._heads = heads
+        self.own = guard.own_work  # type: ignore[method-assign]
+
+    def stands_in(self, owner: object, nbytes: int, device: torch.device) -> None:
+        # These two have real memory of that size, which is counted already.
+        if device == self._guard.gauge.device and not isinstance(owner, (Tensor, Product)):
+            self._guard.stand_in(owner, nbytes)
+
+    def is_extra(self, owner: object, nbytes: int) -> None:
+        self._guard.stand_in(owner, -nbytes)
+
+    def passes_through(self, nbytes: int, device: torch.device) -> None:
+        self._guard.stand_in(set(), nbytes)
+
+    def is_held_by(self, owner: object, logits: Tensor) -> None:
+        storage = logits.untyped_storage()
+        self._heads.logits.add(storage)
+        self._guard.stand_in(owner, storage.nbytes())
+        self._guard.stand_in(storage, -storage.nbytes())

@@ -1,0 +1,347 @@
+"""Follows the loop around a fitted model: its calls, its backwards and its updates."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tightfit.budget.plans import is_under_a_plan
+from tightfit.budget.runtime.open_tape import OpenTape
+from tightfit.budget.runtime.packing import storage_format
+from tightfit.core.devices import accelerator_in_use, accelerator_type, refuse_graph_capture
+from tightfit.core.nested import tensors_in
+from tightfit.core.restoring import Restoring, interruptible
+from tightfit.core.torch_hooks import listen_to_backwards, stop_listening_to_backwards
+from tightfit.core.torch_private import (
+    inside_functorch,
+    inside_torchs_checkpoint,
+    is_exporting,
+    is_tracing,
+    left_uncompiled,
+    no_function_modes,
+    running_node,
+)
+from tightfit.fit.entries import Entries, Entry, data_parallel_error
+from tightfit.fit.heads import LiveTiling
+from tightfit.fit.optimizers import Optimizers
+from tightfit.fit.options import Options
+from tightfit.fit.regions import run_as_a_region
+from tightfit.fit.steps import Step, Steps
+from tightfit.fit.surroundings import Surroundings
+from tightfit.fit.timeline import main_device
+from tightfit.formats.shards import is_dtensor
+from tightfit.recompute.region import is_first_forward, is_recomputing
+from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
+from tightfit.storage.gauge import Gauge, gauge_for, is_out_of_memory
+from tightfit.storage.saved import Kept, current_store, savings_are_on, storing
+from tightfit.wrapping import Forward
+
+
+class _Scope:
+    """An outermost call of the model, or of a part of it."""
+
+    __slots__ = ("regions", "steps", "tiling")
+
+    def __init__(self, steps: Steps):
+        self.steps = steps
+        self.tiling: LiveTiling | None = None
+        self.regions: frozenset[str] = frozenset()
+
+
+class _InThisThread(threading.local):
+    scope: _Scope | None = None
+    run: Run | None = None  # whose scope that is; other fitted models within it stand aside
+
+
+_current = _InThisThread()
+
+
+class Run:
+    """It also wraps the model's `forward`, for a loop that calls that, and for the compiler."""
+
+    def __init__(self, model: nn.Module, options: Options, optimizer: Optimizer | None):
+        self._model, self.options = weakref.ref(model), options
+        self.optimizers = Optimizers(options.offload, optimizer, self)
+        self._gauges = _open_gauges(main_device(model))
+        self.steps: Steps | None = None
+        self._surroundings: Surroundings | None = None
+        self._entries, self._audited = Entries(), set[tuple[str, bool]]()
+        self._entries.install(model, self)
+        self._entries.is_stale = True  # a trainer may yet move or wrap the model
+        self._has_warned = False
+        listen_to_backwards(self)
+
+    def remove_from(self, _: nn.Module) -> None:
+        self._entries.remove()
+        self.optimizers.release()
+        stop_listening_to_backwards(self)
+        self._model = lambda: None  # type: ignore[assignment]
+        if self.steps is not None:
+            self.steps.guard.stop()
+
+    # Calls.
+
+    @left_uncompiled
+    def __call__(
+        self, model: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if not torch.compiler.is_compiling():
+            if _current.scope is not None:
+                return forward(*args, **kwargs)
+            return self.call(Entry(model, type(model).__name__, self), forward, args, kwargs)
+        if is_exporting() or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return torch.compiler.disable(self._run_eagerly)(model, forward, args, kwargs)
+
+    def _run_eagerly(self, *call: Any) -> Any:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "a model under fit trains eagerly, though it was compiled as a whole. Compile each "
+                "of its blocks instead.",
+                stacklevel=2,
+            )
+        return self(*call)
+
+    @left_uncompiled
+    def call(self, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (scope := _current.scope) is not None:
+            if _current.run is not self:
+                return function(*args, **kwargs)
+            return _call_within(scope, entry, function, args, kwargs)
+        if (model := self._model()) is None or self._stands_aside():
+            return function(*args, **kwargs)
+        return self._call_from_outside(model, entry, function, args, kwargs)
+
+    def _stands_aside(self) -> bool:
+        if is_recomputing() or (running_node() is not None and inside_torchs_checkpoint()):
+            return True  # a checkpoint's replay must run as its first forward did
+        if is_exporting() or is_tracing() or is_under_a_plan() or not savings_are_on():
+            if self.steps is not None:
+                self.steps.is_disturbed = True
+            return True
+        return False
+
+    @interruptible
+    def _call_from_outside(
+        self, model: nn.Module, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        refuse_graph_capture("A fitted model", "the host chooses what to keep")
+        with no_function_modes():
+            steps, step = self._step_for(model, entry, tensors_in((args, kwargs)))
+        guard = steps.guard
+        try:
+            with Restoring() as restoring:
+                scope = self._open_scope(steps, step, entry, restoring)
+                output = _call_within(scope, entry, function, args, kwargs)
+            guard.control_point()
+        except BaseException as error:
+            if step.calls_open or steps.is_in_backward or steps.step is not step:
+                raise
+            if not is_out_of_memory(error):
+                steps.abandon()
+                raise
+            refusal = steps.out_of_memory()
+        else:
+            is_over = not (torch.is_grad_enabled() or guard.holdings or steps.is_in_backward)
+            if is_over and steps.step is step and not step.calls_open:
+                steps.end(self._entries, has_trained=False)
+            return output
+        raise refusal  # from here, so that it holds no frame of the step, and none of its tensors
+
+    def _step_for(
+        self, model: nn.Module, entry: Entry, batch: list[torch.Tensor]
+    ) -> tuple[Steps, Step]:
+        steps = self.steps
+        if steps is not None and steps.step is not None:
+            if steps.step.calls_open or steps.is_in_backward or steps.guard.holdings:
+                steps.count_batch(batch)
+                return steps, steps.step
+            steps.end(self._entries, has_trained=False)  # its graph was dropped
+        steps = self._ready_steps(model)
+        size = max(sum(tensor.numel() for tensor in batch), 1)
+        step = steps.begin(model, (entry.name, torch.is_grad_enabled()), size)
+        steps.count_batch(batch)
+        return steps, step
+
+    def _ready_steps(self, model: nn.Module) -> Steps:
+        steps = self.steps
+        first = next(model.parameters(), None)
+        has_moved = steps is None or (first is not None and first.device != steps.device)
+        if has_moved and (steps is None or main_device(model) != steps.device):
+            steps = self._start_counting(model)
+        assert steps is not None
+        if not self._entries.are_in_place():
+            self._entries.install(model, self)
+            self._look_around(model, steps)
+        assert self._surroundings is not None
+        steps.first_buckets = (
+            self._surroundings.first_buckets() if steps.device.type == "cpu" else 0
+        )
+        return steps
+
+    def _start_counting(self, model: nn.Module) -> Steps:
+        if self.steps is not None:
+            self.steps.guard.stop()
+        device = main_device(model)
+        gauge = self._gauges.get(device) or gauge_for(device)
+        self.steps = Steps(model, self.options, gauge, self.optimizers)
+        self._gauges.clear()
+        self._entries.is_stale = True
+        self.steps.include_older_memory(model)
+        self.steps.say_if_the_device_is_smaller()
+        return self.steps
+
+    def _look_around(self, model: nn.Module, steps: Steps) -> None:
+        self._entries.is_stale = True  # in case this raises
+        refuse_what_cannot_be_fitted(model)
+        self._surroundings = around = Surroundings(model)
+        self.optimizers.adopt_found(around.optimizers)
+        around.optimizers.clear()
+        steps.heads.look_for_them_in(model)
+        steps.heads.may_meet_the_compiler = around.has_compiled_loss
+        steps.findings.opaque_modules |= {e.name for e in self._entries if e.is_compiled}
+        steps.include_older_memory(model)
+        self._entries.is_stale = False
+
+    def _open_scope(self, steps: Steps, step: Step, entry: Entry, restoring: Restoring) -> _Scope:
+        """Each context that this opens is closed along with `restoring`."""
+        guard, scope = steps.guard, _Scope(steps)
+        restoring.defer(setattr, step, "calls_open", step.calls_open)
+        restoring.defer(vars(_current).clear)
+        _current.scope, _current.run = scope, self
+        step.calls_open += 1
+        guard.control_point()
+        if inside_functorch():  # which allows no saved-tensor hooks
+            return scope
+        # Where the user's own hooks or checkpoint take the saved tensors, they decide.
+        if torch.is_grad_enabled() and current_store() is Kept:
+            share_cudnns_choices_with_the_backward()
+            storing(guard.save).__enter__()
+            scope.regions = step.advice.regions
+            self._open_tape(steps, step, entry)
+        if steps.heads.shapes:
+            is_short = step.advice.needs_tiles
+
+            def is_short_of(nbytes: int) -> bool:
+                if is_short is None or not torch.is_grad_enabled():
+                    return guard.is_short_of(nbytes)
+                return is_short or guard.has_evicted
+
+            scope.tiling = LiveTiling(steps.heads, guard, is_short_of).__enter__()
+        return scope
+
+    def _open_tape(self, steps: Steps, step: Step, entry: Entry) -> None:
+        guard, lossy = steps.guard, self.options.lossy
+        may_evict = step.advice.needs_tape or guard.has_evicted
+        if lossy is None and (guard.has_room_for_the_plain_run or not may_evict):
+            return
+        module = entry.module()
+        kind = entry.name, module is not None and module.training
+        audits = kind not in self._audited
+        if audits:
+            self._audited.add(kind)
+            steps.timeline.audits += 1
+        OpenTape(guard, steps.findings, lossy and storage_format(lossy), audits).__enter__()
+
+    # Backwards.
+
+    @contextmanager
+    def around_backward(self, roots: Sequence[object], creates_a_graph: bool) -> Iterator[None]:
+        steps, model = self.steps, self._model()
+        if steps is None or model is None or _current.scope is not None:
+            yield
+            return
+        guard, was_in_a_step = steps.guard, steps.step is not None
+        guard.was_read = False
+        if not was_in_a_step and guard.holdings:
+            steps.begin(model, "a further backward", 1)
+        try:
+            steps.is_in_backward = True
+            guard.control_point()
+            with storing(guard.save) if creates_a_graph and steps.step else nullcontext():
+                yield
+            guard.raise_any_failure()
+        except BaseException as error:
+            if steps.step is not None and is_out_of_memory(error):
+                raise steps.out_of_memory() from None
+            steps.abandon()
+            raise
+        finally:
+            steps.is_in_backward = False
+        if steps.step is None or not (was_in_a_step or guard.was_read):
+            steps.abandon()  # it was another model's
+        elif not creates_a_graph and (guard.was_read or not guard.holdings):
+            steps.end(self._entries, has_trained=True)
+
+    # Updates.
+
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if (model := self._model()) is None:
+            return
+        if not self.optimizers.meet(optimizer, model):
+            if self.steps is not None:
+                self.steps.is_disturbed = True
+            return
+        if has_closure:  # the step is yet to come
+            return
+        if self.steps is None:
+            raise RuntimeError(
+                f"the optimiser is about to update {type(model).__name__}, but neither it nor any "
+                "of its parts has been called, so fit cannot keep its budget. Give fit the module "
+                "that the loop calls"
+            )
+        self.steps.before_update(model)
+        self.steps.is_updating = True
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self.steps is not None and optimizer in self.optimizers:
+            self.steps.is_updating = False
+            self.steps.after_update()
+
+
+@left_uncompiled
+def _call_within(scope: _Scope, entry: Entry, function: Forward, args: Any, kwargs: Any) -> Any:
+    guard, tiling, module = scope.steps.guard, scope.tiling, entry.module()
+    assert module is not None
+    outer, guard.module = guard.module, entry.name
+    if tiling is not None:
+        tiling.enter_module(module)
+    try:
+        if entry.name in scope.regions and not is_first_forward():
+            return run_as_a_region(guard, module, entry.name, function, args, kwargs)
+        return function(*args, **kwargs)
+    finally:
+        guard.module = outer or entry.name
+        if tiling is not None:
+            tiling.leave_module(module)
+
+
+def _open_gauges(device: torch.device) -> dict[torch.device, Gauge]:
+    """A trainer may yet move the model to the accelerator."""
+    devices = {device}
+    if (module := accelerator_in_use()) is not None:
+        devices.add(torch.device(str(accelerator_type()), module.current_device()))
+    elif device.type == "cpu" and sys.platform == "win32":  # where only a card can be counted
+        devices.clear()
+    return {each: gauge_for(each) for each in devices}
+
+
+def refuse_what_cannot_be_fitted(model: nn.Module) -> None:
+    kinds = {type(module) for module in model.modules()}
+    if any(issubclass(kind, nn.DataParallel) for kind in kinds):
+        raise data_parallel_error()
+    is_sharded = any("torch.distributed.fsdp" in kind.__module__ for kind in kinds)
+    if is_sharded or any(map(is_dtensor, model.parameters())):
+        raise ValueError(
+            "fit cannot keep a budget for a model that is sharded, as by FSDP; use DDP"
+        )

@@ -1,0 +1,62 @@
+"""Finds what a trainer has put around a model. Nothing leads from a model to those objects."""
+
+from __future__ import annotations
+
+import gc
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from tightfit.core.torch_hooks import compiled_original, has_first_buckets
+from tightfit.fit.entries import data_parallel_error
+from tightfit.fit.optimizers import trains
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    for each in kind.__subclasses__():
+        yield from _subclasses(each)
+
+
+class Surroundings:
+    """One look through Python's live objects."""
+
+    def __init__(self, model: nn.Module):
+        found = _live_objects()
+        if sum(isinstance(each, Optimizer) and trains(each, model) for each in found) > 1:
+            del found
+            gc.collect()  # which takes several times as long, so only if one may be garbage
+            found = _live_objects()
+
+        def wraps(each: Any) -> bool:
+            return "_modules" in vars(each) and any(part is model for part in each.modules())
+
+        if any(isinstance(each, nn.DataParallel) and wraps(each) for each in found):
+            raise data_parallel_error()
+        self.optimizers = [o for o in found if isinstance(o, Optimizer) and trains(o, model)]
+        self._replicas = weakref.WeakSet(
+            each for each in found if isinstance(each, DistributedDataParallel) and wraps(each)
+        )
+        weighty = {id(part) for part in model.modules() if any(True for _ in part.parameters())}
+        originals = [compiled_original(each) for each in found if type(each) is types.FunctionType]
+        self.has_compiled_loss = any(
+            each is not None and id(getattr(each, "__self__", each)) not in weighty
+            for each in originals
+        )
+        """Whether there is compiled code that may get the model's logits."""
+
+    def first_buckets(self) -> int:
+        """How many copies of the gradients DDP still holds from when it was made."""
+        return sum(hasattr(each, "reducer") and has_first_buckets(each) for each in self._replicas)
+
+
+def _live_objects() -> list[Any]:
+    bases = Optimizer, DistributedDataParallel, nn.DataParallel
+    kinds = {types.FunctionType, *(kind for base in bases for kind in _subclasses(base))}
+    identities = set(map(id, kinds))  # a class need not be hashable
+    return [each for each in gc.get_objects() if id(type(each)) in identities]

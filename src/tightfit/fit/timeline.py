@@ -1,0 +1,81 @@
+"""A run's bytes by their role: what it holds, what each step saves, and its peaks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tightfit.core.views import parts_of
+from tightfit.storage.gauge import allocated
+
+
+def main_device(model: nn.Module) -> torch.device:
+    """The accelerator that holds most of the weights, or else the CPU."""
+    counts = Counter[torch.device]()
+    for weight in model.parameters():
+        counts[weight.device] += 0 if nn.parameter.is_lazy(weight) else weight.numel()
+    counts.pop(torch.device("meta"), None)
+    return max(counts, key=lambda d: (d.type != "cpu", counts[d]), default=torch.device("cpu"))
+
+
+def tensors_held_by(model: nn.Module) -> list[Tensor]:
+    """Its weights, its buffers, and tensors that are plain attributes."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    held = [
+        *model.parameters(),
+        *model.buffers(),
+        *(x for x in attributes if isinstance(x, Tensor)),
+    ]
+    return [tensor for tensor in held if not nn.parameter.is_lazy(tensor)]
+
+
+def storages_on(device: torch.device, tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:
+    parts = (part for tensor in tensors for part in parts_of(tensor) if part.device == device)
+    return {part.untyped_storage() for part in parts}
+
+
+def gradient_bytes(weights: Sequence[Tensor], device: torch.device) -> int:
+    """Of a gradient for each of these."""
+    return sum(allocated(w.numel() * w.itemsize, device) for w in weights if w.device == device)
+
+
+class Fates(NamedTuple):
+    """What became of the bytes that a module saved."""
+
+    kept: int = 0
+    recomputed: int = 0
+    parked: int = 0
+
+
+@dataclass
+class Moment:
+    """What a run held when nothing was left to evict."""
+
+    total: int
+    place: str  # in words
+    gradients: int = 0
+    state: int = 0
+    logits: int = 0
+    in_use: Counter[str] = field(default_factory=Counter)  # saved tensors, by module
+
+
+@dataclass
+class Timeline:
+    """The figures of the run so far. `fates` and `regions` are those of its largest step."""
+
+    real_peak: int = 0
+    plain_peak: int = 0
+    least_peak: int = 0  # the least budget, as far as the steps have shown it
+    weights: int = 0
+    gradients: int = 0
+    state: int = 0
+    resident_state: int = 0
+    fates: dict[str, Fates] = field(default_factory=dict)
+    regions: int = 0
+    steps: int = 0  # that had a backward
+    audits: int = 0

@@ -1,0 +1,245 @@
+"""Reads how many bytes a run holds on its device right now, and how many the device can give."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from tightfit.core.cpu_allocator import NO_ALARM, Listener, Tally
+from tightfit.storage import system
+
+Storages = Iterable[torch.UntypedStorage]
+
+_ACCELERATOR_GRANULE = 512  # bytes; CUDA's allocator rounds each block up to a multiple of this
+# What a run leaves free: a share for fragmentation, and an amount for libraries and the driver.
+_CPU_SHARE_LEFT, _CPU_BYTES_LEFT = 0.03, 64 * 2**20
+_CARD_SHARE_LEFT, _CARD_BYTES_LEFT = 0.05, 256 * 2**20
+_HEAP_GROWTH = 4  # glibc's heap stays under so many times the tensors that have been alive at once
+_SECONDS_BETWEEN_READINGS = 1.0
+
+
+def allocated(nbytes: int, device: torch.device) -> int:
+    """The bytes that a tensor of this size takes from its device's allocator."""
+    return nbytes if device.type == "cpu" else nbytes + -nbytes % _ACCELERATOR_GRANULE
+
+
+class Gauge:
+    """Counts what is allocated after it was made, and the older memory that it is told of."""
+
+    device: torch.device
+    sees_each_allocation = False
+    """If not, its owner must make room ahead, and `rise` says for how much."""
+    rise = 0
+    """At most so many bytes were added at once between the last two calls of `take_peak`."""
+    is_near_capacity = False
+    """Whether `capacity` has to be read again and again."""
+
+    def live(self) -> int:
+        raise NotImplementedError
+
+    def take_peak(self) -> int:
+        """The most since the last call. An accelerator knows that only if it is a new record."""
+        raise NotImplementedError
+
+    def forget_peak(self) -> None:
+        """On an accelerator this resets `max_memory_allocated`, so it is done seldom."""
+        raise NotImplementedError
+
+    def include(self, storages: Storages) -> None:
+        """Counts these too, though they may be older. Pass all such memory in one call."""
+        raise NotImplementedError
+
+    def add(self, nbytes: int) -> None:
+        """Counts so many bytes more, for memory that it `has_missed`."""
+        raise NotImplementedError
+
+    def has_missed(self, storage: torch.UntypedStorage) -> bool:
+        """Whether it is known to be no part of the count."""
+        return False
+
+    def capacity(self, budget: int) -> int:
+        """The highest count that the device has room for, less a margin."""
+        raise NotImplementedError
+
+    def can_give(self, nbytes: int) -> bool:
+        """False if the system would grant an allocation, and kill the process for using it."""
+        return True
+
+    def listen(self, listener: Listener) -> None:
+        """The method hears of an allocation that would pass the alarm, or that has failed."""
+
+    def set_alarm(self, limit: int) -> None: ...
+
+    def after_freeing(self) -> None: ...
+
+
+class _CpuGauge(Gauge):
+    sees_each_allocation = True
+
+    def __init__(self) -> None:
+        self.device, self._tally = torch.device("cpu"), Tally()
+        self._counts = self._tally.counts
+        self._older: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._older_bytes = 0
+        self._largest = system.Size(0, 0, 0)
+        self._read_at, self._capacity, self._near_from = -math.inf, NO_ALARM, NO_ALARM
+
+    def live(self) -> int:
+        return int(self._counts.live + self._older_bytes)
+
+    def take_peak(self) -> int:
+        peak, self._counts.peak = self._counts.peak, self._counts.live
+        return int(peak + self._older_bytes)
+
+    def forget_peak(self) -> None:
+        self.take_peak()
+
+    def has_missed(self, storage: torch.UntypedStorage) -> bool:
+        return id(storage) not in self._older and not self._tally.has_counted(storage)
+
+    def include(self, storages: Storages) -> None:
+        for storage in filter(self.has_missed, storages):
+            self._include(storage)
+
+    def add(self, nbytes: int) -> None:
+        self._older_bytes += nbytes
+
+    def _include(self, storage: torch.UntypedStorage) -> None:
+        key, nbytes, reference = id(storage), storage.nbytes(), weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if (gauge := reference()) is not None:
+                del gauge._older[key]
+                gauge._older_bytes -= nbytes
+
+        self._older[key] = weakref.ref(storage, forget)
+        self._older_bytes += nbytes
+
+    def capacity(self, budget: int) -> int:
+        if time.monotonic() > self._read_at + _SECONDS_BETWEEN_READINGS:
+            self._read_at = time.monotonic()
+            if not system.is_readable():
+                return NO_ALARM
+            self._largest = system.largest_size()
+        elif not self.is_near_capacity:
+            return self._capacity
+        whole = self.live() + self._room()
+        self._capacity = int(whole * (1 - _CPU_SHARE_LEFT)) - min(_CPU_BYTES_LEFT, whole // 4)
+        if _HEAP_GROWTH * budget > whole and not self.is_near_capacity:
+            self._near_from = self._older_bytes + (whole - self._older_bytes) // _HEAP_GROWTH
+        return self._capacity
+
+    def _room(self) -> int:
+        return min(
+            most - now for most, now in zip(self._largest, system.process_size(), strict=True)
+        )
+
+    def can_give(self, nbytes: int) -> bool:
+        if not self.is_near_capacity:
+            return True
+        if system.process_size().resident + nbytes <= self._largest.resident:
+            return True
+        system.return_freed_blocks()
+        return nbytes <= system.free_bytes()
+
+    def listen(self, listener: Listener) -> None:
+        self._listener = weakref.WeakMethod(listener)
+        self._tally.listener = weakref.WeakMethod(self._on_alarm)
+
+    def _on_alarm(self, nbytes: int, has_failed: bool) -> str | None:
+        if self.live() + nbytes > self._near_from:
+            self.is_near_capacity, self._near_from = True, NO_ALARM
+            system.stop_keeping_freed_blocks()
+        listener = self._listener()
+        return None if listener is None else listener(nbytes, has_failed)
+
+    def set_alarm(self, limit: int) -> None:
+        self._counts.alarm = min(limit, self._near_from) - self._older_bytes
+
+    def after_freeing(self) -> None:
+        if self.is_near_capacity:
+            system.return_freed_blocks()
+
+
+class _Reading(NamedTuple):
+    live: int
+    record: int  # the most that has been live since the peak was last reset
+    ever: int  # the sum of all allocations
+
+
+class _AcceleratorGauge(Gauge):
+    """It reads the allocator's counters, which the host keeps, so it never waits for the device."""
+
+    def __init__(self, device: torch.device):
+        self.device, self._module = device, torch.get_device_module(device)
+        if not hasattr(self._module, "memory_stats_as_nested_dict"):
+            raise RuntimeError(
+                f"tightfit cannot keep a budget on {device}, whose allocator counts no peak. "
+                "tightfit.checkpoint_modules saves memory without one"
+            )
+        self._last = self._read()
+        self._others = self._last.live  # the bytes that are not the run's
+        self._read_at, self._whole = -math.inf, 0
+
+    def _read(self) -> _Reading:
+        statistics = self._module.memory_stats_as_nested_dict(self.device)
+        if not statistics:  # nothing has been allocated yet
+            return _Reading(0, 0, 0)
+        counts = statistics["allocated_bytes"]["all"]
+        return _Reading(counts["current"], counts["peak"], counts["allocated"])
+
+    def live(self) -> int:
+        return self._read().live - self._others
+
+    def take_peak(self) -> int:
+        last, now = self._last, self._read()
+        self._last, self.rise = now, now.record - last.live
+        if now.ever:  # CUDA's own asynchronous allocator leaves this at zero
+            self.rise = min(self.rise, now.ever - last.ever)
+        return (now.record if now.record > last.record else now.live) - self._others
+
+    def forget_peak(self) -> None:
+        self._module.reset_peak_memory_stats(self.device)
+        self._last = self._read()
+
+    def include(self, storages: Storages) -> None:
+        own = sum(allocated(storage.nbytes(), self.device) for storage in set(storages))
+        live = self._read().live
+        if own and not live:
+            raise RuntimeError(
+                f"the allocator of {self.device} counts no bytes, so tightfit cannot keep a budget "
+                "there. Use torch's own allocator, and leave its caching on"
+            )
+        self._others = max(min(self._others, live - own), 0)
+
+    def capacity(self, budget: int) -> int:
+        if time.monotonic() > self._read_at + _SECONDS_BETWEEN_READINGS:
+            free, total = self._module.mem_get_info(self.device)
+            share_of = getattr(self._module, "get_per_process_memory_fraction", lambda _: 1)
+            available = free + self._module.memory_reserved(self.device)
+            self._whole = min(available, int(share_of(self.device) * total))
+            self._read_at = time.monotonic()
+        left = int(_CARD_SHARE_LEFT * self._whole)
+        return self._whole - left - min(_CARD_BYTES_LEFT, left) - self._others
+
+
+def gauge_for(device: torch.device) -> Gauge:
+    return _CpuGauge() if device.type == "cpu" else _AcceleratorGauge(device)
+
+
+def peak_of(function: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that `function` adds. Unlike `measure`, this works under a profiler."""
+    gauge = gauge_for(device)
+    gauge.forget_peak()
+    function()
+    return gauge.take_peak()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_a_cpus = type(error) is RuntimeError and "can't allocate memory" in str(error)
+    return is_a_cpus or isinstance(error, torch.OutOfMemoryError)
