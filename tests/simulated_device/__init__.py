@@ -1,8 +1,8 @@
 """A simulated accelerator named "sim", on which the tests of device code run without a GPU.
 
 Like a GPU, it has its own allocator, random generator, streams, pinned memory and autograd thread.
-It counts launches, host waits, and streams that race or stall. It shows nothing of time, and its
-kernels are the CPU's.
+It has a capacity, past which it runs out of memory. It counts launches, host waits, and streams
+that race or stall. It shows nothing of time, and its kernels are the CPU's.
 
 `install` makes it the process's one accelerator, for good. To run a script on it:
 
@@ -12,6 +12,7 @@ kernels are the CPU's.
 import contextlib
 import ctypes
 import functools
+import gc
 import sys
 import types
 from collections import Counter
@@ -23,7 +24,8 @@ import torch
 from simulated_device import build, kernels
 
 _COUNTERS = ("launches", "races", "stalls", "pinned_bytes", "pinned_allocations")
-_LIVE, _PEAK = len(_COUNTERS), len(_COUNTERS) + 1
+_LIVE, _PEAK, _EVER, _CAPACITY, _HIGHEST = range(len(_COUNTERS), len(_COUNTERS) + 5)
+_USUAL_CAPACITY = 2**34
 _listeners = [None]  # the innermost `counting` hears of waits
 
 
@@ -31,6 +33,14 @@ _listeners = [None]  # the innermost `counting` hears of waits
 def install():
     library = ctypes.PyDLL(str(build.library_path()))
     library.sim_counter.restype = ctypes.c_int64
+    library.sim_set_counter.argtypes = ctypes.c_int, ctypes.c_int64
+    read, write = library.sim_counter, library.sim_set_counter
+    write(_CAPACITY, _USUAL_CAPACITY)
+
+    def statistics(_=None):
+        counts = {"current": read(_LIVE), "peak": read(_PEAK), "allocated": read(_EVER)}
+        return {"allocated_bytes": {"all": counts}}
+
     torch.utils.rename_privateuse1_backend("sim")
     module = types.ModuleType("torch.sim")
     vars(module).update(
@@ -41,9 +51,12 @@ def install():
         device_count=lambda: 1,
         device=lambda _: contextlib.nullcontext(),
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
-        memory_allocated=lambda: library.sim_counter(_LIVE),
-        max_memory_allocated=lambda: library.sim_counter(_PEAK),
-        reset_peak_memory_stats=library.sim_reset_peak,
+        memory_allocated=lambda _=None: read(_LIVE),
+        memory_reserved=lambda _=None: read(_LIVE),
+        max_memory_allocated=lambda _=None: read(_PEAK),
+        reset_peak_memory_stats=lambda _=None: write(_PEAK, read(_LIVE)),
+        memory_stats_as_nested_dict=statistics,
+        mem_get_info=lambda _=None: (read(_CAPACITY) - read(_LIVE), read(_CAPACITY)),
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,
     )
@@ -57,6 +70,21 @@ def install():
     )
     kernels.register(count_launch=library.sim_launch)
     return library
+
+
+@contextlib.contextmanager
+def watching(capacity=None):
+    """Yields what holds the `peak` afterwards. Both are in bytes above those that are live now."""
+    library, use = install(), types.SimpleNamespace(peak=0)
+    gc.collect()
+    before = library.sim_counter(_LIVE)
+    library.sim_set_counter(_HIGHEST, before)
+    library.sim_set_counter(_CAPACITY, before + capacity if capacity else _USUAL_CAPACITY)
+    try:
+        yield use
+    finally:
+        library.sim_set_counter(_CAPACITY, _USUAL_CAPACITY)
+        use.peak = library.sim_counter(_HIGHEST) - before
 
 
 @dataclass

@@ -39,7 +39,12 @@ const c10::Device DEVICE(TYPE, 0);
 
 // ---------------------------------------------------------------------------------- The books
 
-enum Counter { LAUNCHES, RACES, STALLS, PINNED_BYTES, PINNED_ALLOCATIONS, LIVE, PEAK, COUNTERS };
+enum Counter {
+  LAUNCHES, RACES, STALLS, PINNED_BYTES, PINNED_ALLOCATIONS,
+  LIVE, PEAK, EVER, CAPACITY,
+  HIGHEST,  // a second peak, which only the tests can reset
+  COUNTERS
+};
 std::atomic<int64_t> counters[COUNTERS];
 void (*on_wait)() = nullptr;
 
@@ -111,10 +116,14 @@ struct DeviceAllocator : c10::Allocator {
     if (!bytes) return {nullptr, DEVICE};
     static std::atomic<int> garbage;
     int64_t size = (bytes + GRANULE - 1) / GRANULE * GRANULE;
+    TORCH_CHECK_WITH(OutOfMemoryError, !counters[CAPACITY] || counters[LIVE] + size <= counters[CAPACITY],
+                     "sim out of memory. Tried to allocate ", size, " bytes");
     auto* block = new Block{std::aligned_alloc(GRANULE, size), size, current_stream};
     std::memset(block->memory, ++garbage, size);  // unwritten memory is never the same twice
     note_use(*block, current_stream, true);       // earlier kernels may still be using it
     counters[PEAK] = std::max<int64_t>(counters[PEAK], counters[LIVE] += size);
+    counters[HIGHEST] = std::max<int64_t>(counters[HIGHEST], counters[LIVE]);
+    counters[EVER] += size;
     c10::reportMemoryUsageToProfiler(block->memory, size, 0, 0, DEVICE);
     return {block->memory, block, &free_block, DEVICE};
   }
@@ -499,7 +508,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 
 extern "C" {
 int64_t sim_counter(int which) { return counters[which]; }
-void sim_reset_peak() { counters[PEAK] = counters[LIVE].load(); }
+void sim_set_counter(int which, int64_t value) { counters[which] = value; }
 void sim_forget_races(int count) { counters[RACES] -= count; }
 void sim_launch() { launch(); }
 void sim_on_wait(void (*callback)()) { on_wait = callback; }

@@ -138,6 +138,7 @@ def plan(
         _program=Program([]) if state is None else program_of(problem, state),
         _by_module=shares_of(problem, state),
         _floor=floor,
+        _largest_saved=max((save.nbytes for save in problem.saves), default=0),
         _logits=LogitsPlan() if state is None and trial.logits.sites else trial.logits,
     )
 

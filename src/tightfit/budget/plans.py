@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tightfit.budget.guard.ledger import GuardedLedger
-from tightfit.budget.guard.step import guard_for
+from tightfit.budget.guard.step import Planned, guard_for
 from tightfit.budget.report import Shares, Tradeoff, plot_frontier, table
 from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.instructions import (
@@ -108,6 +108,7 @@ class Plan:
     _by_module: dict[str, Shares]
     _floor: str = ""  # in words
     _logits: LogitsPlan = LogitsPlan()  # noqa: RUF009, since it is immutable
+    _largest_saved: int = 0  # the bytes of one tensor
     _steps: int = field(default=0, init=False)
 
     def __enter__(self) -> Plan:
@@ -116,7 +117,7 @@ class Plan:
             return self
         _open.steps.append(step := Restoring())
         step.__enter__()  # each context that follows is closed along with it
-        guard = guard_for(self, self.budget_bytes, self.peak_bytes)
+        guard = guard_for(self, Planned(self.budget_bytes, self.peak_bytes, self._largest_saved))
         step.defer(setattr, guard, "is_in_forward", False)
         guard.is_in_forward = True
         storing(guard.save).__enter__()
@@ -217,6 +218,7 @@ class Plan:
             "footprint": [0, 0],  # the format has it, but nothing reads it
             "modules": {name: list(shares) for name, shares in self._by_module.items()},
             "floor": self._floor,
+            "largest_saved": self._largest_saved,
             "logits": self._logits.state(),
         }
 
@@ -255,6 +257,7 @@ class Plan:
                 frontier=[Tradeoff(int(peak), float(time)) for peak, time in state["frontier"]],
                 _program=Program(instructions, calls),
                 _by_module={name: Shares(*map(int, row)) for name, row in state["modules"].items()},
+                _largest_saved=int(state.get("largest_saved", 0)),
                 _floor="" if version == 1 else str(state["floor"]),
                 _logits=LogitsPlan() if version == 1 else LogitsPlan.from_state(state["logits"]),
             )

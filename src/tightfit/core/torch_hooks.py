@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
@@ -71,11 +71,10 @@ def has_first_buckets(replica: nn.parallel.DistributedDataParallel) -> bool:
     return not replica._has_rebuilt_buckets
 
 
-def compiled_original(function: object) -> object:
-    """What `torch.compile` made this function of, if it did, and if that is not a library's own."""
-    attributes = getattr(function, "__dict__", {})
-    original = attributes.get("_torchdynamo_orig_callable")
-    if original is None or attributes.get("_torchdynamo_disable"):
-        return None
-    is_torchs = isinstance(original, types.FunctionType) and original.__module__.startswith("torch")
-    return None if is_torchs else original
+def compiled_originals(functions: Iterable[types.FunctionType]) -> Iterator[object]:
+    """What `torch.compile` has made any of these from, leaving out torch's own."""
+    for function in [each for each in functions if each.__code__.co_name == "compile_wrapper"]:
+        original = getattr(function, "_torchdynamo_orig_callable", None)
+        is_torchs = type(original) is types.FunctionType and original.__module__.startswith("torch")
+        if original is not None and not is_torchs:
+            yield original

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import types
 import weakref
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from tightfit.core.torch_hooks import compiled_original, has_first_buckets
+from tightfit.core.torch_hooks import compiled_originals, has_first_buckets
 from tightfit.fit.entries import data_parallel_error
 from tightfit.fit.optimizers import trains
 
@@ -27,11 +28,11 @@ class Surroundings:
     """One look through Python's live objects."""
 
     def __init__(self, model: nn.Module):
-        found = _live_objects()
+        found, functions = _live_objects()
         if sum(isinstance(each, Optimizer) and trains(each, model) for each in found) > 1:
-            del found
+            del found, functions
             gc.collect()  # which takes several times as long, so only if one may be garbage
-            found = _live_objects()
+            found, functions = _live_objects()
 
         def wraps(each: Any) -> bool:
             return "_modules" in vars(each) and any(part is model for part in each.modules())
@@ -43,10 +44,9 @@ class Surroundings:
             each for each in found if isinstance(each, DistributedDataParallel) and wraps(each)
         )
         weighty = {id(part) for part in model.modules() if any(True for _ in part.parameters())}
-        originals = [compiled_original(each) for each in found if type(each) is types.FunctionType]
         self.has_compiled_loss = any(
-            each is not None and id(getattr(each, "__self__", each)) not in weighty
-            for each in originals
+            id(getattr(original, "__self__", original)) not in weighty
+            for original in compiled_originals(functions)
         )
         """Whether there is compiled code that may get the model's logits."""
 
@@ -55,8 +55,13 @@ class Surroundings:
         return sum(hasattr(each, "reducer") and has_first_buckets(each) for each in self._replicas)
 
 
-def _live_objects() -> list[Any]:
+def _live_objects() -> tuple[list[Any], list[types.FunctionType]]:
+    """Optimisers and wrappers of models; and functions. There are millions, so the loops are C's."""
     bases = Optimizer, DistributedDataParallel, nn.DataParallel
-    kinds = {types.FunctionType, *(kind for base in bases for kind in _subclasses(base))}
-    identities = set(map(id, kinds))  # a class need not be hashable
-    return [each for each in gc.get_objects() if id(type(each)) in identities]
+    wanted = {id(kind) for base in bases for kind in _subclasses(base)}
+    objects = gc.get_objects()
+    kinds = list(map(id, map(type, objects)))
+    return (
+        list(itertools.compress(objects, map(wanted.__contains__, kinds))),
+        list(itertools.compress(objects, map(id(types.FunctionType).__eq__, kinds))),
+    )

@@ -121,7 +121,7 @@ class Guard:
                 self._numbers += 1
                 holding = self.holdings[id(storage)] = Holding(self, storage, self._numbers)
                 self._evictions.add(holding)
-            self.largest_tensor = max(self.largest_tensor, held.tensor.nbytes)
+            self.largest_tensor = max(self.largest_tensor, min(held.tensor.nbytes, holding.nbytes))
             if held.is_saved and not holding.is_saved:
                 self.on_saving(holding)
             holding.add(held)

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -31,7 +33,15 @@ _latest: weakref.WeakKeyDictionary[object, weakref.ref[StepGuard]] = weakref.Wea
 _leaves: weakref.WeakKeyDictionary[object, list[weakref.ref[Tensor]]] = weakref.WeakKeyDictionary()
 
 
-def guard_for(plan: object, budget: int, planned_peak: int) -> StepGuard:
+class Planned(NamedTuple):
+    """In bytes."""
+
+    budget: int
+    peak: int
+    largest_saved: int  # 0 if it is not known
+
+
+def guard_for(plan: object, planned: Planned) -> StepGuard:
     """Forwards under one plan that come before one backward are one step."""
     guard = None
     for other, reference in list(_latest.items()):
@@ -41,7 +51,7 @@ def guard_for(plan: object, budget: int, planned_peak: int) -> StepGuard:
             else:
                 waiting.is_alone = False
     if guard is None:
-        guard = StepGuard(_leaves.setdefault(plan, []), budget, planned_peak)
+        guard = StepGuard(_leaves.setdefault(plan, []), planned)
         _latest[plan] = weakref.ref(guard)
     return guard
 
@@ -55,17 +65,16 @@ def _likely_gauge() -> Gauge:
 class StepGuard(Guard):
     """The step's graph keeps it alive."""
 
-    def __init__(self, leaves: list[weakref.ref[Tensor]], budget: int, planned_peak: int):
+    def __init__(self, leaves: list[weakref.ref[Tensor]], planned: Planned):
         super().__init__(_likely_gauge(), place_for(None))
-        self._leaves, self._budget, self._planned_peak = leaves, budget, planned_peak
+        self._leaves, self._planned, self._budget = leaves, planned, planned.budget
         self.cursor: Cursor | None = None
         self.is_in_forward = self.has_ended = self.has_strayed = False
         self.is_alone = True  # or else its count includes another step's memory
-        self._has_saved = False
         self._roots: list[Tensor] = []
         self._awaiting_gradients: list[Tensor] = []
         self._new_gradients = self._needed = 0  # in bytes
-        self.gauge.set_alarm(budget)
+        self.gauge.set_alarm(planned.budget)
         listen_to_backwards(self)
 
     def save(self, tensor: Tensor, beneath: Store) -> Stored:
@@ -85,7 +94,7 @@ class StepGuard(Guard):
     def limit(self, wanted: int) -> int:
         if self.has_ended:
             return NO_ALARM
-        if self.gauge.live() + wanted > self._planned_peak + self._new_gradients:
+        if self.gauge.live() + wanted > self._planned.peak + self._new_gradients:
             self._count_new_gradients()
         return self._budget + self._new_gradients
 
@@ -102,11 +111,13 @@ class StepGuard(Guard):
 
     def reserve(self) -> int:
         """A step that follows its plan has been measured, and needs none."""
-        cursor = self.cursor
-        self.has_strayed |= cursor is not None and (cursor.has_grown or cursor.has_extras)
-        if not self.has_strayed and self.gauge.live() > self._planned_peak + self._new_gradients:
+        if self.cursor is None:
+            self.has_strayed |= self.largest_tensor > self._planned.largest_saved
+        else:
+            self.has_strayed |= self.cursor.has_grown or self.cursor.has_extras
+        if not self.has_strayed and self.gauge.live() > self._planned.peak + self._new_gradients:
             self._count_new_gradients()
-            self.has_strayed = self.gauge.live() > self._planned_peak + self._new_gradients
+            self.has_strayed = self.gauge.live() > self._planned.peak + self._new_gradients
         return _TENSORS_IN_A_KERNEL * self.largest_tensor if self.has_strayed else 0
 
     def free_something_else(self) -> bool:
@@ -120,8 +131,17 @@ class StepGuard(Guard):
         return False
 
     def on_new_least(self) -> None:
+        self._note_needed(self.peaks.least)
+
+    def observe(self) -> None:
+        highest = self.peaks.real
+        super().observe()
+        if self.peaks.real > max(highest, self._budget) and not self.gauge.sees_each_allocation:
+            self._note_needed(self.peaks.real)
+
+    def _note_needed(self, nbytes: int) -> None:
         self._count_new_gradients()
-        self._needed = max(self._needed, self.peaks.least - self._new_gradients)
+        self._needed = max(self._needed, nbytes - self._new_gradients)
 
     @contextmanager
     def around_backward(self, roots: Sequence[object], creates_a_graph: bool) -> Iterator[None]:
@@ -154,9 +174,8 @@ class StepGuard(Guard):
 
     def _refusal(self) -> str:
         return (
-            f"this step needs {self._needed:,} bytes ({format_bytes(self._needed)}) even with all "
-            f"its saved tensors out of memory, and the plan's budget is "
-            f"{format_bytes(self._budget)}. It has a larger batch than the planned step, or the "
-            "loop holds more, such as the logits. Plan on a step like this one. Its gradients "
-            "are complete and right."
+            f"this step took {self._needed:,} bytes ({format_bytes(self._needed)}), and no saved "
+            f"tensor could make room for that within the plan's {format_bytes(self._budget)}. It has "
+            "a larger batch than the planned step, or the loop holds more. Plan on a step like this "
+            "one. Its gradients are complete and right."
         )

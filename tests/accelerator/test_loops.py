@@ -1,0 +1,147 @@
+"""`fit` on a device, whose allocator cannot call it, and which runs out."""
+
+import pytest
+import simulated_device
+import torch
+from bits import assert_same_bits
+from loops import LOOPS, ROWS, Encoder, assert_holds, one_call, rows, size_of, train
+from steps import counts_of
+
+import tightfit
+from tightfit.storage import places, system
+
+pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("by_default")]
+
+
+def peak_of(function, capacity=None):
+    with simulated_device.watching(capacity) as use:
+        function()
+    return use.peak
+
+
+def fitting(*budget):
+    def fit(model):
+        tightfit.fit(model, *budget)
+        return model
+
+    return fit
+
+
+def weights_after(run, prepare, capacity=None):
+    torch.manual_seed(0)
+    with simulated_device.watching(capacity) as use:
+        weights = [weight.detach().cpu() for weight in run(prepare).parameters()]
+    return weights, use.peak
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_keeps_its_budget(name):
+    assert_holds(name, peak_of)
+
+
+@pytest.mark.parametrize("name", [name for name, case in LOOPS.items() if not case.reorder])
+def test_a_run_that_runs_out_finishes_with_no_budget(name):
+    run, share, _ = LOOPS[name]
+    expected, plain = weights_after(run, lambda model: model)
+    capacity = int((share + 0.1) * plain)
+    with pytest.raises(torch.OutOfMemoryError):
+        weights_after(run, lambda model: model, capacity)
+    assert_same_bits(weights_after(run, fitting(), capacity)[0], expected)
+
+
+def test_a_budget_that_is_larger_than_the_card_is_said_to_be_so():
+    expected, plain = weights_after(one_call, lambda model: model)
+    with pytest.warns(UserWarning, match="1.0 GiB is more than sim:0 has"):
+        assert_same_bits(weights_after(one_call, fitting("1GiB"), plain // 2)[0], expected)
+
+
+def test_memory_that_is_taken_within_a_step_is_recovered_from():
+    def run(prepare):
+        model, taken = prepare(Encoder()), []
+
+        def take(*_):
+            taken.append(torch.empty(30 * ROWS, 24))
+
+        def loss(step):
+            if step == 2:
+                model.blocks[4].register_forward_hook(take)
+            return size_of(model(rows()))
+
+        return train(model, loss)
+
+    expected, plain = weights_after(run, lambda model: model)
+    assert_same_bits(weights_after(run, fitting(), int(0.6 * plain))[0], expected)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_running_out_is_a_refusal_and_the_loop_goes_on(where):
+    def run(prepare):
+        model = prepare(Encoder())
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(3):
+            torch.manual_seed(step)
+            if step != 1:
+                size_of(model(rows())).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            elif prepare is not plainly:
+                with pytest.raises(tightfit.BudgetError, match="sim:0 ran out of memory"):
+                    too_large(model)
+        return model
+
+    def too_large(model):
+        if where == "forward":
+            model(rows(20 * ROWS))
+        x = rows().requires_grad_()
+        x.register_hook(lambda gradient: gradient.new_empty(2**24)[0] + gradient)
+        size_of(model(x)).backward()
+
+    def plainly(model):
+        return model
+
+    expected, plain = weights_after(run, plainly)
+    assert_same_bits(weights_after(run, fitting(), plain // 2)[0], expected)
+
+
+def test_parked_tensors_go_on_to_disk_when_the_host_is_short(monkeypatch):
+    expected, plain = weights_after(one_call, lambda model: model)
+    monkeypatch.setattr(system, "free_bytes", lambda: 0)
+    monkeypatch.setattr(places, "_InExtents", None)
+    monkeypatch.setattr(places, "_InPageableMemory", None)
+    found, peak = weights_after(one_call, fitting("min"))
+    assert_same_bits(found, expected)
+    assert peak < 0.5 * plain
+
+
+def test_a_mask_adds_no_host_wait():
+    class Masked(Encoder):
+        def forward(self, x, attention_mask):
+            return super().forward(x) * attention_mask
+
+    model, x, mask = Masked(), rows(), torch.ones(ROWS, 1)
+    tightfit.fit(model, "1GiB")
+    assert counts_of(lambda: size_of(model(x, mask)).backward()).waits.total() == 0
+    tightfit.fit(model, "70%")  # one, for the check of all that was recomputed
+    assert counts_of(lambda: size_of(model(x, mask)).backward()).waits.total() <= 1
+
+
+def test_an_allocator_that_counts_nothing_is_an_error(monkeypatch):
+    model = Encoder()
+    monkeypatch.setattr(torch.sim, "memory_stats_as_nested_dict", lambda _: {})
+    tightfit.fit(model)
+    with pytest.raises(RuntimeError, match="counts no bytes"):
+        model(rows())
+
+
+def test_a_plan_keeps_its_budget_on_a_larger_batch():
+    model, small, large = Encoder(12), rows(ROWS // 3), rows()
+    size_of(model(small)).backward()
+    for share in ("100%", "80%"):
+        plan = tightfit.plan(lambda: size_of(model(small)), share)
+
+        def step(plan=plan):
+            with plan:
+                loss = size_of(model(large))
+            loss.backward()
+
+        assert peak_of(step) <= plan.budget_bytes
