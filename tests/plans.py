@@ -8,9 +8,14 @@ from hazards import HAZARDS
 from twin import assert_exact, observe
 
 import tightfit
+from tightfit.budget.guard.guard import EVERYTHING, Guard
 from tightfit.budget.runtime.instructions import Instruction, Program, Treatment
+from tightfit.budget.runtime.open_tape import Findings, OpenTape
 from tightfit.budget.runtime.tape import Tape
 from tightfit.budget.runtime.values import NEVER
+from tightfit.storage.gauge import gauge_for
+from tightfit.storage.places import place_for
+from tightfit.storage.saved import storing
 
 # Python never runs twice, so nearly all that is an error for a checkpoint is exact under a plan.
 ERRORS = {"changed_bias": "modified by an inplace operation"}
@@ -18,8 +23,6 @@ REFUSED_BY_THE_PLANNER = "saved_activation_given_new_data"
 
 
 class _Whims:
-    difference = None
-
     def __init__(self, seed):
         self._random = None if seed is None else random.Random(seed)
 
@@ -103,3 +106,33 @@ def assert_fits_exactly(model, forward, budget):
     assert verdict, str(verdict)
     assert peak_of(forward, plan) <= plan.peak_bytes <= plan.budget_bytes
     return plan
+
+
+class _Evicting(Guard):
+    """At each control point it evicts all that it can."""
+
+    def __init__(self, drops):
+        super().__init__(gauge_for(torch.device("cpu")), place_for(None))
+        self._room = 2**40 if drops else 0
+
+    def limit(self, wanted):
+        return 2**40
+
+    def room_to_rebuild(self, limit):
+        return self._room
+
+    def control_point(self, wanted=0):
+        self.make_room(EVERYTHING)
+
+
+def under_a_guard(drops):
+    """As `fit` runs a call. If it `drops`, it recomputes what it can; all else is parked."""
+
+    def run(function, /, *args, **kwargs):
+        guard = _Evicting(drops)
+        with storing(guard.save), OpenTape(guard, Findings(), None, audits=True):
+            result = function(*args, **kwargs)
+        guard.control_point()
+        return result
+
+    return run

@@ -10,8 +10,6 @@ from twin import batch, mlp
 import tightfit
 from tightfit.budget.probe import costs
 
-pytestmark = pytest.mark.filterwarnings("error:This step differs")
-
 
 def test_the_readmes_plan(device):
     model = nn.Sequential(*[nn.TransformerEncoderLayer(64, 4, 256) for _ in range(6)]).to(device)

@@ -14,6 +14,7 @@ from plans import (
     assert_fits_exactly,
     assert_hazard_under_whims,
     least_budget,
+    under_a_guard,
     under_whims,
     whimsical_tape,
 )
@@ -114,6 +115,7 @@ def test_random_graphs_under_random_plans(seed):
         return finish(loss, model)
 
     assert_exact(step, under_whims(seed))
+    assert_exact(step, under_a_guard(drops=True))
 
 
 @pytest.mark.parametrize("seed", quick_then_slow(2, 8))

@@ -8,7 +8,7 @@ from torchvision import models
 
 import tightfit
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:This step differs")]
+pytestmark = pytest.mark.slow
 
 _CONVNEXT = [models.convnext.CNBlockConfig(16, 32, 3), models.convnext.CNBlockConfig(32, None, 3)]
 _VGG = [16, 16, 16, 16, "M", 32, 32, 32, 32, "M", 32, 32, 32, 32]

@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-import warnings
 import weakref
 
 import pytest
@@ -32,7 +31,6 @@ from torch.overrides import TorchFunctionMode
 
 import tightfit
 
-pytestmark = pytest.mark.filterwarnings("error:This step differs")
 grades = pytest.mark.parametrize("reorder", [False, True], ids=["exact", "reordered"])
 LOSSES = ONE_COPY | NO_COPY | WHOLE
 QUICK = {"mean", "weighted, smoothed", "shifted", "preference", "soft cap", "sorted"}
@@ -341,7 +339,7 @@ def test_a_step_that_needs_a_plain_tensor_is_planned_without_tiles():
 
 
 @grades
-def test_a_use_that_was_not_planned_warns_once(reorder):
+def test_a_use_that_was_not_planned_keeps_the_budget_or_is_refused(reorder):
     model, forward = setup()
     plan, (tokens, labels) = tightfit.plan(forward, "min", reorder=reorder), new_batch()
 
@@ -352,12 +350,15 @@ def test_a_use_that_was_not_planned_warns_once(reorder):
         if reorder:
             logits.detach().sort()
         loss.backward()
+        return logits
 
-    with pytest.warns(UserWarning, match="for sort" if reorder else "still held"):
-        step()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        step()
+    if reorder:
+        with pytest.raises(tightfit.BudgetError, match="the loop holds more"):
+            step()
+    else:  # the logits wait on disk while their gradient has their memory
+        held = []
+        assert tightfit.measure(lambda: held.append(step())).peak_bytes <= plan.budget_bytes
+        assert_same_bits(held[0].detach().clone(), model(tokens).detach())
 
 
 def test_logits_that_change_after_their_loss_are_an_error():

@@ -6,7 +6,6 @@ import pickle
 import random
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,6 @@ from tightfit.budget import planner
 from tightfit.budget.amounts import parse_budget
 
 STORED = Path(__file__).with_name("plan_version_1.json")
-pytestmark = pytest.mark.filterwarnings("error:This step differs")
 
 
 class FixedTimings(dict):
@@ -141,11 +139,10 @@ def test_a_larger_budget_is_never_slower_and_each_holds():
     assert peaks[-1] == plain
 
 
-def test_a_budget_that_the_plain_step_fits_does_nothing():
+def test_a_budget_that_the_plain_step_fits_needs_no_tape():
     _, forward = network()
     with tightfit.plan(forward, peak_of(forward)):
         assert torch._C._len_torch_dispatch_stack() == 0
-        assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
 
 
 def test_the_minimum_is_the_least_budget_that_works(monkeypatch):
@@ -351,63 +348,68 @@ def test_a_batch_of_one_which_needs_fewer_copies():
 
 
 @pytest.mark.parametrize("change", ["larger", "skipped", "added", "eval", "twice"])
-def test_another_step_is_exact_and_warns_once(change):
+def test_another_step_is_exact_and_keeps_the_budget(change):
     model, forward = network()
     plan, x = shared_plan(), torch.randn(512, 32)
     model.train(change != "eval")
     other = {
-        "larger": lambda: forward(x.repeat(2, 1)),
+        "larger": lambda: forward(torch.cat([x, x[:256]])),
         "skipped": lambda: model[3:](model[:2](x)).square().mean(),
         "added": lambda: model[3:](model[:3](x).sin().exp()).square().mean(),
         "eval": forward,
         "twice": lambda: forward() + forward(),
     }[change]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert tightfit.verify(model, other, plan)
-        peak = peak_of(other, plan)
-    assert ["Plan on the largest step" in str(w.message) for w in caught] == [True]
-    assert change in ("eval", "twice") or peak < 0.55 * peak_of(other)
+    assert tightfit.verify(model, other, plan)
+    assert peak_of(other, plan) <= plan.budget_bytes
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ("unfrozen", "more for the backward"),
-        ("double", "more for the backward"),
-        ("held", "such as logits"),
-        ("no loss", "is the loss within"),
-    ],
-)
-def test_the_same_operators_warn_where_they_take_more(change, cause):
-    layers = [(nn.Linear(64, 64), nn.GELU()) for _ in range(8)]
+def test_a_plan_for_the_plain_step_keeps_its_budget_on_a_larger_batch():
+    model, forward = network()
+    plan, x = tightfit.plan(forward, "100%"), torch.randn(2048, 32)
+    assert tightfit.verify(model, lambda: forward(x), plan)
+    assert peak_of(lambda: forward(x), plan) <= plan.budget_bytes
+
+
+def test_a_step_that_cannot_fit_is_refused_with_the_budget_that_would():
+    model, forward = network()
+    plan, x = shared_plan(), torch.randn(8192, 32)
+    with pytest.raises(tightfit.BudgetError, match="Plan on a step like this") as refusal:
+        gradients_of(model, lambda: forward(x), plan)
+    step_of(forward, plan)()
+    plan.budget_bytes = refusal.value.minimum
+    assert peak_of(lambda: forward(x), plan) <= plan.budget_bytes
+
+
+def test_gradients_that_a_step_allocates_are_no_part_of_its_peak():
+    model, x = nn.Sequential(*[nn.Linear(256, 256) for _ in range(8)]), torch.randn(64, 256)
+    plan = tightfit.plan(lambda: model(x).sum(), "min")
+    assert gradients_of(model, lambda: model(x).sum(), plan).nbytes > 3 * plan.budget_bytes
+
+
+@pytest.mark.parametrize("change", ["unfrozen", "double", "no loss"])
+def test_the_same_operators_keep_the_budget_where_they_take_more(change):
+    layers = [(nn.Linear(64, 64), nn.GELU()) for _ in range(16)]
     model, x = nn.Sequential(*sum(layers, ())), torch.randn(512, 64)
     model[1:].requires_grad_(False)
     plan = tightfit.plan(lambda: model(x).log_softmax(1).mean(), "60%")
-    model[1:].requires_grad_(change == "unfrozen").to(
-        torch.double if change == "double" else torch.float
-    )
-    model[0].to(model[2].weight.dtype)
+    model[1:].requires_grad_(change == "unfrozen")
+    x = x.double() if change == "double" else x
+    model.to(x.dtype)(x).sum().backward()
 
     def step():
         with plan:
-            logits = model(x.to(model[0].weight.dtype))
-            if change != "no loss":
-                loss = logits.log_softmax(1).mean()
-                return loss, logits if change == "held" else (logits := None)
+            logits = model(x)
+            loss = None if change == "no loss" else logits.log_softmax(1).mean()
+        (logits.log_softmax(1).mean() if loss is None else loss).backward()
 
-    with pytest.warns(UserWarning, match=cause):
-        step()
+    assert tightfit.measure(step).peak_bytes <= plan.budget_bytes
 
 
 def test_a_function_that_loads_its_own_batch():
-    model, forward = network()
+    _, forward = network()
     samples = torch.randn(64, 8, 32)
     plan = tightfit.plan(lambda: forward(torch.cat([s.flip(0) * 2 for s in samples])), "40%")
     assert peak_of(forward, plan) <= plan.budget_bytes
-    sizes = iter([512, 512, 64, 64, 64])
-    with pytest.warns(UserWarning, match="changed from call to call"):
-        tightfit.plan(lambda: model(torch.randn(next(sizes), 32)).sum(), "40%")
 
 
 @pytest.mark.parametrize("kept", ["a metric", "a second output", "a running total"])
@@ -455,9 +457,8 @@ def test_where_a_plan_stands_aside():
         with plan:
             return model.eval()(x).sum()
 
-    with pytest.warns(UserWarning, match="torch.func"):
-        found = torch.func.grad(planned)(x)
-    assert same_bits(found, torch.func.grad(lambda x: model(x).sum())(x))
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.grad(planned)(x)
     with contextlib.ExitStack() as stack:
         stack.enter_context(plan)
         assert torch._C._len_torch_dispatch_stack() == 1

@@ -1,7 +1,6 @@
 """A plan that was made on the largest batch keeps its budget on all others, however padded."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -59,12 +58,7 @@ def test_lengths_and_padding(family, planned_with_padding):
     largest = loss_on(model, padded if planned_with_padding else full)
     step_of(largest)()
     plan = tightfit.plan(largest, choices.choice(["30%", "45%", "60%"]), repeatable=True)
-    # A plan that never saw a mask has no room for one, and may go over by a tenth.
-    mask_bytes = 0 if planned_with_padding else plan.budget_bytes // 10
     for lengths in [full, padded, *(drawn_lengths(choices) for _ in range(5))]:
         forward = loss_on(model, lengths, pads_left=choices.random() < 0.3)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error" if planned_with_padding else "ignore")
-            room = mask_bytes if min(lengths) < max(lengths) else 0
-            assert peak_of(forward, plan) <= plan.budget_bytes + room, lengths
+        assert peak_of(forward, plan) <= plan.budget_bytes, lengths
     assert tightfit.verify(model, loss_on(model, [LENGTH - 1, 5]), plan)

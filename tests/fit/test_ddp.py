@@ -13,14 +13,14 @@ import tightfit
 LENGTHS = [
     (32, 64, 16, 16, 64),
     (32, 16, 16, 64, 48),
-]  # so each rank plans while the other does not
+]  # the ranks recompute unlike amounts
 
 
 def train(rank, budget):
     torch.manual_seed(0)
     replica = DistributedDataParallel(Network(depth=4))
     optimizer = torch.optim.AdamW(replica.parameters())
-    fit, plannings = budget and tightfit.fit(replica, budget), []
+    fit = budget and tightfit.fit(replica, budget)
     torch.manual_seed(rank)
     for length in LENGTHS[rank]:
         with replica.no_sync():
@@ -28,22 +28,19 @@ def train(rank, budget):
         inside(replica, torch.randint(10, (8, length)), []).backward()
         optimizer.step()
         optimizer.zero_grad()
-        plannings.append(fit and fit.plannings)
-    return replica.state_dict(), fit, plannings
+    return replica.state_dict(), fit
 
 
 def on_each_rank(_):
     rank = dist.get_rank()
-    (expected, *_), (found, fit, plannings) = train(rank, None), train(rank, "60%")
+    (expected, *_), (found, fit) = train(rank, None), train(rank, "60%")
     assert_same_bits(found, expected)
     assert fit.total_bytes <= 0.6 * fit.plain_bytes
-    planned_at = [step for step in range(1, 5) if plannings[step] > plannings[step - 1]]
-    assert planned_at == [1 + 2 * rank], plannings
 
 
 @pytest.mark.slow
 @two_ranks.needs_linux
-def test_ranks_that_plan_at_different_steps_end_with_the_plain_bits(tmp_path):
+def test_ranks_with_unlike_batches_end_with_the_plain_bits(tmp_path):
     two_ranks.assert_passes(__file__, tmp_path)
 
 

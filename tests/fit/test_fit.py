@@ -1,11 +1,12 @@
 import copy
 import functools
-import gc
 import inspect
 import io
 import pickle
+import re
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,11 +22,6 @@ slow = pytest.mark.slow
 wide = functools.partial(Network, classes=2048, depth=4, width=16)
 heavy = functools.partial(Network, depth=6, width=128)
 tiny = functools.partial(Network, depth=3)
-
-
-@pytest.fixture(autouse=True)
-def _short_search(monkeypatch):
-    monkeypatch.setattr("tightfit.budget.search.search._MOST_MOVES", 3000)
 
 
 def holding(model, tokens, kept):
@@ -70,7 +66,7 @@ def test_a_loss_within_the_model_with_accumulation_and_clipping():
     ],
 )
 def test_the_budget_allows_for_what_the_loop_does_with_the_output(loss, build, budget):
-    assert assert_fits(budget, loss, build=build)[0].plannings <= 2
+    assert_fits(budget, loss, build=build)
 
 
 @slow
@@ -78,10 +74,11 @@ def test_the_budget_allows_for_what_the_loop_does_with_the_output(loss, build, b
 def test_reordered_logits_and_8_bit_state(loss):
     eight_bit = functools.partial(tightfit.AdamW, state_format="8bit")
     plain, run = Run(loss, wide), Run(loss, wide, eight_bit)
+    plain.iteration()
+    plain_total = plain.total()
     fit = tightfit.fit(run.model, "30%", reorder=True)
-    for each in (plain, run, plain, run):
-        each.iteration()
-    assert run.total() <= fit.budget_bytes < 0.3 * plain.total()
+    run.iteration()
+    assert run.total() <= fit.budget_bytes < 0.3 * plain_total
     assert run.losses == pytest.approx(plain.losses, rel=1e-3)
     assert "(reordered)" in str(fit)
 
@@ -123,17 +120,18 @@ def test_a_lossy_run_keeps_its_budget_and_repeats():
     assert "lossy, int8" in str(fit)
 
 
-def test_it_plans_again_only_before_a_larger_batch():
-    plain, run, counts = Run(build=tiny), Run(build=tiny), []
+def test_the_model_runs_once_for_each_call_and_new_sizes_are_not_studied():
+    plain, run, calls = Run(build=tiny), Run(build=tiny), []
+    lengths = (64, 16, 50, 96, 80, 64, 96)
+    for length in (*lengths, 96, 70):
+        plain.iteration(length)
     fit = tightfit.fit(run.model, "900KiB")
-    for length in (64, 16, 50, 96, 80, 64, 96):
-        plain.iteration(length)
+    run.model.blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    for length in lengths:
         run.iteration(length)
-        counts.append(fit.plannings)
-    assert counts == [1, 1, 1, 2, 2, 2, 2]
-    for length in (96, 70, 30):
+    assert (len(calls), fit.plannings) == (len(lengths), 1)
+    for length in (96, 70):
         assert run.total(length=length) <= 900 * 1024
-        plain.iteration(length)
     assert_same_runs(run, plain)
 
 
@@ -177,32 +175,139 @@ def test_what_the_loop_does_with_logits_beside_their_loss_is_allowed_for(use):
         kept[:] = [use(output.pop("logits"))]
         return output["loss"]
 
-    warnings.filterwarnings("ignore", ".*from the next call on")  # the first step's
     assert_fits("min", loss, build=wide)
 
 
-def test_a_budget_with_room_to_spare_costs_one_planning():
-    run = Run(build=tiny)
-    fit = tightfit.fit(run.model, "1GiB")
-    for length in range(8, 16):
+@pytest.mark.parametrize("budget", ["1GiB", None])
+def test_with_room_to_spare_no_tape_runs_after_the_first_step(budget):
+    run, modes = Run(build=tiny), []
+    fit = tightfit.fit(run.model, budget)
+    run.model.head.register_forward_hook(
+        lambda *_: modes.append(torch._C._len_torch_dispatch_stack())
+    )
+    for length in range(8, 12):
         run.iteration(length)
-    assert fit.plannings == 1
-    assert "as it was" in str(fit)
+    assert modes == [1, 0, 0, 0]
+    assert str(fit).splitlines()[5].endswith("kept")
 
 
-def test_a_refusal_comes_before_the_call_and_names_the_least_and_the_options():
+def test_the_figures_are_those_of_the_real_runs():
+    def whole_run(budget):
+        run = Run(build=heavy)
+        fits.append(budget and tightfit.fit(run.model, budget))
+        for _ in range(3):
+            inside(run.model, torch.randint(10, (8, 64)), []).backward()
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+
+    fits = []
+    plain, fitted = (
+        tightfit.measure(functools.partial(whole_run, b)).peak_bytes for b in (0, "50%")
+    )
+    assert fits[1].plain_bytes == pytest.approx(plain, rel=0.005)
+    assert fits[1].total_bytes == pytest.approx(fitted, rel=0.01)
+    assert fitted <= min(fits[1].budget_bytes, plain / 2)
+    assert "Network.blocks.0.0" in fits[1].plan
+
+
+def refusal_of(run, budget, **sizes):
+    tightfit.fit(run.model, budget)
+    with pytest.raises(tightfit.BudgetError) as refusal:
+        run.iteration(**sizes)
+    return refusal.value
+
+
+def test_a_refusal_changes_nothing_and_names_the_least_budget():
     run = Run(build=heavy)
-    before, random_state = copy.deepcopy(run.model.state_dict()), torch.get_rng_state()
-    tightfit.fit(run.model, "10%")
-    with pytest.raises(tightfit.BudgetError, match=r"offload=a folder.*8bit") as refusal:
-        inside(run.model, torch.zeros(2, 64, dtype=torch.long), [])
-    assert torch.equal(torch.get_rng_state(), random_state)
+    before = copy.deepcopy(run.model.state_dict())
+    error = refusal_of(run, "10%", rows=2)
     assert_same_bits(run.model.state_dict(), before)
-    assert f"{refusal.value.minimum:,} bytes" in str(refusal.value)
-    for budget in (refusal.value.minimum, "min"):
-        fit = tightfit.fit(run.model, budget)
-        run.iteration(rows=2)
-        assert run.total(rows=2) <= fit.budget_bytes == refusal.value.minimum
+    assert all(weight.grad is None for weight in run.model.parameters())
+    assert f"{error.minimum:,} bytes" in str(error)
+    assert "in Network.blocks" in str(error)
+    assert refusal_of(Run(build=heavy), int(0.97 * error.minimum), rows=2)
+    tightfit.fit(run.model, error.minimum)
+    for _ in range(2):
+        inside(run.model, torch.randint(10, (2, 64)), []).backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("build", "option", "not_named"), [(heavy, "offload", "reorder"), (wide, "reorder", "offload")]
+)
+def test_a_refusal_says_what_each_helpful_option_would_bring(tmp_path, build, option, not_named):
+    rows = 2 if option == "offload" else 16
+    message = str(refusal_of(Run(build=build), "1%", rows=rows))
+    assert not_named not in message
+    size, unit = re.search(rf"([\d.]+) (.iB)  {option}=", message).groups()
+    run = Run(build=build)
+    fit = tightfit.fit(run.model, "min", **{option: tmp_path if option == "offload" else True})
+    run.iteration(rows=rows)
+    promised = float(size) * (2**10 if unit == "KiB" else 2**20)
+    assert fit.budget_bytes == pytest.approx(promised, rel=0.25)
+
+
+def test_a_loop_can_skip_a_refused_batch():
+    plain, run = Run(build=tiny), Run(build=tiny)
+    for step in (0, 2):
+        plain.steps = step
+        plain.model.zero_grad()
+        plain.iteration()
+    tightfit.fit(run.model, "600KiB")
+    run.iteration()
+    run.model.zero_grad()
+    with pytest.raises(tightfit.BudgetError):
+        run.iteration(rows=128)
+    run.iteration()
+    assert_same_runs(run, plain)
+
+
+def test_memory_that_the_loop_takes_between_steps_is_refused_before_the_next_update():
+    run = Run(build=tiny)
+    tightfit.fit(run.model, "1MiB")
+    run.iteration()
+    torch.empty(2**20)
+    with pytest.raises(tightfit.BudgetError, match="between two steps"):
+        run.iteration()
+    run.iteration()
+
+
+def test_a_full_disk_is_an_error_that_names_the_way_out(monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: Path("/dev/full").open("r+b", 0))  # noqa: SIM115
+    run = Run(build=tiny)
+    tightfit.fit(run.model, "min")
+    with pytest.raises(OSError, match="set TMPDIR"):
+        run.iteration()
+
+
+def test_a_budget_that_is_larger_than_the_machine_is_said_to_be_so():
+    run = Run(build=tiny)
+    tightfit.fit(run.model, "900TiB")
+    with pytest.warns(UserWarning, match="is more than cpu has"):
+        run.iteration()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_data_parallel_around_the_model_is_refused_by_name(when):
+    def train():
+        model = tiny()
+        wrapper = nn.DataParallel(model) if when == "before" else None
+        tightfit.fit(model, "1GiB")
+        (wrapper or nn.DataParallel(model))(torch.randint(10, (2, 8)))
+
+    with pytest.raises(ValueError, match=r"nn\.DataParallel"):
+        train()
+
+
+def test_undo_works_after_a_trainer_has_replaced_the_forward():
+    run = Run(build=tiny)
+    before = [set(vars(module)) for module in run.model.modules()]
+    tightfit.fit(run.model, "1KiB")
+    run.model.forward = functools.partial(Network.forward, run.model)
+    tightfit.undo(run.model)
+    run.iteration()
+    assert [set(vars(module)) - {"forward"} for module in run.model.modules()] == before
 
 
 def test_state_waits_in_a_folder_and_comes_home_on_undo(tmp_path):
@@ -212,8 +317,7 @@ def test_state_waits_in_a_folder_and_comes_home_on_undo(tmp_path):
     assert state["exp_avg"].untyped_storage().filename
     lines = str(fit).splitlines()
     assert [line[2:22].strip() for line in lines[2:]] == [
-        *("weights and buffers", "gradients", "optimiser state", "batch and margin"),
-        *("step peak", "optimiser scratch", "total"),
+        *("weights and buffers", "gradients", "optimiser state", "saved tensors", "peak"),
     ]
     assert lines[4].endswith(f"waits in {tmp_path / 'new'}")
     expected = state["exp_avg"].clone()
@@ -234,6 +338,7 @@ def test_a_run_with_offload_resumes_bit_for_bit(tmp_path):
     weights, state = torch.load(io.BytesIO(file.getvalue()))
     second.model.load_state_dict(weights)
     second.optimizer.load_state_dict(state)
+    del weights, state  # which the run would hold
     second.steps, second.losses = first.steps, first.losses
     second.iteration(rows=2)
     assert_same_runs(second, plain)
@@ -249,7 +354,7 @@ def test_offload_is_left_unused_if_the_plain_run_fits(tmp_path):
 def test_evaluation_copies_and_pickles_are_those_of_the_plain_model():
     model, tokens = tiny(), torch.randint(10, (2, 8))
     names, signature = list(model.state_dict()), inspect.signature(model.forward)
-    fit = tightfit.fit(model, "2KiB")  # which any training call would refuse
+    fit = tightfit.fit(model, "1MiB")
     assert (list(model.state_dict()), inspect.signature(model.forward)) == (names, signature)
     with torch.no_grad():
         model(tokens)
@@ -261,8 +366,8 @@ def test_evaluation_copies_and_pickles_are_those_of_the_plain_model():
         assert_same_bits(twin(tokens), expected)
         twin.train()(tokens).sum().backward()
     assert model.head.weight.grad is None
-    assert (fit.plannings, fit.budget_bytes) == (0, None)
-    assert "no plan yet" in str(fit)
+    assert fit.budget_bytes is None
+    assert "no figures yet" in str(fit)
 
 
 @pytest.mark.usefixtures("no_collector")
@@ -270,11 +375,10 @@ def test_it_keeps_no_model_optimiser_or_batch_alive():
     run, tokens = Run(build=tiny), torch.randint(10, (8, 64))
     fit = tightfit.fit(run.model, "min", run.optimizer)
     inside(run.model, tokens, []).backward()
-    gc.collect()  # planning leaves cycles
     references = [weakref.ref(each) for each in (run.model, run.optimizer, tokens)]
     del run, tokens
     assert [reference() for reference in references] == [None] * 3
-    assert fit.plannings == 1
+    assert fit.total_bytes
 
 
 @slow
@@ -285,7 +389,8 @@ def test_autocast_a_scaler_and_weights_that_are_unfrozen_later(fused, tmp_path):
         run = Run(build=heavy, optimizer=functools.partial(torch.optim.AdamW, fused=fused))
         run.model.blocks[:3].requires_grad_(False)
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
-        fit = is_fitted and tightfit.fit(run.model, "70%", offload=tmp_path)
+        if is_fitted:
+            tightfit.fit(run.model, "70%", offload=tmp_path)
         for step in range(10):
             run.model.requires_grad_(True) if step == 8 else None
             with torch.autocast("cpu", torch.float16):
@@ -296,27 +401,24 @@ def test_autocast_a_scaler_and_weights_that_are_unfrozen_later(fused, tmp_path):
             run.optimizer.zero_grad()
         ends.append([run.model.state_dict(), scaler.get_scale()])
     assert 2.0**9 < scaler.get_scale() < 2.0**19  # some steps were skipped, and some were not
-    assert fit.plannings >= 2
     assert_same_bits(*ends)
 
 
 @slow
-def test_a_larger_second_call_under_autocast_is_planned_later_and_stays_exact():
+def test_a_larger_second_call_under_autocast_stays_exact():
     def pair(model, tokens, _):
         with torch.autocast("cpu"):
             return inside(model, tokens[:, :32], _) + inside(model, tokens, _)
 
     plain, run = Run(pair), Run(pair)
     fit = tightfit.fit(run.model, "1600KiB")
-    with pytest.warns(UserWarning, match="cannot plan between two calls|differs"):
-        run.iteration()
-    for each in (run, plain, plain, plain):
+    for each in (run, run, plain, plain, plain):
         each.iteration()
     assert run.total() <= fit.budget_bytes
     assert_same_runs(run, plain)
 
 
-def test_trials_leave_alone_the_arguments_that_a_forward_changes():
+def test_a_forward_may_change_its_arguments():
     class Cache:
         def __init__(self):
             self.seen = []
@@ -375,36 +477,17 @@ def test_compiled_blocks_are_checkpointed_whole(way):
                 model.blocks[number] = torch.compile(block)
         return model
 
-    if way == "in place" and torch.__version__ < "2.14":
-        pytest.skip("fit refuses this")
     torch.compiler.reset()  # or other tests' variants count toward its limit
     warnings.filterwarnings("ignore", "The .grad attribute|.*global hooks")  # the compiler's own
     fit, _ = assert_fits("75%", build=build)
-    assert "compiled blocks checkpointed" in str(fit)
+    assert "blocks checkpointed" in str(fit)
 
 
-def test_an_older_torch_refuses_its_own_modules_that_are_compiled_in_place(monkeypatch):
-    model = tiny()
-    model.blocks[0] = torch.compile(model.blocks[0])
-    model.blocks[1].compile()
-    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.11.0"))
-    with pytest.raises(ValueError, match=r"cannot keep blocks\.1 exact"):
-        tightfit.fit(model, "1GiB")
-
-
-def test_training_that_fit_does_not_see_is_not_passed_over_in_silence():
-    run = Run(lambda model, tokens, _: model.embedding(tokens).sum(), tiny)
+def test_training_that_fit_does_not_see_is_an_error():
+    run = Run(lambda model, tokens, _: model.embedding.weight[tokens].sum(), tiny)
     tightfit.fit(run.model, "1GiB")
-    with pytest.warns(UserWarning, match="has seen no training call of Network"):
+    with pytest.raises(RuntimeError, match="neither it nor any of its parts has been called"):
         run.iteration()
-    run = Run(build=tiny)
-    fit = tightfit.fit(run.model.eval(), "1GiB")
-    with pytest.warns(UserWarning, match="trained in eval mode"):
-        run.iteration()
-    with pytest.warns(UserWarning, match="cannot plan within a profiler"):
-        run.total()
-    run.iteration()
-    assert fit.plannings == 1
 
 
 @slow

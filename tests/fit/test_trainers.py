@@ -48,9 +48,10 @@ def in_transformers(prepare, folder):
     return model, trainer.optimizer, iteration
 
 
-def in_lightning(prepare, _):
+def in_lightning(prepare, folder):
+    """With a profiler, which has a schedule. `fit` gets the module that Lightning never calls."""
     lightning = pytest.importorskip("lightning")
-    prepare(model := Network())
+    model = Network()
     optimizer = torch.optim.AdamW(model.parameters())
 
     class Task(lightning.LightningModule):
@@ -64,9 +65,11 @@ def in_lightning(prepare, _):
         def configure_optimizers(self):
             return optimizer
 
-    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "barebones": True}
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "profiler": "pytorch"}
+    options |= {"default_root_dir": folder, "logger": False, "enable_checkpointing": False}
+    prepare(task := Task())
     loader = torch.utils.data.DataLoader(batches(), batch_size=None)
-    lightning.Trainer(accelerator="cpu", max_epochs=1, **options).fit(task := Task(), loader)
+    lightning.Trainer(accelerator="cpu", max_epochs=1, **options).fit(task, loader)
     longest = batches()[3]
 
     def iteration():

@@ -7,7 +7,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -28,10 +28,14 @@ def users_of(storage: torch.UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # the Python object is none
 
 
+class Backward(NamedTuple):
+    roots: Sequence[object]
+    creates_a_graph: bool
+    accumulates: bool  # into `.grad`, unlike `torch.autograd.grad`
+
+
 class BackwardListener(Protocol):
-    def around_backward(
-        self, roots: Sequence[object], creates_a_graph: bool
-    ) -> AbstractContextManager[object]: ...
+    def around_backward(self, backward: Backward) -> AbstractContextManager[object]: ...
 
 
 _listeners: weakref.WeakSet[BackwardListener] = weakref.WeakSet()
@@ -59,8 +63,9 @@ def _wrap_the_engine() -> None:
     ) -> Any:
         with ExitStack() as contexts:
             if _listeners and running_node() is None:
+                backward = Backward(roots, creates, kw.get("accumulate_grad", False))
                 for listener in list(_listeners):
-                    contexts.enter_context(listener.around_backward(roots, creates))
+                    contexts.enter_context(listener.around_backward(backward))
             return run(roots, gradients, keeps, creates, *rest, **kw)
 
     autograd._engine_run_backward = run_backward

@@ -91,7 +91,7 @@ class Entries:
 
     def install(self, model: nn.Module, listener: Listener) -> None:
         self.remove()
-        self._entries = [weakref.ref(e) for e in _enter(model, type(model).__name__, listener)]
+        self._entries = list(map(weakref.ref, _enter(model, listener)))
         self.is_stale = False
         _all_entries.add(self)
 
@@ -106,27 +106,26 @@ def _compiles_forward(module: nn.Module) -> bool:
     return hasattr(vars(module)["forward"], "_torchdynamo_orig_callable")
 
 
-def _enter(model: nn.Module, name: str, listener: Listener) -> list[Entry]:
-    entries: list[Entry] = []
-
-    def visit(module: nn.Module, name: str, is_block: bool, is_in_a_block: bool) -> None:
+def _enter(model: nn.Module, listener: Listener) -> Iterator[Entry]:
+    # Each with its name, whether it may be a block, and whether it lies within one.
+    pending = [(model, type(model).__name__, False, False)]
+    while pending:
+        module, name, may_be_a_block, is_in_a_block = pending.pop()
         if _entry_of(module) is not None:  # a shared part, of this model or of another fitted one
-            return
-        entries.append(entry := Entry(module, name, listener))
-        vars(module)[CALL_OVERRIDE] = entry
-        is_part = module is not model
-        entry.is_block = is_part and not is_in_a_block and (is_block or entry.is_compiled)
+            continue
+        vars(module)[CALL_OVERRIDE] = entry = Entry(module, name, listener)
+        is_compiled_part = entry.is_compiled and module is not model
+        entry.is_block = not is_in_a_block and (may_be_a_block or is_compiled_part)
+        yield entry
         # The compiler would take an entry for code of the user's, and compile otherwise.
-        if (is_part and entry.is_compiled) or isinstance(module, torch.jit.ScriptModule):
-            return
+        if is_compiled_part or isinstance(module, torch.jit.ScriptModule):
+            continue
         kinds = Counter(map(type, module.children()))
-        for child_name, child in module.named_children():
+        for child_name, child in reversed(list(module.named_children())):
             repeats = isinstance(module, _LISTS) and kinds[type(child)] > 1
-            is_a_block = repeats and any(True for _ in child.children())
-            visit(child, f"{name}.{child_name}", is_a_block, is_in_a_block or entry.is_block)
-
-    visit(model, name, is_block=False, is_in_a_block=False)
-    return entries
+            has_parts = next(child.children(), None) is not None
+            is_within = is_in_a_block or entry.is_block
+            pending.append((child, f"{name}.{child_name}", repeats and has_parts, is_within))
 
 
 _all_entries: weakref.WeakSet[Entries] = weakref.WeakSet()

@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -20,7 +20,7 @@ from tightfit.budget.runtime.packing import storage_format
 from tightfit.core.devices import accelerator_in_use, accelerator_type, refuse_graph_capture
 from tightfit.core.nested import tensors_in
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_hooks import listen_to_backwards, stop_listening_to_backwards
+from tightfit.core.torch_hooks import Backward, listen_to_backwards, stop_listening_to_backwards
 from tightfit.core.torch_private import (
     inside_functorch,
     inside_torchs_checkpoint,
@@ -256,7 +256,7 @@ class Run:
     # Backwards.
 
     @contextmanager
-    def around_backward(self, roots: Sequence[object], creates_a_graph: bool) -> Iterator[None]:
+    def around_backward(self, backward: Backward) -> Iterator[None]:
         steps, model = self.steps, self._model()
         if steps is None or model is None or _current.scope is not None:
             yield
@@ -268,7 +268,7 @@ class Run:
         try:
             steps.is_in_backward = True
             guard.control_point()
-            with storing(guard.save) if creates_a_graph and steps.step else nullcontext():
+            with storing(guard.save) if backward.creates_a_graph and steps.step else nullcontext():
                 yield
             guard.raise_any_failure()
         except BaseException as error:
@@ -280,7 +280,7 @@ class Run:
             steps.is_in_backward = False
         if steps.step is None or not (was_in_a_step or guard.was_read):
             steps.abandon()  # it was another model's
-        elif not creates_a_graph and (guard.was_read or not guard.holdings):
+        elif not backward.creates_a_graph and (guard.was_read or not guard.holdings):
             steps.end(self._entries, has_trained=True)
 
     # Updates.

@@ -20,7 +20,8 @@ from tightfit.fit.optimizers import trains
 
 def _subclasses(kind: type) -> Iterator[type]:
     yield kind
-    for each in kind.__subclasses__():
+    children: list[type] = kind.__subclasses__()
+    for each in children:
         yield from _subclasses(each)
 
 
@@ -56,7 +57,7 @@ class Surroundings:
 
 
 def _live_objects() -> tuple[list[Any], list[types.FunctionType]]:
-    """Optimisers and wrappers of models; and functions. There are millions, so the loops are C's."""
+    """Optimisers and wrappers of models; and functions. There are millions, so C loops."""
     bases = Optimizer, DistributedDataParallel, nn.DataParallel
     wanted = {id(kind) for base in bases for kind in _subclasses(base)}
     objects = gc.get_objects()

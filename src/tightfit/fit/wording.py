@@ -17,6 +17,7 @@ from tightfit.storage.meter import format_bytes
 from tightfit.storage.places import HOST
 
 _WORTH_A_ROW = 0.05  # of the least budget
+_WORTH_NAMING = 0.25  # of the weights
 _MOST_MODULES = 2
 _TILES_SHARE = 1 / 8  # of the logits, that their tiles take
 _EIGHT_BIT_SHARE = 2.12 / 8  # of float32 state
@@ -54,13 +55,18 @@ def _state(options: Options, optimizers: Optimizers) -> str:
 
 def weights_by_part(model: nn.Module, device: torch.device) -> Counter[str]:
     """By the outermost parts that do not hold nearly all of them."""
-    prefix, total = type(model).__name__, bytes_on(device, _made(model))
-    while True:
-        parts = Counter({name: bytes_on(device, _made(m)) for name, m in model.named_children()})
-        if not parts or parts.most_common(1)[0][1] < (1 - _WORTH_A_ROW) * total:
-            return Counter({f"{prefix}.{name}": size for name, size in parts.items()})
-        name = parts.most_common(1)[0][0]
-        model, prefix = model.get_submodule(name), f"{prefix}.{name}"
+    parts, total = _parts_of(model, type(model).__name__, device), bytes_on(device, _made(model))
+    for name, size in parts.most_common(1):
+        if size >= (1 - _WORTH_A_ROW) * total:
+            inner = weights_by_part(model.get_submodule(name.partition(".")[2]), device)
+            if max(inner.values(), default=0) >= _WORTH_NAMING * total:
+                return Counter({f"{name}.{k.partition('.')[2]}": n for k, n in inner.items()})
+    return parts
+
+
+def _parts_of(module: nn.Module, prefix: str, device: torch.device) -> Counter[str]:
+    children = module.named_children()
+    return Counter({f"{prefix}.{name}": bytes_on(device, _made(each)) for name, each in children})
 
 
 def _made(module: nn.Module) -> list[nn.Parameter]:
@@ -94,10 +100,8 @@ def refusal(facts: Refusal) -> str:
             f"a budget of {format_bytes(facts.budget)} is too small. The least that works is "
             f"{least}, or {-(-1000 * facts.least // facts.plain) / 10}% of the plain run's peak)"
         )
-    lines = [
-        f"{opening}. No weight has changed. With every saved tensor out of memory that can be,"
-    ]
-    lines += [f"the run holds this {facts.moment.place}:", *_rows(_holders(facts))]
+    lines = [f"{opening}.", f"No weight has changed. The run holds this {facts.moment.place}:"]
+    lines += _rows(_holders(facts))
     if options := _options(facts):
         lines += ["The least budget would be about:", *_rows(options)]
     return "\n".join(lines)

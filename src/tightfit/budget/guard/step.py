@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.devices import accelerator_in_use, accelerator_type
-from tightfit.core.torch_hooks import listen_to_backwards
+from tightfit.core.torch_hooks import Backward, listen_to_backwards
 from tightfit.core.torch_private import no_function_modes
 from tightfit.core.views import is_plain
 from tightfit.replay.graph import ancestry
+from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge, allocated, gauge_for
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.places import place_for
@@ -144,20 +144,26 @@ class StepGuard(Guard):
         self._needed = max(self._needed, nbytes - self._new_gradients)
 
     @contextmanager
-    def around_backward(self, roots: Sequence[object], creates_a_graph: bool) -> Iterator[None]:
-        is_last = not (creates_a_graph or self.is_in_forward)
+    def around_backward(self, backward: Backward) -> Iterator[None]:
+        is_last = not (backward.creates_a_graph or self.is_in_forward)
         self.was_read = False
         self.is_alone &= not self.has_ended
         self.has_ended = False
-        self._roots = [root for root in roots if isinstance(root, Tensor)]
+        self._roots = [root for root in backward.roots if isinstance(root, Tensor)]
         if not self._leaves:
             self._leaves += map(weakref.ref, ancestry(self._roots).leaves)
         leaves = (reference() for reference in self._leaves)
-        self._awaiting_gradients = [x for x in leaves if x is not None and x.grad is None]
+        for leaf in (each for each in leaves if each is not None):
+            if not backward.accumulates:
+                self._new_gradients += leaf.nbytes if isinstance(leaf, nn.Parameter) else 0
+            elif leaf.grad is None:
+                self._awaiting_gradients.append(leaf)
         self.make_room(0)
         try:
             with (
-                storing(self.save) if creates_a_graph and not self.is_in_forward else nullcontext()
+                storing(self.save)
+                if backward.creates_a_graph and not self.is_in_forward
+                else nullcontext()
             ):
                 yield
             self.raise_any_failure()
@@ -165,17 +171,18 @@ class StepGuard(Guard):
         finally:
             self._count_new_gradients()
             self._roots, self._awaiting_gradients = [], []
-            self.has_ended = not creates_a_graph and (self.was_read or not self.holdings)
+            self.has_ended = not backward.creates_a_graph and (self.was_read or not self.holdings)
             self.is_alone &= self.was_read or not is_last
             if self.has_ended:
                 self.gauge.set_alarm(NO_ALARM)
-        if self.has_ended and self.is_alone and self._needed > self._budget + _SCALARS:
+        is_judged = self.has_ended and self.is_alone and not is_trial()
+        if is_judged and self._needed > self._budget + _SCALARS:
             raise BudgetError(self._refusal(), self._needed)
 
     def _refusal(self) -> str:
         return (
             f"this step took {self._needed:,} bytes ({format_bytes(self._needed)}), and no saved "
-            f"tensor could make room for that within the plan's {format_bytes(self._budget)}. It has "
-            "a larger batch than the planned step, or the loop holds more. Plan on a step like this "
-            "one. Its gradients are complete and right."
+            f"tensor could make room for that within the plan's {format_bytes(self._budget)}. It "
+            "has a larger batch than the planned step, or the loop holds more. Plan on a step like "
+            "this one. Its gradients are complete and right."
         )

@@ -1,0 +1,56 @@
+"""Whatever the guard drops or parks, and whenever, the step keeps its bits."""
+
+import ctypes
+
+import pytest
+import torch
+from bits import assert_same_bits
+from hazards import HAZARDS
+from plans import under_a_guard
+from torch import nn
+from twin import assert_exact
+
+import tightfit
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", HAZARDS)
+@pytest.mark.parametrize("drops", [False, True])
+def test_each_hazard_is_exact(name, drops):
+    assert_exact(HAZARDS[name].step, under_a_guard(drops))
+
+
+class Overwriting(nn.Linear):
+    """As a rotary embedding's kernel does, it changes a product in place, unseen by torch."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        ctypes.memset(y.data_ptr() + 4 * 4099, 0, 4)
+        return (y * 2).tanh()
+
+
+def test_a_custom_kernels_write_is_found_in_the_first_step_and_remembered():
+    ends = []
+    for budget in (None, "50%"):
+        torch.manual_seed(0)
+        model = nn.Sequential(*[Overwriting(32, 32) for _ in range(24)])
+        if budget:
+            tightfit.fit(model, budget)
+        for _ in range(3):
+            model(torch.randn(1024, 32)).sum().backward()
+        ends.append([weight.grad for weight in model.parameters()])
+    assert_same_bits(*ends)
+
+
+def test_a_frozen_encoder_keeps_torchs_fast_kernels():
+    ends = []
+    for budget in (None, "min"):
+        torch.manual_seed(0)
+        frozen = nn.TransformerEncoderLayer(16, 2, 512, batch_first=True).requires_grad_(False)
+        model = nn.Sequential(frozen.eval(), nn.Linear(16, 1024))
+        if budget:
+            tightfit.fit(model, budget)
+        for _ in range(2):
+            model(torch.randn(4, 32, 16)).log_softmax(-1)[..., 0].sum().backward()
+        ends.append(model[1].weight.grad)
+    assert_same_bits(*ends)
