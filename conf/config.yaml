@@ -18,6 +18,7 @@ resume: null # a run folder, whose run then goes on from its snapshot
 evaluate: null # a run folder or its best.pt, whose weights are scored without training
 init: null # a run folder or its best.pt, from whose weights a new run starts
 
+allow: null # what is refused as a likely slip, but meant in this run, such as unshifted_targets
 callbacks: {} # your own, as in +callbacks.NAME._target_=my_module.Mine
 
 train:

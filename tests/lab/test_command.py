@@ -73,6 +73,7 @@ def test_wandb_falls_back_to_offline(tmp_path, key):
             done = command(
                 *QUICK, cwd=tmp_path, HOME=str(tmp_path), NETRC=None, WANDB_MODE=None,
                 WANDB_API_KEY=key, WANDB_BASE_URL=f"http://127.0.0.1:{server.server_port}",
+                WANDB_SERVICE=None,  # an earlier test's service would outlive the failed attempt
             )  # fmt: skip
         finally:
             server.shutdown()

@@ -64,7 +64,7 @@ def _job(command: DictConfig, varied: list[str], wants_traceback: bool) -> list[
     def run() -> list[float]:
         config, origin = resolved(command), Origin.of_job(job)
         if in_sweep:
-            origin = origin.in_sweep(job, varied)
+            origin = origin.in_sweep(job, varied, config)
             _check_directions(job.sweeper.get("direction"), config, origin)
         return run_job(config, Path(job.runtime.output_dir), origin, in_sweep)
 

@@ -20,16 +20,18 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tightfit.core.names import suggestion
 from tightfit.lab import ckpt, data
+from tightfit.lab.allowed import names_in
 from tightfit.lab.ckpt.strategy import Strategy
 from tightfit.lab.data.batches import Data
 from tightfit.lab.errors import UsageError, first_line
 from tightfit.lab.metrics import VALIDATION_LOSS, Goal, check_is_the_labs
-from tightfit.lab.own_formats import register_formats
+from tightfit.lab.own_code import Definition, definitions_behind
+from tightfit.lab.own_formats import functions_in, register_formats
 from tightfit.lab.parallel.choices import InStages, Parallel
-from tightfit.lab.runs.origin import Config, Origin
+from tightfit.lab.runs.origin import Config, Origin, settings_in
 from tightfit.lab.runs.tracking import WandbSettings
 from tightfit.lab.schema import Choice, OneOf, Positive, Range, check_limits, keys_of
-from tightfit.lab.targets import ARGUMENTS
+from tightfit.lab.targets import ARGUMENTS, look_for_modules_in, targets_in
 from tightfit.lab.train.losses import Loss
 from tightfit.lab.train.optimizers import Optim
 from tightfit.lab.train.recipes import PrecisionSettings
@@ -68,6 +70,10 @@ class TrainSettings:
             raise UsageError("train.maximize must be true or false, or one of them for each metric")
         return list(map(Goal.of, keys, ways))
 
+    def steps(self, per_epoch: int) -> int:
+        steps = self.epochs * per_epoch
+        return min(steps, self.max_steps or steps)
+
     def __post_init__(self) -> None:
         if min(self.epochs, self.max_steps or self.epochs) > _MOST_EPOCHS:
             raise UsageError(
@@ -95,9 +101,19 @@ class Settings:
     loss: Loss | None = None
     schedule: Schedule | None = None
     callbacks: dict[str, Any] = field(default_factory=dict)
+    allow: Any = None
+
+    def own_code(self, with_data: bool = True) -> list[Definition]:
+        """What the run uses of the user's modules, which this imports."""
+        groups = [self.model, self.callbacks, self.optim, self.loss, self.schedule]
+        groups += [self.data] if with_data else []
+        configs = [vars(group) if isinstance(group, Choice) else group for group in groups]
+        look_for_modules_in(Path.cwd())
+        return definitions_behind([*targets_in(configs), *functions_in(self.precision.formats)])
 
     def __post_init__(self) -> None:
         """Refuses choices that do not work together."""
+        names_in(self.allow)
         for goal in self.train.goals:
             if not self.callbacks:  # whose metrics are known only once they have run
                 check_is_the_labs(goal.key)
@@ -143,6 +159,21 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     assert isinstance(settings, Settings)
     check_limits(settings)
     return settings
+
+
+def check_folder_names(config: Config) -> None:
+    """A key that names a folder would take `true` for a name, and make a folder of that name."""
+    settings = settings_in(config)
+    for key in ("ckpt.offload", "ckpt.directory", "data.root"):
+        is_argument = key == "data.root" and "data._target_" in settings
+        if (value := settings.get(key)) is not None and not is_argument:
+            word = str(value).lower()
+            if word in ("true", "false", "yes", "no", "on", "off", "none", "0", "1"):
+                kinds = "host, a folder" if key == "ckpt.offload" else "a folder"
+                raise UsageError(
+                    f"{key} takes {kinds} or null, not {word}; for a folder of that name, "
+                    f"write ./{word}"
+                )
 
 
 def known_keys() -> dict[str, list[str]]:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 import tightfit
 from tightfit.formats.names import remove_format
-from tightfit.lab.errors import UsageError, first_line
 from tightfit.lab.targets import building, look_for_modules_in
 
 _of_the_last_job: list[str] = []
@@ -28,14 +27,19 @@ class _Named:
     @functools.cached_property
     def _function(self) -> Callable[[Tensor], Tensor]:
         look_for_modules_in(Path.cwd())
-        try:
+        with building("precision.formats"):
             function: Callable[[Tensor], Tensor] = get_object(self.path)
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"precision.formats: {first_line(error)}") from None
         return function
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._function(x)
+
+
+def functions_in(formats: object) -> list[str]:
+    """The paths of the user's functions."""
+    given = formats.values() if isinstance(formats, Mapping) else ()
+    paths = (each.get("function") if isinstance(each, Mapping) else each for each in given)
+    return [path for path in paths if isinstance(path, str)]
 
 
 def register_formats(formats: object) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from hydra.utils import instantiate
 
 from tightfit.core.names import suggestion
 from tightfit.lab.errors import UsageError, first_line
+from tightfit.lab.own_code import is_users_file
 from tightfit.lab.schema import Choice, keys_of
 
 ARGUMENTS = "arguments"
@@ -50,8 +53,37 @@ def building(key: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, InstantiationException) else None
-        raise UsageError(f"{key}: {first_line(cause or error)}") from error
+        raise UsageError(f"{key}: {with_its_place(error)}") from error
+
+
+def with_its_place(error: BaseException) -> str:
+    """The cause beneath Hydra's wrappers, and the last line of the user's code that led to it."""
+    message = first_line(error)
+    while error.__cause__ is not None and _is_hydras(error):
+        error = error.__cause__
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    cause = first_line(error)
+    if isinstance(error, SyntaxError):
+        places, cause = [*places, (error.filename or "", error.lineno)], error.msg
+    if own := [(file, line) for file, line in places if is_users_file(file)]:
+        return f"{type(error).__name__}: {cause} ({own[-1][0]}, line {own[-1][1]})"
+    target = re.search(r"(?:locating target|Error loading) ('.+')", message)
+    return f"cannot load {target[1]}: {cause}" if target else cause
+
+
+def _is_hydras(error: BaseException) -> bool:
+    is_import = isinstance(error, ImportError) and str(error).startswith("Error loading")
+    return is_import or isinstance(error, InstantiationException)
+
+
+def targets_in(config: Any) -> Iterator[str]:
+    """Every `_target_` in a config, at any depth."""
+    if isinstance(config, Mapping):
+        if isinstance(target := config.get("_target_"), str):
+            yield target
+        config = list(config.values())
+    for value in config if isinstance(config, list) else ():
+        yield from targets_in(value)
 
 
 def find_target(key: str, config: Mapping[str, Any]) -> functools.partial[Any]:

@@ -21,6 +21,7 @@ from PIL import Image
 
 from tightfit.lab.data import characters
 from tightfit.lab.data import text as texts
+from tightfit.lab.data.batches import Encoding
 from tightfit.lab.data.characters import Text
 from tightfit.lab.data.image_folder import ImageFolder
 from tightfit.lab.data.text import Shakespeare, TextFile
@@ -264,12 +265,41 @@ def test_splits_under_other_names_are_no_classes(tmp_path, train, held):
     assert (len(training[0]), len(validation[0]), classes, labels) == (6, 2, 2, ["cats", "dogs"])
 
 
-def test_folders_that_may_be_splits_are_named_and_the_keys_settle_it(tmp_path, capsys):
-    for split, name, number in itertools.product(("big", "small"), ("cats", "dogs"), range(5)):
-        save(tmp_path / split / name / f"{number}.png")
-    folder(tmp_path)
-    assert "big, small are read as the classes" in "".join(capsys.readouterr())
-    assert folder(tmp_path, train="big", validation="small")[3] == ["cats", "dogs"]
+@pytest.mark.parametrize(
+    ("leaves", "train"),
+    [
+        ("big/cats big/dogs small/cats small/dogs", "."),
+        ("pets/cats pets/dogs trees/oaks", "."),
+        ("train/a/cats train/a/dogs train/b/cats train/b/dogs", "train"),
+    ],
+)
+def test_folders_of_folders_are_classes_only_if_the_user_says_so(tmp_path, leaves, train):
+    for leaf, number in itertools.product(leaves.split(), range(5)):
+        save(tmp_path / leaf / f"{number}.png")
+    with pytest.raises(UsageError, match=f"would be read as the classes.*data.train={train}$"):
+        folder(tmp_path)
+    assert folder(tmp_path, train=train).labels == sorted(
+        x.name for x in (tmp_path / train).iterdir()
+    )
+
+
+def test_a_class_may_keep_its_images_in_one_folder(tmp_path):
+    for name, number in itertools.product(("cats", "dogs"), range(5)):
+        save(tmp_path / name / "images" / f"{number}.png")
+    assert folder(tmp_path).labels == ["cats", "dogs"]
+
+
+@pytest.mark.parametrize(
+    ("splits", "settled"),
+    [("all/big all/small", {"train": "."}), ("train unseen", {"validation": ""})],
+)
+def test_a_stored_run_keeps_splits_that_are_now_refused(tmp_path, splits, settled):
+    save_classes(tmp_path, splits.split())
+    had = ImageFolder(path=str(tmp_path), size=4, **settled).load(2, 0, CPU)
+    refused = ImageFolder(path=str(tmp_path), size=4)
+    with pytest.raises(UsageError):
+        refused.load(2, 0, CPU)
+    assert refused.load(2, 0, CPU, Encoding(checksum=had.checksum)).checksum == had.checksum
 
 
 def save_classes(root, splits):
@@ -297,7 +327,8 @@ def test_a_named_training_folder_is_validated_on_the_folder_beside_it(tmp_path):
     assert len(folder(tmp_path / "val", train=".", validation=".").validation.labels) == 10
 
 
-def test_an_unused_folder_with_the_same_classes_is_named(tmp_path, capsys):
+def test_an_unused_folder_with_the_same_classes_is_refused(tmp_path):
     save_classes(tmp_path, ["train", "unseen"])
-    folder(tmp_path)
-    assert "classes are also in unseen" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="are also in unseen"):
+        folder(tmp_path)
+    assert len(folder(tmp_path, validation="unseen").validation.labels) == 10

@@ -24,7 +24,13 @@ AS_ONE_PROCESS = {
     "gpipe": "parallel=stages parallel.schedule=gpipe ckpt=selective",
 }
 MASKED = f"{GPT} +callbacks.mask._target_=masking.Prompts"
+WEIGHTED = f"{MASKED} loss=custom loss._target_=masking.weighted"
 MASKING = """
+import torch
+
+def weighted():
+    return torch.nn.CrossEntropyLoss(torch.arange(28.0) ** 2)
+
 class Prompts:
     def before_step(self, step):
         inputs, targets = step.batch
@@ -43,6 +49,7 @@ JOBS = {
     **{f"{kind}-{name}": job for name, job in RESUMED.items() for kind in ("whole", "stopped")},
     **{name: f"{GPT} {overrides}" for name, overrides in AS_ONE_PROCESS.items()},
     **{f"masked-{name}": f"{MASKED} {AS_ONE_PROCESS[name]}" for name in ("ddp", "1f1b")},
+    **{f"weighted-{x}": f"{WEIGHTED} {AS_ONE_PROCESS[x]}" for x in ("ddp", "fsdp", "1f1b")},
     "uneven": f"{GPT} parallel=ddp train.batch_size=5",
     **{
         f"{ckpt}-{precision}": f"{REV_GPT} ckpt={ckpt} precision={precision}"
@@ -125,12 +132,14 @@ def test_ranks_train_as_one_process_does(jobs, run, tmp_path, name):
         assert (summary[key] < 0.6 * whole[key]) == (name in ("fsdp", "1f1b", "gpipe"))
 
 
-@pytest.mark.parametrize("name", ["masked-ddp", "masked-1f1b"])
+@pytest.mark.parametrize(
+    "name", ["masked-ddp", "masked-1f1b", "weighted-ddp", "weighted-fsdp", "weighted-1f1b"]
+)
 def test_ranks_weight_their_parts_by_the_targets_that_count(
     jobs, run, write_module, tmp_path, name
 ):
     write_module("masking", MASKING)
-    alone, _ = run(*MASKED.split(), write_text(tmp_path))
+    alone, _ = run(*(MASKED if "masked" in name else WEIGHTED).split(), write_text(tmp_path))
     assert figures_of(jobs / name) == pytest.approx(figures_of(alone), abs=1e-5, rel=1e-6)
 
 

@@ -21,6 +21,7 @@ POINTS = (
 MASKED = f"{POINTS} model._target_=mine.embedding data._target_=mine.masked"
 SCALED = f"{POINTS} loss=custom loss._target_=mine.Scaled"
 FROM_MODEL = "optim=custom optim._target_=mine.from_model"
+DECAYING = "optim=custom optim._target_=mine.Decaying"
 MINE = """
 import copy
 import random
@@ -140,15 +141,15 @@ def from_model(model, lr):
     return torch.optim.Adam(model.parameters(), lr)
 
 class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, is_random):
-        self.is_random = is_random
+    def __init__(self, is_random, length):
+        self.is_random, self.length = is_random, length
 
     def __iter__(self):
-        for index in range(1000):
+        for index in range(self.length):
             yield torch.randn(4), random.randrange(3) if self.is_random else index % 3
 
-def stream(is_random):
-    return Stream(is_random), Points(8, 0)
+def stream(is_random, length=1000):
+    return Stream(is_random, length), Points(8, 0)
 
 class Sometimes:
     def after_validation(self, step):
@@ -160,6 +161,43 @@ def add_group(step):
 class SetsRate:
     def before_step(self, step):
         step.optimizer.param_groups[0]["lr"] = 0.0
+
+class SetsRateAtOnce:
+    def __init__(self, optimizer):
+        optimizer.param_groups[0]["lr"] /= 10
+
+    def after_step(self, step):
+        pass
+
+class RateOfUpdate:
+    def before_update(self, step):
+        step.optimizer.param_groups[0]["lr"] = 0.5**step.number
+
+class Decaying(torch.optim.SGD):
+    def step(self):
+        super().step()
+        self.param_groups[0]["lr"] *= 0.9
+
+class Extra(nn.Module):
+    def __init__(self, classes, kind):
+        super().__init__()
+        self.first, self.head, self.other = nn.Linear(4, 4), nn.Linear(4, classes), nn.Linear(4, 2)
+        self.kind = kind
+
+    def forward(self, x):
+        logits = self.head(hidden := self.first(x))
+        if self.kind == "kept":
+            self.penalty = hidden.square().mean()
+        return {
+            "in_a_dict": {"logits": logits, "aux_loss": hidden.square()},
+            "in_a_tuple": (logits, hidden.square().mean()),
+            "second_head": (logits, self.other(hidden)),
+            "features": (logits, hidden, hidden.softmax(1)),
+            "detached": (logits, hidden.square().mean().detach()),
+        }.get(self.kind, logits)
+
+def with_kept(logits, targets, model):
+    return F.cross_entropy(logits, targets) + model.penalty
 """
 
 
@@ -304,28 +342,63 @@ def test_a_misspelt_metric_is_named_at_the_first_validation(start, capsys):
     assert "no 'mine/sen' (did you mean mine/seen" in capsys.readouterr().err
 
 
+STREAM = f"{POINTS} data._target_=mine.stream data.epoch_size=16 +data.is_random=false"
+EXTRA = f"{POINTS} model._target_=mine.Extra +model.kind="
+RATE, CONSTANT = f"{POINTS} +callbacks.mine._target_=mine.", "optim.schedule=constant"
+
+
 @pytest.mark.parametrize(
-    ("doubtful", "sound", "warning"),
+    ("slip", "name", "sound"),
     [
-        (f"{MASKED} data._target_=mine.copies", "data._target_=mine.masked", "does not shift"),
-        (
-            f"{POINTS} data._target_=mine.stream data.epoch_size=16 +data.is_random=false",
-            "data.is_random=true",
-            "never read",
-        ),
-        (
-            f"{POINTS} +callbacks.mine._target_=mine.SetsRate",
-            "optim.schedule=constant",
-            "overwrites",
-        ),
+        (f"{MASKED} data._target_=mine.copies", "unshifted_targets", "data._target_=mine.masked"),
+        (STREAM, "repeated_stream", "data.is_random=true"),
+        (STREAM, "repeated_stream", "+data.length=16"),
+        (STREAM, "repeated_stream", "train.max_steps=2"),
+        (f"{RATE}SetsRate", "overwritten_rate", CONSTANT),
+        (f"{RATE}SetsRateAtOnce", "overwritten_rate", CONSTANT),
+        (f"{POINTS} {DECAYING} optim.schedule=cosine", "overwritten_rate", CONSTANT),
+        (f"{EXTRA}in_a_dict", "dropped_outputs", "model.kind=detached"),
+        (f"{EXTRA}in_a_tuple", "dropped_outputs", "model.kind=features"),
+        (f"{EXTRA}second_head", "dropped_outputs", "model.kind=features"),
+        (f"{EXTRA}kept", "dropped_outputs", "loss=custom loss._target_=mine.with_kept"),
     ],
-    ids=["labels", "stream", "rate"],
 )
-def test_what_is_likely_a_slip_gets_a_warning(start, capsys, doubtful, sound, warning):
-    start(f"{doubtful} {sound}", "sound")
-    assert warning not in capsys.readouterr().err
-    start(doubtful)
-    assert capsys.readouterr().err.count(warning) == 1
+def test_what_is_likely_a_slip_is_refused_unless_it_is_allowed(start, slip, name, sound):
+    with pytest.raises(UsageError, match=f"add allow={name}$"):
+        start(slip)
+    for way_out in (f"allow={name}", sound):
+        assert summary_of(start(f"{slip} {way_out}"))["status"] == "finished"
+
+
+def test_allowing_one_thing_allows_no_other(start):
+    with pytest.raises(UsageError, match=r"'allow=\[piece_means,overwritten_rate\]'"):
+        start(f"{RATE}SetsRate allow=piece_means")
+    with pytest.raises(UsageError, match="did you mean overwritten_rate"):
+        start(f"{RATE}SetsRate allow=[overwriten_rate]")
+
+
+def test_the_logged_rate_is_that_of_the_update(start):
+    folder = start(f"{RATE}RateOfUpdate")
+    assert [row["train/lr"] for row in rows_of(folder)] == [0.5**step for step in range(1, 9)]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("\nimport einopz", r"ModuleNotFoundError: No module named 'einopz' \(.*bad.py, line 2"),
+        ("\n\ndef part(:", r"SyntaxError: .* \(.*bad.py, line 3"),
+        ("import torch\ntorch.ones(2) + torch.ones(3)", r"RuntimeError: .*bad.py, line 2"),
+        ("def part():\n    return {}['key']", r"KeyError: 'key' \(.*bad.py, line 2"),
+        ("", "cannot load 'bad.part': No module named 'bad.part'"),
+    ],
+)
+@pytest.mark.parametrize("key", ["model", "data", "callbacks.mine"])
+def test_an_error_in_the_users_module_has_its_cause_and_place(
+    start, write_module, key, source, message
+):
+    write_module("bad", source)
+    with pytest.raises(UsageError, match=f"^{key}: {message}"):
+        start(f"{POINTS} {key}._target_=bad.part")
 
 
 def test_the_example_study_uses_no_private_name():

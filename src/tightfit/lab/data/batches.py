@@ -16,6 +16,7 @@ from tightfit.lab.schema import Choice, keys_of
 Batch = tuple[Tensor, Tensor]
 WHOLE = slice(None)
 DOWNLOAD_TIMEOUT_SECONDS = 20
+BASIC = "basic"  # the name of `Batches.checksum` among others
 IGNORED = -100  # a target that torch's cross-entropy leaves out, such as padding
 
 
@@ -35,7 +36,9 @@ FROM_THE_DATA = Encoding()
 class Batches:
     per_epoch: int
     classes: int | None  # None if the targets are not classes
-    checksum: int  # tells a resumed run whether its data is still the same
+    checksum: int  # of all the data if that is in memory, and else of its lengths and its start
+    is_repeatable = True  # whether the seed decides every batch
+    is_read_as_needed = False
     description: str
     model_arguments: dict[str, Any]  # a model gets those that it has a parameter for
     labels: list[str] | None = None  # the name of each class, if the user's data gives one
@@ -56,6 +59,21 @@ class Batches:
 
     def validation(self) -> Iterator[Batch]:
         raise NotImplementedError
+
+    def checksums(self, steps: int) -> dict[str, int]:
+        """They tell whether the data of a run of so many steps has changed.
+
+        Each has a name for what it covers, so only those of the same name can be compared.
+        """
+        return {BASIC: self.checksum}
+
+    def unshifted_targets(self) -> str | None:
+        """Describes the problem if a text's targets are its inputs."""
+        return None
+
+    def repeated_stream(self, steps: int) -> str | None:
+        """Describes the problem if every epoch reads the same start of a longer stream."""
+        return None
 
 
 class Data(Choice):

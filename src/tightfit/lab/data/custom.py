@@ -21,6 +21,7 @@ class Custom(WithTarget, Data):
     workers: NotNegative[int] = 2
     classes: Positive[int | None] = None
     epoch_size: Positive[int | None] = None
+    checked_samples: Positive[int | None] = None
 
     def load(
         self, batch_size: int, seed: int, device: torch.device, encoding: Encoding = FROM_THE_DATA
@@ -37,9 +38,11 @@ class Custom(WithTarget, Data):
             )
         classes = self.classes or (encoding.tokenizer and len(encoding.tokenizer))
         workers = min(self.workers, os.cpu_count() or 1)
-        return DatasetBatches(
+        batches = DatasetBatches(
             splits[0], splits[1], batch_size, seed, device, workers, classes, self.epoch_size
         )
+        batches.checked_samples = self.checked_samples
+        return batches
 
 
 def _described(value: object) -> str:

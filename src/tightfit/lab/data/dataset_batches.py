@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import time
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from tightfit.lab.data.batches import (
+    BASIC,
     IGNORED,
     WHOLE,
     Batch,
@@ -20,14 +23,26 @@ from tightfit.lab.data.batches import (
     arguments_for_text,
     checksum_of,
 )
-from tightfit.lab.data.reading import IndexedBatches, StreamedBatches, attribute_of, is_stream, load
+from tightfit.lab.data.reading import (
+    IndexedBatches,
+    StreamedBatches,
+    attribute_of,
+    is_stream,
+    load,
+    seeded,
+)
 from tightfit.lab.errors import UsageError, say_once
 
 _TRAINING, _VALIDATION = 0, 1  # these go into the seeds
-_CHECKED_SAMPLES = 8
+_FIRST_SAMPLES = 8
+_FEW_SAMPLES = 10_000  # a set of no more is read whole for its checksum, however short the run
+_PATIENCE_SECONDS = 10
 
 
 class DatasetBatches(Batches):
+    is_read_as_needed = True
+    checked_samples: int | None = None  # the most of each set that `checksums` reads
+
     def __init__(
         self,
         train: Any,
@@ -50,7 +65,7 @@ class DatasetBatches(Batches):
             raise UsageError(
                 f"train.batch_size must be at most the {count} training samples, not {size}"
             )
-        self.per_epoch = count // size
+        self.per_epoch, self._epoch_size = count // size, count
         self._may_be_cut = is_stream(train) and (lengths[0] is None or lengths[0] > count)
 
         self.checksum = self._checksum(lengths)
@@ -59,11 +74,6 @@ class DatasetBatches(Batches):
         self.classes = None if targets.is_floating_point() else classes or self._count_classes()
         self.is_text = not inputs.is_floating_point() and inputs.shape == targets.shape
         self.is_text &= inputs.dim() == 2 and self.classes is not None
-        if self.is_text and _are_copies(inputs, targets):
-            say_once(
-                "warning: the targets equal the inputs, so the model will learn to copy; the lab "
-                "does not shift them, so for the next token return (tokens[:-1], tokens[1:])"
-            )
         outputs = self.classes or classes or targets[0].numel()
         arguments = arguments_for_text if self.is_text else arguments_for_images
         self.model_arguments = arguments(
@@ -78,21 +88,62 @@ class DatasetBatches(Batches):
         return self.training_from(0, epoch, share)
 
     def training_from(self, start: int, epoch: int, share: slice) -> Iterator[Batch]:
-        for number, batch in enumerate(
-            self._read_training(start, epoch, share, self._workers), start
-        ):
-            if self._may_be_cut and epoch and not number and self._is_the_first(batch, share):
-                say_once(
-                    "warning: the training stream starts again in each epoch, so any samples after "
-                    "data.epoch_size are never read; raise that, or give the Dataset a set_epoch"
-                )
-            yield self._on_device(batch)
+        return map(self._on_device, self._read_training(start, epoch, share, self._workers))
 
-    def _is_the_first(self, batch: Batch, share: slice) -> bool:
-        """Augmentation may change the inputs, so it is enough that varied targets are the same."""
-        inputs, targets = (x[share] for x in self._first)
+    def unshifted_targets(self) -> str | None:
+        if self.is_text:
+            held_out = next(self._in_order(self._validation, self._size, workers=0))
+            if _are_copies(*self._first) or _are_copies(*held_out):
+                return (
+                    "data: the targets equal the inputs, so the model would learn to copy; the lab "
+                    "does not shift them, so for the next token return (tokens[:-1], tokens[1:])"
+                )
+        return None
+
+    def repeated_stream(self, steps: int) -> str | None:
+        if not (self._may_be_cut and self.is_repeatable and steps > self.per_epoch):
+            return None
+        inputs, targets = self._first
+        again = next(self._read_training(0, 1, WHOLE, workers=0))
+        # Augmentation may change the inputs, so it is enough that varied targets are the same.
         is_varied = bool((targets != targets[0]).any())
-        return torch.equal(batch[0], inputs) or (is_varied and torch.equal(batch[1], targets))
+        if not (torch.equal(again[0], inputs) or (is_varied and torch.equal(again[1], targets))):
+            return None
+        with seeded(self._seed):
+            if not list(itertools.islice(self._train, self._epoch_size, self._epoch_size + 1)):
+                return None  # an epoch is the whole stream
+        return (
+            "data: the training stream starts again in each epoch, so the samples after "
+            "data.epoch_size would never be read; raise that, or give the Dataset a set_epoch"
+        )
+
+    def checksums(self, steps: int) -> dict[str, int]:
+        """Of each whole set. Of a training set far larger than the run, only what the run reads."""
+        sums = {BASIC: self.checksum}
+        if not self.is_repeatable:
+            return sums
+        sums |= self._checksum_of("validation", self._validation)
+        read = steps * self._size
+        if not steps:
+            return sums
+        if not is_stream(self._train) and len(self._train) <= max(2 * read, _FEW_SAMPLES):
+            self._set_epoch(0)
+            return sums | self._checksum_of("training", self._train)
+        if is_stream(self._train):  # all that a long run reads of one may take days
+            steps = min(steps, self.per_epoch)
+        epochs = (self._read_training(0, n, WHOLE, self._workers) for n in itertools.count())
+        batches = itertools.islice(itertools.chain.from_iterable(epochs), steps)
+        return sums | self._checksum_of_batches(f"{steps} steps", batches)
+
+    def _checksum_of(self, name: str, dataset: Any) -> dict[str, int]:
+        return self._checksum_of_batches(name, self._in_order(dataset, self._size, self._workers))
+
+    def _checksum_of_batches(self, name: str, batches: Iterator[Batch]) -> dict[str, int]:
+        if self.checked_samples is not None:
+            batches = itertools.islice(batches, math.ceil(self.checked_samples / self._size))
+            name += f", up to {self.checked_samples} samples"
+        tensors = (tensor for batch in _saying_if_slow(batches) for tensor in batch)
+        return {f"{name}, in batches of {self._size}": checksum_of(map(_bytes_of, tensors))}
 
     def first(self, share: slice = WHOLE) -> Batch:
         inputs, targets = self._first
@@ -101,9 +152,12 @@ class DatasetBatches(Batches):
     def validation(self) -> Iterator[Batch]:
         return map(self._on_device, self._in_order(self._validation, self._size, self._workers))
 
-    def _read_training(self, start: int, epoch: int, share: slice, workers: int) -> Iterator[Batch]:
+    def _set_epoch(self, epoch: int) -> None:
         if (set_epoch := attribute_of(self._train, "set_epoch")) is not None:
             set_epoch(epoch)
+
+    def _read_training(self, start: int, epoch: int, share: slice, workers: int) -> Iterator[Batch]:
+        self._set_epoch(epoch)
         place, wanted = (self._seed, _TRAINING, epoch), range(start, self.per_epoch)
         if is_stream(self._train):
             stream = StreamedBatches(self._train, place, self._size, wanted, share)
@@ -150,27 +204,35 @@ class DatasetBatches(Batches):
         return highest + 1
 
     def _checksum(self, lengths: list[int | None]) -> int:
-        """Of the lengths and of each set's first samples, since reading all might take hours."""
+        """Of the lengths and of each set's first samples. It also finds if those repeat."""
 
         def of_first_samples(dataset: Any) -> int:
-            if (batch := next(self._in_order(dataset, _CHECKED_SAMPLES, 0), None)) is None:
+            if (batch := next(self._in_order(dataset, _FIRST_SAMPLES, 0), None)) is None:
                 raise UsageError("data: the training or the validation set is empty")
             return checksum_of(map(_bytes_of, batch))
 
         sets = self._train, self._validation
         sums, again = ([*map(of_first_samples, sets)] for _ in range(2))
-        if sums != again:
-            say_once(
-                "warning: the data set gives other samples each time it is read, even when seeded, "
-                "so this run will not repeat or resume bit for bit"
-            )
-        numbers = [length or 0 for length in lengths] + sums * (sums == again)
+        self.is_repeatable = sums == again
+        numbers = [length or 0 for length in lengths] + (sums if self.is_repeatable else [])
         return checksum_of([np.array(numbers, np.int64)])
+
+
+def _saying_if_slow(batches: Iterator[Batch]) -> Iterator[Batch]:
+    start = time.monotonic()
+    for batch in batches:
+        if time.monotonic() - start > _PATIENCE_SECONDS:
+            say_once(
+                "data: reading it once, to notice if it changes; under data=custom, "
+                "data.checked_samples=N reads less"
+            )
+        yield batch
 
 
 def _are_copies(inputs: Tensor, targets: Tensor) -> bool:
     is_counted = targets != IGNORED
-    return bool(is_counted.any() and (inputs == targets)[is_counted].all())
+    is_alike = inputs.shape == targets.shape and is_counted.any()
+    return bool(is_alike and (inputs == targets)[is_counted].all())
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:

@@ -21,7 +21,7 @@ from torch.utils.data import Dataset
 from tightfit.lab.data.batches import FROM_THE_DATA, Batches, Encoding
 from tightfit.lab.data.dataset_batches import DatasetBatches
 from tightfit.lab.data.images import ImageData, Images, Split, processed
-from tightfit.lab.data.splits import find_splits, plain_splits, visible
+from tightfit.lab.data.splits import find_splits, plain_splits, splits_by_names, visible
 from tightfit.lab.errors import UsageError, blaming
 from tightfit.lab.files import user_path
 from tightfit.lab.limits import LARGEST_IMAGE, check_memory
@@ -48,18 +48,25 @@ class ImageFolder(Images):
     def load(
         self, batch_size: int, seed: int, device: torch.device, encoding: Encoding = FROM_THE_DATA
     ) -> Batches:
-        if encoding.checksum is not None and self.train is None and self.validation is None:
-            # A run of the first release must get the splits that it had, even if they were wrong.
-            for option in self, self._with_plain_splits():
-                with suppress(UsageError):
-                    batches = option._load(batch_size, seed, device, encoding)
-                    if batches.checksum == encoding.checksum:
-                        return batches
+        # A stored run must get the splits that it had, even if they would now be refused.
+        for option in () if encoding.checksum is None else self._ways_to_split():
+            with suppress(UsageError):
+                batches = option._load(batch_size, seed, device, encoding)
+                if batches.checksum == encoding.checksum:
+                    return batches
         return self._load(batch_size, seed, device, encoding)
 
-    def _with_plain_splits(self) -> ImageFolder:
-        train, held = (str(each.absolute()) if each else "" for each in plain_splits(self._root()))
-        return dataclasses.replace(self, train=train, validation=held)
+    def _ways_to_split(self) -> Iterator[ImageFolder]:
+        if self.train is None and self.validation is None:
+            yield self
+            train, held = (str(x.absolute()) if x else "" for x in plain_splits(self._root()))
+            yield dataclasses.replace(self, train=train, validation=held)
+        try:
+            find_splits(self._root(), self.train, self.validation)
+        except UsageError:
+            train = self.train or str(splits_by_names(self._root(), self.validation)[0].absolute())
+            yield dataclasses.replace(self, train=train)
+            yield dataclasses.replace(self, train=train, validation=self.validation or "")
 
     def _load(
         self, batch_size: int, seed: int, device: torch.device, encoding: Encoding

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from pathlib import Path
 
-from tightfit.lab.errors import UsageError, say_once
+from tightfit.lab.errors import UsageError, as_override
 
 _TRAIN = ("train", "training")
 _VALIDATION = (
@@ -41,14 +42,22 @@ def find_splits(root: Path, train: str | None, validation: str | None) -> Splits
 
     An empty `validation` asks for a share of each class.
     """
-    held = _named(root, "data.validation", validation) if validation else None
     if train is None:
-        training, held = _by_names(_unwrapped(root), held)
+        training, held = splits_by_names(root, validation)
+        _refuse_folders_of_folders(training, root)
     else:
-        training = _unwrapped(_named(root, "data.train", train))
+        training, held = _unwrapped(_named(root, "data.train", train)), _held(root, validation)
     if validation == "":
         return training, None
     return training, held or _validation_beside(training, root)
+
+
+def splits_by_names(root: Path, validation: str | None) -> Splits:
+    return _by_names(_unwrapped(root), _held(root, validation))
+
+
+def _held(root: Path, validation: str | None) -> Path | None:
+    return _named(root, "data.validation", validation) if validation else None
 
 
 def _validation_beside(training: Path, root: Path) -> Path | None:
@@ -58,9 +67,9 @@ def _validation_beside(training: Path, root: Path) -> Path | None:
     alike = [folder for folder in beside if _classes_in(folder) & _classes_in(training)]
     others = [folder for folder in alike if folder not in _matching(alike, _TRAIN)]
     if (held := _unwrapped_first(_matching(others, _VALIDATION))) is None and others:
-        say_once(
-            f"warning: validation holds out a share of {training.name}, though its classes are "
-            f"also in {_names(others)}; to use such a folder, name it with data.validation"
+        raise UsageError(
+            f"the classes of {training} are also in {_names(others)}; to validate there, "
+            "name it with data.validation, and to hold out a share, set \"data.validation=''\""
         )
     return held
 
@@ -95,7 +104,6 @@ def _by_names(root: Path, held: Path | None) -> Splits:
         )
     if held is not None and held.parent == root:
         raise UsageError("data.validation would also be read as a class; set data.train too")
-    _warn_if_alike(folders)
     return root, held
 
 
@@ -130,14 +138,17 @@ def _matching(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
     return list(dict.fromkeys(f for word in words for f in folders if has(f, word)))
 
 
-def _warn_if_alike(folders: list[Path]) -> None:
-    """Folders that all hold the same subfolders may be splits under any name."""
-    inner = [_classes_in(folder) for folder in folders]
-    if len(folders) > 1 and len(shared := sorted(set.intersection(*inner))) > 1:
-        say_once(
-            f"warning: {_names(folders)} are read as the classes, but each holds the folders "
-            f"{', '.join(shared[:3])}; if they are splits, name them with data.train and "
-            "data.validation, and if not, set data.train=."
+def _refuse_folders_of_folders(training: Path, root: Path) -> None:
+    """Such folders may be splits under any name, or groups of classes."""
+    nested = [folder for folder in _folders_in(training) if len(_classes_in(folder)) > 1]
+    share_names = any(_classes_in(a) & _classes_in(b) for a, b in itertools.pairwise(nested))
+    are_all_nested = all(_folders_in(folder) for folder in _folders_in(training))
+    if len(_folders_in(training)) > 1 and (share_names or (nested and are_all_nested)):
+        raise UsageError(
+            f"{_names(_folders_in(training))} would be read as the classes, but {nested[0]} holds "
+            f"the folders {_names(_folders_in(_unwrapped(nested[0])))}; if those are the classes, "
+            "name the splits with data.train and data.validation, and if not, set "
+            + as_override("data.train", training.relative_to(root))
         )
 
 

@@ -24,10 +24,6 @@ def pieces_of(batch: Batch, count: int) -> list[Batch]:
     return [(x.clone(), y) for x, y in zip(inputs, targets, strict=True)]
 
 
-def _count_of(targets: Tensor) -> Tensor:
-    return (targets != IGNORED).sum()
-
-
 class Engine:
     shares_out_optimizer: ClassVar[bool] = False
     """Whether each rank's optimiser holds a different part of the state."""
@@ -44,7 +40,8 @@ class Engine:
         self.balance: list[int] | None = None  # the layers in each stage, if there are stages
         self._loss: Callable[[Tensor, Tensor], Tensor] = objective
         self._splits_the_loss = accumulate > 1 or ranks.count > 1
-        self._counted: Tensor | None = None  # the batch's targets that are not ignored
+        self._targets: Tensor | None = None  # of the batch, if its pieces are weighted by them
+        self._counted: Tensor | None = None  # the loss's denominator for the whole batch
 
     def spread(self, sample: Batch) -> None:
         """Puts the model's parts where they run. `sample` is what one forward gets."""
@@ -58,12 +55,12 @@ class Engine:
         pieces, targets = pieces_of(batch, self._accumulate), batch[1]
         may_ignore = not targets.is_floating_point()
         is_weighted = may_ignore and self._splits_the_loss
-        self._counted = self._over_the_batch(_count_of(targets)) if is_weighted else None
+        self._targets, self._counted = targets if is_weighted else None, None
         # Pieces may differ in size, so each is weighted by its share of the samples.
         losses = [self._backward(p, len(p[1]) / self.batch_size, p is pieces[-1]) for p in pieces]
         loss = self.ranks.sum(torch.stack(losses).sum())
         if may_ignore and not is_weighted:  # torch's mean over no target is NaN, with no gradient
-            return loss.where(_count_of(targets).to(loss.device) > 0, 0)
+            return loss.where(self.objective.denominator.of(targets).to(loss.device) > 0, 0)
         return loss
 
     def _over_the_batch(self, count: Tensor) -> Tensor:
@@ -71,16 +68,18 @@ class Engine:
         return count
 
     def _by_targets(self, mean_loss: Callable[[Tensor], Tensor], targets: Tensor) -> Tensor:
-        """A piece's loss, times its share of the counted targets over its share of the samples.
+        """A piece's loss, times its share of the denominator over its share of the samples.
 
-        That factor is exactly 1 if no target is ignored. Nothing here waits for the device.
+        That factor is exactly 1 if all targets count alike. Nothing here waits for the device.
         """
-        if self._counted is None:
+        if self._targets is None:
             return mean_loss(targets)
-        count = _count_of(targets)
-        # A mean over no target is NaN, even with a factor of 0, so such a piece gets class 0.
-        loss = mean_loss(targets.where(count > 0, 0))
-        factor = (count * self.batch_size) / (self._counted.clamp(min=1) * len(targets))
+        denominator = self.objective.denominator
+        loss = mean_loss(denominator.with_one_that_counts(targets))
+        if self._counted is None:  # only now, since the call has shown what the loss divides by
+            counted = self._over_the_batch(denominator.of(self._targets))
+            self._counted = counted.where(counted > 0, 1)
+        factor = (denominator.of(targets) * self.batch_size) / (self._counted * len(targets))
         return loss * factor.to(loss.device)
 
     def _backward(self, piece: Batch, share: float, is_last: bool) -> Tensor:
@@ -110,7 +109,7 @@ class Engine:
         return self.objective.logits(inputs)
 
     def scores(self, batches: Iterable[Batch]) -> Tensor:
-        """Five sums. Two are for the user's own loss: its values, and the targets that they cover.
+        """Five sums. Two are for the user's own loss: its values, and what it divides them by.
 
         Three are for targets that are classes: the cross-entropy, right answers, and answers.
         """
@@ -121,7 +120,7 @@ class Engine:
 
     def _score(self, inputs: Tensor, targets: Tensor) -> Tensor:
         logits, sums = self.logits(inputs), [0.0] * 5
-        count = targets.numel()
+        count: float = targets.numel()
         if are_classes(logits, targets):
             rows, classes = logits.flatten(0, -2), targets.flatten().to(logits.device)
             count = int((classes != IGNORED).sum())
@@ -129,7 +128,10 @@ class Engine:
             sums[2:] = loss, (rows.argmax(1) == classes).sum().item(), count
         if self.objective.own_loss is not None and count:
             # A copy, because a tensor that the loss keeps is later restored in place.
-            sums[:2] = self.objective.mean_loss(logits, targets.clone()).item() * count, count
+            loss = self.objective.mean_loss(logits, targets.clone()).item()
+            if not targets.is_floating_point():
+                count = self.objective.denominator.of(targets).item()
+            sums[:2] = loss * count if count else 0, count
         return torch.tensor(sums, dtype=torch.float64)
 
     def state_dict(self) -> dict[str, Tensor]:

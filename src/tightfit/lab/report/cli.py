@@ -8,13 +8,22 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tightfit.lab.allowed import names_in
 from tightfit.lab.errors import UsageError, exiting_in_one_line
 from tightfit.lab.files import write_atomically
 from tightfit.lab.report.chart import STEP, Chart
 from tightfit.lab.report.heatmap import HeatMap, Side
 from tightfit.lab.report.plots import save_plots
 from tightfit.lab.report.query import filtered, find_key, metrics_of, settings_of
-from tightfit.lab.report.runs import Group, Run, grouped, order_of, read_runs, varied_settings
+from tightfit.lab.report.runs import (
+    DATA_VERSION,
+    Group,
+    Run,
+    grouped,
+    order_of,
+    read_runs,
+    varied_settings,
+)
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.report.style import save_figure
 from tightfit.lab.report.tables import (
@@ -66,6 +75,7 @@ def report(asked: argparse.Namespace) -> None:
         return metric_named(key)._replace(name=names.get(key, metric_named(key).name))
 
     averaged = _keys("--over", asked.over, settings)
+    _refuse_changed_data(runs, averaged)
     sides = [find_key("--heatmap", name, settings) for name in asked.heatmap or ()]
     lines = _keys("--lines", asked.lines, settings)
     x = find_key("--x", asked.x, [STEP, *settings, *measured]) if asked.x else None
@@ -116,6 +126,18 @@ def _runs_in(folder: Path, conditions: Sequence[str]) -> list[Run]:
     if not runs:
         raise UsageError(f"{folder} holds no run that can be read")
     return filtered(runs, conditions)
+
+
+def _refuse_changed_data(runs: Sequence[Run], averaged: Sequence[str]) -> None:
+    of_each = {run.settings[DATA_VERSION]: run for run in runs if DATA_VERSION in run.settings}
+    allowed = (name for run in runs for name in names_in(run.folder.read_config().get("allow")))
+    if len(of_each) > 1 and DATA_VERSION not in averaged and "changed_data" not in allowed:
+        first, second, *_ = (run.folder.path for run in of_each.values())
+        raise UsageError(
+            f"the data changed between {first} and {second}, so they cannot be compared; choose "
+            f"one version with --where {DATA_VERSION}={min(of_each)}, or mix them with --over "
+            f"{DATA_VERSION}"
+        )
 
 
 def _keys(option: str, given: Sequence[str], known: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 
 from tightfit.lab.errors import UsageError
 from tightfit.lab.runs.folder import EARLIER, RESULTS, SUMMARY, Row, RunFolder
+from tightfit.lab.runs.inputs import Inputs
 from tightfit.lab.runs.origin import settings_in
+
+DATA_VERSION = "data_version"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Run:
         summary, origin = folder.read(SUMMARY), folder.read_origin()
         if "status" not in summary:
             raise UsageError(f"{path / SUMMARY} has no status")
-        settings = origin.choices | settings_in(folder.read_config())
+        config = folder.read_config()
+        settings = origin.options(config) | settings_in(config)
         return cls(folder, settings, origin.overridden, summary)
 
     @property
@@ -91,6 +95,7 @@ def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
         except (UsageError, OSError) as error:
             problems.append(str(error))
     _fill_in_later_keys(found)
+    _mark_changed_data(found)
     runs: dict[str, Run] = {}
     for run in found:
         # A seed that ran twice must count once.
@@ -112,6 +117,22 @@ def _fill_in_later_keys(runs: Sequence[Run]) -> None:
     }
     for run in runs:
         run.settings.update(later | run.settings)
+
+
+def _mark_changed_data(runs: Sequence[Run]) -> None:
+    """Runs that name the same data, and read different data, get a setting that says which."""
+    first_of_each: dict[str, list[Inputs]] = defaultdict(list)
+    marks = []
+    for run in runs:
+        if (inputs := Inputs.in_folder(run.folder)) is not None and inputs.reading:
+            versions = first_of_each[inputs.reading]
+            if all(map(inputs.has_other_data, versions)):
+                versions.append(inputs)
+            number = [*map(inputs.has_other_data, versions)].index(False) + 1
+            marks.append((run, number, versions))
+    for run, number, versions in marks:
+        if len(versions) > 1:
+            run.settings[DATA_VERSION] = number
 
 
 def _run_folders(folder: Path) -> Iterator[Path]:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from tightfit.lab.config import read_settings
+from tightfit.lab.allowed import Allowed, names_in
+from tightfit.lab.config import Settings, check_folder_names, read_settings
 from tightfit.lab.errors import UsageError, one_line
 from tightfit.lab.files import sole_use_of
 from tightfit.lab.parallel.ranks import Ranks, find_launch
 from tightfit.lab.runs.derived import derived
 from tightfit.lab.runs.folder import CONFIG, RESULTS, SNAPSHOT, SUMMARY, RunFolder, Snapshot
+from tightfit.lab.runs.inputs import Inputs, check_finished_job, source_checksum
+from tightfit.lab.runs.isolation import leaving_the_process_as_found
 from tightfit.lab.runs.logbook import Logbook
 from tightfit.lab.runs.origin import Config, Origin
 from tightfit.lab.runs.resume import check_same_run, reopen, repair
@@ -28,6 +31,7 @@ def run_job(config: Config, path: Path, origin: Origin, in_sweep: bool) -> list[
 
     A sweep's job goes on with the run in its folder, if that run has the same config.
     """
+    check_folder_names(config)
     if resumes := config.get("resume") is not None:
         config, path, origin = reopen(config, origin)
     else:
@@ -47,7 +51,7 @@ def run_job(config: Config, path: Path, origin: Origin, in_sweep: bool) -> list[
             )
         try:
             has_begun = (resumes or keeps_sweep) and (path / CONFIG).exists()
-            return _run(config, path, origin, has_begun, checks_if_done=resumes)
+            return _run(config, path, origin, has_begun, in_sweep, checks_if_done=resumes)
         except Exception as error:
             # An error before training leaves a folder as it was, but a sweep must list every job.
             if keeps_sweep:
@@ -61,7 +65,12 @@ def run_job(config: Config, path: Path, origin: Origin, in_sweep: bool) -> list[
 
 
 def _run(
-    config: Config, path: Path, origin: Origin, has_begun: bool, checks_if_done: bool
+    config: Config,
+    path: Path,
+    origin: Origin,
+    has_begun: bool,
+    in_sweep: bool,
+    checks_if_done: bool,
 ) -> list[float]:
     """The first rank's `path` and `has_begun` hold for all ranks."""
     settings, snapshot = read_settings(config), None
@@ -74,27 +83,34 @@ def _run(
             is_done = summary.get("status") in RESULTS
             if (checks_if_done or not is_done) and (snapshot := folder.read_snapshot()):
                 check_same_run(snapshot["config"], config)
-            # The run that was evaluated may have gone on since.
-            if is_done and (
-                not settings.evaluate or summary["steps"] == _step_of(settings.evaluate, origin)
-            ):
+            if is_done and settings.evaluate:
+                is_done = not ranks.from_rank(0, _has_new_weights(settings, folder, origin))
+            if is_done:
+                if ranks.is_first and not checks_if_done:
+                    with leaving_the_process_as_found(settings, ranks.device):
+                        check_finished_job(folder, settings, Allowed(names_in(settings.allow)))
                 print(f"nothing to do: the run in {folder.path} has already {summary['status']}")
                 return [goal.value_in(summary) for goal in goals]
             _check_not_lost(snapshot, folder.path / SNAPSHOT, summary.get("snapshot_step"), ranks)
         book = Logbook(
             folder, config, origin, settings.wandb, has_begun, ranks.is_first, ranks.device
         )
-        if settings.evaluate is not None:
-            summary = evaluate(settings, ranks, book)
-        else:
-            with threads_of(snapshot):
-                summary = train(settings, ranks, book, snapshot)
+        with leaving_the_process_as_found(settings, ranks.device) if in_sweep else nullcontext():
+            if settings.evaluate is not None:
+                summary = evaluate(settings, ranks, book)
+            else:
+                with threads_of(snapshot):
+                    summary = train(settings, ranks, book, snapshot)
     return [goal.value_in(summary) for goal in goals]
 
 
-def _step_of(evaluated: str, origin: Origin) -> int:
-    file = source_file("evaluate", evaluated, Path(origin.directory))
-    return int(read_source(file, with_tensors=False)["step"])
+def _has_new_weights(settings: Settings, folder: RunFolder, origin: Origin) -> bool:
+    """Whether the run that a finished job evaluated has gone on since, or was trained anew."""
+    began_in, inputs = Path(origin.directory), Inputs.in_folder(folder)
+    file = source_file("evaluate", str(settings.evaluate), began_in)
+    if inputs is not None:
+        return inputs.source != source_checksum(settings, began_in)
+    return bool(folder.read(SUMMARY).get("steps") != read_source(file, with_tensors=False)["step"])
 
 
 def _check_not_lost(snapshot: Snapshot | None, path: Path, step: int | None, ranks: Ranks) -> None:

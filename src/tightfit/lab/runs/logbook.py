@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 
 import tightfit
+from tightfit.lab.allowed import Allowed
 from tightfit.lab.errors import one_line, say_once
 from tightfit.lab.runs.environment import environment_of
 from tightfit.lab.runs.folder import METRICS, Row, RunFolder, Snapshot
+from tightfit.lab.runs.inputs import Inputs, check_other_jobs
 from tightfit.lab.runs.origin import Config, Origin
 from tightfit.lab.runs.tracking import Tracker, WandbSettings
 
@@ -39,9 +41,13 @@ class Logbook:
             say_once(f"warning: {self.folder.path / METRICS} lacks steps from before the snapshot")
         return rows
 
+    def check_sweep(self, inputs: Inputs, allowed: Allowed) -> None:
+        if self.writes and self.origin.sweep:
+            check_other_jobs(self.folder, self.config, inputs, allowed)
+
     @contextmanager
     def recording(
-        self, step: int, earlier: list[Row], facts: Row, plan: tightfit.Plan | None
+        self, step: int, earlier: list[Row], facts: Row, inputs: Inputs, plan: tightfit.Plan | None
     ) -> Iterator[Row]:
         """Yields the summary, which starts from the `earlier` rows and from `facts`.
 
@@ -56,7 +62,7 @@ class Logbook:
             if plan is not None:
                 self.folder.write_plan(plan.state_dict())
             environment = environment_of(Path(self.origin.directory), self.device)
-            self.folder.add_environment(step, environment)
+            self.folder.add_environment(step, environment | {"inputs": inputs._asdict()})
             config = self.config | {"environment": environment}
             self._tracker.start(self.wandb, config, self.folder.path, self.origin)
         self._summary: Row = {"status": "running", "steps": 0}

@@ -15,7 +15,12 @@ Config = dict[str, Any]
 """A resolved config as plain data, which is how a run stores it."""
 
 _NAMING_GROUPS = ("model", "data", "ckpt", "precision")
-_BOOKKEEPING = ("resume", "wandb.", "train.snapshot_")
+_ROUNDING_KEYS = (
+    *("autocast", "format", "exponent_bits", "mantissa_bits", "weights", "activations"),
+    *("activation_gradients", "weight_gradients", "accumulator", "layers", "switch_to"),
+    "state_format",
+)
+_BOOKKEEPING = ("resume", "allow", "wandb.", "train.snapshot_")
 WITHOUT_EFFECT = (
     "data.root",
     "data.download",
@@ -25,6 +30,7 @@ WITHOUT_EFFECT = (
     "train.metric",
     "train.maximize",
     "data.workers",
+    "data.checked_samples",
 )
 """Keys that change no weight. A user may have to set them to get a stopped run going again."""
 _MAY_BE_ARGUMENTS = ("data.root", "data.download")  # of the user's function, under data=custom
@@ -58,18 +64,34 @@ class Origin:
         name = hydra.job.config_name.removesuffix(".yaml")
         return cls(choices, keys, hydra.runtime.cwd, config_name=name, config_folders=folders)
 
-    def in_sweep(self, hydra: Any, varied: Collection[str]) -> Origin:
+    def in_sweep(self, hydra: Any, varied: Collection[str], config: Config) -> Origin:
         """`varied` are the keys that the command line sweeps. Its config may sweep more."""
         keys = {*varied, *map(_key_of, hydra.sweeper.get("params") or ())}
         values = [word.lstrip("+") for word in hydra.overrides.task if _key_of(word) in keys]
-        job = f"{hydra.job.num}: {' '.join(values) or self.name}"
+        if "precision=fp32" in values:
+            values[values.index("precision=fp32")] = (
+                f"precision={self.options(config)['precision']}"
+            )
+        job = f"{hydra.job.num}: {' '.join(values) or self.name(config)}"
         return replace(self, sweep=str(hydra.sweep.dir).removeprefix("outputs/"), job=job)
 
-    @property
-    def name(self) -> str:
-        spread = self.choices.get("parallel", "none") != "none"
+    def options(self, config: Config) -> dict[str, str | None]:
+        """The `choices`, except that `precision=fp32` is `custom` once a key makes it round."""
+        precision = config.get("precision", {})
+        rounds = any(precision.get(key) not in (None, "fp32", {}) for key in _ROUNDING_KEYS)
+        is_misnamed = rounds and self.choices.get("precision") == "fp32"
+        return self.choices | ({"precision": "custom"} if is_misnamed else {})
+
+    def name(self, config: Config) -> str:
+        """The chosen options, and the formats that the command has put in place of theirs."""
+        options, settings = self.options(config), settings_in(config)
+        spread = options.get("parallel", "none") != "none"
         groups = (*_NAMING_GROUPS, *["parallel"] * spread)
-        return " ".join(f"{g}={self.choices[g]}" for g in groups if g in self.choices) or "run"
+        words = [f"{group}={options[group]}" for group in groups if group in options]
+        for key in (f"precision.{name}" for name in _ROUNDING_KEYS):
+            if key in self.overridden and settings.get(key) is not None:
+                words.append(f"{key}={settings[key]}")
+        return " ".join(words) or "run"
 
 
 def settings_in(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

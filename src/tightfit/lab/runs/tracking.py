@@ -49,11 +49,13 @@ class Tracker:
         if mode == "disabled":
             return
 
+        name = origin.job or origin.name(config)
+
         def init(mode: Any) -> wandb.Run:
             return wandb.init(
                 project=settings.project or own.project or "tightfit",
                 entity=settings.entity,
-                name=settings.name or own.run_name or (origin.job or origin.name)[:_LONGEST_NAME],
+                name=settings.name or own.run_name or name[:_LONGEST_NAME],
                 group=settings.group or own.run_group or origin.sweep[-_LONGEST_NAME:] or None,
                 tags=[*settings.tags, *(own.run_tags or ())],
                 job_type=own.run_job_type or ("evaluate" if config.get("evaluate") else "train"),

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from tightfit.lab.data.batches import Batch
-from tightfit.lab.errors import UsageError, first_line
-from tightfit.lab.targets import building, find_target, offering, parameters_of
+from tightfit.lab.errors import UsageError
+from tightfit.lab.targets import building, find_target, offering, parameters_of, with_its_place
 
 # A model that requires one of these arguments reads that kind of data.
 _MISMATCHES = dict.fromkeys(
@@ -59,7 +59,7 @@ def check_fit(model: nn.Module, batch: Batch, classes: int | None, needs_logits:
         logits = logits_in(model(inputs))
     except Exception as error:
         raise UsageError(
-            f"model: on a batch of shape {tuple(inputs.shape)}: {first_line(error)}"
+            f"model: on a batch of shape {tuple(inputs.shape)}: {with_its_place(error)}"
         ) from error
     is_rows = logits.shape[:-1] == targets.shape
     if classes is not None and (logits.shape[-1] < classes if is_rows else needs_logits):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tightfit.core.names import suggestion
+from tightfit.lab.allowed import Allowed
 from tightfit.lab.data.batches import Batch
-from tightfit.lab.errors import UsageError, say_once
+from tightfit.lab.errors import UsageError
 from tightfit.lab.metrics import is_the_labs
 from tightfit.lab.targets import building, find_target, makes_its_part, offering
+from tightfit.lab.train.schedules import Rates
 
 HOOKS = ("before_step", "before_update", "after_step", "after_validation")
 
@@ -37,19 +41,20 @@ class Step:
 
 
 class Callbacks:
-    def __init__(self, configs: Mapping[str, Any], offers: Mapping[str, Any], resets_rates: bool):
-        """`resets_rates` says that a schedule sets the learning rates after `before_step`."""
-        self._resets_rates = resets_rates
+    def __init__(
+        self, configs: Mapping[str, Any], offers: Mapping[str, Any], rates: Rates, allowed: Allowed
+    ):
+        self._watching_rates = functools.partial(rates.watching, allowed=allowed)
         if stray := [name for name, x in configs.items() if not isinstance(x, (dict, type(None)))]:
             raise UsageError(
                 f"callbacks.{stray[0]}: each callback has a name and a target, as in "
                 "+callbacks.mine._target_=my_module.Mine"
             )
-        self.parts = {
-            f"callbacks.{name}": _build(f"callbacks.{name}", config, offers)
-            for name, config in configs.items()
-            if config is not None
-        }
+        self.parts = {}
+        for name, config in configs.items():
+            if config is not None:
+                with self._watching_rates(key := f"callbacks.{name}"):
+                    self.parts[key] = _build(key, config, offers)
         self._hooks = {key: _hooks_of(key, part) for key, part in self.parts.items()}
 
     def have(self, hook: str) -> bool:
@@ -60,26 +65,20 @@ class Callbacks:
         for key, hooks in self._hooks.items():
             if hook not in hooks:
                 continue
-            sizes, rates = _groups_of(step.optimizer)
-            if (found := hooks[hook](step)) is not None:
-                step.metrics |= _as_metrics(f"{key}: {hook}", found)
-            sizes_now, rates_now = _groups_of(step.optimizer)
-            if sizes_now != sizes:  # neither a schedule nor a snapshot would know of them
-                raise UsageError(
-                    f"{key}: {hook} changes which weights the optimiser has; give it all from the "
-                    "start, and turn them on and off with requires_grad_"
-                )
-            if self._resets_rates and hook != "before_update" and rates_now != rates:
-                say_once(
-                    f"warning: {key}: {hook} sets a learning rate that the schedule overwrites; "
-                    "set it in before_update, or use optim.schedule=constant"
-                )
+            sizes = _group_sizes(step.optimizer)
+            sets_this_rate = hook == "before_update"
+            with nullcontext() if sets_this_rate else self._watching_rates(f"{key}: {hook}"):
+                if (found := hooks[hook](step)) is not None:
+                    step.metrics |= _as_metrics(f"{key}: {hook}", found)
+                if _group_sizes(step.optimizer) != sizes:  # no schedule or snapshot would know
+                    raise UsageError(
+                        f"{key}: {hook} changes which weights the optimiser has; give it all from "
+                        "the start, and turn them on and off with requires_grad_"
+                    )
 
 
-def _groups_of(optimizer: Optimizer) -> tuple[list[int], list[Any]]:
-    """Each group's number of weights, and its learning rate."""
-    groups = optimizer.param_groups
-    return [len(group["params"]) for group in groups], [group.get("lr") for group in groups]
+def _group_sizes(optimizer: Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
 
 
 def _build(key: str, config: Mapping[str, Any], offers: Mapping[str, Any]) -> Any:

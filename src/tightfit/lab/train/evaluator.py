@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import tightfit
 from tightfit.core.nested import map_leaves
+from tightfit.lab.allowed import RULES_VERSION, Allowed, names_in
 from tightfit.lab.config import Settings
 from tightfit.lab.data.batches import WHOLE, Batch, Downloadable
 from tightfit.lab.data.text_batches import TextBatches
@@ -26,6 +27,8 @@ from tightfit.lab.runs.folder import Snapshot
 from tightfit.lab.train.building import build_model, check_fit, check_loss, outline_of
 from tightfit.lab.train.memory import bytes_in
 from tightfit.lab.train.objective import Objective
+from tightfit.lab.train.own_changes import shared_in
+from tightfit.lab.train.own_restore import StateRestorer
 from tightfit.lab.train.own_state import StateStorer
 from tightfit.lab.train.precision import RECIPES_VERSION, Precision
 from tightfit.lab.train.weights import encoding_for, load_loss, load_weights
@@ -53,9 +56,15 @@ class Evaluator:
             settings.precision, self.device, _recipes_version(settings, stored, takes_weights)
         )
 
+        self.allowed = Allowed(
+            names_in(settings.allow), _rules_version(settings, stored, takes_weights)
+        )
+        settings.own_code()  # imports it now, so that no import draws from the run's seed
+
         with ranks.in_turn() if isinstance(data, Downloadable) and data.download else nullcontext():
             encoding = encoding_for(settings, stored)
             self.batches = data.load(train.batch_size, settings.seed, self.device, encoding)
+        self.allowed.check("unshifted_targets", self.batches.unshifted_targets())
         self._share = ranks.share_of(train.batch_size) if parallel.splits_batches else WHOLE
         self._home = torch.device("cpu") if parallel.spreads_weights else self.device
         few, _ = self._samples()
@@ -65,7 +74,9 @@ class Evaluator:
         seed = functools.partial(seed_everything, settings.seed)
         self.model = build_model(settings.model, self.batches.model_arguments, seed).to(self._home)
         own_loss = None if settings.loss is None else settings.loss.build(self.model)
-        self.objective = Objective(self.model, self.precision, own_loss).to(self._home).train()
+        watches_loss = self.allowed.rules_version > 1
+        self.objective = Objective(self.model, self.precision, own_loss, watches_loss)
+        self.objective.to(self._home).train()
         classes = self.batches.classes
         if own_loss is None and classes is None:
             raise UsageError(
@@ -139,20 +150,16 @@ class Evaluator:
         """Within it, all ranks draw the same random numbers."""
         return self._random_streams.fork(_SHARED) if self.ranks.count > 1 else nullcontext()
 
-    def storer(self, *also_shared: object) -> StateStorer:
-        """For the state of the user's parts, which may refer to the model."""
-        model = self.model
-        return StateStorer([*model.modules(), *model.parameters(), *model.buffers(), *also_shared])
-
     def state_of_loss(self) -> Any:
         if self.objective.own_loss is None:
             return None
-        state = self.storer().of_part(self.objective.own_loss, "loss")
+        state = StateStorer(shared_in(self.model)).of_part(self.objective.own_loss, "loss")
         return map_leaves(state, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
 
     def restore_loss(self, state: Any) -> None:
         if state is not None:
-            self.storer().restored(state, self.objective.own_loss, "loss", self.device)
+            restorer = StateRestorer(shared_in(self.model))
+            restorer.restored(state, self.objective.own_loss, "loss", self.device)
 
     @contextmanager
     def keeping_the_loss(self) -> Iterator[None]:
@@ -183,6 +190,18 @@ def _recipes_version(settings: Settings, stored: Snapshot | None, takes_weights:
     is_its_format = stored["config"]["precision"]["format"] == settings.precision.format
     is_the_run = not takes_weights or (settings.evaluate is not None and is_its_format)
     return int(stored.get("recipes_version", 1)) if is_the_run else RECIPES_VERSION
+
+
+def _rules_version(settings: Settings, stored: Snapshot | None, takes_weights: bool) -> int:
+    """Likewise for what the lab refuses, and for how it weights the pieces of a loss."""
+    if stored is None or (takes_weights and settings.evaluate is None):
+        return RULES_VERSION
+    for group in ("data", "loss") if takes_weights else ():
+        now, before = getattr(settings, group), stored["config"].get(group)
+        is_same_option = now and before and now.name == before["name"]
+        if (now or before) and not (is_same_option and now == type(now)(**now.own_values(before))):
+            return RULES_VERSION
+    return int(stored.get("rules_version", 1))
 
 
 def derived_seed(seed: int, number: int) -> int:

@@ -35,19 +35,20 @@ def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | 
     peaks, validator = trainer.step_peaks(), Validator(trainer, book)
     validator.best = snapshot.get("best", {}) if snapshot else {}
     step = 0 if snapshot is None else load_snapshot(trainer, snapshot)
+    book.check_sweep(trainer.inputs, trainer.allowed)
     earlier = ranks.from_rank(0, book.rows_until(step, settings.train.log_every))
     facts = {"parameters": trainer.parameters, ROUNDED: trainer.precision.rounded}
-    facts |= peaks | trainer.memory_figures()
+    facts |= peaks | trainer.memory_figures() | validator.best
 
     steps, per_epoch, callbacks = trainer.steps, trainer.batches.per_epoch, trainer.callbacks
     validate_every = settings.train.validate_every or steps
     snapshot_every = settings.train.snapshot_every or steps
     snapshot_seconds = 60 * (settings.train.snapshot_minutes or math.inf)
-    display.show_start(book.origin.name, trainer, step if book.resumes else None)
+    display.show_start(book.origin.name(book.config), trainer, step if book.resumes else None)
 
     with HeldSignals() as signals:
         with (
-            book.recording(step, earlier, facts | validator.best, trainer.plan) as summary,
+            book.recording(step, earlier, facts, trainer.inputs, trainer.plan) as summary,
             display.progress(step, steps) as show,
             closing(trainer.batches_after(step)) as batches,
         ):
@@ -87,7 +88,7 @@ def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | 
                 if is_logged:
                     row |= {
                         "train/loss": seen.loss.item(),
-                        "train/lr": rate,
+                        "train/lr": trainer.latest_rate,
                         "time/step_seconds": clock() - loaded,
                         "time/data_seconds": loaded - start,
                         **trainer.precision.scaler_figures(),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import tightfit
 from tightfit.lab.train.building import logits_in
+from tightfit.lab.train.denominator import Denominator
 from tightfit.lab.train.losses import LossFunction, are_classes
 from tightfit.lab.train.precision import Precision
 
@@ -16,8 +17,16 @@ from tightfit.lab.train.precision import Precision
 class Objective(nn.Module):
     """This is a module so that DDP can wrap it. DDP's own operators then stay outside the plan."""
 
-    def __init__(self, model: nn.Module, precision: Precision, own_loss: LossFunction | None):
+    def __init__(
+        self,
+        model: nn.Module,
+        precision: Precision,
+        own_loss: LossFunction | None,
+        watches_loss: bool = True,
+    ):
+        """Without `watches_loss`, the loss is taken for a mean over its targets."""
         super().__init__()
+        self.denominator, self._watches_loss = Denominator(), watches_loss
         self.model, self.precision, self.own_loss = model, precision, own_loss
         self.plan: tightfit.Plan | None = None
 
@@ -35,8 +44,11 @@ class Objective(nn.Module):
             logits, targets = logits.flatten(0, -2), targets.flatten()
         elif logits.shape == (*targets.shape, 1) or targets.shape == (*logits.shape, 1):
             logits = logits.reshape(targets.shape)  # or each output would meet every target
-        loss = F.cross_entropy if self.own_loss is None else self.own_loss
-        return loss(logits, targets.to(logits.device))
+        targets = targets.to(logits.device)
+        if self.own_loss is None:
+            return F.cross_entropy(logits, targets)
+        with self.denominator.watching() if self._watches_loss else nullcontext():
+            return self.own_loss(logits, targets)
 
     def weights_of_loss(self) -> list[nn.Parameter]:
         """Those that the user's loss has beside the model's. They are trained too."""

@@ -1,271 +1,240 @@
-"""Stores the state of the user's own parts as data that `weights_only=True` can load.
+"""Stores the state of the user's own objects as data that `weights_only=True` can load.
 
 A class that defines `state_dict` says itself what its state is. For any other, the state is its
-attributes, at any depth. What an attribute only refers to, such as the model, is left alone.
-State is restored in place where it fits, because a part may refer to one thing by several names.
+attributes, at any depth, and for a function it is the variables that it encloses.
+
+What cannot be stored is left out, and gets a token. If that token stays the same through a run,
+then building the object again restores it.
 """
 
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import inspect
-import io
-import logging
-import random
-import sys
-from collections.abc import Iterable
-from pathlib import PurePath
-from typing import Any
+import pickle
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.serialization import get_safe_globals
 
-from tightfit.core.views import storage_id
-from tightfit.lab.errors import UsageError, say_once
-from tightfit.replay.randomness import GENERATOR_TYPES, get_state, set_state
+from tightfit import Packed
+from tightfit.core.views import is_plain, storage_id
+from tightfit.lab.train.own_objects import (
+    definition_named,
+    has_state_dict,
+    held_by,
+    hides_its_state,
+    is_a_librarys,
+    is_stateless,
+    name_of,
+)
+from tightfit.replay.randomness import GENERATOR_TYPES, get_state
 
-_KIND = "tightfit.kind"  # the key that marks a dict as standing for something else
-_LEFT_ALONE = {_KIND: "left alone"}
+KIND = "tightfit.kind"  # the key that marks a dict as standing for something else
+_LEFT_ALONE = {KIND: "left alone"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
-_STATELESS = (type, PurePath, io.IOBase, functools.partial, logging.Logger, range, slice, np.dtype)
+USUAL_CONTAINERS = (dict, list, tuple, set, collections.deque, collections.OrderedDict)
 _TORCHS_ATTRIBUTES = {*vars(nn.Module()), "state", "param_groups", "defaults", "_opt_called"}
-_NEW_GENERATORS = torch.Generator, random.Random, np.random.default_rng, np.random.RandomState
+_TORCHS_ATTRIBUTES.remove("training")
+_DEEPEST_TOKEN = 3  # objects within objects that cannot be stored
+
+
+class _LeftOut(NamedTuple):
+    value: Any
+    by_identity: bool  # whether it is enough that it stays the same object
 
 
 class StateStorer:
-    """`shared` are the objects that a snapshot holds elsewhere, or that have no state."""
+    """`shared` are the objects that a snapshot holds elsewhere, by name."""
 
-    def __init__(self, shared: Iterable[object] = ()):
-        self._shared = {id(each): each for each in shared}
-        tensors = (x for x in self._shared.values() if type(x) in (Tensor, nn.Parameter))
-        self._storages = {storage_id(x) for x in tensors if x.numel() and not x.is_sparse}  # type: ignore[attr-defined,arg-type]
-        self._homes: dict[object, Tensor] = {}  # by a stored tensor's place, the one that it filled
-        self._filled: set[object] = set()  # the places of those
+    def __init__(self, shared: Mapping[str, object] | None = None):
+        self._shared = dict(shared or {})
+        self._names = {id(each): name for name, each in self._shared.items()}
+        self._storages = storages_in(self._shared)
+        self.left_out: dict[str, _LeftOut] = {}
+        self._met: dict[int, tuple[object, list[str]]] = {}  # each mutable object, and its names
 
     def of_part(self, part: object, name: str) -> Any:
         """If the part itself is shared, its `state_dict` is elsewhere, and this is the rest."""
-        if id(part) in self._shared:
-            return {_KIND: "object", "attributes": self._of_attributes(part, name, ())}
+        if id(part) in self._names:
+            return {KIND: "object", "attributes": self._of_attributes(part, name, ())}
         return self.stored(part, name)
+
+    def of_state_dict(self, part: Any, name: str, parents: tuple[int, ...] = ()) -> Any:
+        """Its load makes new objects, so which of them are one object does not count."""
+        met, self._met = self._met, {}
+        state = self.stored(part.state_dict(), f"{name}.state_dict()", parents)
+        self._met = met
+        return state
 
     def stored(self, value: Any, name: str, parents: tuple[int, ...] = ()) -> Any:
         if type(value) in _PLAIN:
             return value
-        if id(value) in self._shared or id(value) in parents or _is_stateless(value):
+        if id(value) in self._names:
+            return {KIND: "shared", "name": self._names[id(value)]}
+        if is_stateless(value):
             return _LEFT_ALONE
+        if id(value) in parents or inspect.isclass(value):
+            return self.leave_out(name, value, by_identity=True)
         parents = (*parents, id(value))
         if isinstance(value, Tensor):
-            if not value.is_sparse and storage_id(value) in self._storages:
-                return _LEFT_ALONE
-            if value.device.type == "cpu":
-                return value.detach()
-            return {_KIND: "on device", "tensor": value.detach()}
+            return self._of_tensor(value, name)
         if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
-            return {_KIND: kind, "tensor": torch.from_numpy(np.array(value))}
+            return {KIND: kind, "tensor": torch.from_numpy(np.array(value))}
         if isinstance(value, GENERATOR_TYPES):
             kind_of = [isinstance(value, each) for each in GENERATOR_TYPES].index(True)
-            return {
-                _KIND: "generator",
-                "type": kind_of,
-                "state": self.stored(get_state(value), name),
-            }
-        if isinstance(value, dict):
-            return self._of_dict(value, name, parents)
-        if isinstance(value, (list, tuple, set, collections.deque)):
-            items = [self.stored(item, name, parents) for item in value]
-            if isinstance(value, (list, tuple)):
-                return items if isinstance(value, list) else tuple(items)
-            kind = "set" if isinstance(value, set) else "deque"
-            return {_KIND: kind, "items": items, "length": getattr(value, "maxlen", None)}
-        if _has_state_dict(value):
-            state = self.stored(value.state_dict(), name, parents)
+            state = StateStorer().stored(get_state(value), name)
+            return {KIND: "generator", "type": kind_of, "state": state}
+        if isinstance(value, enum.Enum):
+            member = self.stored(value.value, name, parents)
+            return {KIND: "enum", "class": name_of(type(value)), "value": member}
+        if inspect.isroutine(value) or isinstance(value, functools.partial):
+            return self._of_function(value, name, parents)
+        if isinstance(value, USUAL_CONTAINERS):
+            return self._of_container(value, name, parents)
+        if has_state_dict(value):
+            state = self.of_state_dict(value, name, parents)
             attributes = self._of_attributes(value, name, parents)
-            return {_KIND: "object", "state": state, "attributes": attributes}
-        if hasattr(value, "__dict__") and not _is_a_librarys(type(value)):
-            return {_KIND: "object", "attributes": self._of_attributes(value, name, parents)}
-        return _left_out(name, value)
+            return {KIND: "object", "state": state, "attributes": attributes}
+        if hasattr(value, "__dict__") and not hides_its_state(type(value)):
+            if not isinstance(value, Packed):  # which never changes
+                self._meet(value, name)
+            attributes = self._of_attributes(value, name, parents)
+            return {KIND: "object", "class": name_of(type(value)), "attributes": attributes}
+        return self.leave_out(name, value)
+
+    def leave_out(self, name: str, value: object, by_identity: bool = False) -> Any:
+        self.left_out[name] = _LeftOut(value, by_identity)
+        return _LEFT_ALONE
+
+    def _meet(self, value: object, name: str) -> None:
+        self._met.setdefault(id(value), (value, []))[1].append(name)
+
+    def aliases(self) -> list[list[str]]:
+        """The names of each list, dict or object that was met more than once."""
+        return sorted(sorted(names) for _, names in self._met.values() if len(names) > 1)
+
+    def tokens(self, depth: int = _DEEPEST_TOKEN) -> dict[str, object]:
+        """For all that was left out: something that differs once it is changed or replaced."""
+        return {name: self._token_of(*each, depth) for name, each in self.left_out.items()}
+
+    def _token_of(self, value: Any, by_identity: bool, depth: int) -> object:
+        if by_identity or not depth:
+            return id(value)
+        if isinstance(value, Tensor):
+            if (weight := self._storages.get(storage_id(value))) is None:
+                return id(value)
+            return weight, value.storage_offset(), value.shape, value.stride()
+        if isinstance(value, dict) or getattr(value, "__dict__", None):
+            inner = StateStorer(self._shared)
+            state = inner.stored([*(value if isinstance(value, dict) else vars(value)).items()], "")
+            return type(value), checksum_of_stored(state), inner.tokens(depth - 1)
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return zlib.crc32(pickle.dumps(value))
+        # There is no telling how far a generator has come, so it counts as changed.
+        return object() if isinstance(value, Iterator) else (id(value), repr(value))
+
+    def _of_tensor(self, tensor: Tensor, name: str) -> Any:
+        kind = type(tensor)
+        is_loadable = kind.__module__.partition(".")[0] == "torch" or kind in get_safe_globals()
+        if not is_loadable or (not tensor.is_sparse and storage_id(tensor) in self._storages):
+            return self.leave_out(name, tensor)
+        if tensor.device.type == "cpu":
+            return tensor.detach()
+        return {KIND: "on device", "tensor": tensor.detach()}
+
+    def _of_function(self, function: Any, name: str, parents: tuple[int, ...]) -> Any:
+        if inspect.ismethod(function):  # each use of a method makes a new object
+            self.leave_out(name, function.__func__, by_identity=True)
+        else:
+            self.leave_out(name, function, by_identity=True)
+        held = {key: self.stored(x, f"{name}.{key}", parents) for key, x in held_by(function)}
+        return {KIND: "function", "held": held}
+
+    def _of_container(self, values: Any, name: str, parents: tuple[int, ...]) -> Any:
+        if not isinstance(values, tuple):
+            self._meet(values, name)
+        if isinstance(values, dict):
+            stored = self._of_dict(values, name, parents)
+        else:
+            items = [self.stored(x, f"{name}[{at}]", parents) for at, x in enumerate(values)]
+            if isinstance(values, (list, tuple)):
+                stored = items if isinstance(values, list) else tuple(items)
+            else:
+                kind = "set" if isinstance(values, set) else "deque"
+                stored = {KIND: kind, "items": items, "length": getattr(values, "maxlen", None)}
+        if type(values) in USUAL_CONTAINERS or stored is _LEFT_ALONE:
+            return stored
+        factory = getattr(values, "default_factory", None)
+        if (
+            factory is not None and definition_named(name_of(factory)) is not factory
+        ):  # such as a lambda
+            self.leave_out(f"{name}.default_factory", factory, by_identity=True)
+        return {
+            KIND: "subclass",
+            "class": name_of(type(values)),
+            "factory": factory and name_of(factory),
+            "items": stored,
+            "attributes": self._of_attributes(values, name, parents),
+        }
 
     def _of_dict(self, values: dict[Any, Any], name: str, parents: tuple[int, ...]) -> Any:
         if all(map(_is_plain_key, values)):
             return {key: self.stored(x, f"{name}.{key}", parents) for key, x in values.items()}
-        places = {key: place for place, key in enumerate(self._shared)}
-        if not all(id(key) in places for key in values):
-            return _left_out(name, values)
+        if not all(id(key) in self._names for key in values):
+            return self.leave_out(name, values)
         # Its keys are the model's weights or modules, which stand in the same order after a resume.
-        items = {places[id(key)]: self.stored(x, name, parents) for key, x in values.items()}
-        return {_KIND: "by shared", "items": items}
+        places = {key: place for place, key in enumerate(self._names)}
+        items = {
+            places[id(key)]: self.stored(x, f"{name}[{self._names[id(key)]}]", parents)
+            for key, x in values.items()
+        }
+        return {KIND: "by shared", "items": items}
 
     def _of_attributes(self, part: Any, name: str, parents: tuple[int, ...]) -> dict[str, Any]:
-        if _has_state_dict(part) and not _is_a_librarys(type(part).state_dict):
+        if has_state_dict(part) and not is_a_librarys(type(part).state_dict):
             return {}
-        is_torchs = isinstance(part, (nn.Module, Optimizer))
+        is_of_torch = isinstance(part, (nn.Module, Optimizer))
         attributes = {
             key: value
-            for key, value in ({} if _is_a_librarys(type(part)) else vars(part)).items()
-            if not (is_torchs and (key in _TORCHS_ATTRIBUTES or key.startswith("_optimizer_")))
+            for key, value in getattr(part, "__dict__", {}).items()
+            if not (is_of_torch and (key in _TORCHS_ATTRIBUTES or key.startswith("_optimizer_")))
         }
+        if hides_its_state(type(part)):  # but a callback may set a layer's mode or a dropout's `p`
+            public = attributes.items() if isinstance(part, nn.Module) else ()
+            attributes = {k: x for k, x in public if type(x) in _PLAIN and not k.startswith("_")}
         attributes |= dict(part.named_children()) if isinstance(part, nn.Module) else {}
         return {key: self.stored(x, f"{name}.{key}", parents) for key, x in attributes.items()}
 
-    def restored(self, stored: Any, held: Any, name: str, device: torch.device) -> Any:
-        """What `stored` stands for. Objects and containers in `held` are filled in place."""
 
-        def inner(item: Any, before: Any = None, key: object = None) -> Any:
-            return self.restored(item, before, name if key is None else f"{name}.{key}", device)
-
-        if type(stored) in (list, tuple):
-            befores = [*held] if isinstance(held, (list, tuple)) else []
-            items = [inner(x, *befores[at : at + 1]) for at, x in enumerate(stored)]
-            if isinstance(stored, tuple):
-                return held._make(items) if hasattr(held, "_make") else tuple(items)
-            if isinstance(held, list):
-                held[:] = items
-            return held if isinstance(held, list) else items
-        if not isinstance(stored, dict):
-            return self._tensor(stored, held) if isinstance(stored, Tensor) else stored
-
-        match stored.get(_KIND):
-            case None | "by shared" as kind:
-                shared, into = [*self._shared.values()], held if isinstance(held, dict) else {}
-                pairs = (
-                    ((shared[n], x) for n, x in stored["items"].items()) if kind else stored.items()
-                )
-                values = {key: inner(x, into.get(key), None if kind else key) for key, x in pairs}
-                into.clear()
-                dict.update(into, values) if type(into) is collections.Counter else into.update(
-                    values
-                )
-                return into
-            case "on device":
-                return self._tensor(stored["tensor"], held, device)
-            case "array":
-                return self._array(stored["tensor"], held)
-            case "scalar":
-                return stored["tensor"].numpy()[()]
-            case "set" | "deque" as kind:
-                items = [*map(inner, stored["items"])]
-                made: Any = (
-                    set(items) if kind == "set" else collections.deque(items, stored["length"])
-                )
-                if (
-                    type(held) is not type(made)
-                    or getattr(held, "maxlen", None) != stored["length"]
-                ):
-                    return made
-                held.clear()
-                (held.update if kind == "set" else held.extend)(made)
-            case "generator":
-                is_held = isinstance(held, GENERATOR_TYPES)
-                generator = held if is_held else _NEW_GENERATORS[stored["type"]]()
-                set_state(generator, inner(stored["state"]))
-                return generator
-            case "object":
-                if held is None:
-                    raise UsageError(
-                        f"cannot restore {name}, which does not exist before the first step; "
-                        "make it in __init__"
-                    )
-                if "state" in stored:
-                    now = held.state_dict()
-                    # The dict may be the object's own, and a load may compare the two.
-                    load_in_place(held, inner(stored["state"], _copy_of(now)))
-                # Objects come first, since other attributes may refer to their tensors.
-                for key, item in sorted(stored["attributes"].items(), key=_is_no_object):
-                    before = getattr(held, key, None)
-                    if (value := inner(item, before, key)) is not before or not hasattr(held, key):
-                        object.__setattr__(held, key, value)  # also when a dataclass is frozen
-        return held
-
-    def _tensor(self, stored: Tensor, held: Any, device: torch.device | None = None) -> Tensor:
-        value = stored.to(device or stored.device)
-        is_trained = isinstance(held, Tensor) and held.requires_grad and held.is_leaf
-        if not (is_trained or self._can_fill(held, value)):
-            return self._homes.get(_place_of(stored), value)
-        held.detach().copy_(value)
-        self._filled.add(_place_of(held))
-        self._homes[_place_of(stored)] = held
-        return held  # type: ignore[no-any-return]
-
-    def _array(self, stored: Tensor, held: Any) -> Any:
-        array = stored.numpy()
-        is_like = isinstance(held, np.ndarray) and held.dtype == array.dtype
-        if not (is_like and held.flags.writeable and min(held.strides, default=1) > 0):
-            return array
-        if isinstance(held.base, Tensor) and storage_id(held.base) in self._storages:
-            return array
-        view = torch.from_numpy(held)
-        return held if self._tensor(stored, view) is view else array
-
-    def _can_fill(self, held: Any, value: Tensor) -> bool:
-        """Not if `held` is the model's memory, or was one with a tensor that has since parted."""
-        if type(held) not in (Tensor, nn.Parameter) or held.requires_grad or held.is_inference():
-            return False
-        forms = {(x.shape, x.dtype, x.device, x.layout) for x in (held, value)}
-        if len(forms) > 1 or held.layout != torch.strided or 0 in held.stride():
-            return False
-        if storage_id(held) in self._storages:
-            return False
-        return _place_of(held) not in self._filled or torch.allclose(held, value, 0, 0, True)
-
-
-def load_in_place(part: Any, state: Any) -> None:
-    """Torch's load gives an optimiser new groups and a new `state`, but others may hold the old.
-
-    A `load_state_dict` of the user's answers for such references itself.
-    """
-    if not (isinstance(part, Optimizer) and _is_a_librarys(type(part).load_state_dict)):
-        part.load_state_dict(state)
-        return
-    groups, of_weights = part.param_groups, part.state
-    part.load_state_dict(state)
-    pairs: list[Any] = [(of_weights, part.state), *zip(groups, part.param_groups, strict=True)]
-    for old, new in pairs:
-        if old is not new:
-            old.clear()
-            old.update(new)
-    vars(part).update(param_groups=groups, state=of_weights)
-
-
-def _place_of(tensor: Tensor) -> object:
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _is_no_object(attribute: tuple[str, Any]) -> bool:
-    return not (isinstance(attribute[1], dict) and attribute[1].get(_KIND) == "object")
-
-
-def _copy_of(state: Any) -> Any:
-    return state.copy() if isinstance(state, (dict, list)) else state
-
-
-def _has_state_dict(value: object) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+def storages_in(shared: Mapping[str, object]) -> dict[int, str]:
+    """The name of a shared tensor for each storage."""
+    tensors = {name: x for name, x in shared.items() if isinstance(x, Tensor) and is_plain(x)}
+    return {storage_id(x): name for name, x in tensors.items() if x.numel()}
 
 
 def _is_plain_key(key: object) -> bool:
     return all(map(_is_plain_key, key)) if type(key) is tuple else type(key) in _PLAIN
 
 
-def _is_stateless(value: object) -> bool:
-    return isinstance(value, _STATELESS) or inspect.isroutine(value) or inspect.ismodule(value)
-
-
-def _is_a_librarys(definition: Any) -> bool:
-    """Whether a class or method comes with Python, torch or another package that the lab uses."""
-    package = definition.__module__.partition(".")[0]
-    is_pythons = package in sys.stdlib_module_names
-    return is_pythons or package in ("torch", "numpy", "tightfit", "wandb", "matplotlib")
-
-
-def _left_out(name: str, value: object) -> Any:
-    say_once(
-        f"warning: a snapshot cannot hold {name}, a {type(value).__name__}; if a resumed run "
-        "needs it, give its owner a state_dict and a load_state_dict of plain data"
-    )
-    return _LEFT_ALONE
+def checksum_of_stored(stored: Any, checksum: int = 0) -> int:
+    if isinstance(stored, (dict, list, tuple)):
+        checksum = zlib.crc32(f"{type(stored)}{len(stored)}".encode(), checksum)
+        for item in stored.items() if isinstance(stored, dict) else stored:
+            checksum = checksum_of_stored(item, checksum)
+        return checksum
+    if isinstance(stored, Tensor) and is_plain(stored):
+        checksum = checksum_of_stored([stored.dtype, *stored.shape], checksum)
+        values = torch.empty(stored.shape, dtype=stored.dtype, device="cpu").copy_(stored)
+        return zlib.crc32(values.flatten().view(torch.uint8).numpy().data, checksum)
+    return zlib.crc32(repr(stored).encode(errors="replace"), checksum)

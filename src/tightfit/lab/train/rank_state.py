@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,9 @@ from torch.optim import Optimizer
 
 from tightfit.core.nested import map_leaves
 from tightfit.lab.train.evaluator import Evaluator
-from tightfit.lab.train.own_state import StateStorer, load_in_place
+from tightfit.lab.train.own_changes import attributes_of, restore_attributes
+from tightfit.lab.train.own_restore import StateRestorer, load_in_place
+from tightfit.lab.train.own_state import StateStorer
 from tightfit.lab.train.trainer import Trainer
 from tightfit.precision.sites import HISTORY
 from tightfit.replay.randomness import (
@@ -25,16 +26,18 @@ from tightfit.replay.randomness import (
 
 
 def capture(trainer: Trainer) -> dict[str, Any]:
-    storer = trainer.storer(trainer.optimizer)
-    state = capture_model(trainer) | {
+    state = _buffers_of(trainer) | trainer.own_changes.capture()
+    state["parts"].pop("loss", None)  # it has a key of its own, which an evaluation reads too
+    state |= {
         "random": _random_states(trainer),
         "loss_scale": trainer.precision.scaler.state_dict(),
         "skipped_updates": trainer.precision.skipped_updates,
         "frozen": [name for name, x in trainer.model.named_parameters() if not x.requires_grad],
         "scratch": vars(trainer.scratch),
         "loss": trainer.state_of_loss(),
-        "parts": {name: storer.of_part(part, name) for name, part in _parts(trainer).items()},
     }
+    if not trainer.batches.is_repeatable:
+        state["unstored"].append("data (it gives other samples each time, even when seeded)")
     with trainer.drawing_alike():
         state["shared_random"] = _random_states(trainer)
     if trainer.ranks.is_first or trainer.engine.shares_out_optimizer:
@@ -57,10 +60,10 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     trainer.precision.skipped_updates = state.get("skipped_updates")
     vars(trainer.scratch).update(state.get("scratch", {}))
     trainer.restore_loss(state.get("loss"))
-    storer, parts = trainer.storer(trainer.optimizer), _parts(trainer)
-    for name, stored in state.get("parts", {}).items():
-        storer.restored(stored, parts[name], name, trainer.device)
-    _restore_optimizer(trainer, storer.restored(state["optimizer"], None, "optim", trainer.device))
+    trainer.own_changes.restore(state, trainer.device)
+    groups = {"param_groups": trainer.optimizer.state_dict()["param_groups"]}  # for any function
+    stored = StateRestorer().restored(state["optimizer"], groups, "optim", trainer.device)
+    _restore_optimizer(trainer, stored)
 
     with trainer.drawing_alike():
         _set_random_states(trainer, state["shared_random"])
@@ -68,9 +71,14 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
 
 
 def capture_model(trainer: Trainer) -> dict[str, Any]:
+    """What an evaluation needs beside the weights."""
+    changes = trainer.own_changes.capture()
+    return _buffers_of(trainer) | {key: changes[key] for key in ("attributes", "unstored")}
+
+
+def _buffers_of(trainer: Trainer) -> dict[str, Any]:
     """The weights' `state_dict` lacks the scale histories, and the other ranks' statistics."""
-    attributes = {key: _plain(x) for key, x in _attributes(trainer.model) if _is_data(x)}
-    return {"buffers": dict(trainer.model.named_buffers()), "attributes": attributes}
+    return {"buffers": dict(trainer.model.named_buffers())}
 
 
 @torch.no_grad()
@@ -78,9 +86,10 @@ def restore_model(
     model: nn.Module, state: dict[str, Any], device: torch.device, with_histories: bool = True
 ) -> None:
     """A scale history belongs to the precision that the run had."""
-    for key, value in (state["buffers"] | state["attributes"]).items():
+    for key, value in state["buffers"].items():
         if with_histories or HISTORY not in key.split("."):
-            _assign(model, key, value, device)
+            _restore_buffer(model, key, value, device)
+    restore_attributes(model, state["attributes"], device)
 
 
 def capture_for_validation(evaluator: Evaluator) -> dict[str, Any]:
@@ -91,12 +100,6 @@ def capture_for_validation(evaluator: Evaluator) -> dict[str, Any]:
 def restore_for_validation(evaluator: Evaluator, state: dict[str, Any]) -> None:
     _set_random_states(evaluator, state["random"])
     evaluator.restore_loss(state.get("loss"))
-
-
-def _parts(trainer: Trainer) -> dict[str, object]:
-    """The user's own objects, except the model and the loss."""
-    parts = {"optim": trainer.optimizer, "schedule": trainer.rates.own, **trainer.callbacks.parts}
-    return {name: part for name, part in parts.items() if part is not None}
 
 
 def _restore_optimizer(trainer: Trainer, stored: dict[str, Any]) -> None:
@@ -126,43 +129,10 @@ def _moved(value: Any, device: torch.device) -> Any:
     return map_leaves(value, lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf)
 
 
-def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The plain attributes in which a model may keep a count, a running mean or a generator."""
-    for path, module in model.named_modules():
-        # The user's modules give all their attributes, and a library's only public numbers, such
-        # as a dropout's `p`. Base classes count too, because FSDP makes a subclass.
-        classes = (each for each in type(module).__mro__ if issubclass(each, nn.Module))
-        is_own = any(not each.__module__.startswith(("torch.", "tightfit.")) for each in classes)
-        for name, value in vars(module).items():
-            if is_own or (isinstance(value, (int, float, np.number)) and not name.startswith("_")):
-                yield f"{path}.{name}".lstrip("."), value
-
-
-def _is_data(value: object) -> bool:
-    if type(value) is Tensor:
-        return not value.requires_grad
-    if isinstance(value, (np.ndarray, np.generic)):
-        return value.dtype.kind in "biufc"
-    return type(value) in (bool, int, float)
-
-
-def _plain(value: Any) -> Any:
-    """Stores NumPy's values as tensors, which `weights_only=True` can load."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        return {"numpy": torch.from_numpy(np.array(value)), "is_scalar": np.isscalar(value)}
-    return value
-
-
-def _assign(model: nn.Module, key: str, value: Any, device: torch.device) -> None:
+def _restore_buffer(model: nn.Module, key: str, value: Tensor, device: torch.device) -> None:
     path, _, name = key.rpartition(".")
     module = model.get_submodule(path)
-    held = getattr(module, name, None)
-    if isinstance(value, dict):
-        array = value["numpy"].numpy()
-        setattr(module, name, array[()] if value["is_scalar"] else array)
-    elif not isinstance(value, Tensor):
-        setattr(module, name, value)
-    elif not isinstance(held, Tensor):
+    if not isinstance(held := getattr(module, name, None), Tensor):
         setattr(module, name, value.to(device, copy=True))
     elif (held.shape, held.dtype) == (value.shape, value.dtype) and held.is_contiguous():
         held.copy_(value)  # in place, since modules may share it
@@ -175,7 +145,7 @@ def _generators(trainer: Evaluator) -> dict[str, Any]:
     for number, device in enumerate(dict.fromkeys(trainer.engine.devices)):
         if device.type != "cpu":
             generators[f"{device.type}:{number}"] = default_generator_of(device)
-    attributes = _attributes(trainer.model)
+    attributes = ((key, place.get()) for key, place in attributes_of(trainer.model))
     return generators | {f"model.{k}": x for k, x in attributes if isinstance(x, GENERATOR_TYPES)}
 
 

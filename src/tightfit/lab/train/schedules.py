@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from tightfit.lab.allowed import Allowed
 from tightfit.lab.errors import UsageError
 from tightfit.lab.schema import Choice
 from tightfit.lab.targets import WithTarget, building, makes_its_part, offering, parameters_of
 
 # What torch's and transformers' schedulers call the length of the run.
 _NAMES_OF_STEPS = ("steps", "total_steps", "T_max", "num_training_steps")
+
+
+def rates_of(optimizer: Optimizer) -> list[float | None]:
+    return [None if (x := g.get("lr")) is None else float(x) for g in optimizer.param_groups]
 
 
 class Rates:
@@ -32,6 +38,11 @@ class Rates:
 
     def apply(self, rate: float) -> None:
         pass
+
+    @contextmanager
+    def watching(self, setter: str, allowed: Allowed) -> Iterator[None]:
+        """Wraps the user's code, and refuses a rate that it sets to no effect."""
+        yield
 
     def after_step(self) -> None:
         pass
@@ -54,6 +65,17 @@ class RatesByFunction(Rates):
     def apply(self, rate: float) -> None:
         for group, factor in zip(self._optimizer.param_groups, self._factors, strict=True):
             group["lr"] = rate * factor
+
+    @contextmanager
+    def watching(self, setter: str, allowed: Allowed) -> Iterator[None]:
+        before = rates_of(self._optimizer)
+        yield
+        if rates_of(self._optimizer) != before:
+            allowed.check(
+                "overwritten_rate",
+                f"{setter} sets a learning rate that the schedule overwrites; set it in a "
+                "callback's before_update, or use optim.schedule=constant",
+            )
 
 
 class RatesByScheduler(Rates):

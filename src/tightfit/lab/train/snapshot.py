@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from tightfit.core.nested import map_leaves
-from tightfit.lab.errors import UsageError
+from tightfit.lab.errors import UsageError, say_once
 from tightfit.lab.parallel.ranks import usable_cores
 from tightfit.lab.runs.environment import device_name
 from tightfit.lab.runs.folder import Row, Snapshot
+from tightfit.lab.runs.inputs import Inputs
 from tightfit.lab.train.evaluator import Evaluator
 from tightfit.lab.train.rank_state import capture, capture_model, restore
 from tightfit.lab.train.trainer import Trainer
@@ -35,7 +36,10 @@ def _conditions(trainer: Evaluator) -> dict[str, Any]:
 
 def take_snapshot(trainer: Trainer, validation: dict[str, Any] | None, best: Row) -> Snapshot:
     """Every rank must call it. Only the first rank's result is complete."""
-    return _with_weights(trainer, capture(trainer) | {"validation": validation}) | {
+    state = capture(trainer)
+    if problem := lost_state(state["unstored"]):
+        say_once(f"warning: resuming this run will be refused, because {problem}")
+    return _with_weights(trainer, state | {"validation": validation}) | {
         "plan": None if trainer.plan is None else trainer.plan.state_dict(),
         "best": best,
     }
@@ -55,7 +59,9 @@ def _with_weights(trainer: Trainer, rank_state: dict[str, Any]) -> Snapshot:
         "normalization": _on_cpu(batches.normalization),
         "outline": trainer.outline,
         "recipes_version": trainer.precision.version,
+        "rules_version": trainer.allowed.rules_version,
         "data_checksum": batches.checksum,
+        "inputs": trainer.inputs._asdict(),
         "conditions": _conditions(trainer),
         "balance": trainer.engine.balance,
         "ranks": trainer.ranks.gather_on_first(_on_cpu(rank_state)),
@@ -72,9 +78,12 @@ def load_snapshot(trainer: Trainer, snapshot: Snapshot) -> int:
             f"this run had {count} processes and now has {trainer.ranks.count}; "
             f"resume it with torchrun --nproc-per-node {count}"
         )
-    data = trainer.batches.checksum, trainer.batches.labels
-    if data != (snapshot["data_checksum"], snapshot["labels"]):
-        raise UsageError("the data has changed since the snapshot; set data.path to the same data")
+    inputs, allowed = Inputs.in_snapshot(snapshot), trainer.allowed
+    if trainer.batches.labels != snapshot["labels"]:
+        raise UsageError(
+            "the data has changed since the snapshot, and has other classes; put it back"
+        )
+    inputs.check_data(trainer.inputs, "the snapshot; put it back, or name its new place", allowed)
     before, now = snapshot["outline"], trainer.outline
     for name in before | now:
         if before.get(name) != now.get(name):
@@ -82,13 +91,31 @@ def load_snapshot(trainer: Trainer, snapshot: Snapshot) -> int:
                 f"the model has changed since the snapshot: {name} was "
                 f"{before.get(name, 'absent')}, and is now {now.get(name, 'absent')}"
             )
+    inputs.check_code(trainer.inputs, "the snapshot; put it back, or start a new run", allowed)
+    unstored = (name for rank in snapshot["ranks"] for name in rank.get("unstored", ()))
+    allowed.check("unstored_state", lost_state(unstored))
+    if added := sorted(snapshot["model"].keys() ^ trainer.model.state_dict().keys()):
+        raise UsageError(f"the run added or removed {added[0]} in a step, so it cannot go on")
 
     trainer.engine.load_state_dict(snapshot["model"])
-    restore(trainer, snapshot["ranks"][0] | snapshot["ranks"][trainer.ranks.index])
+    restore(trainer, state := snapshot["ranks"][0] | snapshot["ranks"][trainer.ranks.index])
+    if not any(rank.get("unstored") for rank in snapshot["ranks"]):
+        allowed.check("unstored_state", lost_state(trainer.own_changes.wrongly_joined(state)))
     warn_of_other_conditions(trainer, snapshot)
     step: int = snapshot["step"]
     snapshot.clear()
     return step
+
+
+def lost_state(names: Iterable[str]) -> str | None:
+    """Describes the problem, if the run changed anything that its snapshot does not hold."""
+    if not (lost := sorted(set(names))):
+        return None
+    return (
+        f"a snapshot cannot hold {', '.join(lost[:3])}{' and more' if lost[3:] else ''}, which the "
+        "run has changed or added; make objects and hooks in __init__, and give an owner of other "
+        "state a state_dict and a load_state_dict of plain data"
+    )
 
 
 def warn_of_other_conditions(evaluator: Evaluator, snapshot: Snapshot) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
@@ -17,15 +18,19 @@ from tightfit.lab.ckpt.auto import naming_the_budget
 from tightfit.lab.ckpt.strategy import Plain, Target
 from tightfit.lab.config import Settings
 from tightfit.lab.data.batches import Batch
-from tightfit.lab.parallel.choices import CutIntoStages
+from tightfit.lab.parallel.choices import CutIntoStages, InStages
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.runs.folder import Row, Snapshot
+from tightfit.lab.runs.inputs import Inputs
 from tightfit.lab.runs.source import read_source, source_file
+from tightfit.lab.targets import building
 from tightfit.lab.train.building import logits_in
 from tightfit.lab.train.callbacks import Callbacks
 from tightfit.lab.train.evaluator import Evaluator, derived_seed, seed_everything
+from tightfit.lab.train.loss_checks import dropped_loss, unequal_pieces
 from tightfit.lab.train.memory import Baseline, Scratch, bytes_in, measure_baseline
-from tightfit.lab.train.schedules import RatesByFunction
+from tightfit.lab.train.own_changes import OwnChanges
+from tightfit.lab.train.schedules import rates_of
 from tightfit.optim.needs import resident_state_bytes
 from tightfit.precision.diagnostics import Diagnostics
 from tightfit.replay.trial import Trial, leaving_no_trace
@@ -52,8 +57,9 @@ class Trainer(Evaluator):
         )
         super().__init__(settings, ranks, stored, takes_weights=starts_from is not None)
         del stored
-        steps = settings.train.epochs * self.batches.per_epoch
-        self.steps = min(steps, settings.train.max_steps or steps)
+        self.steps = settings.train.steps(self.batches.per_epoch)
+        self._check_set_up()
+        self.inputs = Inputs.of(settings, self.batches, began_in)
 
         self.plain: Baseline | None = None
         self.without_ckpt: Baseline | None = None
@@ -72,15 +78,36 @@ class Trainer(Evaluator):
         else:
             self.rates = settings.schedule.build(self.optimizer, settings.optim.lr, self.steps)
         offers = {"model": self.model, "optimizer": self.optimizer, "steps": self.steps}
-        resets_rates = isinstance(self.rates, RatesByFunction)
-        self.callbacks = Callbacks(
-            settings.callbacks, offers | {"folder": run_folder}, resets_rates
-        )
+        offers["folder"] = run_folder
+        self.callbacks = Callbacks(settings.callbacks, offers, self.rates, self.allowed)
+        self.latest_rate = math.nan  # of the latest update, which a callback may have set
         self.before_update: Callable[[Tensor], None] | None = None  # it gets the loss
         self.scratch = Scratch()
         self._total_bytes: int | None = None
+        parts = {"optim": self.optimizer, "schedule": self.rates.own, **self.callbacks.parts}
+        parts["loss"] = self.objective.own_loss
+        self.own_changes = OwnChanges(
+            self.model,
+            self.optimizer,
+            {name: part for name, part in parts.items() if part is not None},
+            settings.own_code(with_data=False),
+        )
         if not ranks.is_first:  # or all would drop out the same units
             seed_everything(derived_seed(settings.seed, ranks.index))
+
+    def _check_set_up(self) -> None:
+        """Refuses what would train, but on something else than the user is likely to mean."""
+        settings, objective, few = self.settings, self.objective, self._samples()[0]
+        if "repeated_stream" not in self.allowed.names:  # the answer may take a pass over the data
+            self.allowed.check("repeated_stream", self.batches.repeated_stream(self.steps))
+        with self.keeping_the_loss(), leaving_no_trace(objective):
+            self.allowed.check("dropped_outputs", dropped_loss(objective, few))
+        is_split = settings.train.accumulate > 1 or self.ranks.count > 1
+        is_split |= isinstance(settings.parallel, InStages) and settings.parallel.chunks > 1
+        if is_split and objective.own_loss is not None and "piece_means" not in self.allowed.names:
+            with leaving_no_trace(objective), building("loss"):
+                problem = unequal_pieces(objective, few, self.keeping_the_loss)
+            self.allowed.check("piece_means", problem)
 
     def _plan(self, stored: dict[str, Any] | None = None) -> None:
         piece, strategy = self._samples()[1], self.settings.ckpt
@@ -132,10 +159,15 @@ class Trainer(Evaluator):
         loss, clip = self.engine.backward(batch), self.settings.optim.clip
         is_read = clip is not None or self.before_update is not None
         self.engine.finish_gradients(self.optimizer, unscale=is_read)
+        self.latest_rate = learning_rate
         if self.before_update is not None:
+            scheduled = rates_of(self.optimizer)[0]
             self.before_update(loss)
+            if (rate := rates_of(self.optimizer)[0]) is not None and rate != scheduled:
+                self.latest_rate = rate
         update = functools.partial(self.engine.update, self.optimizer, clip)
-        with self.drawing_alike():  # replicas must round their weights the same way
+        # Replicas must round their weights the same way.
+        with self.drawing_alike(), self.rates.watching("optim: its step", self.allowed):
             if self.scratch.is_wanted:
                 self.scratch.measure(
                     update, self._state_bytes, self.precision.has_just_skipped, self._measured

@@ -20,13 +20,14 @@ class Validator:
         self._trainer, self._book = trainer, book
         self.best: Row = {}  # the step and the metric, under their names in the summary
         self.began_with: dict[str, Any] | None = None
-        """What the latest validation read beside the weights, so that `evaluate=` can repeat it."""
+        """What the latest validation read and found, so that `evaluate=` can repeat it."""
 
     def validate(self, step: Step, is_extra: bool) -> None:
         """Adds to `step.metrics`. An extra validation leaves the run as it would be without it."""
         trainer, is_first = self._trainer, self.began_with is None and not self.best
         self.began_with = {"step": step.number, **capture_for_validation(trainer)}
         step.metrics |= trainer.validate()
+        self.began_with["val/loss"] = step.metrics[VALIDATION_LOSS]
         if is_extra:
             restore_for_validation(trainer, self.began_with)
         trainer.callbacks.call("after_validation", step)

@@ -15,7 +15,7 @@ from tightfit.lab.runs.folder import Snapshot
 from tightfit.lab.targets import building
 from tightfit.lab.train.losses import CustomLoss
 from tightfit.lab.train.objective import Objective
-from tightfit.lab.train.own_state import StateStorer
+from tightfit.lab.train.own_restore import StateRestorer
 
 _TEXTS = ("text", "shakespeare")
 
@@ -77,7 +77,7 @@ def load_loss(objective: Objective, settings: Settings, stored: Snapshot) -> Non
     theirs: Any = {}
     if before and isinstance(now, CustomLoss) and before._target_ == now._target_:
         state = (rank if "loss" in rank else rank["validation"])["loss"]  # best.pt has the latter
-        theirs = StateStorer().restored(state.get("state", {}), None, "loss", torch.device("cpu"))
+        theirs = StateRestorer().restored(state.get("state", {}), None, "loss", torch.device("cpu"))
 
     of_model = {*objective.model.parameters(), *objective.model.buffers()}
     named = [*loss.named_parameters(), *(loss.named_buffers() if before == now else ())]
