@@ -13,6 +13,7 @@ from tightfit.budget.runtime.instructions import Instruction, Program, Treatment
 from tightfit.budget.runtime.open_tape import Findings, OpenTape
 from tightfit.budget.runtime.tape import Tape
 from tightfit.budget.runtime.values import NEVER
+from tightfit.core.module_calls import listen
 from tightfit.storage.gauge import gauge_for
 from tightfit.storage.places import place_for
 from tightfit.storage.saved import storing
@@ -39,7 +40,7 @@ class _Whims:
     def check(self, *_):
         pass
 
-    finish = check
+    finish = note_a_backward = check
 
 
 def whimsical_tape(seed, lossy=None):
@@ -130,7 +131,8 @@ def under_a_guard(drops):
 
     def run(function, /, *args, **kwargs):
         guard = _Evicting(drops)
-        with storing(guard.save), OpenTape(guard, Findings(), None, audits=True):
+        with storing(guard.save), OpenTape(guard, Findings(), None, audits=True) as tape:
+            listen(tape.formulas, until=tape)
             result = function(*args, **kwargs)
         guard.control_point()
         return result

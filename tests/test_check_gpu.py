@@ -60,7 +60,8 @@ def test_all_of_it_runs_on_a_cpu_without_hydra(tmp_path):
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert done.returncode == 0, report
     assert (
-        "Skipped: tests. Passed: checkpoints, plans, fit, reversible, emulate, formats." in report
+        "Skipped: tests. Passed: checkpoints, plans, fit, trainer, reversible, emulate, formats."
+        in report
     )
     assert re.search(r"^\d+ skipped\.$", report, re.MULTILINE)
     assert report.startswith("# tightfit on the CPU")

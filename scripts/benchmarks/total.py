@@ -1,9 +1,11 @@
 """Whole training iterations under `fit`, and 8-bit AdamW beside others'."""
 
 import functools
+import gc
 import importlib
 import tempfile
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,57 +13,79 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
-from benchmarks.workloads import Context, Workload, each_workload, llama
+from benchmarks.workloads import Context, Workload, llama
 from tightfit.lab.timing import time_ratio
-from tightfit.optim.needs import bytes_on, resident_state_bytes
+from tightfit.optim.needs import resident_state_bytes
 
 MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
 eight_bit_adamw = functools.partial(tightfit.AdamW, state_format="8bit")
 
 
 class Training:
-    """The gradients stay allocated, as they do under accumulation."""
-
     def __init__(self, work: Workload, make_optimizer: MakeOptimizer = torch.optim.AdamW):
         self.work, self.optimizer = work, make_optimizer(work.model.parameters())
+        self.context: list[Context] = []
 
-    def iteration(self, *context: Context) -> None:
-        self.work.step(*context)
+    def iteration(self) -> None:
+        self.work.step(*self.context)
         nn.utils.clip_grad_norm_(self.work.model.parameters(), 1.0)
         self.optimizer.step()
-        self.optimizer.zero_grad(set_to_none=False)
+        self.optimizer.zero_grad()
 
-    def total_bytes(self, *context: Context) -> int:
-        for _ in range(2):  # `fit` may plan again once it has seen a backward
-            self.iteration(*context)
-        device, weights = self.work.device, list(self.work.model.parameters())
-        held = bytes_on(device, [*weights, *(weight.grad for weight in weights)])
-        held += resident_state_bytes(self.optimizer, device)
-        return held + tightfit.measure(lambda: self.iteration(*context), device).peak_bytes
+
+def whole_run(start: Callable[[], Training], device: torch.device) -> tuple[Training, int]:
+    """The training after three iterations, and its peak since its model was made."""
+    made = []
+
+    def train() -> None:
+        made.append(start())
+        for _ in range(3):
+            made[0].iteration()
+
+    gc.collect()
+    peak = tightfit.measure(train, device).peak_bytes
+    return made[0], peak
 
 
 def run(device: torch.device, pairs: int) -> None:
-    for name, work in each_workload(device, [llama]):
-        plain = Training(work)
-        plain_total = plain.total_bytes()
-        print(f"\ntotal memory of {name}, beside the plain run's {plain_total / 2**20:.0f} MiB")
-        with tempfile.TemporaryDirectory() as folder:
-            cases = {
-                "torch's checkpoint, every block": (None, {}, torch.optim.AdamW),
-                "fit, 58%": (0.58, {}, torch.optim.AdamW),
-                "fit, 39%, offload to a folder": (0.39, {"offload": folder}, torch.optim.AdamW),
-                "fit, 35%, reordered, 8-bit AdamW": (0.35, {"reorder": True}, eight_bit_adamw),
-            }
-            for label, (share, options, make_optimizer) in cases.items():
-                each, context = Training(llama(device), make_optimizer), []
-                if share is None:
-                    context = [functools.partial(each.work.checkpointed, checkpoint)]
-                else:
-                    tightfit.fit(each.work.model, int(share * plain_total), **options)
-                total = each.total_bytes(*context) / plain_total
-                iteration = functools.partial(each.iteration, *context)
-                ratio = time_ratio(iteration, plain.iteration, pairs, device)
-                print(f"  {label:36}total {total:6.1%}  time {ratio:.2f}x", flush=True)
+    def start(
+        budget: int | str | None = None,
+        make_optimizer: MakeOptimizer = torch.optim.AdamW,
+        **options: Any,
+    ) -> Training:
+        training = Training(llama(device), make_optimizer)
+        if budget is not None:
+            tightfit.fit(training.work.model, budget, **options)
+        return training
+
+    def checkpointed() -> Training:
+        training = start()
+        training.context = [functools.partial(training.work.checkpointed, checkpoint)]
+        return training
+
+    plain, plain_peak = whole_run(start, device)
+    print(f"\nthe peak of a whole run of llama, beside the plain {plain_peak / 2**20:.0f} MiB")
+    with tempfile.TemporaryDirectory() as folder:
+        cases = {
+            "torch's checkpoint, every block": checkpointed,
+            "fit, with room to spare": lambda: start("8GiB"),
+            "fit, 860 MiB": lambda: start("860MiB"),
+            "fit, 579 MiB, offload to a folder": lambda: start("579MiB", offload=folder),
+            "fit, 519 MiB, reordered, 8-bit": lambda: start(
+                "519MiB", eight_bit_adamw, reorder=True
+            ),
+            "fit, the least": lambda: start("min"),
+            "fit, the least, all options": lambda: start("min", offload=folder, reorder=True),
+        }
+        for label, case in cases.items():
+            training, peak = whole_run(case, device)
+            ratio = time_ratio(training.iteration, plain.iteration, pairs, device)
+            share = peak / plain_peak
+            print(
+                f"  {label:36}{peak / 2**20:5.0f} MiB {share:6.1%}  time {ratio:.2f}x", flush=True
+            )
+            tightfit.undo(training.work.model)
+            del training
 
 
 def _peer(module: str) -> MakeOptimizer:

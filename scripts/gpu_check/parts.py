@@ -18,7 +18,7 @@ PARTS = {
         Part(
             "tests",
             "gpu_check.marked_tests:run",
-            190,
+            170,
             "`pytest -m gpu --ignore tests/lab`. Only the tests that failed are listed.",
         ),
         Part(
@@ -36,8 +36,14 @@ PARTS = {
         Part(
             "fit",
             "gpu_check.total:run",
-            80,
+            50,
             "Each at its least budget. A run fails if it is more than 2% over that.",
+        ),
+        Part(
+            "trainer",
+            "gpu_check.capped:run",
+            50,
+            "transformers' Trainer under autocast, on a card that is capped below the plain run.",
         ),
         Part("reversible", "gpu_check.savings:reversible", 35, "The couplings are exact."),
         Part(

@@ -1,11 +1,10 @@
 """`fit`, tiled logits and 8-bit AdamW, in whole training iterations."""
 
-import functools
-import gc
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from benchmarks.total import Training, eight_bit_adamw
+from benchmarks.total import MakeOptimizer, Training, eight_bit_adamw, whole_run
 from benchmarks.workloads import Workload
 
 import tightfit
@@ -39,20 +38,34 @@ def run(device_name: str, journal: Journal) -> None:
     device = torch.device(device_name)
     for label, (options, make_optimizer) in _CASES.items():
         with journal.case(label):
-            training = Training(_language_model(device), make_optimizer)
-            fit = None if options is None else tightfit.fit(training.work.model, "min", **options)
-            total = training.total_bytes()
-            took = min(map(functools.partial(seconds, device=device), [training.iteration] * 3))
-            journal.row(
-                {
-                    "Run": label,
-                    "Iteration": f"{1000 * took:.1f} ms",
-                    "Total memory": format_bytes(total),
-                    "Budget": format_bytes(fit.budget_bytes) if fit else "none",
-                    "Last loss": f"{training.work.loss().item():.6f}",
-                }
-            )
-            if fit and total > 1.02 * fit.budget_bytes:
-                journal.error(f"{label}: the run is over its budget")
-        training = fit = None
-        gc.collect()
+            _check(label, options, make_optimizer, device, journal)
+
+
+def _check(
+    label: str,
+    options: dict[str, Any] | None,
+    make_optimizer: MakeOptimizer,
+    device: torch.device,
+    journal: Journal,
+) -> None:
+    fits = []
+
+    def start() -> Training:
+        training = Training(_language_model(device), make_optimizer)
+        if options is not None:
+            fits.append(tightfit.fit(training.work.model, "min", **options))
+        return training
+
+    training, peak = whole_run(start, device)
+    took = min(seconds(training.iteration, device=device) for _ in range(3))
+    journal.row(
+        {
+            "Run": label,
+            "Iteration": f"{1000 * took:.1f} ms",
+            "Peak": format_bytes(peak),
+            "Budget": format_bytes(fits[0].budget_bytes) if fits else "none",
+            "Last loss": f"{training.work.loss().item():.6f}",
+        }
+    )
+    if fits and peak > 1.02 * fits[0].budget_bytes:
+        journal.error(f"{label}: the run is over its budget")

@@ -8,7 +8,7 @@ from loops import LOOPS, ROWS, Encoder, assert_holds, one_call, rows, size_of, t
 from steps import counts_of
 
 import tightfit
-from tightfit.storage import places, system
+from tightfit.storage import meter, places, system
 
 pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("by_default")]
 
@@ -131,6 +131,13 @@ def test_an_allocator_that_counts_nothing_is_an_error(monkeypatch):
     tightfit.fit(model)
     with pytest.raises(RuntimeError, match="counts no bytes"):
         model(rows())
+
+
+def test_a_profiler_that_sees_no_allocation_is_an_error(monkeypatch):
+    meter._check_that_it_sees.cache_clear()
+    monkeypatch.setattr(meter, "profiler_events", lambda _: [])
+    with pytest.raises(RuntimeError, match="sees no allocation on sim"):
+        tightfit.measure(rows)
 
 
 def test_a_plan_keeps_its_budget_on_a_larger_batch():

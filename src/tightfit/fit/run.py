@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from tightfit.budget.plans import is_under_a_plan
 from tightfit.budget.runtime.open_tape import OpenTape
 from tightfit.budget.runtime.packing import storage_format
+from tightfit.budget.runtime.plain_formulas import PlainFormulas
 from tightfit.core.devices import accelerator_in_use, accelerator_type, refuse_graph_capture
 from tightfit.core.nested import tensors_in
 from tightfit.core.restoring import Restoring, interruptible
@@ -49,11 +50,12 @@ from tightfit.wrapping import Forward
 class _Scope:
     """An outermost call of the model, or of a part of it."""
 
-    __slots__ = ("regions", "steps", "tiling")
+    __slots__ = ("formulas", "regions", "steps", "tiling")
 
     def __init__(self, steps: Steps):
         self.steps = steps
         self.tiling: LiveTiling | None = None
+        self.formulas: PlainFormulas | None = None
         self.regions: frozenset[str] = frozenset()
 
 
@@ -228,7 +230,9 @@ class Run:
             share_cudnns_choices_with_the_backward()
             storing(guard.save).__enter__()
             scope.regions = step.advice.regions
-            self._open_tape(steps, step, entry)
+            tape = self._open_tape(steps, step, entry)
+            if tape is not None and tape.formulas.is_on:
+                scope.formulas = tape.formulas
         if steps.heads.shapes:
             is_short = step.advice.needs_tiles
 
@@ -240,18 +244,18 @@ class Run:
             scope.tiling = LiveTiling(steps.heads, guard, is_short_of).__enter__()
         return scope
 
-    def _open_tape(self, steps: Steps, step: Step, entry: Entry) -> None:
+    def _open_tape(self, steps: Steps, step: Step, entry: Entry) -> OpenTape | None:
         guard, lossy = steps.guard, self.options.lossy
         may_evict = step.advice.needs_tape or guard.has_evicted
         if lossy is None and (guard.has_room_for_the_plain_run or not may_evict):
-            return
+            return None
         module = entry.module()
         kind = entry.name, module is not None and module.training
         audits = kind not in self._audited
         if audits:
             self._audited.add(kind)
             steps.timeline.audits += 1
-        OpenTape(guard, steps.findings, lossy and storage_format(lossy), audits).__enter__()
+        return OpenTape(guard, steps.findings, lossy and storage_format(lossy), audits).__enter__()
 
     # Backwards.
 
@@ -316,6 +320,8 @@ def _call_within(scope: _Scope, entry: Entry, function: Forward, args: Any, kwar
     outer, guard.module = guard.module, entry.name
     if tiling is not None:
         tiling.enter_module(module)
+    if scope.formulas is not None:
+        scope.formulas.enter_module(module, entry.is_compiled)
     try:
         if entry.name in scope.regions and not is_first_forward():
             return run_as_a_region(guard, module, entry.name, function, args, kwargs)
@@ -324,6 +330,8 @@ def _call_within(scope: _Scope, entry: Entry, function: Forward, args: Any, kwar
         guard.module = outer or entry.name
         if tiling is not None:
             tiling.leave_module(module)
+        if scope.formulas is not None:
+            scope.formulas.leave_module(module)
 
 
 def _open_gauges(device: torch.device) -> dict[torch.device, Gauge]:

@@ -14,18 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tightfit.core.function_modes import switch_mode
 from tightfit.core.module_calls import listen
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import (
-    function_modes,
     inside_a_custom_function,
     inside_functorch,
     inside_torchs_checkpoint,
-    is_default_device_mode,
     left_uncompiled,
     module_tables,
     running_node,
-    set_function_modes,
 )
 from tightfit.logits.calls import LOSSES, PRODUCTS, Head, has_rows, head_of
 from tightfit.logits.heads import NoCopy, OneCopy
@@ -90,13 +88,9 @@ class Tiling(Restoring):
         self._switch(self._looks_here())
 
     def _switch(self, is_on: bool) -> None:
-        """Our mode goes beneath the user's, so that those still see the head's own call."""
         if is_on != self._is_on:
             self._is_on = is_on
-            modes = [mode for mode in function_modes() if mode is not self._mode]
-            if is_on:
-                modes.insert(bool(modes) and is_default_device_mode(modes[0]), self._mode)
-            set_function_modes(modes)
+            switch_mode(self._mode, is_on)
 
     def _kind(self) -> str:
         return type(self._running[-1]).__name__ if self._running else ""

@@ -57,6 +57,8 @@ _SHAPE_READERS = _names("""
     max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d
     _adaptive_avg_pool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
 """)
+# Parts of the formulas that torch takes only under a dispatch mode.
+_IN_OTHER_FORMULAS = _names("_linalg_svd _linalg_eigh nll_loss_forward nll_loss2d_forward gather")
 _RELUS = _names("relu relu_")
 
 _ATTENTIONS = _names("""
@@ -129,6 +131,7 @@ class Operator:
         is_pointwise = torch.Tag.pointwise in tags and not name.startswith("gelu")
         ignores_settings = is_pointwise or name in _IGNORING_SETTINGS
         self.read_settings = thread_settings if ignores_settings else current_settings
+        self.may_be_in_another_formula = name in _IN_OTHER_FORMULAS
         self.is_relu = name in _RELUS
         self.may_read_shape_only = name in _SHAPE_READERS or name == "convolution"
         self.has_lossy_output = name in _LOSSY_OUTPUT

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from tightfit.core.devices import accelerator_in_use, accelerator_type
 from tightfit.core.torch_private import Allocation, Range, profiler_events, profiler_is_running
 
 OUTSIDE = "(backward, and outside modules)"
@@ -122,6 +123,22 @@ def traced(step: Callable[[], object]) -> list[Allocation | Range]:
         )
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints as it starts and stops
     _silence_the_profilers_advice()
+    if accelerator_in_use() is not None:
+        _check_that_it_sees(str(accelerator_type()))
+    return _events_of(step)
+
+
+@functools.cache
+def _check_that_it_sees(device: str) -> None:
+    events = _events_of(lambda: torch.empty(1, device=device))
+    if not any(isinstance(event, Allocation) and event.device.type == device for event in events):
+        raise RuntimeError(
+            f"torch's profiler sees no allocation on {device}, so tightfit cannot measure or plan "
+            "there. Use torch's own allocator, and not one such as backend:cudaMallocAsync"
+        )
+
+
+def _events_of(step: Callable[[], object]) -> list[Allocation | Range]:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:  # noqa: SIM117
         # The profiler drops a device's allocations and frees that lie outside any range.
         with record_function("tightfit.step"):

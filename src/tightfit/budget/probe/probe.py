@@ -93,6 +93,7 @@ class Probe(Follower, watch.Observer):
         watch.watching(self).__enter__()  # it is closed along with this context
         super().start()
         listen(self, until=self)
+        listen(self.formulas, until=self)
 
     def enter_module(self, module: nn.Module) -> None:
         self._settle_the_last()

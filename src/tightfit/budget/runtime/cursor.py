@@ -102,6 +102,12 @@ class Cursor:
             self._scope, self._next, self._next_call = left.scope, left.next, left.next_call
         self._stop = calls[self._scope].stop
 
+    def note_a_backward(self) -> None:
+        """If the planned forward is over, another may follow within the same context."""
+        rest = self._instructions[self._next :]
+        if self._scope == OUTERMOST and all(instruction.is_minor for instruction in rest):
+            self._next, self._is_past_a_backward = self._stop, True
+
     def pass_over(self, call: ModuleCall) -> None:
         """Takes it that the call that has just started runs as planned."""
         self._next = call.stop
@@ -122,9 +128,7 @@ class Cursor:
                 break
         else:
             if self._scope == OUTERMOST:  # the planned forward is over
-                if running_node() is not None:  # a backward within the context; more may follow
-                    self._next, self._is_past_a_backward = self._stop, True
-                elif self._is_past_a_backward:
+                if self._is_past_a_backward and running_node() is None:
                     self._start_a_forward()
                     return self.advance(operator, args, is_followed)
                 return _UNPLANNED

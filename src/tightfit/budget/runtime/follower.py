@@ -9,11 +9,18 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
 
+from tightfit.budget.runtime.plain_formulas import (
+    PlainFormulas,
+    has_another_derivative,
+    without_the_tape,
+)
 from tightfit.core.restoring import Restoring
+from tightfit.core.torch_hooks import Backward, listen_to_backwards, stop_listening_to_backwards
 from tightfit.core.torch_private import (
     UncompiledDispatchMode,
     innermost_dispatch_mode,
@@ -65,9 +72,10 @@ class Follower(Restoring, UncompiledDispatchMode):
         """Compiled code stays compiled, since eager code would give other bits."""
         return True
 
-    def __init__(self, lossy: str | None):
+    def __init__(self, lossy: str | None, is_first_step: bool = True):
         super().__init__()
         self._lossy = lossy  # a format
+        self._is_first_step = is_first_step
         self._waiting: list[tuple[_Saved, Tensor, int, Store]] = []
         self._last_output: tuple[int, int, Use] | None = None  # its node, its storage, its use
 
@@ -79,9 +87,17 @@ class Follower(Restoring, UncompiledDispatchMode):
 
     def start(self) -> None:
         self.defer(self._settle_the_last)
+        self.formulas = PlainFormulas(self, self._is_first_step).__enter__()
+        self.defer(stop_listening_to_backwards, self)
+        listen_to_backwards(self)
         self._hooks = storing(self._wait).__enter__()  # it is closed along with this context
         self.defer(leave_dispatch_mode, self)
         UncompiledDispatchMode.__enter__(self)
+
+    def around_backward(self, backward: Backward) -> AbstractContextManager[object]:
+        """For one within this context. Some derivatives have another formula under a mode."""
+        is_recorded = backward.creates_a_graph and not has_another_derivative(backward.roots)
+        return nullcontext() if is_recorded else without_the_tape(self)
 
     def _settle_the_last(self) -> None:
         if self._waiting:
@@ -115,6 +131,8 @@ class Follower(Restoring, UncompiledDispatchMode):
             return operator.call(*args, **kwargs)
         if self._waiting:
             self._settle(operator, args)
+        if operator.may_be_in_another_formula:
+            self.formulas.note(operator, args)
         result = self.run(operator, args, kwargs)
         self._last_output = None
         is_special = operator.is_relu or (self._lossy and operator.has_lossy_output)

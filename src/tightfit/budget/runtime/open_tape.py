@@ -46,7 +46,7 @@ class Findings:
 class OpenTape(Recorder):
     def __init__(self, guard: Guard, findings: Findings, lossy: str | None, audits: bool):
         """One that `audits` takes checksums of whole tensors, to find writes that it cannot see."""
-        super().__init__(lossy, guard)
+        super().__init__(lossy, guard, is_first_step=audits)
         self._guard, self._findings, self._audits = guard, findings, audits
         self._costs = assumed_costs(guard.gauge.device)
         self._checksums: weakref.WeakKeyDictionary[Value, tuple[Fingerprint, str]]

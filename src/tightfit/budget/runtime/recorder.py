@@ -42,8 +42,8 @@ def fills_its_storage(tensor: Tensor) -> bool:
 
 
 class Recorder(Follower):
-    def __init__(self, lossy: str | None, guard: Guard | None):
-        super().__init__(lossy)
+    def __init__(self, lossy: str | None, guard: Guard | None, is_first_step: bool):
+        super().__init__(lossy, is_first_step)
         self.guard = guard
         # Both by the identity of a storage.
         self._followed: dict[int, Value] = {}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from tightfit.budget.runtime.packing import exact_packer
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import WRITTEN_ONCE_SAVED, Blank, Call, Dropped, Value
 from tightfit.core.module_calls import listen
+from tightfit.core.torch_hooks import Backward
 from tightfit.core.torch_private import has_call_hooks
 from tightfit.core.views import View, byte_range, is_plain
 from tightfit.formats.format import DTYPES
@@ -37,7 +39,7 @@ class Tape(Recorder):
         guard: Guard | None = None,
     ):
         """If it `may_pause`, it stands aside during module calls in which all is kept."""
-        super().__init__(lossy, guard)
+        super().__init__(lossy, guard, is_first_step=not may_pause)
         self.cursor = Cursor(program)
         self._has_calls, self._may_pause = len(program.calls) > 1, may_pause
         self._paused_in: nn.Module | None = None
@@ -48,6 +50,13 @@ class Tape(Recorder):
         super().start()
         if self._has_calls:
             listen(self, until=self)
+        if self.formulas.is_on:
+            listen(self.formulas, until=self)
+
+    def around_backward(self, backward: Backward) -> AbstractContextManager[object]:
+        if not backward.creates_a_graph:
+            self.cursor.note_a_backward()
+        return super().around_backward(backward)
 
     def enter_module(self, module: nn.Module) -> None:
         if self._paused_in is not None:
