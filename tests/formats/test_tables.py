@@ -164,15 +164,23 @@ def test_an_own_format_trains_as_the_built_in_one_that_it_equals(own, built_in):
     def train(name):
         torch.manual_seed(0)
         model = tightfit.emulate(nn.Sequential(nn.Linear(20, 32), nn.Linear(32, 4)), name)
-        optimizer = tightfit.SGD(
-            model.parameters(), 0.1, 0.9, weight_format=name, state_format=name
-        )
+        optimizer = tightfit.SGD(model.parameters(), 0.1, 0.9, weight_format=name)
         for _ in range(3):
             model(torch.randn(16, 20)).square().mean().backward()
             optimizer.step()
         return [weight + 0 for weight in model.parameters()]  # a table has no -0
 
     assert all(map(same_bits, train(own), train(built_in)))
+
+
+@pytest.mark.parametrize("name", ["cast", "listed_e2m1_g16"])
+def test_an_own_format_holds_a_momentum(name):
+    weight = nn.Parameter(torch.zeros(4))
+    optimizer = tightfit.SGD([weight], 1, 0.5, state_format=name)
+    for gradient in (torch.tensor([6.0, -3, 1, 0]), torch.zeros(4)):
+        weight.grad = gradient
+        optimizer.step()
+    assert weight.tolist() == [-9, 4.5, -1.5, 0]
 
 
 def test_the_backward_sees_the_weights_that_a_random_function_chose():

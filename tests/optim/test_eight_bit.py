@@ -14,7 +14,7 @@ from torch import nn
 from twin import held_after
 
 import tightfit
-from tightfit.optim import spans
+from tightfit.optim import moments, spans
 from tightfit.optim.kernels import cpu, reference
 
 
@@ -36,6 +36,12 @@ def test_the_reference_gives_numbas_bits():
 @pytest.mark.slow
 def test_the_reference_gives_numbas_bits_for_each_rule_and_dtype():
     assert_same_updates_as_numba(reference)
+
+
+@pytest.mark.slow
+def test_the_reference_gives_numbas_bits_for_stored_amsgrad_state():
+    with mock.patch("tightfit.optim.optimizers.packing_of", moments.as_written):
+        assert_same_updates_as_numba(reference, cases=slice(1, 2))
 
 
 @pytest.mark.gpu
@@ -109,12 +115,12 @@ def test_codes_stand_for_their_levels_and_round_without_bias(dtype, shift, first
 def test_a_kernel_writes_nothing_past_the_end(count):
     floats, codes = torch.ones(4, count + 64), torch.ones(2, count + 64, dtype=torch.int8)
     blocks = -(-count // 64)
-    moments = [
+    both = [
         reference.Moment(codes[0, :count], floats[2, :blocks]),
         reference.Moment(codes[1, :count].view(torch.uint8), floats[3, :blocks]),
     ]
     weights, coefficients = floats[0, :count], reference.Coefficients(*[0.5] * 9)
-    cpu.update(weights, weights, floats[1, :count], moments, "adamw", coefficients, 0)
+    cpu.update(weights, weights, floats[1, :count], both, "adamw", coefficients, 0)
     assert (weights != 1).all()
     assert (codes[:, :count] != 1).all()
     for untouched in (floats[0, count:], floats[1], floats[2:, blocks:], codes[:, count:]):
@@ -205,9 +211,15 @@ FORMATS = [
         pytest.param(options, marks=pytest.mark.slow)
         for options in (
             {"state_format": "8bit", "weight_format": "bf16", "update": "kahan"},
-            {"state_format": "nvfp4", "update": "stochastic", "weight_format": "e6m5"},
+            {
+                "state_format": "nvfp4",
+                "update": "stochastic",
+                "weight_format": "e6m5",
+                "momentum": 0.9,
+            },
             {"state_format": "e5m2_scaled", "update": "stochastic"},
-            {"state_format": "int4_g48", "update": "stochastic"},
+            {"state_format": "int4_g48", "momentum": 0.9},
+            {"state_format": "8bit", "amsgrad": True},
         )
     ),
 ]
@@ -221,7 +233,9 @@ def test_pieces_change_no_bit_and_take_little_scratch(options, is_transposed):
         torch.manual_seed(0)
         weight = nn.Parameter(torch.randn(96, 701).T if is_transposed else torch.randn(701, 96))
         with mock.patch.object(spans, "CPU_PIECE", piece):
-            optimizer = tightfit.AdamW([weight], **options)
+            optimizer = (tightfit.SGD if "momentum" in options else tightfit.AdamW)(
+                [weight], **options
+            )
             for _ in range(2):
                 weight.grad = torch.randn_like(weight)
                 optimizer.step()

@@ -35,7 +35,7 @@ def train(model, optimizer):
 
 
 def shards_step_as_the_whole_does(mesh):
-    for options in ({}, {"weight_format": "bf16", "state_format": "e6m9", "update": "kahan"}):
+    for options in ({}, {"weight_format": "bf16", "state_format": "fp32", "update": "kahan"}):
         for optimizer in (tightfit.AdamW, lambda *a, **k: tightfit.SGD(*a, momentum=0.9, **k)):
             ends = [
                 train(model, optimizer(model.parameters(), 0.05, **options))
@@ -47,8 +47,9 @@ def shards_step_as_the_whole_does(mesh):
 def a_change_of_format_keeps_the_state(mesh):
     ends = []
     for model in (build(mesh), build()):
-        optimizer = tightfit.AdamW(model.parameters(), 0.05)
-        for format in (None, "e6m12", None):
+        # The noise of stochastic rounding would depend on the place in a shard.
+        optimizer = tightfit.AdamW(model.parameters(), 0.05, update="truncate")
+        for format in (None, "e8m14", None):
             optimizer.param_groups[0]["state_format"] = format
             weights = train(model, optimizer)
         ends.append([weights, [len(state) for state in optimizer.state.values()]])
@@ -87,6 +88,19 @@ def replicas_stay_equal_under_different_seeds(mesh):
         assert both.mean().item() == pytest.approx(0.7, abs=0.005)
 
 
+def plain_replicas_stay_equal_too(mesh):
+    """As under DDP."""
+    torch.manual_seed(dist.get_rank())
+    weight = nn.Parameter(torch.ones(4000))
+    weight.grad = torch.full((4000,), 0.1)
+    optimizer = tightfit.SGD([weight], 1, weight_format="bf8", update="stochastic")
+    for _ in range(3):
+        optimizer.step()
+    both = DTensor.from_local(weight.detach()[None], mesh, [Shard(0)]).full_tensor()
+    assert_same_bits(*both)
+    assert both.mean().item() == pytest.approx(0.7, abs=0.005)
+
+
 def quantize_gives_what_it_gives_for_the_whole(mesh):
     torch.manual_seed(0)
     x = torch.randn(5, 50) * torch.logspace(-3, 3, 50)
@@ -107,6 +121,7 @@ def on_each_rank(folder):
     a_change_of_format_keeps_the_state(mesh)
     a_distributed_checkpoint_continues(mesh, folder)
     replicas_stay_equal_under_different_seeds(mesh)
+    plain_replicas_stay_equal_too(mesh)
     quantize_gives_what_it_gives_for_the_whole(mesh)
 
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.names import check_choice
 from tightfit.formats.format import ROUNDINGS
 from tightfit.formats.names import parse_format
+from tightfit.formats.shards import is_dtensor
 from tightfit.optim import eight_bit
 from tightfit.optim.kernels.reference import Coefficients
+from tightfit.optim.moments import OWED, Packing, go_on_as_stored, packing_of
+from tightfit.optim.packed_state import guarded
 from tightfit.optim.state import EIGHT_BIT
 from tightfit.optim.weights import (
     HALF_FORMATS,
@@ -32,7 +35,7 @@ UPDATES = (*ROUNDINGS, "kahan")
 _KERNEL_OPTIONS = ("foreach", "fused")
 # Options of torch's that work with this one value only.
 _FIXED_OPTIONS = {"capturable": False, "differentiable": False, "decoupled_weight_decay": True}
-_FORMAT_OPTIONS = ("weight_format", "state_format", "update")
+_FORMAT_OPTIONS = {"weight_format": None, "state_format": None, "update": "nearest"}
 _Group = dict[str, Any]
 
 
@@ -63,18 +66,12 @@ def _check_group(group: _Group) -> None:
                 "update='kahan' makes up for rounded weights, so it needs a weight_format "
                 "or 16-bit weights"
             )
-    beta = max(betas)
-    is_deterministic = beta and group["update"] != "stochastic"
-    if format and is_deterministic and 1 - beta < 2.0 ** -parse_format(format).element.precision:
-        warnings.warn(
-            f"an average with beta {beta} changes by less than {format} resolves, so it stalls "
-            "and steps get the wrong size. Use update='stochastic', or a finer state_format",
-            stacklevel=2,
-        )
 
 
 class _LowPrecision(torch.optim.Optimizer):
     """Computes each weight's update in float32 or wider, and then rounds and packs."""
+
+    _ranks_draw_alike = False  # the lab sees to that, and says so here
 
     def __init__(self, params: Iterable[Any], torch_options: _Group, **defaults: Any):
         for key in torch_options.keys() - {*_KERNEL_OPTIONS, *_FIXED_OPTIONS}:
@@ -101,10 +98,17 @@ class _LowPrecision(torch.optim.Optimizer):
         """The same update, as the kernels for 8-bit state take it."""
         raise NotImplementedError
 
+    def _may_draw(self, parameter: Tensor, group: _Group) -> bool:
+        """Under DDP each rank has its own generator, whose noise would drive the replicas apart."""
+        if group["update"] != "stochastic" or self._ranks_draw_alike or is_dtensor(parameter):
+            return True
+        return not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+
     def _update(self, weight: Weight, group: _Group) -> None:
         has_moments = "betas" in group or float(group["momentum"]) > 0
-        is_fused = has_moments and group["state_format"] == EIGHT_BIT
-        if is_fused or "betas" in group:
+        packing = weight.packing
+        is_fused = has_moments and packing.format == EIGHT_BIT and packing.packs_squares
+        if is_fused or "betas" in group or packing.noise_from_step or not weight.may_draw:
             weight.state["step"] = weight.state.get("step", 0) + 1
         if is_fused:
             eight_bit.step(weight, self._fused(weight, group))
@@ -118,34 +122,65 @@ class _LowPrecision(torch.optim.Optimizer):
         refuse_graph_capture("An optimiser's step", "the host counts the steps")
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        work = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
+        work: list[tuple[Tensor, _Group, Packing]] = []
         for group in self.param_groups:  # all checks come first, so a refused step changes nothing
             _refuse_unsupported(group)
-        for parameter, _ in work:
+            packing = packing_of(group)
+            work += [(p, group, packing) for p in group["params"] if p.grad is not None]
+        for parameter, _, _ in work:
             check_weight(parameter)
             check_gradient(parameter)
-        for parameter, group in work:
-            self._update(Weight(parameter, self.state[parameter], group), group)
+        for parameter, group, packing in work:
+            may_draw = self._may_draw(parameter, group)
+            self._update(Weight(parameter, self.state[parameter], group, packing, may_draw), group)
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. Packed state is a plain list of tensors here, which `weights_only` loads."""
+
+        def as_lists(_: object, state_dict: dict[str, Any]) -> None:
+            state_dict["state"] = {
+                key: {name: [*x] if isinstance(x, list) else x for name, x in state.items()}
+                for key, state in state_dict["state"].items()
+            }
+
+        with self.register_state_dict_post_hook(as_lists, prepend=True):
+            return super().state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._take_up_loaded_state()
+
+    def _take_up_loaded_state(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state, count = self.state.get(parameter, {}), elements_of(parameter).numel()
+                for name, held in state.items():
+                    state[name] = guarded(held, _format_of(name, group, parameter), count)
+            go_on_as_stored(group, (self.state.get(p, {}) for p in group["params"]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the options and the state, with packed state still packed.
 
-        It also takes the state of torch's optimiser of the same name, and then keeps its own
-        formats. The next step packs that state.
+        A `weight_format`, `state_format` or `update` that this optimiser was given stays, and the
+        next step converts the state. It also takes the state of torch's optimiser of the same name.
         """
         loaded: dict[Tensor, dict[str, Any]] = {}
 
         def take_state(_: object, state_dict: dict[str, Any]) -> dict[str, Any]:
             loaded.update(self._state_in(state_dict))
-            own = ({key: group[key] for key in _FORMAT_OPTIONS} for group in self.param_groups)
-            groups = [next(own, {}) | group for group in state_dict["param_groups"]]
+            own = iter(self.param_groups)
+            groups = [_with_formats(next(own, None), group) for group in state_dict["param_groups"]]
             return {**state_dict, "param_groups": groups, "state": {}}
+
+        def put_state(_: object) -> None:
+            self.state.update(loaded)
+            self._take_up_loaded_state()
 
         # Torch would cast the state to each weight's dtype. As hooks, these run inside the user's.
         with (
             self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), True),
+            self.register_load_state_dict_post_hook(put_state, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
@@ -159,18 +194,30 @@ class _LowPrecision(torch.optim.Optimizer):
             if (self.defaults.keys() & needed) - group.keys():
                 raise ValueError(f"this is not the state_dict of a tightfit.{kind} or of torch's")
             _refuse_unsupported(group)
-        indices = (index for group in groups for index in group["params"])
+        indices = ((index, group) for group in groups for index in group["params"])
         parameters = (parameter for group in self.param_groups for parameter in group["params"])
         return {
-            parameter: {name: _copy_for(parameter, name, held) for name, held in state.items()}
-            for index, parameter in zip(
-                indices, parameters, strict=False
-            )  # torch checks the counts
+            parameter: {name: _copy_for(parameter, name, x, group) for name, x in state.items()}
+            # Torch checks the counts.
+            for (index, group), parameter in zip(indices, parameters, strict=False)
             if (state := state_dict["state"].get(index))
         }
 
 
-def _copy_for(parameter: Tensor, name: str, held: Any) -> Any:
+def _with_formats(own: _Group | None, loaded: _Group) -> _Group:
+    """The loaded group, with each format that the optimiser's own group has chosen."""
+    if own is None:  # torch will say that the groups do not match
+        return loaded
+    chosen = {key: own[key] for key, usual in _FORMAT_OPTIONS.items() if own[key] != usual}
+    return _FORMAT_OPTIONS | loaded | chosen
+
+
+def _format_of(name: str, group: _Group, parameter: Tensor) -> str | None:
+    of_weights = group["weight_format"] or HALF_FORMATS.get(parameter.dtype)
+    return of_weights if name.startswith(OWED) else group["state_format"]
+
+
+def _copy_for(parameter: Tensor, name: str, held: Any, group: _Group) -> Any:
     if name == "step":
         return int(held)  # torch's optimisers hold a tensor
     if not isinstance(held, list):
@@ -180,7 +227,8 @@ def _copy_for(parameter: Tensor, name: str, held: Any) -> Any:
             f"packed state cannot move to another shard: found {name!r}, but needs {expected!r}"
         )
     parts = [part.to(parameter.device, copy=True) for part in held]
-    vars(parts[0]).update(vars(held[0]))  # the format of the codes
+    # The codes name their format, unless they were stored without, or a trainer has moved them.
+    vars(parts[0]).update({"format": _format_of(name, group, parameter)} | vars(held[0]))
     return parts
 
 
@@ -198,10 +246,10 @@ class SGD(_LowPrecision):
         weight_format: The weights are rounded to this format after each update, and once, to
             nearest, when they are added to the optimiser. They keep their dtype.
         state_format: The momentum is stored packed in this format. With None it is float32, or
-            float64 for float64 weights. "8bit" is made for optimisers, and is much the fastest. It
-            always rounds stochastically, with noise that draws from no generator.
-        update: The rounding of weights and state, which also applies to a 16-bit weight's own
-            dtype. "kahan" rounds to nearest, and carries what that dropped into the next update.
+            float64 for float64 weights. "8bit" is made for optimisers, and is much the fastest.
+        update: The rounding of weights, which also applies to a 16-bit weight's own dtype. "kahan"
+            rounds to nearest, and carries what that dropped into the next update. The state is
+            rounded stochastically, unless this is "truncate", "up" or "down" and it is not "8bit".
         torch_options: `foreach` and `fused` are accepted and change nothing. `capturable=True`
             and `differentiable=True` are refused.
 
@@ -274,10 +322,10 @@ class AdamW(_LowPrecision):
         amsgrad: Whether to divide by the largest second moment so far.
         maximize: Whether to go up the gradient.
         weight_format: As for `SGD`.
-        state_format: As for `SGD`. A second moment that rounds to zero makes a step huge, so
-            choose "8bit", or a format with a wide range, such as "bf16" or "mxfp8_e5m2".
-        update: As for `SGD`. With a narrow `state_format` other than "8bit" use "stochastic",
-            because the second moment changes too slowly for any other rounding.
+        state_format: As for `SGD`. The second moment needs a wide range, as "8bit", "bf16" and
+            "mxfp8_e5m2" have. `step` refuses a narrower format. With `amsgrad`, only the first
+            moment is packed.
+        update: As for `SGD`.
         torch_options: As for `SGD`.
 
     Example:

@@ -14,6 +14,7 @@ from tightfit.formats.names import parse_format
 from tightfit.formats.packed import unpack_vector
 from tightfit.formats.quantize import pack_vector
 from tightfit.formats.rounder import checked_quantizer
+from tightfit.formats.scales import tensor_maximum
 from tightfit.optim.kernels import reference
 
 EIGHT_BIT = "8bit"
@@ -84,7 +85,10 @@ class StateVector:
         parts = held if len(span) == self._count else _part(held, format, span)
         return unpack_vector(parts, format, len(span), self._like.dtype)
 
-    def write(self, span: range, value: Tensor, rounding: str, seed: Tensor | None) -> None:
+    def write(
+        self, span: range, value: Tensor, rounding: str, seed: Tensor | None, floor: float = 0
+    ) -> None:
+        """No value is written below `floor` times the largest that shares its scale."""
         format, is_whole = self._format, len(span) == self._count
         if format is None:
             if is_whole:
@@ -95,6 +99,12 @@ class StateVector:
                 self._new = self.held if fits else value.new_empty(self._count)
             self._new[span.start : span.stop] = value
             return
+        if format == EIGHT_BIT:
+            assert seed is not None
+            self._write_eight_bit(span, value, int(seed))
+            return
+        if floor:
+            value = self._with_floor(value, format, floor)
         if self.maximum is not None:  # one more block gives the piece the whole tensor's scale
             value = torch.cat([F.pad(value, (0, -len(span) % alignment_of(format))), self.maximum])
         packed = pack_vector(value, checked_quantizer(format, rounding), seed, may_wait=is_whole)
@@ -102,6 +112,30 @@ class StateVector:
             self._new = packed
         else:
             self._write_packed(span, _part(packed, format, range(len(span))), format)
+
+    def _with_floor(self, value: Tensor, format: str, floor: float) -> Tensor:
+        block = getattr(parse_format(format), "block", None)
+        if block is None:
+            largest = tensor_maximum(value) if self.maximum is None else self.maximum
+            return value.maximum(largest * floor)
+        blocks = F.pad(value, (0, -len(value) % block)).view(-1, block)
+        largest = blocks.nan_to_num(0, 0, 0).amax(1, keepdim=True)
+        return blocks.maximum(largest * floor).view(-1)[: len(value)]
+
+    def _write_eight_bit(self, span: range, value: Tensor, offset: int) -> None:
+        """For a first moment whose update no kernel does."""
+        if self._new is None:
+            blocks = -(-self._count // reference.BLOCK)
+            self._new = (
+                self.held
+                if self.held_format == EIGHT_BIT
+                else [
+                    value.new_empty(self._count, dtype=torch.int8),
+                    value.new_empty(blocks, dtype=torch.float32),
+                ]
+            )
+        noise = reference.noise_of(span, offset, value.device)
+        reference.pack(reference.Moment(*self._new).part(span), value.float(), noise)
 
     def _write_packed(self, span: range, packed: list[Tensor], format: str) -> None:
         extents = _extents(format, self._count)

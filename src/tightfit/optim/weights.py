@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,10 +18,19 @@ from tightfit.formats.quantize import check_tensor, round_with_seed
 from tightfit.formats.rounder import Quantizer, checked_quantizer, draw_seed
 from tightfit.formats.scales import tensor_maximum
 from tightfit.formats.shards import from_shard, is_dtensor
+from tightfit.optim.moments import OWED, Packing, as_written
+from tightfit.optim.packed_state import guarded
 from tightfit.optim.spans import equal_spans, piece_size
-from tightfit.optim.state import StateVector, alignment_of, has_tensor_scale, needs_the_whole
+from tightfit.optim.state import (
+    EIGHT_BIT,
+    StateVector,
+    alignment_of,
+    has_tensor_scale,
+    needs_the_whole,
+)
 
 HALF_FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 
 
 def elements_of(tensor: Any) -> Tensor:
@@ -69,6 +80,15 @@ def _rows(tensor: Tensor, span: range) -> Tensor:
     return tensor[span.start // row : span.stop // row]
 
 
+def _seed_at(seed: int, span: range) -> Tensor:
+    return torch.tensor(seed_from(seed, span.start), device="cpu")
+
+
+@functools.lru_cache  # all weights ask for the same ones in a step
+def _seed_of_step(name: str, step: int) -> int:
+    return random.Random(f"{name} {step}").getrandbits(63)
+
+
 class Weight:
     """A parameter during one step, which goes through its pieces and then calls `finish`.
 
@@ -76,8 +96,16 @@ class Weight:
     How a weight is cut changes no bit of the result.
     """
 
-    def __init__(self, parameter: Tensor, state: dict[str, Any], group: dict[str, Any]):
+    def __init__(
+        self,
+        parameter: Tensor,
+        state: dict[str, Any],
+        group: dict[str, Any],
+        packing: Packing | None = None,
+        may_draw: bool = True,
+    ):
         self._parameter: Any = parameter
+        self.packing, self.may_draw = packing or as_written(group), may_draw
         self.elements, self.group, self.state = elements_of(parameter).detach(), group, state
         self.count, self.device = self.elements.numel(), self.elements.device
         self.dtype = working_dtype(self.elements.dtype)
@@ -102,7 +130,7 @@ class Weight:
         if self.count <= size or not is_plain or has_tensor_scale(format):
             return [range(self.count)]
         packed = [held[0] for held in self.state.values() if isinstance(held, list)]
-        formats = format, self.group["state_format"], *(vars(t).get("format") for t in packed)
+        formats = format, self.packing.format, *(vars(t).get("format") for t in packed)
         if any(map(needs_the_whole, formats)):
             return [range(self.count)]
         tensors = (
@@ -116,7 +144,7 @@ class Weight:
 
     def update(self, change_of: Callable[[Piece], Tensor]) -> None:
         """Adds `change_of(piece)` to each piece. That function also advances the state."""
-        if has_tensor_scale(self.group["state_format"]) and len(spans := self.spans()) > 1:
+        if has_tensor_scale(self.packing.format) and len(spans := self.spans()) > 1:
             for span in spans:
                 change_of(_Survey(self, span))
         for piece in self.pieces():
@@ -148,29 +176,37 @@ class Weight:
     def keep(self, name: str, held: Tensor | list[Tensor]) -> None:
         of_a_shard = name + shard_suffix(self._parameter)
         key, other = (of_a_shard, name) if isinstance(held, list) else (name, of_a_shard)
-        self.state[key] = held
+        self.state[key] = guarded(held, self.packing.format, self.count)
         if other != key:
             self.state.pop(other, None)
 
-    def vector(self, name: str, format: str | None = None) -> StateVector:
-        """A state, which starts as zeros. `format` replaces the group's `state_format`."""
+    def format_of(self, name: str) -> str | None:
+        if name == OWED:
+            return self.group["weight_format"] or self.dtype_format
+        return None if name in _SQUARES and not self.packing.packs_squares else self.packing.format
+
+    def vector(self, name: str) -> StateVector:
+        """A state, which starts as zeros."""
         if name not in self._vectors:
-            format = format or self.group["state_format"]
             held = self._held(name)
             if isinstance(held, Tensor):
                 held = elements_of(held).reshape(self.count)
             like = self.elements.new_empty(0, dtype=self.dtype)
-            self._vectors[name] = StateVector(held, format, like, self.count)
+            self._vectors[name] = StateVector(held, self.format_of(name), like, self.count)
         return self._vectors[name]
 
     def seed(self, use: str, quantizer: Quantizer, span: range) -> Tensor | None:
         """One seed is drawn for each use, and gives each piece its part of the whole's noise."""
+        if not self.may_draw and quantizer.rounding == "stochastic":
+            return _seed_at(self.seed_of_this_step(use), span)
         if use not in self._seeds:
             self._seeds[use] = draw_seed(quantizer)
         seed = self._seeds[use]
-        if seed is None or not span.start:
-            return seed
-        return torch.tensor(seed_from(int(seed), span.start), device="cpu")
+        return seed if seed is None or not span.start else _seed_at(int(seed), span)
+
+    def seed_of_this_step(self, name: str) -> int:
+        """It draws from no generator, so a resumed run repeats it, and replicas agree."""
+        return _seed_of_step(name, self.state["step"])
 
     def assign(self, values: Tensor) -> None:
         self._parameter.copy_(self._like_parameter(values))
@@ -210,22 +246,27 @@ class Piece:
     def gradient(self) -> Tensor:
         return -self.slope() if self.weight.group.get("maximize") else self.slope()
 
-    def read(self, name: str, format: str | None = None) -> Tensor:
-        return self.weight.vector(name, format).read(self.span)
+    def read(self, name: str) -> Tensor:
+        return self.weight.vector(name).read(self.span)
 
-    def write(self, name: str, value: Tensor, format: str | None = None) -> None:
-        weight, seed = self.weight, None
-        if packed_in := format or weight.group["state_format"]:
-            seed = weight.seed(name, checked_quantizer(packed_in, weight.rounding), self.span)
-        weight.vector(name, format).write(self.span, value, weight.rounding, seed)
+    def write(self, name: str, value: Tensor) -> None:
+        weight, packing, format = self.weight, self.weight.packing, self.weight.format_of(name)
+        rounding, seed = (weight.rounding if name == OWED else packing.rounding), None
+        if format == EIGHT_BIT:
+            seed = torch.tensor(weight.seed_of_this_step(name), device="cpu")
+        elif format and name != OWED and packing.noise_from_step:
+            seed = _seed_at(weight.seed_of_this_step(name), self.span)
+        elif format:
+            seed = weight.seed(name, checked_quantizer(format, rounding), self.span)
+        floor = packing.floor if name in _SQUARES else 0
+        weight.vector(name).write(self.span, value, rounding, seed, floor)
 
     def add(self, change: Tensor) -> None:
         weight = self.weight
-        format = weight.group["weight_format"] or weight.dtype_format
-        if weight.group["update"] == "kahan" and format:
-            change += self.read("owed", format)  # what rounding dropped from earlier updates
+        if weight.group["update"] == "kahan" and weight.format_of(OWED):
+            change += self.read(OWED)
             new = self.rounded(self.values + change, "nearest")
-            self.write("owed", change - (new - self.values), format)
+            self.write(OWED, change - (new - self.values))
         else:
             new = self.rounded(self.values + change, weight.rounding)
         self.assign(new)
@@ -257,6 +298,6 @@ class Piece:
 class _Survey(Piece):
     """Writes nothing, and only finds the largest magnitude that each state is about to get."""
 
-    def write(self, name: str, value: Tensor, format: str | None = None) -> None:
-        vector, found = self.weight.vector(name, format), tensor_maximum(value)
+    def write(self, name: str, value: Tensor) -> None:
+        vector, found = self.weight.vector(name), tensor_maximum(value)
         vector.maximum = found if vector.maximum is None else vector.maximum.maximum(found)
