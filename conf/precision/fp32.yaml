@@ -10,7 +10,7 @@ activations: null
 activation_gradients: null
 weight_gradients: null
 
-products_only: null # true rounds only what convolutions and Linear read
+products_only: null # true rounds only what products with a weight read
 attention: null # true also rounds attention's two inner products
 residuals: null # true also rounds residual sums
 hadamard: null # the size of a transform before the weight's gradient; 0 for none
@@ -27,6 +27,6 @@ switch_to: null # the recipe from then on, such as bf16
 
 master_weights: true # false holds the weights themselves in their format
 state_format: null # packs the optimiser's state
-update: null # how those two are rounded, or kahan; by default as the weights
+update: null # how held weights are rounded, or kahan; by default as the layers round them
 
 diagnostics: false # overflow, underflow and error for each layer, at the end of each epoch

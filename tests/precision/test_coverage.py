@@ -1,10 +1,11 @@
-"""What `emulate` rounds is what the user asked for, and what it skips is named."""
+"""What `emulate` rounds is what the user asked for, and what it cannot round is refused."""
 
 import contextlib
 import copy
 import dataclasses
 import pickle
 import re
+import warnings
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from twin import batch, mlp
 
 import tightfit
+from tightfit.wrapping import wrapper_of
 
 pytestmark = pytest.mark.filterwarnings("error:emulate")
 
@@ -35,36 +37,65 @@ class Multiplying(nn.Linear):
         return self.product(x, self.weight)
 
 
-@pytest.mark.parametrize(
-    "product", [lambda x, w: torch.mm(x, w.t()), lambda x, w: torch.linalg.matmul(x, w.mT)]
-)
-def test_other_ways_to_write_a_linear_are_rounded(product):
-    layer, x = Multiplying(product), batch()
-    expected = rounded(rounded(x, "bf8") @ rounded(layer.weight, "bf8").T, "bf8")
-    assert same_bits(tightfit.emulate(layer, "bf8")(x), expected)
+@torch.library.custom_op("tightfit_tests::project", mutates_args=())
+def project(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
 
 
-SKIPPED = {
-    "einsum": lambda x, w: torch.einsum("bi,oi->bo", x, w),
-    "scaled": lambda x, w: x @ (w * 2).T,
-    "masked": lambda x, w: x @ (w * torch.ones(8, 8)).T,
-    "joined": lambda x, w: x @ torch.cat([w, w]).T,
-    "weight first": lambda x, w: (w @ x.T).T,
-    "elementwise": lambda x, w: (x[:, None] * w).sum(-1),
-    "beside a rounded one": lambda x, w: F.linear(x, w) + torch.tensordot(x, w.double().float(), 1),
-    "custom function": OwnFunction.apply,
+def traced(x, weight):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.CompilationUnit("def f(x, w):\n    return x @ w\n").f(x, weight)
+
+
+REFUSED = {
+    "custom function": (OwnFunction.apply, "custom autograd Function"),
+    "operator": (project, "multiplies by its weight in project"),
+    "unknown product": (
+        lambda x, w: torch.conv_tbc(x[None], w[None], torch.zeros(8)),
+        "multiplies by its weight in conv_tbc",
+    ),
+    "script": (traced, "ran no product that emulate knows"),
+    "numpy": (
+        lambda x, w: torch.from_numpy(x.detach().numpy() @ w.detach().numpy()),
+        "ran no product that emulate knows",
+    ),
 }
 
 
-@pytest.mark.parametrize("name", SKIPPED)
+@pytest.mark.parametrize("name", REFUSED)
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_product_that_cannot_be_rounded_is_named(name, frozen):
-    model = nn.Sequential(nn.Linear(8, 8), Multiplying(SKIPPED[name])).requires_grad_(not frozen)
-    tightfit.emulate(model, "bf8")
-    with pytest.warns(match=r"all of 1 \(Multiplying\)"), tightfit.diagnose(model) as found:
-        model(batch())
-    assert [entry[:3] for entry in found.unrounded] == ["1: "]
-    tightfit.emulate(model, "bf8", {"1": None})(batch())
+def test_a_product_that_cannot_be_rounded_is_refused_unless_it_is_left_out(name, frozen):
+    product, cause = REFUSED[name]
+    model = nn.Sequential(nn.Identity(), Multiplying(product)).requires_grad_(not frozen)
+    x = batch()
+    plain = model(x)
+    with pytest.raises(ValueError, match=rf"1 \(Multiplying\): .*{cause}.*overrides={{'1': None}}"):
+        tightfit.emulate(model, "bf8")(x)
+    assert same_bits(tightfit.emulate(model, "bf8", {"1": None})(x), plain)
+
+
+def test_a_weight_that_only_a_script_reads_is_found_in_the_graph():
+    model = nn.Sequential(nn.Linear(8, 8), Calls(lambda x: traced(x, model[1].weight)))
+    model[1].weight, model.unused = (nn.Parameter(torch.randn(8, 8)) for _ in range(2))
+    with pytest.raises(ValueError, match=r"1 \(Calls\): .*cannot see into"):
+        tightfit.emulate(model, "fp8")(batch())
+    tightfit.emulate(model, "fp8", {"1": None})(batch() @ model.unused)
+
+
+def test_an_operand_that_cannot_be_rounded_is_named_even_within_an_operator():
+    layer = tightfit.emulate(Multiplying(lambda x, w: x @ w), "bf8")
+    with pytest.raises(ValueError, match=r"emulated Multiplying .*complex64.*overrides="):
+        layer(torch.ones(2, 8, dtype=torch.complex64))
+
+
+def test_a_model_that_was_pickled_before_all_weights_were_rounded_goes_on_as_it_began():
+    model, x = nn.Sequential(nn.RMSNorm(8), nn.GRU(8, 8)), batch()
+    plain = model(x)[0]
+    assert not same_bits(pickle.loads(pickle.dumps(tightfit.emulate(model, "bf8")))(x)[0], plain)
+    for module in model.modules():
+        del wrapper_of(module, "emulate").rounds_every_weight
+    with pytest.warns(match=r"1 \(GRU\)"):
+        assert same_bits(pickle.loads(pickle.dumps(model))(x)[0], plain)
 
 
 def test_a_parent_that_multiplies_by_its_childs_weight_is_seen():
@@ -76,16 +107,20 @@ def test_a_parent_that_multiplies_by_its_childs_weight_is_seen():
         def forward(self, ids):
             return torch.einsum("bi,vi->bv", self.table(ids), self.table.weight)
 
-    with pytest.warns(match=r"table \(Embedding\): it multiplies by its weight in einsum"):
-        tightfit.emulate(Tied(), "bf8")(torch.arange(3))
+    model = tightfit.emulate(Tied(), "hfp8")
+    with tightfit.diagnose(model) as found:
+        model(torch.arange(3))
+    assert [row[:2] for row in found.rows] == [("table", "input"), ("table", "weight")]
 
 
-@pytest.mark.parametrize("parametrize", ["spectral_norm", "weight_norm"])
-def test_a_computed_weight_that_is_rounded_gives_no_warning(parametrize):
-    layer = getattr(nn.utils.parametrizations, parametrize)(nn.Linear(8, 8))
-    with tightfit.diagnose(tightfit.emulate(layer, "bf8")) as found:
-        layer(batch())
-    assert found.unrounded == []
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("home", [nn.utils, nn.utils.parametrizations], ids=["hook", "module"])
+@pytest.mark.parametrize("name", ["spectral_norm", "weight_norm"])
+def test_a_normalised_weight_is_rounded_once_it_is_made(home, name):
+    layer, x = getattr(home, name)(nn.Linear(8, 8, bias=False)).eval(), batch()
+    layer(x)
+    expected = rounded(rounded(x, "bf8") @ rounded(layer.weight, "bf8").T, "bf8")
+    assert same_bits(tightfit.emulate(nn.Sequential(layer), "bf8")(x), expected)
 
 
 def test_diagnose_prints_what_was_not_rounded():
@@ -153,12 +188,13 @@ def test_a_residual_sum_is_rounded_on_request(add):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["eager", "sdpa"])
-def test_llama_has_only_its_norms_left_unrounded(kernel):
+def test_llama_has_only_what_the_recipe_leaves_out_unrounded(kernel):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=64, num_hidden_layers=1, attn_implementation=kernel, **sizes)
     model, tokens = LlamaForCausalLM(config), torch.randint(64, (2, 16))
-    with pytest.warns(match="LlamaRMSNorm"):
-        tightfit.emulate(model, "bf8")
+    with tightfit.diagnose(tightfit.emulate(model, with_options("bf8", attention=True))) as found:
+        model(tokens)
+    assert [name for name in found.unrounded if "rotary" not in name] == []
     tightfit.emulate(model, with_options("nvfp4", attention=True), {"last": None})
     with tightfit.diagnose(model) as found:
         model(tokens, labels=tokens).loss.backward()
@@ -185,26 +221,19 @@ def test_a_mask_is_no_residual_and_each_form_of_the_scores_is_rounded(attention,
     assert same_bits(result(attention=attention, residuals=True), expected)
 
 
-def test_inner_products_that_cannot_be_rounded_are_named():
-    model = Calls(lambda x: torch.einsum("bid,bjd->bij", x, x))
+def test_an_einsum_of_two_activations_is_attentions():
+    model, x = Calls(lambda x: torch.einsum("bid,bjd->bij", x, x)), torch.randn(2, 4, 4)
     with tightfit.diagnose(tightfit.emulate(model, "fp8")) as found:
-        model(torch.randn(2, 4, 4))
-    assert found.unrounded == ["Calls: a product in einsum that reads no parameter"]
-    with pytest.warns(match="two activations in einsum"):
-        tightfit.emulate(model, with_options("fp8", attention=True))(torch.randn(2, 4, 4))
+        assert same_bits(model(x), x @ x.mT)
+    assert found.unrounded == ["Calls: a product in einsum that reads no weight"]
+    q = tightfit.quantize(x, "e4m3_scaled")
+    assert same_bits(tightfit.emulate(model, with_options("fp8", attention=True))(x), q @ q.mT)
 
 
 def test_positions_are_not_rounded_as_attention():
     model = tightfit.emulate(Calls(torch.matmul), with_options("mxfp4", attention=True))
     frequencies, positions = torch.rand(1, 8, 1), torch.arange(100.0).view(1, 1, -1)
     assert same_bits(model(frequencies, positions), frequencies @ positions)
-
-
-def test_experts_that_are_picked_by_index_are_not_taken_for_activations():
-    layer = Multiplying(lambda x, w: F.linear(x, w) + x @ layer.experts[torch.arange(2)])
-    layer.experts = nn.Parameter(torch.randn(4, 8, 8))
-    with pytest.warns(match="multiplies by its weight in matmul"):
-        tightfit.emulate(layer, with_options("fp8", attention=True))(torch.randn(2, 3, 8))
 
 
 @pytest.mark.parametrize("spared", ["last", "parts.0"])

@@ -202,11 +202,6 @@ def test_a_history_has_a_limit(history):
         delayed(history)
 
 
-def test_layers_left_in_full_precision_are_named():
-    with pytest.warns(UserWarning, match=r"how to round 1 \(PReLU\)$"):
-        tightfit.emulate(nn.Sequential(nn.Linear(2, 2), nn.PReLU()), "bf8")
-
-
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
@@ -285,9 +280,12 @@ def test_checkpoints_are_exact_within_an_emulated_model(name, reentrant):
     if reentrant and hazard.up_to_order:
         pytest.skip("rounding magnifies the other order of sums")
 
+    # Its product is in a custom Function, which only a recipe that rounds nothing accepts.
+    recipe = tightfit.Recipe() if name == "attributes_of_saved_tensors" else "bf8"
+
     def step(run):
         def emulated(function, /, *args, **kwargs):
-            return tightfit.emulate(Calls(lambda _: run(function, *args, **kwargs)), "bf8")(None)
+            return tightfit.emulate(Calls(lambda _: run(function, *args, **kwargs)), recipe)(None)
 
         return hazard.step(emulated)
 

@@ -240,3 +240,16 @@ def test_bad_settings_are_explained():
     delayed = tightfit.Quantizer("e4m3_scaled", history=4)
     with pytest.raises(ValueError, match="history cannot be used"):
         tightfit.Recipe(weights=delayed, backward=tightfit.BackwardProducts())
+
+
+@pytest.mark.parametrize("name", ["bf8", "e4m3", "e2m1_stochastic", "mxfp4"])
+def test_products_only_rounds_a_weights_gradient_only_if_that_role_was_chosen(name):
+    def points(**changes):
+        recipe = dataclasses.replace(tightfit.Recipe.named(name), products_only=True, **changes)
+        layer = tightfit.emulate(nn.Linear(8, 8), recipe)
+        with tightfit.diagnose(layer) as found:
+            layer(torch.randn(4, 8)).sum().backward()
+        return {row.point for row in found.rows}
+
+    assert "weight gradient" not in points()
+    assert points(weight_gradients=tightfit.Quantizer("bf8")) == points() | {"weight gradient"}

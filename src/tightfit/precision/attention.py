@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def rounded_matmul(site: Site, left: Tensor, right: Tensor) -> Tensor:
 
 
 def rounded_attention(
-    site: Site,
+    matmul: Callable[[Tensor, Tensor], Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -59,7 +60,7 @@ def rounded_attention(
     if enable_gqa:
         key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
     scale = query.size(-1) ** -0.5 if scale is None else scale
-    scores = _RoundedMatmul.apply(site, query, key.mT) * scale
+    scores = matmul(query, key.mT) * scale
     if is_causal:
         is_later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(is_later, -math.inf)
@@ -70,4 +71,4 @@ def rounded_attention(
         scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
         sees_nothing = scores.isneginf().all(-1, keepdim=True)  # torch gives such a row zeros
         weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
-    return rounded_matmul(site, F.dropout(weights, dropout_p), value)
+    return matmul(F.dropout(weights, dropout_p), value)

@@ -1,8 +1,6 @@
-"""Follows the products of an emulated forward, so that none is skipped in silence.
+"""Follows the products of an emulated forward, and refuses a layer that cannot be rounded.
 
-A layer may multiply by its weight in a way that `emulate` cannot round, such as `einsum`, or by
-something that it has computed from the weight. Attention's scores are followed too, since adding
-a mask to them is no residual sum.
+Attention's scores are followed too, since adding a mask to them is no residual sum.
 """
 
 from __future__ import annotations
@@ -16,17 +14,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import no_function_modes
-from tightfit.core.views import is_weight
-from tightfit.precision.diagnostics import note_unrounded
+from tightfit.core.torch_private import module_tables, no_function_modes
+from tightfit.precision import diagnostics, origins
+from tightfit.precision.origins import Origin
 from tightfit.precision.recipe import NOTHING
 from tightfit.precision.sites import recipe_of
 from tightfit.recompute.region import is_recomputing
 from tightfit.wrapping import wrapper_of
 
-_PRODUCT_NAMES = re.compile(r"mm|matmul|dot|einsum|inner|linear|conv(?!ert)|lstm|gru|rnn_")
+_PRODUCT_NAMES = re.compile(r"mm|mv$|matmul|dot|einsum|inner|linear|conv(?!ert)|lstm|gru|rnn_")
 _NOT_PRODUCTS = re.compile(r"gamma|cumm|upsample")
 
 
@@ -36,8 +35,6 @@ class _Forward(threading.local):
     def __init__(self) -> None:
         self.products: list[nn.Module] = []
         """The layer of each product so far, in the order in which they ran."""
-        # By id: a tensor that was computed from a weight, and that weight.
-        self.derived: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
         self.scores = weakref.WeakValueDictionary[int, Tensor]()
         """By id: attention's scores, and what is computed from them until the second product."""
 
@@ -46,25 +43,26 @@ this_forward = _Forward()
 
 
 def reset() -> None:
-    this_forward.products, this_forward.derived = [], {}
+    this_forward.products = []
     this_forward.scores.clear()
 
 
+def note_product(layer: nn.Module) -> None:
+    this_forward.products.append(layer)
+    diagnostics.note_product(layer, is_rounded=True)
+
+
 @functools.lru_cache(maxsize=4096)
-def _is_product(function: Any) -> bool:
-    name = getattr(function, "__name__", "")
+def is_product(function: Any) -> bool:
+    name = origins.name_of_function(function)
     return bool(_PRODUCT_NAMES.search(name)) and not _NOT_PRODUCTS.search(name)
 
 
-def _weight_behind(value: object) -> Tensor | None:
-    if type(value) is not Tensor and isinstance(value, nn.Parameter):
-        return value
-    reference, weight = this_forward.derived.get(id(value), (None, None))
-    return weight if reference is not None and reference() is value else None
-
-
-def comes_from_a_weight(tensor: Tensor) -> bool:
-    return is_weight(tensor) or _weight_behind(tensor) is not None
+@functools.lru_cache(maxsize=4096)
+def is_foreign(function: Any) -> bool:
+    """Whether it is another library's operator, which may do anything with a weight."""
+    is_operator = type(function).__module__.startswith("torch.") and "Op" in type(function).__name__
+    return is_operator and not str(function).startswith(("aten.", "tightfit."))
 
 
 def has_scores(values: Iterable[object]) -> bool:
@@ -83,53 +81,20 @@ def note_inner_product(operands: Iterable[object], result: Tensor) -> Tensor:
     return result
 
 
-def _note_product_without_weights(running: nn.Module, name: str, args: Any, result: Any) -> None:
-    with no_function_modes():
-        if all(tensor.dim() < 2 for tensor in args):
-            return
-        is_inner = is_inner_product(args)
-    if is_inner and isinstance(result, Tensor):
-        note_inner_product(args, result)
-    if is_inner and getattr(recipe_of(running), "attention", False):
-        _warn(running, f"it multiplies two activations in {name}", "matmul")
-    else:
-        note_unrounded(running, f"a product in {name} that reads no parameter")
-
-
 def follow(running: nn.Module, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-    """Hears of each call that was not rounded."""
-    is_product = _is_product(function)
-    if not is_product and isinstance(result, Tensor) and this_forward.scores and has_scores(args):
-        this_forward.scores[id(result)] = result
-    if is_product or (args and type(args[0]) in (list, tuple)):
-        args = tensors_in((args, kwargs))
-    elif not (this_forward.derived or nn.Parameter in map(type, args)):
+    """Hears of each call that was not rounded as a product."""
+    if not is_product(function):
+        if isinstance(result, Tensor) and this_forward.scores and has_scores(args):
+            this_forward.scores[id(result)] = result
         return
-    weights = [(argument, w) for argument in args if (w := _weight_behind(argument)) is not None]
-    if not weights:
-        if is_product:
-            _note_product_without_weights(running, function.__name__.strip("_"), args, result)
-        return
+    operands = tensors_in((args, kwargs))
     with no_function_modes():
-        tensors = [argument for argument in args if isinstance(argument, Tensor)]
-        others = [tensor for tensor in tensors if _weight_behind(tensor) is None and tensor.dim()]
-        operand, weight = max(weights, key=lambda pair: pair[1].dim())
-        if weight.dim() < 2:
+        if origins.weights_among(operands) or all(tensor.dim() < 2 for tensor in operands):
             return
-        if weight.dim() > 2:  # experts that are picked by their indices are still weights
-            others = [other for other in others if other.is_floating_point()]
-        if is_product and any(other.dim() > 1 for other in others):
-            how = f"it multiplies by its weight in {function.__name__.strip('_')}"
-            warn_of_skipped_product(_owner(weight, running), how)
-            return
-        for made in tensors_in(result):
-            if not others or (made.shape == operand.shape and not is_product):
-                this_forward.derived[id(made)] = weakref.ref(made), weight
-
-
-def _owner(weight: Tensor, running: nn.Module) -> nn.Module:
-    owners = (m for m in running.modules() if id(weight) in map(id, m.parameters(recurse=False)))
-    return next(owners, running)
+        if is_inner_product(operands) and isinstance(result, Tensor):
+            note_inner_product(operands, result)
+    name = origins.name_of_function(function)
+    diagnostics.note_unrounded(running, f"a product in {name} that reads no weight")
 
 
 def name_of(module: nn.Module) -> str:
@@ -137,17 +102,51 @@ def name_of(module: nn.Module) -> str:
     return f"{name} ({type(module).__name__})" if name else type(module).__name__
 
 
-def warn_of_skipped_product(layer: nn.Module, how: str) -> None:
-    this_forward.products.append(layer)
-    _warn(layer, how, "F.linear")
-
-
-def _warn(layer: nn.Module, how: str, known_form: str) -> None:
-    if is_recomputing() or recipe_of(layer) == NOTHING:
+def refuse(layer: nn.Module, how: str) -> None:
+    """Returns only if the layer was left out, or was stored by a release that let this pass."""
+    wrapper: Any = wrapper_of(layer, "emulate")
+    if wrapper is None or wrapper.recipe == NOTHING:
         return
-    note_unrounded(layer, how)
-    warnings.warn(
-        f"emulate cannot round all of {name_of(layer)}: {how}. Write the product as {known_form}, "
-        "or leave the layer out with overrides=.",
-        stacklevel=1,  # the user's call is any number of frames away
-    )
+    if wrapper.rounds_every_weight:
+        key = repr(wrapper.name) if wrapper.name else type(layer).__name__
+        raise ValueError(  # within `x @ weight`, torch would swallow a TypeError
+            f"emulate cannot round {name_of(layer)}: {how}. Write the layer with torch's own "
+            f"functions, such as F.linear, or leave it out with overrides={{{key}: None}} "
+            "(in the lab, precision.keep_fp32)."
+        )
+    if not is_recomputing():
+        diagnostics.note_product(layer, is_rounded=False)
+        diagnostics.note_unrounded(layer, how)
+        warnings.warn(
+            f"{name_of(layer)} goes on as it was stored, without all of its rounding: {how}. To "
+            "change that, call emulate again, or start a new run.",
+            stacklevel=1,  # the user's call is any number of frames away
+        )
+
+
+def refuse_unseen_weights(model: nn.Module, inputs: set[Node | None], output: object) -> None:
+    """Refuses a matrix that the output depends on, though no call was seen to apply it.
+
+    That is the trace which TorchScript, or a kernel of the user's own, leaves in the graph.
+    `inputs` are the nodes at which this forward began.
+    """
+    with no_function_modes():
+        unseen = {
+            id(weight): module
+            for module in model.modules()
+            for weight in module_tables(module)[0].values()
+            if weight is not None and weight.requires_grad and not origins.was_used(weight)
+            if not nn.parameter.is_lazy(weight) and weight.dim() > 1
+            if recipe_of(module) != NOTHING
+        }
+        results = tensors_in(output) if unseen else []
+        pending = [x.grad_fn for x in results if origins.origin_of(x) is not Origin.WEIGHT]
+    visited = set(inputs)
+    while pending:
+        node = pending.pop()
+        if node is None or node in visited:
+            continue
+        visited.add(node)
+        if (layer := unseen.get(id(getattr(node, "variable", None)))) is not None:
+            refuse(layer, "it applies its weight in code that emulate cannot see into")
+        pending += (earlier for earlier, _ in node.next_functions)

@@ -62,6 +62,7 @@ class Diagnostics:
         self._names = names
         self._sums: dict[tuple[nn.Module, str], tuple[str, Any]] = {}
         self._skipped: dict[tuple[nn.Module, str], None] = {}
+        self._multiplying: dict[nn.Module, bool] = {}
 
     @property
     def rows(self) -> list[Row]:
@@ -170,6 +171,17 @@ def forget_rows_of(module: nn.Module) -> None:
     """For a forward that is thrown away."""
     if (found := _active.get(module)) is not None:
         found._sums = {key: sums for key, sums in found._sums.items() if key[0] is not module}
+
+
+def note_product(module: nn.Module, is_rounded: bool) -> None:
+    if module in _active:
+        layers = _active[module]._multiplying
+        layers[module] = is_rounded and layers.get(module, True)
+
+
+def layers_with_products(found: Diagnostics) -> dict[nn.Module, bool]:
+    """Each layer that multiplied by its weight, and whether `emulate` could round all of that."""
+    return found._multiplying
 
 
 def note_unrounded(module: nn.Module, how: str) -> None:

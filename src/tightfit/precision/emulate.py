@@ -24,9 +24,10 @@ from tightfit.core.torch_private import (
     inside_functorch,
     is_exporting,
     left_uncompiled,
+    no_function_modes,
     set_function_modes,
 )
-from tightfit.precision import coverage
+from tightfit.precision import coverage, origins
 from tightfit.precision.diagnostics import forget_rows_of
 from tightfit.precision.functions import Emulation, convolve_with_padding
 from tightfit.precision.overrides import CONVOLUTIONS, Assignment, is_product_layer
@@ -38,7 +39,6 @@ from tightfit.replay.state import ReplayState
 from tightfit.storage.shared_codes import running_forward
 from tightfit.wrapping import Forward, ModuleT, undo, wrap_forward, wrapper_of
 
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm)
 _STATELESS = (Tensor, numbers.Number, str, type(None), enum.Enum, torch.dtype, torch.device, slice)
 
 
@@ -49,11 +49,11 @@ def emulate(
 ) -> ModuleT:
     """Makes `model` compute as if in a low-precision format, in place, and returns it.
 
-    Convolutions, Linear, the projections of attention, normalisation and Embedding round their
-    operands, results and gradients, and save codes in place of floats. ReLU saves bits and
-    max-pooling saves bytes. A warning names any other layer with parameters, and any layer whose
-    product cannot be rounded. The parameters themselves do not change, and `undo` restores the
-    plain model.
+    Every product with a weight rounds its operands, and saves codes in place of floats. Unless
+    the recipe is `products_only`, so do normalisation and Embedding, all other weights are rounded
+    too, and so are results and gradients. ReLU saves bits and max-pooling saves bytes. A layer that
+    cannot be rounded raises a ValueError when it runs. The parameters themselves do not change, and
+    `undo` restores the plain model.
 
     Args:
         model: Any module that is not TorchScript.
@@ -75,8 +75,6 @@ def emulate(
         raise TypeError("emulate cannot see into TorchScript; pass the model before scripting it")
     assignment = Assignment.of(model, recipe, overrides or {})
     recipes = assignment.recipes(model)
-    if unrounded := _unrounded_layers(model, recipes):
-        warnings.warn(f"emulate does not know how to round {', '.join(unrounded)}", stacklevel=2)
     if replaced := _parts_emulated_otherwise(model, recipes):
         warnings.warn(
             f"emulate replaces the recipe that an earlier call gave to {', '.join(replaced)}. "
@@ -86,7 +84,10 @@ def emulate(
     # Each module is wrapped, so that it also rounds when it is called or recomputed on its own.
     for name, module in model.named_modules():
         pending = assignment if module is model and assignment.depends_on_order else None
-        _wrap(module, _Emulated(recipes[module], name, module is model, pending))
+        _wrap(
+            module,
+            _Emulated(recipes[module], name, module is model, pending, rounds_every_weight=True),
+        )
     return model
 
 
@@ -94,28 +95,20 @@ def assign_recipes(model: nn.Module, recipes: Mapping[nn.Module, Recipe]) -> Non
     """Emulates with a recipe for each module. With no recipes at all, the model is left plain."""
     undo(model, "emulate")
     for name, module in model.named_modules() if recipes else ():
-        _wrap(module, _Emulated(recipes.get(module, NOTHING), name, module is model))
+        recipe = recipes.get(module, NOTHING)
+        _wrap(module, _Emulated(recipe, name, module is model, rounds_every_weight=True))
+
+
+def round_only_usual_layers(model: nn.Module) -> None:
+    """For a stored run that began before every weight was rounded."""
+    for module in model.modules():
+        if isinstance(wrapper := wrapper_of(module, "emulate"), _Emulated):
+            wrapper.rounds_every_weight = False
 
 
 def _wrap(module: nn.Module, wrapper: _Emulated) -> None:
     wrap_forward(module, "emulate", wrapper)
     add_history(module, wrapper.recipe)
-
-
-def _unrounded_layers(model: nn.Module, recipes: dict[nn.Module, Recipe]) -> list[str]:
-    known = {m for m in recipes if is_product_layer(m) or isinstance(m, (*_NORMS, nn.Embedding))}
-    for layer in list(known):
-        known.update(getattr(layer, "parametrizations", nn.Module()).modules())
-    return [
-        f"{name or 'the model itself'} ({type(module).__name__})"
-        for name, module in model.named_modules()
-        if module not in known
-        and recipes[module] != NOTHING
-        and any(
-            weight.dim() > 1 or not recipes[module].products_only  # a vector is in no product
-            for weight in module.parameters(recurse=False)
-        )
-    ]
 
 
 def _parts_emulated_otherwise(model: nn.Module, recipes: dict[nn.Module, Recipe]) -> list[str]:
@@ -134,6 +127,8 @@ class _Emulated:
     name: str = ""
     is_root: bool = False  # whether this is the module that `emulate` was given
     pending: Assignment | None = None  # until a forward has shown which layers are first and last
+    # A pickle without this field goes on rounding only torch's usual layers and `x @ weight`.
+    rounds_every_weight: bool = False
 
     @left_uncompiled
     def __call__(
@@ -146,26 +141,41 @@ class _Emulated:
         if inside_functorch():
             raise RuntimeError("an emulated model cannot run within torch.func; use torch.autograd")
         if running_forward.codes is None:
-            return _run_outermost(lambda: self(module, forward, args, kwargs))
+            return _run_outermost(lambda: self._checked(module, forward, args, kwargs))
         if self.pending is not None:
             return self._finding_the_order(self.pending, module, forward, args, kwargs)
         return self._run(module, forward, args, kwargs)
 
+    def _checked(
+        self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        origins.note_state(module.modules())  # a module's hooks read its buffers before it runs
+        with no_function_modes():
+            inputs = {tensor.grad_fn for tensor in tensors_in((args, kwargs))}
+        output = self(module, forward, args, kwargs)
+        if self.rounds_every_weight:
+            coverage.refuse_unseen_weights(module, inputs, output)
+        return output
+
     def _run(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        origins.note_state([module])
         before, products = function_modes(), coverage.this_forward.products
         others, count = [mode for mode in before if not isinstance(mode, Emulation)], len(products)
+        mode = Emulation(module, self.recipe, self.rounds_every_weight)
         try:
             if self.recipe.backward is None and _pads_by_itself(module):
                 set_function_modes(others)
                 return convolve_with_padding(module, self.recipe, *args, *kwargs.values())
-            set_function_modes([*others, Emulation(module, self.recipe)])
+            set_function_modes([*others, mode])
             output = forward(*args, **kwargs)
         finally:
             set_function_modes(before)
-        if len(products) == count and is_product_layer(module):
-            coverage.warn_of_skipped_product(module, "it ran no product that emulate knows")
+            mode.scaling = None  # a region keeps the mode for its replay, but must keep no tensor
+        if len(products) == count and is_product_layer(module) and _is_computed(output, args):
+            coverage.note_product(module)
+            coverage.refuse(module, "it ran no product that emulate knows")
         return output
 
     def _finding_the_order(
@@ -220,6 +230,12 @@ def _run_outermost(forward: Callable[[], Any]) -> Any:
         restoring.defer(coverage.reset)
         running_forward.codes = weakref.WeakKeyDictionary()
         return forward()
+
+
+def _is_computed(output: object, args: tuple[Any, ...]) -> bool:
+    """A layer may also hand out its weight, or pass its input on, and then needs no product."""
+    results = [x for x in tensors_in(output) if not any(x is given for given in args)]
+    return len(origins.weights_among(results)) < len(results)
 
 
 def _pads_by_itself(module: nn.Module) -> bool:

@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import functools
-import sys
+import math
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tightfit.core.torch_private import (
     base_of,
     convolve_with,
-    inside_a_custom_function,
+    left_uncompiled,
+    module_tables,
+    no_function_modes,
     without_own_dispatch,
 )
 from tightfit.core.views import is_plain, is_weight
 from tightfit.formats.format import DTYPES
-from tightfit.precision import coverage
+from tightfit.precision import coverage, equations, origins, recurrent
 from tightfit.precision.attention import rounded_attention, rounded_matmul
+from tightfit.precision.contraction import contract, grouped_product, weight_of
 from tightfit.precision.diagnostics import note_unrounded
-from tightfit.precision.layer_calls import Layer
+from tightfit.precision.elementwise import apply_weights
+from tightfit.precision.layer_calls import LINEAR, SCALING, Layer, OperandError
 from tightfit.precision.layers import RoundResult
+from tightfit.precision.origins import Origin
 from tightfit.precision.points import PointPair
-from tightfit.precision.recipe import Recipe
+from tightfit.precision.recipe import NOTHING, Recipe
+from tightfit.precision.scope import Scope, is_under_torchs_checkpoint, refuse_torchs_checkpoint
 from tightfit.precision.sites import Site, site_of
 from tightfit.storage.pooling import Pooling
 from tightfit.storage.relu import BitReLU
@@ -36,27 +40,115 @@ from tightfit.storage.saved import savings_are_on, storing
 from tightfit.storage.shared_codes import note_raw_access
 
 _Arguments = tuple[Any, ...]
+# Torch would replace a TypeError in one of these by Python's "unsupported operand".
+_OPERATORS = frozenset({"matmul", "rmatmul", "mul", "add", "sub", "rsub", "div", "rdiv", "pow"})
 # On other devices, such as MPS, the backward of max-pooling reads the input's values.
 POOLING_BY_INDICES = {"cpu", "cuda"}
 
 
-class Emulation(TorchFunctionMode):
+class Emulation(Scope, TorchFunctionMode):
     """Active during one module's forward."""
 
-    def __init__(self, module: nn.Module, recipe: Recipe):
-        self.module, self.recipe = module, recipe
-        self.has_gradients = torch.is_grad_enabled()
-
+    @left_uncompiled
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _HANDLERS.get(func, _unrounded)(self, func, args, kwargs or {})
+        if torch.compiler.is_compiling():  # in a compiled function that the forward calls
+            return torch.compiler.disable(self.__torch_function__)(func, types, args, kwargs)
+        handlers = _EVERY_HANDLER if self.rounds_every_weight else _HANDLERS
+        kwargs, scaling = kwargs or {}, self.scaling
+        try:
+            result = handlers.get(func, _other)(self, func, args, kwargs)
+        except OperandError as error:
+            if origins.name_of_function(func) in _OPERATORS:
+                raise ValueError(str(error)) from None
+            raise
+        origins.follow(func, args, kwargs, result)
+        if self.scaling is scaling and (result is None or isinstance(result, Tensor)):
+            self.scaling = None
+        return result
 
 
-def _unrounded(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-    result = func(*args, **kwargs)
+def _other(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """Any call that is not one of torch's usual layers."""
+    if coverage.is_product(func) or coverage.is_foreign(func):
+        return _product(mode, func, args, kwargs)
+    result = _with_weights(mode, func, args, kwargs)
     coverage.follow(mode.module, func, args, kwargs, result)
     return result
+
+
+def _with_weights(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    if mode.rounds_every_weight:
+        return apply_weights(mode, func, args, kwargs)
+    return func(*args, **kwargs)
+
+
+def _product(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """A product is rounded, or reads no weight, or is refused."""
+    name = origins.name_of_function(func)
+    equation, result = equations.equation_of(name, args, kwargs), None
+    if _only_prepares_a_weight(mode, name, args):
+        return func(*args, **kwargs)
+    if mode.rounds_every_weight and equation is not None:
+        result = contract(mode, func, equation)
+    elif mode.rounds_every_weight and name in _COMPOSITES:
+        result = _COMPOSITES[name](mode, func, *args, **kwargs)
+    if result is not None:
+        if origins.works_in_place(func):
+            return args[0].copy_(result)
+        out = kwargs.get("out")
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+    result = func(*args, **kwargs)  # first, so that a mistake in the call gets torch's own error
+    if equation is None or not mode.rounds_every_weight:
+        _refuse_any_weight(mode, name, origins.operands_of(func, args, kwargs))
+    coverage.follow(mode.module, func, args, kwargs, result)
+    return result
+
+
+def _only_prepares_a_weight(mode: Emulation, name: str, args: _Arguments) -> bool:
+    """As a parametrization does, or the power iteration of the older `spectral_norm`."""
+    is_with_a_vector = name in ("mv", "dot", "vdot") and all(isinstance(x, Tensor) for x in args)
+    if is_with_a_vector and {*map(origins.origin_of, args)} == {Origin.WEIGHT, Origin.CONSTANT}:
+        return True
+    return "parametrizations." in coverage.name_of(mode.module)
+
+
+def _refuse_any_weight(mode: Emulation, name: str, operands: list[Tensor]) -> None:
+    with no_function_modes():
+        matrices = [weight for weight in origins.weights_among(operands) if weight.dim() > 1]
+    if matrices and max(map(origins.origin_of, operands)) > Origin.WEIGHT:
+        layer = mode.site_of(matrices[0]).module
+        coverage.note_product(layer)
+        coverage.refuse(layer, f"it multiplies by its weight in {name}")
+
+
+def _sum(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """`(x * weight).sum(-1)` is a product too, and is computed again as one."""
+    given = dict(zip(("input", "dim", "keepdim"), args, strict=False)) | kwargs
+    if mode.scaling is None or mode.scaling.result() is not given.get("input"):
+        return _other(mode, func, args, kwargs)
+    _, x, weight = mode.scaling
+    plain = func(*args, **kwargs)
+    if not x.dim() or "out" in given:
+        return plain
+    factors = x.to(plain.dtype), weight.to(plain.dtype)
+    origins.follow(Tensor.to, (weight,), {}, factors[1])
+    equation = equations.summed_product(*factors, given.get("dim"))
+    product = contract(mode, func, equation) if _sums_over_both(equation) else None
+    if product is None:
+        return plain
+    terms = given["input"].numel() // max(plain.numel(), 1)
+    product = product / terms if origins.name_of_function(func) == "mean" else product
+    return origins.mark_output(product.reshape(plain.shape).to(plain.dtype), (x, weight))
+
+
+def _sums_over_both(equation: equations.Equation) -> bool:
+    """A mean over the tokens, after a scale for each feature, does not."""
+    x, weight = equation.factors
+    summed = set(x.axes) & set(weight.axes) - set(equation.output)
+    return math.prod(min(x.size(axis), weight.size(axis)) for axis in summed) > 1
 
 
 def _call_layer(
@@ -71,20 +163,21 @@ def _call_layer(
     tensors = {operand: arguments[key] for operand, key in keys.items()}
     site = site_of(mode.module, mode.recipe, tensors.get("weight"))
     if layer.kind is not None:
-        coverage.this_forward.products.append(site.module)
-    if not site.rounds(is_product=layer.kind is not None):
-        return func(*args, **kwargs)
-    _refuse_torchs_checkpoint(func)
-    if mode.has_gradients and layer.kind and inside_a_custom_function():
-        how = "its backward is that of a custom autograd Function"
-        coverage.warn_of_skipped_product(site.module, how)
+        coverage.note_product(site.module)
+        origins.note_use(module_tables(site.module)[0].values())  # a hook may have made the weight
 
     def operator(*rounded: Tensor) -> Any:
         merged = {**arguments, **dict(zip(keys.values(), rounded, strict=True))}
         return func(*[merged.pop(position) for position in range(len(args))], **merged)
 
-    settings = dict(zip(_SETTINGS.get(layer.kind, ()), args[3:], strict=False)) | kwargs
-    return layer.run(operator, tensors, site, settings)
+    if site.rounds(is_product=layer.kind is not None):
+        mode.check_backward(func, site, layer.kind is not None or mode.rounds_every_weight)
+        settings = dict(zip(_SETTINGS.get(layer.kind, ()), args[3:], strict=False)) | kwargs
+        result = layer.run(operator, tensors, site, settings)
+    else:
+        result = func(*args, **kwargs)
+    operands = origins.operands_of(func, args, kwargs)
+    return origins.mark_output(result, operands, layer.axis if layer.kind else None)
 
 
 def _layer(
@@ -99,23 +192,26 @@ _SETTINGS: dict[str | None, tuple[str, ...]] = {
     "transposed": ("stride", "padding", "output_padding", "groups", "dilation"),
 }
 _CONVOLUTIONS = {n: _layer(1, -n - 1, 1, "convolution") for n in (1, 2, 3)}
+_RMS_NORM = Layer({"input": (0, "input"), "weight": (2, "weight")}, -1, -1)
 _EMBEDDING = Layer({"weight": (1, "weight")}, -1, -1)
-_linear = functools.partial(_call_layer, _layer(1, -1, kind="linear"))
+_linear = functools.partial(_call_layer, LINEAR)
 
 
 def convolve_with_padding(module: Any, recipe: Recipe, x: Tensor) -> Tensor:
     """For a convolution with a `padding_mode`. It pads its input after rounding it."""
-    coverage.this_forward.products.append(module)
+    coverage.note_product(module)
+    origins.note_use(module.parameters())
     tensors = {"input": x, "weight": module.weight, "bias": module.bias}
     tensors = {operand: tensor for operand, tensor in tensors.items() if tensor is not None}
     operator, site = functools.partial(convolve_with, module), site_of(module, recipe, None)
-    return _CONVOLUTIONS[len(module.kernel_size)].run(operator, tensors, site, {})
+    layer = _CONVOLUTIONS[len(module.kernel_size)]
+    return origins.mark_output(layer.run(operator, tensors, site, {}), tensors.values(), layer.axis)
 
 
 def _addmm(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     """With a parameter as its last factor, this is GPT-2's Linear with a transposed weight."""
     if len(args) != 3 or kwargs or args[0].dim() != 1 or not is_weight(args[2]):
-        return _unrounded(mode, func, args, kwargs)
+        return _other(mode, func, args, kwargs)
     bias, x, weight = args
     return _linear(mode, F.linear, (x, weight.T, bias), {})
 
@@ -123,45 +219,61 @@ def _addmm(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any])
 def _matmul(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     """Treats `x @ weight.T` as a Linear, because a tied head is often written that way."""
     if len(args) != 2 or kwargs or not isinstance(args[1], Tensor) or is_weight(args[0]):
-        return _unrounded(mode, func, args, kwargs)
+        return _other(mode, func, args, kwargs)
     left, right = args
     if is_weight(right) and right.dim() == 2 and (left.dim() == 2 or "matmul" in func.__name__):
         return _linear(mode, F.linear, (left, right.T), {})
-    if not _are_attentions(left, right):
-        return _unrounded(mode, func, args, kwargs)
+    if not _are_attentions(mode, left, right):
+        return _other(mode, func, args, kwargs)
     if not _rounds_attention(mode, func):
         return coverage.note_inner_product(args, func(*args))
     product = rounded_matmul(Site(mode.module, mode.recipe, None), left, right)
     return coverage.note_inner_product(args, product)
 
 
-def _are_attentions(*operands: Tensor) -> bool:
-    is_inner = coverage.is_inner_product(operands)
-    return is_inner and not any(map(coverage.comes_from_a_weight, operands))
+def _are_attentions(mode: Emulation, *operands: Tensor) -> bool:
+    if not coverage.is_inner_product(operands) or origins.weights_among(operands):
+        return False
+    equation = equations.equation_of("matmul", operands, {}) if mode.rounds_every_weight else None
+    if equation is None:
+        return True
+    left, right = equation.factors
+    return weight_of(left, right, equation.output) is None
 
 
 def _baddbmm(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     given = dict(zip(("input", "batch1", "batch2"), args, strict=False)) | kwargs
     alpha, beta = given.pop("alpha", 1), given.pop("beta", 1)
     is_usual = given.keys() == {"input", "batch1", "batch2"}
-    if not (is_usual and _are_attentions(*(operands := (given["batch1"], given["batch2"])))):
-        return _unrounded(mode, func, args, kwargs)
+    operands = (given["batch1"], given["batch2"]) if is_usual else ()
+    if not (operands and _are_attentions(mode, *operands)):
+        return _other(mode, func, args, kwargs)
     if not _rounds_attention(mode, func):
-        return coverage.note_inner_product(operands, func(*args, **kwargs))
+        return coverage.note_inner_product(operands, _with_weights(mode, func, args, kwargs))
     product = rounded_matmul(Site(mode.module, mode.recipe, None), *operands) * alpha
-    total = product.add(given["input"], alpha=beta) if beta else product  # 0 ignores even NaN
+    total = product  # a beta of 0 ignores even NaN
+    if beta:
+        total = _with_weights(mode, torch.add, (product, given["input"]), {"alpha": beta})
     return coverage.note_inner_product(operands, total)
 
 
 def _fused_attention(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+    found = {origins.origin_of(given[name]) for name in ("query", "key", "value") if name in given}
+    is_generated = Origin.GENERATED in found and max(found) >= Origin.GIVEN
+    has_weights = Origin.WEIGHT in found or is_generated  # such as learned queries
+    if has_weights and mode.rounds_every_weight and mode.recipe != NOTHING:
+        with mode:  # which then sees each of the two products
+            return rounded_attention(torch.matmul, *args, **kwargs)
     if not _rounds_attention(mode, func):
-        return func(*args, **kwargs)
-    return rounded_attention(Site(mode.module, mode.recipe, None), *args, **kwargs)
+        return _with_weights(mode, func, args, kwargs)
+    matmul = functools.partial(rounded_matmul, Site(mode.module, mode.recipe, None))
+    return _with_weights(mode, functools.partial(rounded_attention, matmul), args, kwargs)
 
 
 def _rounds_attention(mode: Emulation, func: Any) -> bool:
     if mode.recipe.attention:
-        _refuse_torchs_checkpoint(func)
+        refuse_torchs_checkpoint(func)
     else:
         note_unrounded(mode.module, "attention's inner products")
     return mode.recipe.attention
@@ -169,12 +281,12 @@ def _rounds_attention(mode: Emulation, func: Any) -> bool:
 
 def _add(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     if not mode.recipe.residuals or "out" in kwargs or not _are_alike_activations(args):
-        return _unrounded(mode, func, args, kwargs)
-    _refuse_torchs_checkpoint(func)
+        return _other(mode, func, args, kwargs)
+    refuse_torchs_checkpoint(func)
     site, recipe = Site(mode.module, mode.recipe, None), mode.recipe
     forward = site.point(recipe.activations, "sum", -1, False)
     backward = site.point(recipe.activation_gradients, "sum gradient", -1, True)
-    total = torch.add(*args, **kwargs)
+    total = _with_weights(mode, torch.add, args, kwargs)
     total = RoundResult.apply(PointPair(forward, backward, "output"), None, True, total)
     return args[0].copy_(total) if func in _ADDING_IN_PLACE else total
 
@@ -202,31 +314,6 @@ def _attention(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, A
         return without_own_dispatch(func)(*args, **kwargs)
 
 
-def _refuse_torchs_checkpoint(func: Any) -> None:
-    if _is_under_torchs_checkpoint():
-        raise RuntimeError(
-            f"torch's checkpoint would recompute this {func.__name__} without rounding, "
-            "because no module within the region calls it. Use tightfit.checkpoint."
-        )
-
-
-def _is_under_torchs_checkpoint() -> bool:
-    """Whether torch's checkpoint lies between the running module's forward and this call.
-
-    Its recomputation would then run outside any forward, where nothing is intercepted.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") not in _SCOPES:
-        if frame.f_globals is vars(torch.utils.checkpoint):
-            return True
-        frame = frame.f_back
-    return False
-
-
-# The Python modules that switch the mode on: for a wrapped forward, and for our own replay.
-_SCOPES = ("tightfit.precision.emulate", "tightfit.recompute.region")
-
-
 def _saves(args: _Arguments) -> bool:
     """Whether a call saves its first argument, as a tensor that our kernels can read."""
     x = args[0] if args else None
@@ -237,7 +324,7 @@ def _saves(args: _Arguments) -> bool:
         and x.requires_grad
         and x.dtype in DTYPES
         and is_plain(x)
-        and not _is_under_torchs_checkpoint()
+        and not is_under_torchs_checkpoint()
     )
 
 
@@ -260,13 +347,14 @@ def _max_pool(
 
 def _raw_access(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     note_raw_access(args[0])
-    return _unrounded(mode, func, args, kwargs)
+    return _other(mode, func, args, kwargs)
 
 
 _ADDING_IN_PLACE = (Tensor.add_, Tensor.__iadd__)
 _NORMS = {F.batch_norm: _layer(3, 1), F.layer_norm: _layer(2, -1), F.group_norm: _layer(2, 1)}
 
-_HANDLERS: dict[Any, Callable[[Emulation, Any, _Arguments, dict[str, Any]], Any]] = {
+_Handler = Callable[[Emulation, Any, _Arguments, dict[str, Any]], Any]
+_HANDLERS: dict[Any, _Handler] = {
     F.linear: _linear,
     **dict.fromkeys((torch.addmm, Tensor.addmm), _addmm),
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.linalg.matmul), _matmul),
@@ -288,3 +376,23 @@ for _n, _convolution in _CONVOLUTIONS.items():
     _HANDLERS[getattr(F, f"conv_transpose{_n}d")] = functools.partial(_call_layer, _transposed)
     for _space, _suffix in ((F, ""), (F, "_with_indices"), (torch, "")):
         _HANDLERS[getattr(_space, f"max_pool{_n}d{_suffix}")] = functools.partial(_max_pool, _n)
+
+# `_HANDLERS` alone serve models and runs that were stored before every weight was rounded.
+_EVERY_HANDLER: dict[Any, _Handler] = {
+    **_HANDLERS,
+    F.embedding_bag: _embedding,
+    F.instance_norm: functools.partial(_call_layer, _layer(3, 1)),
+    torch.layer_norm: _HANDLERS[F.layer_norm],
+    torch.group_norm: _HANDLERS[F.group_norm],
+    **dict.fromkeys((F.rms_norm, torch.rms_norm), functools.partial(_call_layer, _RMS_NORM)),
+    **dict.fromkeys((torch.prelu, Tensor.prelu), functools.partial(_call_layer, SCALING)),
+    **dict.fromkeys((torch.sum, Tensor.sum, torch.mean, Tensor.mean), _sum),
+}
+# By name, since torch keeps some of these private, and transformers has its own grouped product.
+_COMPOSITES: dict[str, Callable[..., Any]] = {
+    "grouped_mm": grouped_product,
+    "grouped_mm_fallback": grouped_product,
+}
+for _name, _gates in recurrent.GATES.items():
+    _COMPOSITES[_name] = functools.partial(recurrent.run_layers, _gates)
+    _COMPOSITES[f"{_name}_cell"] = functools.partial(recurrent.run_cell, _gates)

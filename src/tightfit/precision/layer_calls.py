@@ -42,10 +42,7 @@ class Layer:
         """`operator` takes the `tensors`. `settings` are a convolution's other arguments."""
         axes, points = {"input": self.axis, "weight": self.weight_axis, "bias": -1}, []
         for operand, tensor in tensors.items():
-            what = f"the {operand} of an emulated {type(site.module).__name__}"
-            check_tensor(tensor, what)
-            if is_dtensor(tensor):
-                raise TypeError(f"{what} cannot be a DTensor; leave the layer out with overrides=")
+            check_operand(tensor, operand, site)
             # If a tensor lacks the axis, the operator will say what is wrong with its shape.
             has_axis = -tensor.dim() <= axes[operand] < tensor.dim()
             points.append(site.points(operand, axes[operand] if has_axis else -1))
@@ -100,9 +97,29 @@ class Layer:
         )
 
 
+LINEAR = Layer(
+    {"input": (0, "input"), "weight": (1, "weight"), "bias": (2, "bias")}, -1, -1, "linear"
+)
+SCALING = Layer({"input": (0, "input"), "weight": (1, "weight")}, -1, -1)
+
+
+class OperandError(TypeError):
+    """A layer was given a kind of tensor that cannot be rounded."""
+
+
+def check_operand(tensor: Tensor, operand: str, site: Site) -> None:
+    what = f"the {operand} of an emulated {type(site.module).__name__}"
+    try:
+        check_tensor(tensor, what)
+    except TypeError as error:
+        raise OperandError(f"{error}; or leave the layer out with overrides=") from None
+    if is_dtensor(tensor):
+        raise OperandError(f"{what} cannot be a DTensor; leave the layer out with overrides=")
+
+
 def _refuse_own_functions(x: Tensor, weight: Tensor, accumulates: bool) -> None:
     for kind in (type(x), type(weight)):
         if getattr(kind.__torch_function__, "__func__", _DEFAULT_HANDLER) is not _DEFAULT_HANDLER:
             what = "an accumulator" if accumulates else "a backward that rounds its own operands"
             advice = "" if accumulates else "; use a recipe such as mxfp8_v1, whose does not"
-            raise TypeError(f"{what} would bypass {kind.__name__}.__torch_function__{advice}")
+            raise OperandError(f"{what} would bypass {kind.__name__}.__torch_function__{advice}")

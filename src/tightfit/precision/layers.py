@@ -109,6 +109,12 @@ def _like(rounded: Tensor, original: Tensor) -> Tensor:
     return rounded
 
 
+def round_operand(tensor: Tensor, points: PointPair) -> Tensor:
+    """For an operator whose other arguments, and whose result, are not rounded."""
+    (rounded,) = RoundOperands.apply([points], None, None, _plain(tensor))
+    return _like(rounded, tensor)
+
+
 def run_rounded(
     operator: Callable[..., Tensor],
     tensors: Sequence[Tensor],

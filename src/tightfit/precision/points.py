@@ -16,24 +16,38 @@ from tightfit.formats.scales import tensor_maximum
 
 
 @dataclass(slots=True)
+class History:
+    """Delayed scaling for one call. Its parts, such as experts or time steps, make one entry."""
+
+    maxima: Tensor  # of earlier steps, newest first
+    advances: bool  # whether this step enters them
+    _earlier: Tensor | None = None
+
+    def maximum_for(self, values: Tensor) -> Tensor:
+        current = tensor_maximum(values)
+        if self._earlier is None:
+            self._earlier = self.maxima.amax()
+            if self.advances:
+                self.maxima.copy_(torch.cat([current, self.maxima[:-1]]))
+        elif self.advances:
+            self.maxima[:1] = self.maxima[:1].maximum(current)
+        earlier = self._earlier.to(current.dtype)
+        return torch.where(earlier > 0, earlier, current)
+
+
+@dataclass(slots=True)
 class RoundingPoint:
     quantizer: Quantizer
     axis: int
     observe: Callable[[Tensor, Tensor, Rounder], None] | None
-    history: Tensor | None = None  # the maxima of earlier steps, newest first
-    advances: bool = False  # whether this step enters the history
+    history: History | None = None
 
     def round(
         self, x: Tensor, in_place: bool = False, seed: Tensor | None = None
     ) -> tuple[Tensor, Rounder]:
         """`x` rounded, and how. Stochastic rounding draws a seed if it is given none."""
-        values, maximum = dense(x).detach(), None
-        if self.history is not None:
-            current = tensor_maximum(values)
-            earlier = self.history.amax().to(current.dtype)
-            maximum = torch.where(earlier > 0, earlier, current)
-            if self.advances:
-                self.history.copy_(torch.cat([current, self.history[:-1]]))
+        values = dense(x).detach()
+        maximum = None if self.history is None else self.history.maximum_for(values)
         seed = draw_seed(self.quantizer) if seed is None else seed
         rounder = Rounder(values, self.quantizer, seed, self.axis, maximum)
         if self.observe is None:

@@ -31,6 +31,21 @@ def _check_types(holder: object, kinds: dict[str, type]) -> None:
             raise TypeError(f"{name} takes a {kind.__name__} or None, not {value!r}")
 
 
+class _Implied(Quantizer):
+    """The weight gradients' quantizer that comes with a format's name, and that nobody chose.
+
+    `products_only` drops it, and so rounds the same tensors in every format.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Quantizer) and vars(self) == vars(other)
+
+    __hash__ = Quantizer.__hash__
+
+    def __repr__(self) -> str:
+        return repr(Quantizer(**vars(self)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class BackwardProducts:
     """In a `Recipe`, has the backward's two products round their own operands, as hardware does.
@@ -74,8 +89,9 @@ class Recipe:
         activation_gradients: For the gradients of those.
         weight_gradients: For the gradients of weights and biases.
         products_only: Round only what a low-precision matrix unit reads: the input, weight and
-            incoming gradient of convolutions and Linear, and their weight's gradient if that role
-            is set. Otherwise every layer rounds all that goes in and comes out.
+            incoming gradient of each product with a weight. The weight's gradient is then rounded
+            only if you set that role yourself. Otherwise every layer rounds all that goes in and
+            comes out.
         accumulator: How Linear adds up its products, in both passes. None leaves that to torch.
         backward: How the backward's products round their operands. With None, they read the input
             and weight as the forward rounded them, and share one rounding of the gradient.
@@ -101,6 +117,8 @@ class Recipe:
     def __post_init__(self) -> None:
         others = {"accumulator": Accumulator, "backward": BackwardProducts}
         _check_types(self, dict.fromkeys(ROLES, Quantizer) | others)
+        if self.products_only and isinstance(self.weight_gradients, _Implied):
+            object.__setattr__(self, "weight_gradients", None)
         if self.backward and any(q and q.history for q in backward_quantizers(self).values()):
             raise ValueError(
                 "history cannot be used with BackwardProducts. A scale for the whole tensor is "
@@ -176,7 +194,7 @@ def describe(recipe: Recipe) -> str:
     parts += ["six operands"] * (recipe.backward is not None)
     parts += ["Hadamard"] * bool(recipe.backward and recipe.backward.hadamard)
     parts += [option for option in ("attention", "residuals") if getattr(recipe, option)]
-    return ", ".join(parts + ["sums"] * (recipe.accumulator is not None))
+    return ", ".join(parts + ["Linear's sums"] * (recipe.accumulator is not None))
 
 
 def _of_format(name: str) -> Recipe:
@@ -195,7 +213,7 @@ def _of_format(name: str) -> Recipe:
         weights=forward,
         activations=forward,
         activation_gradients=backward,
-        weight_gradients=backward,
+        weight_gradients=_Implied(**vars(backward)),
     )
 
 

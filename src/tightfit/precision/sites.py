@@ -15,7 +15,7 @@ from tightfit.core.torch_private import base_of, module_tables
 from tightfit.formats.rounder import Quantizer
 from tightfit.precision.accumulation import Accumulator
 from tightfit.precision.diagnostics import OPERANDS, observer_for
-from tightfit.precision.points import BackwardPoints, PointPair, RoundingPoint
+from tightfit.precision.points import BackwardPoints, History, PointPair, RoundingPoint
 from tightfit.precision.recipe import NOTHING, ROLES, Recipe, backward_quantizers
 from tightfit.wrapping import wrapper_of
 
@@ -42,6 +42,7 @@ class Site:
     module: nn.Module
     recipe: Recipe
     histories: Tensor | None  # by operand, then forward or backward
+    _in_use: dict[tuple[str, int], History] = dataclasses.field(default_factory=dict)
 
     def rounds(self, is_product: bool) -> bool:
         return (is_product or not self.recipe.products_only) and self.recipe != NOTHING
@@ -63,8 +64,9 @@ class Site:
         for direction, point in enumerate(pair):
             if point is not None and point.quantizer.history and self.histories is not None:
                 maxima = self.histories[OPERANDS.index(operand), direction]
-                point.history = maxima[: point.quantizer.history]
-                point.advances = self.module.training and torch.is_grad_enabled()
+                advances = self.module.training and torch.is_grad_enabled()
+                history = History(maxima[: point.quantizer.history], advances)
+                point.history = self._in_use.setdefault((operand, direction), history)
         return PointPair(*pair, operand)
 
     def backward_points(self, output_axis: int) -> BackwardPoints:

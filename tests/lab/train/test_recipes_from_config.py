@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from bits import assert_same_bits
+from omegaconf import OmegaConf
 from run_files import assert_same_run, rows_of, snapshot_of, summary_of, weights_of
 
 from tightfit.lab.errors import UsageError
@@ -27,6 +29,23 @@ class Net(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.middle(self.embedding(tokens)).tanh())
+
+class Recurrent(Net):
+    def __init__(self, vocabulary):
+        super().__init__(vocabulary)
+        self.middle = nn.GRU(32, 32, batch_first=True)
+
+    def forward(self, tokens):
+        return self.head(self.middle(self.embedding(tokens))[0])
+
+class Opaque(nn.Linear):
+    def forward(self, x):
+        return x + x.new_tensor(x.detach().numpy() @ self.weight.detach().numpy())
+
+class WithOpaque(Net):
+    def __init__(self, vocabulary):
+        super().__init__(vocabulary)
+        self.middle = Opaque(32, 32)
 
 def as_bfloat16(x):
     return x.bfloat16().to(x.dtype)
@@ -88,6 +107,41 @@ def test_a_run_says_what_it_rounded(start):
     assert rounded("weights=mxfp4") == "every point (weights), six operands"
 
 
+@pytest.mark.parametrize("format", ["bf8", "e4m3", "e2m1", "mxfp4", "fp8"])
+@pytest.mark.parametrize("products_only", [False, True])
+def test_products_only_rounds_the_same_roles_in_every_format(trainer_of, format, products_only):
+    setting = f"{NET} precision.format={format} precision.products_only={products_only}"
+    recipe = recipe_of(trainer_of(setting).model.middle)
+    assert recipe.weight_gradients == (None if products_only else recipe.activation_gradients)
+    chosen = recipe_of(trainer_of(f"{setting} precision.weight_gradients=bf16").model.middle)
+    assert chosen.weight_gradients.format == "bf16"
+
+
+def test_a_run_names_an_unusual_layer_that_it_rounds_and_refuses_one_that_it_cannot(start):
+    recurrent = f"{NET} model._target_=mine.Recurrent precision=bf8"
+    assert summary_of(start(recurrent))["rounded"] == "every point; including GRU"
+    spared = start(f"{recurrent} precision.keep_fp32=[middle]", "spared")
+    assert summary_of(spared)["rounded"] == "every point; middle: nothing"
+    with pytest.raises(UsageError, match=r"cannot round middle \(Opaque\).*precision.keep_fp32"):
+        start(f"{NET} model._target_=mine.WithOpaque precision=bf8", "refused")
+
+
+def test_a_run_that_began_with_a_layer_unrounded_goes_on_so_and_says_it(start):
+    recurrent = f"{NET} model._target_=mine.Recurrent precision=bf8"
+    expected = losses_of(start(f"{recurrent} precision.keep_fp32=[middle]", "spared"))
+    folder = start(f"{recurrent} precision.keep_fp32=[middle]", stop_in=3)
+    snapshot, config = snapshot_of(folder), folder / "config.yaml"
+    snapshot["recipes_version"], snapshot["config"]["precision"]["keep_fp32"] = 2, []
+    torch.save(snapshot, folder / "snapshot.pt")
+    OmegaConf.save(
+        OmegaConf.merge(OmegaConf.load(config), {"precision": {"keep_fp32": []}}), config
+    )
+    with warnings.catch_warnings(action="ignore"):
+        start("resume=run")
+    assert losses_of(folder) == expected
+    assert summary_of(folder)["rounded"] == "every point; except in GRU"
+
+
 def test_a_switch_to_fp32_ends_autocast(trainer_of):
     trainer = trainer_of(f"{NET} precision=bf16 precision.switch_after=1 precision.switch_to=fp32")
 
@@ -144,6 +198,7 @@ def test_a_snapshot_of_the_first_release_keeps_its_recipe(start):
     ("overrides", "message"),
     [
         ("precision.switch_after=3", "need each other"),
+        ("optim=adamw precision.state_format=fp16", "steps of the wrong size"),
         ("precision=bf8 precision.layers.head.weigths=nf4", "did you mean weights"),
         ("precision=bf8 precision.layers.tail=fp32", "tail"),
         ("precision.formats.own=[1,1]", "twice"),

@@ -10,14 +10,23 @@ from torch import Tensor, nn
 
 import tightfit
 from tightfit.lab.errors import UsageError, blaming
-from tightfit.lab.train.recipes import AUTOCAST_DTYPES, Phase, PrecisionSettings, phases_of
-from tightfit.precision.emulate import assign_recipes
+from tightfit.lab.train.recipes import (
+    AUTOCAST_DTYPES,
+    RECIPES_VERSION,
+    Phase,
+    PrecisionSettings,
+    phases_of,
+)
+from tightfit.optim.moments import packing_of
+from tightfit.precision.diagnostics import layers_with_products
+from tightfit.precision.emulate import assign_recipes, round_only_usual_layers
+from tightfit.precision.overrides import is_product_layer
 from tightfit.precision.recipe import NOTHING
 from tightfit.precision.sites import recipe_of
 from tightfit.replay.trial import leaving_no_trace
 
-RECIPES_VERSION = 2
-"""A snapshot has this. In version 1, names mean their "_v1" form, and all weights one format."""
+__all__ = ["RECIPES_VERSION", "Precision"]
+
 # With torch's 2,000, a short run would keep the low scale that its first, large gradients force.
 _STEPS_BEFORE_SCALE_DOUBLES = 200
 _NEED_A_RECIPE = (
@@ -31,8 +40,9 @@ class Precision:
         self, settings: PrecisionSettings, device: torch.device, version: int = RECIPES_VERSION
     ):
         self._settings, self._device, self.version = settings, device, version
-        self._phases, self.phase = phases_of(settings, version == 1), 0
+        self._phases, self.phase = phases_of(settings, version), 0
         self._recipes: list[dict[nn.Module, tightfit.Recipe]] = []  # in each phase
+        self._remarks = ["" for _ in self._phases]
         self.optimizer_formats = self._optimizer_formats()
         self.scaler = torch.amp.GradScaler(
             device.type,
@@ -48,6 +58,11 @@ class Precision:
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         """Steps the optimiser. If a gradient has overflowed, it halves the loss scale instead."""
+        if isinstance(optimizer, (tightfit.SGD, tightfit.AdamW)):
+            optimizer._ranks_draw_alike = True  # the update runs on a stream that all ranks share
+            with blaming("precision"):
+                for group in optimizer.param_groups:
+                    packing_of(group)  # refuses a state_format as the step would
         if not self.scaler.is_enabled():
             optimizer.step()
             return
@@ -73,13 +88,13 @@ class Precision:
     @property
     def rounded(self) -> str:
         """What the run rounds, in a few words."""
-        words = str(self._phases[0])
+        words = f"{self._phases[0]}{self._remarks[0]}"
         if self._settings.autocast is not None:
             words = f"autocast; {words}".removesuffix("; nothing")
         if self.optimizer_formats.get("weight_format"):
             words += "; stored weights"
-        for later in self._phases[1:]:
-            words += f"; after step {self._settings.switch_after}, {later}"
+        for later, remark in zip(self._phases[1:], self._remarks[1:], strict=True):
+            words += f"; after step {self._settings.switch_after}, {later}{remark}"
         return words
 
     def apply_to(self, model: nn.Module, forward: Callable[[], object], step: int) -> None:
@@ -92,6 +107,7 @@ class Precision:
                         f"precision.{key} has nothing to round; set precision.format too"
                     )
         self._recipes = [self._recipes_in(phase, model, forward) for phase in self._phases]
+        self._remarks = [self._remark_on(n, model, forward) for n in range(len(self._phases))]
         self._enter(self._phase_at(step), model)
 
     def switches_at(self, step: int) -> bool:
@@ -144,8 +160,10 @@ class Precision:
             return {}
         with blaming("precision.layers" if self._settings.layers else "precision.keep_fp32"):
             tightfit.emulate(model, *phase)
+        if self.version < 3:
+            round_only_usual_layers(model)
         if phase.overrides.keys() & {"first", "last"} and self.version > 1:
-            with leaving_no_trace(model):
+            with blaming("precision"), leaving_no_trace(model):
                 forward()  # shows which layers those are
         recipes = {module: recipe_of(module) or NOTHING for module in model.modules()}
         tightfit.undo(model, "emulate")
@@ -154,6 +172,27 @@ class Precision:
     def _enter(self, phase: int, model: nn.Module) -> None:
         self.phase = phase
         assign_recipes(model, self._recipes[phase])
+        if self.version < 3:
+            round_only_usual_layers(model)
+
+    def _remark_on(self, phase: int, model: nn.Module, forward: Callable[[], object]) -> str:
+        """Names the less usual layers whose products are rounded, and any whose are not.
+
+        It runs the model in that phase, so a layer that is refused is refused before training.
+        """
+        if not self._recipes[phase]:
+            return ""
+        self._enter(phase, model)
+        with blaming("precision"), leaving_no_trace(model), tightfit.diagnose(model) as found:
+            forward()
+        included, skipped = set(), set()
+        for layer, is_rounded in layers_with_products(found).items():
+            if not is_rounded:
+                skipped.add(type(layer).__name__)
+            elif recipe_of(layer) != NOTHING and not _is_usual(layer):
+                included.add(type(layer).__name__)
+        lists = {"including": included - skipped, "except in": skipped}
+        return "".join(f"; {word} {', '.join(sorted(x))}" for word, x in lists.items() if x)
 
     def _held_in(self, recipe: tightfit.Recipe) -> str | None:
         if self._settings.master_weights:
@@ -174,3 +213,7 @@ class Precision:
             "state_format": settings.state_format,
             "update": settings.update or settings.rounding or own,
         }
+
+
+def _is_usual(layer: nn.Module) -> bool:
+    return is_product_layer(layer) or isinstance(layer, nn.Embedding)  # as a tied head

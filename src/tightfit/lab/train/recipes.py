@@ -26,6 +26,13 @@ from tightfit.precision.recipe import (
     with_each,
 )
 
+RECIPES_VERSION = 3
+"""A snapshot has this, and its run goes on in that version.
+
+1. Names mean their "_v1" form, and all weights have one format.
+2. Only torch's usual layers are rounded. `products_only` leaves the weights' gradients as they are
+   in the named recipe.
+"""
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -86,20 +93,21 @@ class Phase(NamedTuple):
         return "; ".join(words)
 
 
-def phases_of(settings: PrecisionSettings, is_first_version: bool) -> list[Phase]:
-    """One, or two if the run switches. `is_first_version` gives names their "_v1" meaning."""
+def phases_of(settings: PrecisionSettings, version: int) -> list[Phase]:
+    """One, or two if the run switches."""
     kept = dict.fromkeys(settings.keep_fp32, NOTHING)
     layers = {
-        name: _own_recipe(f"precision.layers.{name}", given, settings)
+        name: _own_recipe(f"precision.layers.{name}", given, settings, version)
         for name, given in (settings.layers or {}).items()
     }
-    phases = [Phase(build_recipe(settings, "precision", is_first_version), layers | kept)]
+    phases = [Phase(build_recipe(settings, "precision", version), layers | kept)]
     if settings.switch_to is not None:
-        phases.append(Phase(_own_recipe("precision.switch_to", settings.switch_to, settings), kept))
+        later = _own_recipe("precision.switch_to", settings.switch_to, settings, version)
+        phases.append(Phase(later, kept))
     return phases
 
 
-def _own_recipe(key: str, given: Any, run: RecipeSettings) -> tightfit.Recipe:
+def _own_recipe(key: str, given: Any, run: RecipeSettings, version: int) -> tightfit.Recipe:
     """A name is a whole recipe. Keys without a `format` change the run's recipe."""
     if given is None or given == "fp32":
         return NOTHING
@@ -114,7 +122,7 @@ def _own_recipe(key: str, given: Any, run: RecipeSettings) -> tightfit.Recipe:
         raise UsageError(f"{key}: {first_line(error)}") from None
     settings: Any = OmegaConf.to_object(merged)
     check_limits(settings, f"{key}.")
-    return build_recipe(settings, key)
+    return build_recipe(settings, key, max(version, 2))  # version 1 had no such keys
 
 
 def _format_of(settings: RecipeSettings) -> str | None:
@@ -134,8 +142,9 @@ def _format_of(settings: RecipeSettings) -> str | None:
 
 
 def build_recipe(
-    settings: RecipeSettings, key: str = "precision", is_first_version: bool = False
+    settings: RecipeSettings, key: str = "precision", version: int = RECIPES_VERSION
 ) -> tightfit.Recipe:
+    is_first_version = version == 1
     with blaming(f"{key}.exponent_bits and {key}.mantissa_bits"):
         name = _format_of(settings)
     with blaming(f"{key}.format"):
@@ -151,6 +160,8 @@ def build_recipe(
     for option in ("products_only", "attention", "residuals"):
         if getattr(settings, option) is not None:
             changes[option] = getattr(settings, option)
+    if settings.weight_gradients is None and settings.products_only is not None:
+        changes["weight_gradients"] = _weight_gradients(recipe, settings.products_only, version)
     if settings.accumulator is not None:
         with blaming(f"{key}.accumulator"):
             rounding = settings.rounding or "nearest"
@@ -168,6 +179,16 @@ def build_recipe(
         changes["backward"] = None
     with blaming(f"{key}.history"):
         return with_each(dataclasses.replace(recipe, **changes), history=settings.history)
+
+
+def _weight_gradients(
+    named: tightfit.Recipe, products_only: bool, version: int
+) -> tightfit.Quantizer | None:
+    """In every format, they are among "every point" and not among "products"."""
+    own = named.weight_gradients
+    if version < 3:
+        return own and tightfit.Quantizer(**vars(own))  # as if chosen, so that it is not dropped
+    return None if products_only else own or named.activation_gradients
 
 
 def _has_blocks(value: object) -> bool:
