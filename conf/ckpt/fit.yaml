@@ -1,6 +1,6 @@
-# Holds total memory to a budget: weights, gradients, optimiser state and step peak.
+# Holds all the memory of the run to a budget.
 name: fit
-budget: null # such as 24GiB, or 60% of the total with ckpt=none; by default the least
+budget: null # such as 24GiB, 60% of the plain run's peak, or min; by default what the device has
 reorder: null # true lets a language model's head run in tiles, which changes the order of sums
 lossy: null # a format, such as int8, in which activations may be stored
 offload: null # host or a folder, where the optimiser's state may wait

@@ -33,10 +33,14 @@ def test_it_warns_of_skipped_updates_and_of_checkpoints_that_save_little(start, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", ["ckpt.budget=70%", "ckpt.offload=state train.accumulate=2"])
-def test_a_total_budget_holds_and_the_run_resumes_bit_equal_to_the_plain_one(start, options):
-    plain = start(f"{GPT} {options.partition(' ')[2]}", "plain")
-    folder = start(f"{GPT} ckpt=fit {options}", stop_in=3)
+@pytest.mark.parametrize(
+    ("options", "pieces"), [("ckpt.budget=70%", 1), ("ckpt.offload=state ckpt.budget=min", 2)]
+)
+def test_a_total_budget_holds_and_the_run_resumes_bit_equal_to_the_plain_one(
+    start, options, pieces
+):
+    plain = start(f"{GPT} train.accumulate={pieces}", "plain")
+    folder = start(f"{GPT} ckpt=fit {options} train.accumulate={pieces}", stop_in=3)
     start("resume=run")
     assert_same_run(folder, plain, but=("time/", "memory/"))
     found = summary_of(folder)
@@ -44,6 +48,12 @@ def test_a_total_budget_holds_and_the_run_resumes_bit_equal_to_the_plain_one(sta
     assert found["memory/total_bytes"] <= 0.7 * summary_of(plain)["memory/total_bytes"]
 
 
-def test_a_total_budget_that_cannot_be_met_is_one_line(start):
-    with pytest.raises(UsageError, match=r"ckpt\.budget: no plan fits a total budget"):
+def test_fit_with_no_budget_takes_what_the_device_has(start, capsys):
+    found = summary_of(start(f"{GPT} ckpt=fit"))
+    assert found["memory/total_budget_bytes"] > 100 * found["memory/total_bytes"]
+    assert "which is what cpu has" in "".join(capsys.readouterr())
+
+
+def test_a_total_budget_that_cannot_be_met_names_its_key(start):
+    with pytest.raises(UsageError, match=r"ckpt\.budget: a budget of 1.0 KiB is too small"):
         start(f"{GPT} model.depth=1 ckpt=fit ckpt.budget=1KiB")

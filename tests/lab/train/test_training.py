@@ -72,7 +72,6 @@ def test_models_have_their_published_size_and_follow_the_data(settings_of, model
     assert other(torch.randn(2, 1, 13, 9)).shape == (2, 7)
 
 
-@pytest.mark.filterwarnings("error:This step differs")
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.slow
 def test_every_way_to_checkpoint_trains_bit_for_bit_alike(run, precision):

@@ -70,5 +70,5 @@ class Total(_Budgeted):
     def fit(self, loss: nn.Module, optimizer: Optimizer) -> tightfit.Fit:
         with blaming("ckpt.offload"):
             return tightfit.fit(
-                loss, self.budget or "min", optimizer, bool(self.reorder), self.lossy, self.offload
+                loss, self.budget, optimizer, bool(self.reorder), self.lossy, self.offload
             )

@@ -73,7 +73,8 @@ def warnings_about(summary: Mapping[str, Any], settings: Settings) -> Iterator[s
             f"gradients overflowed, so {skipped} of {summary['steps']} updates were skipped; "
             f"start from precision.loss_scale={summary['train/loss_scale']:g}"
         )
-    if without := summary.get("memory/no_ckpt_step_peak_bytes"):
+    without = summary.get("memory/no_ckpt_step_peak_bytes")
+    if without and settings.ckpt.name != "fit":  # which saves no more than its budget needs
         peak = summary["memory/step_peak_bytes"]
         if (saved := 1 - peak / without) < _LEAST_SAVING:
             effect = f"saved only {saved:.1%} of" if saved >= 0 else f"added {-saved:.1%} to"
@@ -85,7 +86,7 @@ def warnings_about(summary: Mapping[str, Any], settings: Settings) -> Iterator[s
 
 def _advice(settings: Settings) -> str:
     pieces = f"train.accumulate={2 * settings.train.accumulate}, which halves each forward's batch"
-    if settings.ckpt.name not in ("auto", "fit"):
+    if settings.ckpt.name != "auto":
         why = (
             "A checkpoint keeps its inputs as floats, and cannot drop what one block needs at once"
         )

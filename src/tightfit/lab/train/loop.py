@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from tightfit.lab.ckpt.auto import naming_the_budget
 from tightfit.lab.config import Settings
 from tightfit.lab.metrics import ROUNDED, diagnostic_metrics
 from tightfit.lab.parallel.ranks import Ranks
@@ -26,6 +27,7 @@ _WHEN_DUE = 0  # a reason for a snapshot. Other reasons are the numbers of signa
 _NO_REASON = -1
 
 
+@naming_the_budget()
 def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | None) -> Row:
     """Trains from the start, or from `snapshot`. No file changes until all is loaded and checked.
 

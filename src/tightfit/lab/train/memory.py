@@ -29,11 +29,11 @@ class Baseline(NamedTuple):
 
 
 def measure_baseline(
-    objective: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], batch: Batch
+    objective: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], batch: Batch, most_saved: int
 ) -> Baseline:
     """The step peak of a model that has not got its savings yet.
 
-    A step that would save over `MOST_SAVED_BYTES` is not run. Its peak is extrapolated from two
+    A step that would save over `most_saved` bytes is not run. Its peak is extrapolated from two
     smaller batches, or if even those are too large, taken to be the bytes that it saves.
     """
 
@@ -49,7 +49,7 @@ def measure_baseline(
         trial.exits.callback(objective.zero_grad)
         with trial.run(), storing(_dropping), SavedBytes() as saved:
             loss(batch[0].clone(), batch[1])
-        fitting = count * MOST_SAVED_BYTES // max(saved.total, 1)
+        fitting = count * most_saved // max(saved.total, 1)
         if fitting < min(count, 2 * _FEWEST_SAMPLES):
             return Baseline(saved.total, is_estimated=True)
         for weight in objective.parameters():  # gradients are no part of a step peak

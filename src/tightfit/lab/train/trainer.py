@@ -14,7 +14,7 @@ from torch import Tensor
 
 import tightfit
 from tightfit.core.devices import clock
-from tightfit.lab.ckpt.auto import naming_the_budget
+from tightfit.lab.ckpt.auto import Total
 from tightfit.lab.ckpt.strategy import Plain, Target
 from tightfit.lab.config import Settings
 from tightfit.lab.data.batches import Batch
@@ -28,12 +28,21 @@ from tightfit.lab.train.building import logits_in
 from tightfit.lab.train.callbacks import Callbacks
 from tightfit.lab.train.evaluator import Evaluator, derived_seed, seed_everything
 from tightfit.lab.train.loss_checks import dropped_loss, unequal_pieces
-from tightfit.lab.train.memory import Baseline, Scratch, bytes_in, measure_baseline
+from tightfit.lab.train.memory import (
+    MOST_SAVED_BYTES,
+    Baseline,
+    Scratch,
+    bytes_in,
+    measure_baseline,
+)
 from tightfit.lab.train.own_changes import OwnChanges
 from tightfit.lab.train.schedules import rates_of
 from tightfit.optim.needs import resident_state_bytes
 from tightfit.precision.diagnostics import Diagnostics
 from tightfit.replay.trial import Trial, leaving_no_trace
+from tightfit.storage.gauge import gauge_for
+
+_ROOM_FOR_A_BASELINE = 8  # as a multiple of the bytes that its step saves
 
 
 class Trainer(Evaluator):
@@ -135,12 +144,15 @@ class Trainer(Evaluator):
         def in_float32(inputs: Tensor, targets: Tensor) -> Tensor:
             return objective.mean_loss(logits_in(self.model(inputs)).float(), targets)
 
+        most_saved = MOST_SAVED_BYTES
+        if isinstance(settings.ckpt, Total):  # it promises to run in whatever the device has
+            most_saved = min(most_saved, gauge_for(self.device).capacity(0) // _ROOM_FOR_A_BASELINE)
         fits_one_device = not settings.parallel.spreads_weights
         if fits_one_device and self.precision.changes_the_step:
-            self.plain = measure_baseline(objective, in_float32, piece)
+            self.plain = measure_baseline(objective, in_float32, piece, most_saved)
         self.apply_precision(step)
         if fits_one_device and not isinstance(settings.ckpt, Plain):
-            self.without_ckpt = measure_baseline(objective, objective, piece)
+            self.without_ckpt = measure_baseline(objective, objective, piece, most_saved)
             self.plain = self.plain or self.without_ckpt
         target = Target(self.model, lambda: objective(*few), self.device, run_folder)
         self.checkpointing = settings.ckpt.apply(target)
@@ -181,9 +193,11 @@ class Trainer(Evaluator):
     def measure_step_peak(self) -> int:
         """On this rank's fullest device. It uses a trial, as measuring would slow a real step."""
         step = functools.partial(self.engine.backward, self.batches.first(self._share))
-        with self.keeping_the_loss(), Trial(self.model) as trial, naming_the_budget():
+        with self.keeping_the_loss(), Trial(self.model) as trial:
             with trial.run():
                 step()  # allocates the gradients, which are no part of the step peak
+            if self.fit is not None:  # its budget need have no room for them in a forward
+                self.objective.zero_grad()
             with trial.run():
                 return tightfit.measure(step, self._measured).peak_bytes
 
@@ -202,7 +216,9 @@ class Trainer(Evaluator):
         return figures
 
     def total_bytes(self) -> int:
-        """The total memory of the fullest rank. It changes only while the scratch is measured."""
+        """The total memory of the fullest rank. Under `fit`, that is its real peak."""
+        if self.fit is not None:
+            return self.ranks.highest(self.fit.total_bytes or 0)
         if self._total_bytes is None:
             held = self.weight_bytes() + self._gradient_bytes() + self._state_bytes()
             self._total_bytes = self.ranks.highest(held + max(self._step_peak, self.scratch.bytes))
