@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
+from typing import Protocol
 
-from tightfit.budget.amounts import Budget
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Holding
 from tightfit.core.cpu_allocator import NO_ALARM
+from tightfit.fit.options import Options
 from tightfit.fit.timeline import Fates, Timeline
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.places import Place
@@ -20,12 +21,16 @@ _SLACK_SHARE, _SLACK_BYTES, _MOST_SLACK_SHARE = 1 / 200, 2**19, 1 / 20
 _RESERVE, _RESERVE_IN_A_NEW_STEP = 1.25, 32
 
 
+class Owner(Protocol):
+    def free_something_else(self) -> bool: ...
+    def on_new_least(self) -> None: ...
+
+
 class RunGuard(Guard):
-    def __init__(self, gauge: Gauge, place: Place, budget: Budget | None, timeline: Timeline):
+    def __init__(self, gauge: Gauge, place: Place, options: Options, timeline: Timeline):
         super().__init__(gauge, place)
-        self._budget, self._timeline = budget, timeline
-        self.last_resort: Callable[[], bool] = lambda: False
-        self.note_moment: Callable[[], None] = lambda: None
+        self._budget, self._timeline = options.budget, timeline
+        self.owner: Callable[[], Owner | None] = lambda: None
         self.unmade_state = 0  # bytes that the first update is yet to make,
         self.unallocated = 0  # and how many of them will be on the device
         self.at_start = 0  # the count as the step began
@@ -64,10 +69,11 @@ class RunGuard(Guard):
             )
 
     def on_new_least(self) -> None:
-        self.note_moment()
+        if (owner := self.owner()) is not None:
+            owner.on_new_least()
 
     def free_something_else(self) -> bool:
-        return self.last_resort()
+        return (owner := self.owner()) is not None and owner.free_something_else()
 
     def budget_bytes(self, plain_peak: int = 0) -> int:
         """What the user asked for. A share grows with the plain peak, and "min" with the least."""

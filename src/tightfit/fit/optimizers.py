@@ -105,8 +105,7 @@ class Optimizers:
         self._all: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._others: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # of other models
         self.needs, self.state = Needs(), StateBytes()
-        self.is_away = False
-        self._trained = 0
+        self.is_away = self.may_gain_state = False
         self._counted_weights: object = None
         self._counted_state: object = None
         _listen_to_all_optimizers()
@@ -146,14 +145,13 @@ class Optimizers:
     def weights(self) -> list[Tensor]:
         return [weight for optimizer in self for weight in _weights_of(optimizer)]
 
-    def count_again(self, device: torch.device, trained: int | None = None) -> bool:
+    def count_again(self, device: torch.device, trained: int) -> bool:
         """Brings `needs` and `state` up to date. Returns whether anything had changed.
 
         `trained` is how many of the model's weights need a gradient.
         """
-        self._trained = self._trained if trained is None else trained
         groups = {id(each): [len(g["params"]) for g in each.param_groups] for each in self}
-        weights = device, self._trained, groups
+        weights = device, trained, groups
         state = weights, {id(each): (id(each.state), len(each.state)) for each in self}
         if state == self._counted_state and self.needs.is_predicted:
             return False
@@ -180,6 +178,7 @@ class Optimizers:
                         weight.grad is not None if after_a_backward else not optimizer.state
                     )
                     stateless += weight.numel() if is_expected else 0
+        self.may_gain_state = stateless > 0 or not after_a_backward
         share = stateless / max(trained, 1)
         on_the_device = self.needs.state_that_stays if self.is_away else self.needs.state
         unmade, unallocated = int(share * self.needs.state), int(share * on_the_device)

@@ -39,6 +39,7 @@ from tightfit.fit.regions import run_as_a_region
 from tightfit.fit.steps import Step, Steps
 from tightfit.fit.surroundings import Surroundings
 from tightfit.fit.timeline import main_device
+from tightfit.fit.wording import larger_than_the_device
 from tightfit.formats.shards import is_dtensor
 from tightfit.recompute.region import is_first_forward, is_recomputing
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
@@ -156,7 +157,7 @@ class Run:
         else:
             is_over = not (torch.is_grad_enabled() or guard.holdings or steps.is_in_backward)
             if is_over and steps.step is step and not step.calls_open:
-                steps.end(self._entries, has_trained=False)
+                steps.end(has_trained=False)
             return output
         raise refusal  # from here, so that it holds no frame of the step, and none of its tensors
 
@@ -166,13 +167,13 @@ class Run:
         steps = self.steps
         if steps is not None and steps.step is not None:
             if steps.step.calls_open or steps.is_in_backward or steps.guard.holdings:
-                steps.count_batch(batch)
+                steps.residents.count_batch(batch)
                 return steps, steps.step
-            steps.end(self._entries, has_trained=False)  # its graph was dropped
+            steps.end(has_trained=False)  # its graph was dropped
         steps = self._ready_steps(model)
         size = max(sum(tensor.numel() for tensor in batch), 1)
         step = steps.begin(model, (entry.name, torch.is_grad_enabled()), size)
-        steps.count_batch(batch)
+        steps.residents.count_batch(batch)
         return steps, step
 
     def _ready_steps(self, model: nn.Module) -> Steps:
@@ -186,7 +187,7 @@ class Run:
             self._entries.install(model, self)
             self._look_around(model, steps)
         assert self._surroundings is not None
-        steps.first_buckets = (
+        steps.older_buckets = (
             self._surroundings.first_buckets() if steps.device.type == "cpu" else 0
         )
         return steps
@@ -199,8 +200,10 @@ class Run:
         self.steps = Steps(model, self.options, gauge, self.optimizers)
         self._gauges.clear()
         self._entries.is_stale = True
-        self.steps.include_older_memory(model)
-        self.steps.say_if_the_device_is_smaller()
+        self.steps.residents.include_older_memory(model)
+        budget, capacity = self.options.budget, gauge.capacity(0)
+        if budget is not None and self.options.limits_bytes and budget.amount > capacity:
+            warnings.warn(larger_than_the_device(budget.amount, capacity, device), stacklevel=2)
         return self.steps
 
     def _look_around(self, model: nn.Module, steps: Steps) -> None:
@@ -211,8 +214,9 @@ class Run:
         around.optimizers.clear()
         steps.heads.look_for_them_in(model)
         steps.heads.may_meet_the_compiler = around.has_compiled_loss
+        steps.blocks = [entry.name for entry in self._entries if entry.is_block]
         steps.findings.opaque_modules |= {e.name for e in self._entries if e.is_compiled}
-        steps.include_older_memory(model)
+        steps.residents.include_older_memory(model)
         self._entries.is_stale = False
 
     def _open_scope(self, steps: Steps, step: Step, entry: Entry, restoring: Restoring) -> _Scope:
@@ -285,7 +289,7 @@ class Run:
         if steps.step is None or not (was_in_a_step or guard.was_read):
             steps.abandon()  # it was another model's
         elif not backward.creates_a_graph and (guard.was_read or not guard.holdings):
-            steps.end(self._entries, has_trained=True)
+            steps.end(has_trained=True)
 
     # Updates.
 
@@ -296,21 +300,19 @@ class Run:
             if self.steps is not None:
                 self.steps.is_disturbed = True
             return
-        if has_closure:  # the step is yet to come
-            return
-        if self.steps is None:
+        if self.steps is not None:
+            self.steps.before_update(model, has_closure)
+        elif not has_closure:
             raise RuntimeError(
                 f"the optimiser is about to update {type(model).__name__}, but neither it nor any "
                 "of its parts has been called, so fit cannot keep its budget. Give fit the module "
                 "that the loop calls"
             )
-        self.steps.before_update(model)
-        self.steps.is_updating = True
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self.steps is not None and optimizer in self.optimizers:
-            self.steps.is_updating = False
-            self.steps.after_update()
+        model = self._model()
+        if self.steps is not None and model is not None and optimizer in self.optimizers:
+            self.steps.after_update(model)
 
 
 @left_uncompiled

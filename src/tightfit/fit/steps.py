@@ -1,41 +1,28 @@
-"""Counts each step of a run, from its first call to the end of its backward, and judges it."""
+"""Counts each step, from its first call to the end of its backward, and what lies between steps."""
 
 from __future__ import annotations
 
-import warnings
+import enum
 import weakref
-from collections import Counter
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
 from tightfit.budget.runtime.open_tape import Findings
-from tightfit.core.cpu_allocator import NO_ALARM
-from tightfit.core.views import is_plain, is_weight
 from tightfit.fit import wording
 from tightfit.fit.advice import Advice, History, Record
-from tightfit.fit.entries import Entries
 from tightfit.fit.heads import Heads
 from tightfit.fit.limits import RunGuard
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
-from tightfit.fit.timeline import (
-    Fates,
-    Moment,
-    Timeline,
-    gradient_bytes,
-    storages_on,
-    tensors_held_by,
-)
-from tightfit.optim.needs import bytes_on
-from tightfit.storage.gauge import Gauge, allocated
+from tightfit.fit.residents import Residents
+from tightfit.fit.timeline import Timeline, gradient_bytes
+from tightfit.fit.verdict import Judge
+from tightfit.storage.gauge import Gauge
 from tightfit.storage.places import place_for
-
-# Added to a least budget, for what a later step holds of the one before: its loss, and the like.
-_MARGIN_SHARE, _MARGIN_BYTES = 1 / 1000, 4096
 
 
 @dataclass
@@ -45,50 +32,65 @@ class Step:
     advice: Advice
     weights: list[nn.Parameter]  # that are trained
     without_gradient: list[nn.Parameter]  # as the step began
-    batch: dict[int, int] = field(default_factory=dict)  # bytes that the gauge lacks, by storage
     calls_open: int = 0
+
+
+class _Update(enum.Enum):
+    NONE = enum.auto()
+    RUNNING = enum.auto()
+    WITH_A_CLOSURE = enum.auto()  # so a step runs within it
 
 
 class Steps:
     """The count of one run on one device."""
 
     def __init__(self, model: nn.Module, options: Options, gauge: Gauge, optimizers: Optimizers):
-        self._model, self._options, self._optimizers = weakref.ref(model), options, optimizers
+        self._options, self._optimizers = options, optimizers
         self.device, self.timeline = gauge.device, Timeline()
-        self.guard = RunGuard(gauge, place_for(options.offload), options.budget, self.timeline)
-        this = weakref.ref(self)  # the graph holds the guard, and must not hold the whole run
-        self.guard.last_resort = lambda: (steps := this()) is not None and steps._send_state_away()
-        self.guard.note_moment = lambda: Steps._note_moment(this())
+        self.guard = guard = RunGuard(gauge, place_for(options.offload), options, self.timeline)
+        guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
         self.heads, self.findings, self._history = Heads(options.reorder), Findings(), History()
+        self.residents = Residents(guard, optimizers, self.timeline)
+        self._judge = Judge(
+            model, options, guard, optimizers, self.residents, self.heads, self.timeline
+        )
         self.step: Step | None = None
-        self.first_buckets = 0  # copies of the gradients that DDP made before the count began
+        self.blocks: list[str] = []  # the names of the model's
+        self.older_buckets = 0  # copies of the gradients that DDP made before the count began
+        self.is_in_backward, self._update = False, _Update.NONE
         self.is_disturbed = True  # what has run since the last step was not the run's own
-        self.is_in_backward = self.is_updating = False
-        self._between = Peaks()  # since the last step that trained
-        self._moment: Moment | None = None
-        self._away_state = self._uncounted = 0
+        self._between = Peaks()  # not judged yet
 
-    def include_older_memory(self, model: nn.Module) -> None:
-        weights = [*tensors_held_by(model), *self._optimizers.weights()]
-        gradients = [w.grad for w in weights if w.is_leaf and w.grad is not None]
-        held = [*weights, *gradients, *self._optimizers.resident_state(self.device)]
-        self.guard.observe()
-        self.guard.gauge.include(storages_on(self.device, held))
-        self.timeline.weights = bytes_on(self.device, weights)
+    # For the guard.
+
+    def free_something_else(self) -> bool:
+        in_a_closure = self._update is _Update.WITH_A_CLOSURE and self.step is not None
+        return (self._update is _Update.NONE or in_a_closure) and self.residents.send_state_away()
+
+    def on_new_least(self) -> None:
+        self._judge.note_moment(self._place())
+
+    def _place(self) -> str:
+        if self.step is None:
+            return "between two steps" if self._update is _Update.NONE else wording.IN_THE_UPDATE
+        if self.step.calls_open:
+            return f"in the forward of {self.guard.module}"
+        if self.is_in_backward:
+            return f"in the backward of {self.guard.module if self.guard.was_read else 'the loss'}"
+        return "outside the model, as in its loss"
+
+    # Steps.
 
     def begin(self, model: nn.Module, kind: Hashable, size: int) -> Step:
         guard = self.guard
         self._collect_between()
         if self.timeline.steps == 0:
             guard.gauge.forget_peak()
+        self.residents.follow_the_optimizers(model)
         weights = [w for w in model.parameters() if w.requires_grad and not nn.parameter.is_lazy(w)]
-        if self._optimizers.count_again(self.device, len(weights)):
-            self.include_older_memory(model)
-            self._note_state()
-        self._count_uncounted(
-            self.first_buckets and self.first_buckets * gradient_bytes(weights, self.device)
-        )
         without_gradient = [weight for weight in weights if weight.grad is None]
+        buckets = gradient_bytes(weights, self.device) if self.older_buckets else 0
+        self.residents.begin_step(self.older_buckets * buckets)
         guard.begin_step(gradient_bytes(without_gradient, self.device))
         advice = self._history.advice(kind, size, guard.room())
         guard.is_new_kind, guard.size = advice.is_new, size
@@ -96,249 +98,68 @@ class Steps:
         guard.make_room(0)
         return self.step
 
-    def count_batch(self, tensors: list[Tensor]) -> None:
-        """One that is older than the count. Of a slice of a data set, only the slice counts."""
-        assert self.step is not None
-        gauge, batch = self.guard.gauge, self.step.batch
-        for tensor in tensors:
-            if is_plain(tensor) and tensor.device == self.device and not is_weight(tensor):
-                storage = tensor.untyped_storage()
-                if id(storage) not in batch and gauge.has_missed(storage):
-                    batch[id(storage)] = allocated(
-                        min(tensor.nbytes, storage.nbytes()), self.device
-                    )
-                    self._count_uncounted(self._uncounted + batch[id(storage)])
-
-    def _count_uncounted(self, nbytes: int) -> None:
-        if nbytes != self._uncounted:
-            self.guard.observe()
-            self.guard.gauge.add(nbytes - self._uncounted)
-            self._uncounted = nbytes
-            self.guard.make_room(0)
-
     def _collect_between(self) -> None:
         peaks = self.guard.take_peaks()
         if not self.is_disturbed:
-            self._between = _highest(self._between, peaks)
+            self._between |= peaks
         self.is_disturbed = False
 
-    def _note_state(self) -> None:
-        state, guard = self._optimizers.state, self.guard
-        guard.unmade_state, guard.unallocated = state.unmade, state.unallocated
-        guard.note_stood_in(state.away - self._away_state)
-        self._away_state = state.away
-        self.timeline.state = state.resident + state.away + state.unmade
-        self.timeline.resident_state = state.resident + state.unallocated
-
-    def _keep_state_away(self, is_away: bool) -> None:
-        if is_away != self._optimizers.is_away:
-            with self.guard.own_work():
-                self._optimizers.keep_state_away(is_away)
-                self._optimizers.count_state(self.device)
-                self._note_state()
-
-    def _send_state_away(self) -> bool:
-        optimizers = self._optimizers
-        if self.is_updating or optimizers.is_away or not optimizers.can_send_state_away:
-            return False
-        self._keep_state_away(True)
-        return True
-
-    @staticmethod
-    def _note_moment(self: Steps | None) -> None:
-        if self is None or (self._moment and self._moment.total >= self.guard.peaks.least):
-            return
-        guard, step = self.guard, self.step
-        if step is None:
-            place = "in the update" if self.is_updating else "between two steps"
-        elif step.calls_open or self.is_in_backward:
-            place = f"in the {'backward' if self.is_in_backward else 'forward'} of {guard.module}"
-        else:
-            place = "outside the model, as in its loss"
-        self._moment = self._moment_now(guard.peaks.least, place)
-
-    def _moment_now(self, total: int, place: str) -> Moment:
-        model = self._model()
-        weights = [w for w in (model.parameters() if model else ()) if w.grad is not None]
-        in_use = Counter[str]()
-        for holding in list(self.guard.holdings.values()):
-            if (
-                holding.is_saved
-                and not holding.is_away
-                and not self.guard.gauge.has_missed(holding.storage)
-            ):
-                in_use[holding.module] += holding.nbytes
-        return Moment(
-            total,
-            place,
-            gradients=gradient_bytes(weights, self.device),
-            state=self._optimizers.state.resident,
-            logits=sum(storage.nbytes() for storage in self.heads.logits),
-            in_use=in_use,
-        )
-
-    def end(self, entries: Entries, has_trained: bool) -> None:
+    def end(self, has_trained: bool) -> None:
         """Raises if the budget was not kept, or the update that follows would not keep it."""
-        step, guard, timeline = self.step, self.guard, self.timeline
+        step, guard = self.step, self.guard
         assert step is not None
         peaks, self.step, guard.is_in_step = guard.take_peaks(), None, False
-        if not step.advice.regions:
-            self._record(step, peaks, entries)
-        self.heads.end_step()
-        fates = guard.fates()
-        if (
-            _saved_in(fates) >= _saved_in(timeline.fates)
-            or len(step.advice.regions) > timeline.regions
-        ):
-            timeline.fates, timeline.regions = fates, len(step.advice.regions)
-        if not has_trained and not (self._options.limits_bytes or timeline.steps):
-            self._between = _highest(self._between, peaks)  # a share is not yet known
-            return
+        self._learn_from(step, peaks)
         try:
             if has_trained:
-                peaks, self._between = _highest(peaks, self._between), Peaks()
-                timeline.gradients = (
-                    gradient_bytes([w for w in step.weights if w.grad is not None], self.device)
-                    if not timeline.steps
-                    else timeline.gradients
-                )
-                self._judge_training(peaks)
-                timeline.steps += 1
-            else:
-                self._judge(peaks, unallocated=0, update=0, plain=peaks.plain)
+                peaks, self._between = peaks | self._between, Peaks()
+                self._judge.check_training(peaks)
+                self.timeline.steps += 1
+            elif self._options.limits_bytes or self.timeline.steps:
+                self._judge.check(peaks)
+            else:  # a share is not known until a step has trained
+                self._between |= peaks
         except BudgetError:
             _discard_new_gradients(step)
             raise
         finally:
             guard.make_room(0)
 
-    def _record(self, step: Step, peaks: Peaks, entries: Entries) -> None:
-        guard, opaque = self.guard, self.findings.opaque_modules
-        blocks = {}
-        for entry in entries if opaque else ():
-            prefix = f"{entry.name}."
-            if entry.is_block and any(f"{name}.".startswith(prefix) for name in opaque):
-                within = (n for name, n in guard.saved.items() if f"{name}.".startswith(prefix))
-                blocks[entry.name] = sum(within)
+    def _learn_from(self, step: Step, peaks: Peaks) -> None:
+        guard, timeline, regions = self.guard, self.timeline, step.advice.regions
+        self.heads.end_step()
+        if not timeline.steps:
+            with_gradient = [weight for weight in step.weights if weight.grad is not None]
+            timeline.gradients = gradient_bytes(with_gradient, self.device)
+        if regions:  # they have hidden what they save
+            timeline.regions = max(timeline.regions, len(regions))
+            return
+        if guard.saved.total() >= sum(map(sum, timeline.fates.values())):
+            timeline.fates = guard.fates()
         record = Record(
             size=step.size,
-            plain=peaks.plain - guard.at_start - self._away_state,
+            plain=peaks.plain - guard.at_start - self.residents.away_state,
             all_kept=peaks.all_kept - guard.at_start,
             gradients=guard.gradients_to_come,
-            opaque_blocks={name: n for name, n in blocks.items() if n and not self._options.lossy},
+            opaque_blocks=self._opaque_blocks(),
         )
         self._history.add(step.kind, record)
 
-    def _judge_training(self, peaks: Peaks) -> None:
-        guard, optimizers = self.guard, self._optimizers
-        if optimizers.state.unmade:  # only weights that have got a gradient will get state
-            optimizers.count_state(self.device, after_a_backward=True)
-            self._note_state()
-        plain_update = (
-            guard.gauge.live() + guard.absent + guard.stood_in + optimizers.needs.plain_scratch
-        )
-        plain = max(peaks.plain, plain_update) + guard.unmade_state
-        if optimizers.can_send_state_away:
-            self._choose_the_states_place(peaks, plain)
-        self._judge(peaks, guard.unallocated, self._update_bytes(), plain)
-
-    def _update_bytes(self) -> int:
-        return self.guard.gauge.live() + self.guard.unallocated + self._optimizers.scratch
-
-    def _choose_the_states_place(self, peaks: Peaks, plain: int) -> None:
-        """Moving a byte of state costs about what recomputing one does, but all of it has to go."""
-        guard, optimizers = self.guard, self._optimizers
-        needs, budget = optimizers.needs, guard.budget_bytes(plain)
-        at_home = self.timeline.state - optimizers.state.resident
-        update = guard.gauge.live() + at_home + needs.scratch
-        shortfall = peaks.all_kept + at_home - budget
-        can_make_up_for_it = 2 * shortfall <= min(needs.state, _saved_in(guard.fates()))
-        must_go = update > budget or not can_make_up_for_it
-        if must_go or self.timeline.steps == 0:
-            self._keep_state_away(must_go)
-
-    def before_update(self, model: nn.Module) -> None:
-        """For an optimiser that has changed since the backward, or has been made since."""
-        self._collect_between()
-        trained = sum(weight.requires_grad for weight in model.parameters())
-        if self._optimizers.count_again(self.device, trained):
-            self.include_older_memory(model)
-            self._optimizers.count_state(self.device, after_a_backward=True)
-            self._note_state()
-            if self.timeline.steps and self.step is None:
-                self._judge_training(Peaks())
-        if self.step is None and (peaks := self._between).real > self.guard.budget_bytes():
-            self._between = Peaks()
-            self._judge(peaks, unallocated=0, update=0, plain=peaks.plain)
-        self.guard.make_room(self._optimizers.scratch)
-        self.guard.unallocated = 0  # the update is about to allocate it
-
-    def after_update(self) -> None:
-        self._collect_between()
-        self.timeline.real_peak = max(
-            self.timeline.real_peak, min(self._between.real, self.guard.budget_bytes())
-        )
-        if self._optimizers.count_again(self.device):
-            self._note_state()
-
-    def _judge(self, peaks: Peaks, unallocated: int, update: int, plain: int) -> None:
-        guard, timeline, options = self.guard, self.timeline, self._options
-        others = self._optimizers.other_models_bytes(guard.gauge)
-        plain_peak = max(timeline.plain_peak, plain - others)
-        in_the_step = peaks.least and peaks.least + unallocated
-        least, real = max(in_the_step, update) - others, peaks.real - others
-        moment, self._moment = self._moment, None
-        if options.budget is not None and options.budget.takes_the_least:
-            if max(least, real) > timeline.least_peak:
-                timeline.least_peak = _with_margin(max(least, real))
-        elif options.budget is not None and not guard.has_room_for_the_plain_run:
-            budget = guard.budget_bytes(plain_peak)
-            if least > budget:
-                if moment is None or update > in_the_step:
-                    moment = self._moment_now(update - unallocated, "in the update")
-                raise self._refusal(moment, _with_margin(least), budget, plain_peak)
-            if real > budget:
-                raise BudgetError(wording.overrun(real, budget), _with_margin(real))
-        timeline.plain_peak, timeline.real_peak = plain_peak, max(timeline.real_peak, real)
-
-    def _refusal(
-        self, moment: Moment, least: int, budget: int, plain: int, ran_out: bool = False
-    ) -> BudgetError:
-        model = self._model()
-        self.guard.gauge.forget_peak()
-        facts = wording.Refusal(
-            moment=moment,
-            least=least,
-            budget=budget,
-            plain=plain,
-            ran_out=ran_out,
-            weights=wording.weights_by_part(model, self.device) if model else Counter(),
-            timeline=self.timeline,
-            update=self._update_bytes(),
-            needs=self._optimizers.needs,
-            options=self._options,
-            device=self.device,
-            logits_can_go=self.heads.need_not_be_whole(),
-        )
-        return BudgetError(wording.refusal(facts), least)
+    def _opaque_blocks(self) -> dict[str, int]:
+        """The bytes that each has saved. A region would undo lossy storage, so that has none."""
+        opaque, saved = self.findings.opaque_modules, self.guard.saved
+        found = {}
+        for block in self.blocks if opaque and self._options.lossy is None else ():
+            if _within(block, opaque) and (names := _within(block, saved)):
+                found[block] = sum(saved[name] for name in names)
+        return found
 
     def out_of_memory(self) -> BudgetError:
-        """The refusal for a step that the device had no room for. It ends that step."""
-        guard, step = self.guard, self.step
-        peaks = guard.take_peaks()
-        least = max(peaks.least, guard.gauge.live() + guard.largest_tensor)
-        moment, self._moment = self._moment, None
-        moment = moment or self._moment_now(least, f"in {guard.module}")
-        error = self._refusal(
-            moment,
-            max(least, moment.total),
-            min(guard.ceiling, guard.gauge.capacity(NO_ALARM)),
-            0,
-            ran_out=True,
-        )
+        """Ends a step that the device had no room for."""
+        error = self._judge.out_of_memory(self._place())
+        if self.step is not None:
+            _discard_new_gradients(self.step)
         self.abandon()
-        if step is not None:
-            _discard_new_gradients(step)
         return error
 
     def abandon(self) -> None:
@@ -346,27 +167,34 @@ class Steps:
         self.step, self.guard.is_in_step, self.is_disturbed = None, False, True
         self.heads.this_step.clear()
 
-    def say_if_the_device_is_smaller(self) -> None:
-        budget = self._options.budget
-        if budget is not None and self._options.limits_bytes:
-            capacity = self.guard.gauge.capacity(0)
-            if budget.amount > capacity:
-                warnings.warn(
-                    wording.larger_than_the_device(int(budget.amount), capacity, self.device),
-                    stacklevel=2,
-                )
+    # Updates.
+
+    def before_update(self, model: nn.Module, has_closure: bool) -> None:
+        if has_closure:
+            self._update = _Update.WITH_A_CLOSURE
+            return
+        if self.step is None:
+            self._collect_between()
+            if self.residents.follow_the_optimizers(model) and self.timeline.steps:
+                self._judge.check_training(Peaks())  # as for one that was made after the backward
+            if self._between.real > self.guard.budget_bytes():
+                peaks, self._between = self._between, Peaks()
+                self._judge.check(peaks)
+        self.guard.make_room(self._optimizers.scratch)
+        self.guard.unallocated = 0  # the update is about to allocate it
+        self._update = _Update.RUNNING
+
+    def after_update(self, model: nn.Module) -> None:
+        self._update = _Update.NONE
+        if self.step is None:
+            self._collect_between()
+            if self._between.real <= self.guard.budget_bytes():
+                self.timeline.real_peak = max(self.timeline.real_peak, self._between.real)
+        self.residents.follow_the_optimizers(model)
 
 
-def _highest(first: Peaks, second: Peaks) -> Peaks:
-    return Peaks(*map(max, vars(first).values(), vars(second).values()))
-
-
-def _saved_in(fates: dict[str, Fates]) -> int:
-    return sum(map(sum, fates.values()))
-
-
-def _with_margin(nbytes: int) -> int:
-    return nbytes + int(_MARGIN_SHARE * nbytes) + _MARGIN_BYTES
+def _within(block: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if f"{name}.".startswith(f"{block}.")]
 
 
 def _discard_new_gradients(step: Step) -> None:

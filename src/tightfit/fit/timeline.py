@@ -59,7 +59,6 @@ class Moment:
     total: int
     place: str  # in words
     gradients: int = 0
-    state: int = 0
     logits: int = 0
     in_use: Counter[str] = field(default_factory=Counter)  # saved tensors, by module
 

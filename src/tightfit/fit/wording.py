@@ -16,6 +16,7 @@ from tightfit.optim.needs import Needs, bytes_on
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.places import HOST
 
+IN_THE_UPDATE = "in the update"
 _WORTH_A_ROW = 0.05  # of the least budget
 _WORTH_NAMING = 0.25  # of the weights
 _MOST_MODULES = 2
@@ -77,8 +78,7 @@ class Refusal(NamedTuple):
     moment: Moment
     least: int
     budget: int
-    plain: int
-    ran_out: bool  # the device had no room to go on and find the least
+    plain: int | None  # None if the device ran out, and the step could not go on to its end
     weights: Counter[str]
     timeline: Timeline
     update: int  # the bytes that an update takes, with all that is held then
@@ -90,7 +90,7 @@ class Refusal(NamedTuple):
 
 def refusal(facts: Refusal) -> str:
     least = f"{facts.least:,} bytes ({format_bytes(facts.least)}"
-    if facts.ran_out:
+    if facts.plain is None:
         opening = (
             f"{facts.device} ran out of memory at about {format_bytes(facts.budget)}. "
             f"This step needs at least {least})"
@@ -150,7 +150,7 @@ def _options(facts: Refusal) -> dict[str, int]:
     if gradients > facts.timeline.weights / 2:
         found["most weights frozen, as by LoRA"] = least - moment.gradients - state
     with_the_batch = least - facts.timeline.weights - moment.gradients - state
-    if moment.place != "in the update":
+    if moment.place != IN_THE_UPDATE:
         found["half the batch"] = max(least - with_the_batch // 2, facts.update)
     helpful = {text: size for text, size in found.items() if size <= (1 - _WORTH_A_ROW) * least}
     return dict(sorted(helpful.items(), key=lambda item: item[1]))
@@ -165,7 +165,7 @@ def overrun(peak: int, budget: int) -> str:
     )
 
 
-def larger_than_the_device(budget: int, capacity: int, device: torch.device) -> str:
+def larger_than_the_device(budget: float, capacity: int, device: torch.device) -> str:
     return (
         f"a budget of {format_bytes(budget)} is more than {device} has for this run, so fit keeps "
         f"it within {format_bytes(capacity)}."

@@ -45,6 +45,10 @@ class Peaks:
     all_kept: int = 0  # had nothing been evicted
     plain: int = 0  # had tightfit done nothing at all
 
+    def __or__(self, other: Peaks) -> Peaks:
+        """Those of both stretches of time together."""
+        return Peaks(**{name: max(own, vars(other)[name]) for name, own in vars(self).items()})
+
 
 class Guard:
     """A subclass says what the limit is."""
