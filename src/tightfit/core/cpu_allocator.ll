@@ -1,8 +1,8 @@
 ; The methods that cpu_allocator.py puts into torch's CPU allocator. They are native code because
 ; a kernel's threads allocate too, and may not wait for Python. That file describes the design.
 
-%Tally = type { i64, i64, i64, i64 }  ; since, live, peak, alarm
-%Block = type { ptr, ptr, i64, i64 }  ; the next in its bucket, address, size, serial number
+%Tally = type { i64, i64, i64, i64, i64 }  ; since, live, peak, alarm, thread
+%Block = type { ptr, ptr, i64, i64, i64 }  ; next in its bucket, address, size, serial, thread
 
 @tallies = global [4096 x %Tally] zeroinitializer
 @tally_count = global i64 0
@@ -21,6 +21,7 @@
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
+declare i64 @pthread_self()
 declare ptr @PyGILState_GetThisThreadState()
 declare i32 @__gxx_personality_v0(...)
 declare ptr @__cxa_begin_catch(ptr)
@@ -67,8 +68,8 @@ done:
   ret ptr %link
 }
 
-; Adds `change` to each tally that was open when the block with this serial number was allocated.
-define internal void @count(i64 %serial, i64 %change) {
+; Adds `change` to each tally that was open for this thread when the block was allocated.
+define internal void @count(i64 %serial, i64 %thread, i64 %change) {
 start:
   %count = load i64, ptr @tally_count
   br label %test
@@ -80,8 +81,14 @@ add:
   %since_field = getelementptr %Tally, ptr @tallies, i64 %index, i32 0
   %live_field = getelementptr %Tally, ptr @tallies, i64 %index, i32 1
   %peak_field = getelementptr %Tally, ptr @tallies, i64 %index, i32 2
+  %thread_field = getelementptr %Tally, ptr @tallies, i64 %index, i32 4
   %since = load i64, ptr %since_field
-  %is_its_own = icmp sge i64 %serial, %since
+  %its_thread = load i64, ptr %thread_field
+  %is_newer = icmp sge i64 %serial, %since
+  %takes_any = icmp eq i64 %its_thread, 0
+  %is_the_same = icmp eq i64 %its_thread, %thread
+  %takes_it = or i1 %takes_any, %is_the_same
+  %is_its_own = and i1 %is_newer, %takes_it
   %its_change = select i1 %is_its_own, i64 %change, i64 0
   %before = load i64, ptr %live_field
   %live = add i64 %before, %its_change
@@ -142,7 +149,7 @@ start:
   %has_memory = icmp ne ptr %address, null
   br i1 %has_memory, label %allocate, label %done
 allocate:
-  %block = call ptr @malloc(i64 32)
+  %block = call ptr @malloc(i64 40)
   %has_block = icmp ne ptr %block, null
   br i1 %has_block, label %insert, label %done
 insert:
@@ -159,11 +166,13 @@ insert:
   store i64 %next_serial, ptr @serial
   %with_address = insertvalue %Block zeroinitializer, ptr %address, 1
   %with_size = insertvalue %Block %with_address, i64 %size, 2
-  %fields = insertvalue %Block %with_size, i64 %serial, 3
+  %with_serial = insertvalue %Block %with_size, i64 %serial, 3
+  %thread = call i64 @pthread_self()
+  %fields = insertvalue %Block %with_serial, i64 %thread, 4
   store %Block %fields, ptr %block
   %link = call ptr @link_to(ptr %address)
   store ptr %block, ptr %link
-  call void @count(i64 %serial, i64 %size)
+  call void @count(i64 %serial, i64 %thread, i64 %size)
   call void @unlock()
   br label %done
 done:
@@ -208,9 +217,10 @@ remove:
   %following = extractvalue %Block %fields, 0
   %size = extractvalue %Block %fields, 2
   %serial = extractvalue %Block %fields, 3
+  %thread = extractvalue %Block %fields, 4
   store ptr %following, ptr %link
   %change = sub i64 0, %size
-  call void @count(i64 %serial, i64 %change)
+  call void @count(i64 %serial, i64 %thread, i64 %change)
   br label %done
 done:
   call void @unlock()
@@ -242,10 +252,12 @@ done:
   ret i64 %serial
 }
 
-define void @open_tally(ptr %tally) {
+define void @open_tally(ptr %tally, i64 %alarm, i64 %thread) {
   call void @lock()
   %serial = load i64, ptr @serial
-  %fields = insertvalue %Tally { i64 0, i64 0, i64 0, i64 4611686018427387904 }, i64 %serial, 0
+  %with_since = insertvalue %Tally zeroinitializer, i64 %serial, 0
+  %with_alarm = insertvalue %Tally %with_since, i64 %alarm, 3
+  %fields = insertvalue %Tally %with_alarm, i64 %thread, 4
   store %Tally %fields, ptr %tally
   call void @unlock()
   ret void

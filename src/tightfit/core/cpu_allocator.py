@@ -33,11 +33,12 @@ NO_ALARM = 1 << 62
 _MOST_TALLIES = 4096  # as in cpu_allocator.ll
 # c10::Allocator's table of virtual methods, which starts with two words of type information.
 _HEADER, _ALLOCATE, _IS_SIMPLE, _RAW_DELETER, _TABLE_LENGTH = 2, 4, 5, 6, 8
+_ANY = 0  # as a thread
 _WORD = ctypes.c_void_p
 
 
 class _Counts(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int64) for name in ("since", "live", "peak", "alarm")]
+    _fields_ = [(name, ctypes.c_int64) for name in ("since", "live", "peak", "alarm", "thread")]
 
 
 class Tally:
@@ -47,10 +48,12 @@ class Tally:
     allocation takes them past `counts.alarm`, and after one that the system has refused.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_this_thread: bool = False):
         self._allocator = _installed()
         self.listener: weakref.WeakMethod[Listener] | None = None
-        self.counts = self._allocator.open(self)
+        self.counts = self._allocator.open(
+            self, threading.get_ident() if is_for_this_thread else _ANY
+        )
 
     def has_counted(self, storage: torch.UntypedStorage) -> bool:
         return bool(self._allocator.serial_of(storage.data_ptr()) >= self.counts.since)
@@ -64,7 +67,9 @@ class _Allocator:
         self._tallies: dict[int, weakref.ref[Tally]] = {}
         self._lock = threading.RLock()
         self._message = ctypes.create_string_buffer(1024)
-        self._open = ctypes.PYFUNCTYPE(None, _WORD)(self._address("open_tally"))
+        self._open = ctypes.PYFUNCTYPE(None, _WORD, ctypes.c_int64, ctypes.c_int64)(
+            self._address("open_tally")
+        )
         self.serial_of = ctypes.PYFUNCTYPE(ctypes.c_int64, _WORD)(self._address("serial_of"))
         self._callback = ctypes.CFUNCTYPE(_WORD, ctypes.c_int64, ctypes.c_int32)(self._on_alarm)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # tensors outlive the interpreter
@@ -101,7 +106,7 @@ class _Allocator:
         self._set("on_alarm", None)
         ctypes.c_int32.from_address(self._address("locked")).value = 0
 
-    def open(self, tally: Tally) -> _Counts:
+    def open(self, tally: Tally, thread: int) -> _Counts:
         with self._lock:
             number = next((n for n in range(_MOST_TALLIES) if n not in self._tallies), None)
             if number is None:
@@ -109,7 +114,7 @@ class _Allocator:
             counts: _Counts = self._counts[number]
             self._tallies[number] = weakref.ref(tally, functools.partial(self._close, number))
             self._count.value = max(self._count.value, number + 1)
-            self._open(ctypes.addressof(counts))
+            self._open(ctypes.addressof(counts), NO_ALARM, thread)
         return counts
 
     def _close(self, number: int, _: object) -> None:
@@ -124,7 +129,9 @@ class _Allocator:
             tally = reference()
             if tally is None or tally.listener is None or (listener := tally.listener()) is None:
                 continue
-            is_concerned = has_failed or tally.counts.live + size > tally.counts.alarm
+            counts = tally.counts
+            counts_it = counts.thread in (_ANY, threading.get_ident())
+            is_concerned = has_failed or (counts_it and counts.live + size > counts.alarm)
             if is_concerned and (message := listener(size, bool(has_failed))) is not None:
                 self._message.value = message.encode()[: len(self._message) - 1]
                 return ctypes.addressof(self._message)

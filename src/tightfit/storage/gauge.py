@@ -81,8 +81,8 @@ class Gauge:
 class _CpuGauge(Gauge):
     sees_each_allocation = True
 
-    def __init__(self) -> None:
-        self.device, self._tally = torch.device("cpu"), Tally()
+    def __init__(self, is_for_this_thread: bool):
+        self.device, self._tally = torch.device("cpu"), Tally(is_for_this_thread)
         self._counts = self._tally.counts
         self._older: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._older_bytes = 0
@@ -228,8 +228,9 @@ class _AcceleratorGauge(Gauge):
         return self._whole - left - min(_CARD_BYTES_LEFT, left) - self._others
 
 
-def gauge_for(device: torch.device) -> Gauge:
-    return _CpuGauge() if device.type == "cpu" else _AcceleratorGauge(device)
+def gauge_for(device: torch.device, is_for_this_thread: bool = False) -> Gauge:
+    """A CPU's can leave out what other threads allocate, as `measure` does."""
+    return _CpuGauge(is_for_this_thread) if device.type == "cpu" else _AcceleratorGauge(device)
 
 
 def peak_of(function: Callable[[], object], device: torch.device) -> int:

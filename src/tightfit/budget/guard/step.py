@@ -59,7 +59,7 @@ def guard_for(plan: object, planned: Planned) -> StepGuard:
 def _likely_gauge() -> Gauge:
     if (module := accelerator_in_use()) is not None and module.memory_allocated():
         return gauge_for(torch.device(str(accelerator_type()), module.current_device()))
-    return gauge_for(torch.device("cpu"))
+    return gauge_for(torch.device("cpu"), is_for_this_thread=True)
 
 
 class StepGuard(Guard):
@@ -87,7 +87,7 @@ class StepGuard(Guard):
     def _move_to(self, device: torch.device) -> None:
         """A stored plan does not know its device, so the first guess may be wrong."""
         if not self.holdings or (self.gauge.device.type == "cpu" != device.type):
-            self.gauge = gauge_for(device)
+            self.gauge = gauge_for(device, is_for_this_thread=True)
             self.gauge.listen(self._before_allocating)
             self.gauge.set_alarm(self._budget)
 

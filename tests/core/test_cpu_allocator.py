@@ -1,0 +1,50 @@
+"""The count of the CPU's allocator, beside torch's profiler."""
+
+import threading
+import weakref
+
+import pytest
+import torch
+
+import tightfit
+from tightfit.core.cpu_allocator import Tally
+
+
+def test_its_peak_is_the_profilers_with_a_kernels_scratch():
+    model, x = torch.nn.Conv2d(8, 8, 3), torch.randn(16, 8, 24, 24)
+    tally = Tally(is_for_this_thread=True)
+    measured = tightfit.measure(lambda: model(x).sum().backward())
+    assert tally.counts.peak == measured.peak_bytes
+    assert tally.counts.live == model.weight.nbytes + model.bias.nbytes
+
+
+def test_older_blocks_do_not_count_even_as_they_are_freed():
+    first, older = Tally(), torch.empty(1000)
+    second, newer = Tally(), torch.empty(10)
+    assert second.has_counted(newer.untyped_storage())
+    assert not second.has_counted(older.untyped_storage())
+    del older
+    assert (first.counts.live, first.counts.peak, second.counts.live) == (40, 4040, 40)
+
+
+def test_other_threads_count_unless_they_are_left_out():
+    tallies = Tally(), Tally(is_for_this_thread=True)
+    (thread := threading.Thread(target=torch.empty, args=[1000])).start()
+    thread.join()
+    assert [tally.counts.peak for tally in tallies] == [4000, 0]
+
+
+def test_a_listener_hears_of_an_allocation_first_and_may_refuse_it():
+    class Listener:
+        def hear(self, size, has_failed):
+            heard.append((size, has_failed, tally.counts.live))
+            return "too much" if size == 8000 else None
+
+    tally, listener, heard = Tally(), Listener(), []
+    tally.listener, tally.counts.alarm = weakref.WeakMethod(listener.hear), 1000
+    torch.empty(250), torch.empty(251)
+    with pytest.raises(RuntimeError, match="too much"):
+        torch.empty(2000)
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        torch.empty(2**58)
+    assert heard == [(1004, False, 1000), (8000, False, 0), (2**60, False, 0), (2**60, True, 0)]
