@@ -7,8 +7,10 @@ what must equal the plain step's. Its docstring is its row in docs/hazards.md.
 import collections
 import dataclasses
 import functools
+import itertools
 import random
 import threading
+import types
 from collections.abc import Callable
 
 import numpy as np
@@ -16,7 +18,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from twin import assert_exact, batch, mlp, observe, unwritten_memory_is_nan
+from twin import Log, assert_exact, batch, mlp, observe, unwritten_memory_is_nan
 
 
 @dataclasses.dataclass
@@ -785,7 +787,7 @@ def global_generators_by_other_names(run):
 @hazard
 def loader_thread(run):
     """Another thread draws from Python's and NumPy's generators meanwhile"""
-    drawn = []
+    drawn = Log()
 
     def let_the_loader_run(_, y):
         thread = threading.Thread(target=lambda: drawn.extend([random.random(), np.random.rand()]))
@@ -800,11 +802,28 @@ def loader_thread(run):
     return results, len(drawn) - len(set(drawn))
 
 
-@hazard(error="other values", reentrant_error="other (values|settings)")
-def hidden_generator(run):
-    """A NumPy generator out of sight"""
+@hazard
+def generator_in_a_dict(run):
+    """A NumPy generator in a dict that a closure holds"""
     held = {"generator": np.random.default_rng(0)}
-    return through(run, Lambda(lambda _, y: y * held["generator"].random()))
+    return through(run, Lambda(lambda _, y: y * held["generator"].random())), held[
+        "generator"
+    ].random()
+
+
+@hazard
+def seeded_generators(run):
+    """Two regions seed each global generator, and so the second leaves it as it found it"""
+
+    def pattern(_, y):
+        random.seed(1)
+        np.random.seed(2)
+        torch.manual_seed(3)
+        return y * random.random() * np.random.rand() * torch.rand(8)
+
+    model, x = Lambda(pattern), batch()
+    y = run(model, run(model, x))
+    return finish(y * random.random() * np.random.rand() * torch.rand(8), model, x)
 
 
 def _autocast(run, forward, backward):
@@ -891,7 +910,7 @@ def switched_adapter(run):
     return finish(y, model, x)
 
 
-@hazard(error="cache")
+@hazard
 def key_value_cache(run):
     """A key/value cache that the region appends to"""
 
@@ -902,18 +921,81 @@ def key_value_cache(run):
 
     model = Lambda(attend)
     model.cache = []
-    return through(run, model)
+    return finish(run(model, run(model, batch())), model, model.cache)
+
+
+@hazard(up_to_order=True)
+def list_of_losses(run):
+    """Layers append auxiliary losses to one list, which the loop clears before each backward"""
+    losses, results = [], []
+    model = Lambda(lambda m, y: (m.losses.append(y.square().mean()), y)[1])
+    model.losses = losses
+    for _ in range(2):
+        loss = run(model, run(model, batch())).sum() + sum(losses)
+        losses.clear()
+        results.append(finish(loss))
+    return results, model, len(losses)
+
+
+@hazard
+def hook_that_collects(run):
+    """A forward hook collects features in a list and a dict"""
+    model, features, latest = mlp(), [], {}
+
+    def collect(module, _, output):
+        features.append(output.detach())
+        latest[module] = latest.get(module, 0) + output.detach()
+
+    model[0].register_forward_hook(collect)
+    return through(run, model), through(run, model), features, list(latest.values())
+
+
+@hazard
+def counters_outside_modules(run):
+    """Counts of calls in an object, an array and a closure scale the result"""
+    schedule, usage, calls = types.SimpleNamespace(steps=0), np.zeros(2), 0
+
+    def scale(_, y):
+        nonlocal calls
+        calls += 1
+        schedule.steps += 2
+        usage[1] += 3
+        return y * calls / schedule.steps * float(usage[1])
+
+    model = Lambda(scale)
+    return finish(run(model, run(model, batch())), model), calls, schedule.steps, usage.tolist()
+
+
+@hazard
+def popped_skip(run):
+    """The region pops a skip connection from a list, as in a U-Net"""
+    model, x = mlp(), batch()
+    skips = [x.sin(), x.cos()]
+    y = run(lambda y: model(y * skips.pop()), run(lambda y: model(y * skips.pop()), x))
+    return finish(y, model, x, len(skips))
+
+
+@hazard(error="other values")
+def one_row_of_a_side_branch(run):
+    """One row of a side branch depends on an iterator"""
+    side, main, x, rows = mlp(), mlp(), batch(9000, 8), itertools.count(5)
+
+    def function(x):
+        shift = torch.zeros(len(x), 1)
+        shift[next(rows)] = 1
+        return side(x + shift) + main(x)
+
+    return finish(run(function, x), side, main, x)
 
 
 @hazard(error="other values")
 def one_element_of_many(run):
-    """One element of a large tensor depends on a counter"""
-    model, x, calls = mlp(), batch(9000, 8), []
+    """One element of a large tensor depends on an iterator"""
+    model, x, calls = mlp(), batch(9000, 8), itertools.count()
 
     def function(x):
-        calls.append(None)
         shift = torch.zeros_like(x)
-        shift[4567, 3] = len(calls)
+        shift[4567, 3] = next(calls)
         return model(x + shift)
 
     return finish(run(function, x), model, x)

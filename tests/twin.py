@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -18,6 +19,13 @@ needs_torchscript = pytest.mark.skipif(
 
 
 _assert_close = functools.partial(torch.testing.assert_close, equal_nan=True)
+
+
+class Log(list):
+    """A list that keeps what replays and trials append: an object with a lock is not rewound."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
 
 
 def call(function, /, *args, **kwargs):

@@ -232,6 +232,14 @@ def test_a_region_may_use_a_stream_of_its_own(device):
     assert_exact(step, tightfit.checkpoint)
 
 
+@pytest.mark.usefixtures("by_default")
+def test_a_write_through_data_to_a_saved_output_is_an_error(reentrant):
+    y = checkpointer(reentrant)(nn.Sequential(mlp(), nn.Sigmoid()), batch(4096, 8))
+    y.data[1234, 5] = 0
+    with pytest.raises(tightfit.CheckpointError, match=r"through \.data"):
+        y.sum().backward()
+
+
 def test_works_with_cudnn_benchmark(device, reentrant, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
 
@@ -241,6 +249,7 @@ def test_works_with_cudnn_benchmark(device, reentrant, monkeypatch):
 
     # The twin's backward runs its convolutions on autograd's thread, and so may round otherwise.
     assert_exact(step, checkpointer(reentrant), up_to_order=True)
+    assert torch.autograd.is_multithreading_enabled()
 
 
 @pytest.mark.usefixtures("by_default")

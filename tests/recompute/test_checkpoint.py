@@ -12,6 +12,7 @@ from torch import nn
 from torch.fx.immutable_collections import immutable_list
 from torch.utils import checkpoint as torchs
 from twin import (
+    Log,
     assert_exact,
     batch,
     call,
@@ -247,7 +248,7 @@ def test_the_error_names_the_module_and_the_way_out(reentrant):
             calls.append(None)
             return (x + len(calls)).sin()
 
-    calls = []
+    calls = Log()
     model = nn.Sequential(mlp(), nn.Sequential(Counting()), mlp())
     with pytest.raises(
         CheckpointError, match=r"Sequential\.1\.0 \(Counting\).*register it as a buffer"
@@ -541,3 +542,32 @@ def test_a_sample_of_a_tensor_with_gaps_reads_its_own_elements_alone():
     assert fingerprint(part, whole=False) == expected
     part[150:].neg_()
     assert fingerprint(part, whole=False) != expected
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", [mlp, lambda: nn.TransformerEncoderLayer(8, 2, 16)])
+def test_a_block_that_is_compiled_in_place_is_compiled_as_in_the_plain_step(make):
+    """Torch 2.11 compiles nothing of such a block, and 2.14 all of it."""
+
+    def graphs_of(run):
+        torch.compiler.reset()
+        block, sizes = make(), Log()
+        block.compile(backend=lambda graph, _: sizes.append(len(graph.graph.nodes)) or graph)
+        run(block, batch()).sum().backward()
+        return sizes
+
+    assert graphs_of(tightfit.checkpoint) == graphs_of(call)
+
+
+def test_an_input_keeps_the_slots_of_its_class(reentrant):
+    class Scaled(torch.Tensor):
+        __slots__ = ("scale",)
+
+    def step(run):
+        given = (x := batch()).as_subclass(Scaled)
+        given.scale = 3.0
+        run(lambda y: (y * y.scale).sin(), given).sum().backward()
+        return x
+
+    assert_exact(step, checkpointer(reentrant))

@@ -157,7 +157,7 @@ def gpt2_step(use_cache):
     return step
 
 
-def test_a_transformers_model_is_exact_or_blames_its_cache(reentrant):
+def test_a_transformers_model_is_exact_with_or_without_its_cache(reentrant):
     def run(model, *args, **kwargs):
         tightfit.checkpoint_modules(
             model, "transformer.h.*", CheckpointOptions(reentrant=reentrant)
@@ -165,8 +165,7 @@ def test_a_transformers_model_is_exact_or_blames_its_cache(reentrant):
         return model(*args, **kwargs)
 
     assert_exact(gpt2_step(use_cache=False), run)
-    with pytest.raises(RuntimeError, match=r"transformer\.h\.1 \(GPT2Block\)"):
-        gpt2_step(use_cache=True)(run)
+    assert_exact(gpt2_step(use_cache=True), run)
 
 
 def test_transformers_own_switch_can_use_our_checkpoint():

@@ -1,6 +1,7 @@
 import collections
 import functools
 import math
+import threading
 import weakref
 
 import pytest
@@ -27,6 +28,7 @@ class Tracker:
     def __init__(self):
         self.calls = self.most_alive = 0
         self.inputs = weakref.WeakSet()
+        self.lock = threading.Lock()  # so that replays count too
 
     def block(self, x):
         self.calls += 1

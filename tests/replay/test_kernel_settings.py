@@ -7,7 +7,7 @@ from hazards import finish
 from plans import under_whims
 from torch import backends, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from twin import assert_exact, batch, checkpointer
+from twin import Log, assert_exact, batch, checkpointer
 
 from tightfit.replay.kernel_settings import current_settings, switch_to
 
@@ -63,7 +63,7 @@ def test_a_replay_takes_the_forwards_kernels(step, run):
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_replay_sees_the_forwards_setting_and_the_backward_its_own(holder, name, value):
-    seen, x, usual = [], batch(), getattr(holder, name)
+    seen, x, usual = Log(), batch(), getattr(holder, name)
 
     def region(x):
         seen.append(getattr(holder, name))
@@ -79,7 +79,7 @@ def test_a_replay_sees_the_forwards_setting_and_the_backward_its_own(holder, nam
 
 
 def test_deterministic_algorithms_are_replayed():
-    seen = []
+    seen = Log()
     torch.use_deterministic_algorithms(True)
     y = checkpointer()(
         lambda x: seen.append(torch.get_deterministic_debug_mode()) or x.sin(), batch()
@@ -90,9 +90,22 @@ def test_deterministic_algorithms_are_replayed():
 
 
 def test_a_replay_runs_on_the_forwards_number_of_threads():
-    seen, usual = [], torch.get_num_threads()
+    seen, usual = Log(), torch.get_num_threads()
     torch.set_num_threads(usual + 1)
     y = checkpointer()(lambda x: seen.append(torch.get_num_threads()) or x.sin(), batch())
     torch.set_num_threads(usual)
     y.sum().backward()
     assert (seen, torch.get_num_threads()) == ([usual + 1, usual + 1], usual)
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_autograds_threads_are_off_only_during_a_backward_that_may_replay(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr("tightfit.replay.kernel_settings.accelerator_in_use", lambda: "a device")
+    seen, x, is_on = [], batch(), torch.autograd.is_multithreading_enabled
+    x.register_hook(lambda _: seen.append(is_on()))
+    first, second = (checkpointer()(torch.sin, x).sum() for _ in range(2))
+    for loss in (first, second, x.sum()):
+        assert is_on()
+        loss.backward()
+    assert (seen[0], seen[-1], is_on()) == (False, True, True)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.random import rand as numpys_alias
-from twin import assert_exact, batch, checkpointer, mlp
+from twin import Log, assert_exact, batch, checkpointer, mlp
 
 import tightfit
 from tightfit.replay.randomness import RandomState
@@ -104,7 +104,7 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_loaders_draws_go_on_as_if_there_were_no_replay(name, loader):
-    drawn = []
+    drawn = Log()
 
     def augment():
         drawn.append((random.random(), np.random.rand()))
@@ -122,7 +122,7 @@ def test_a_loaders_draws_go_on_as_if_there_were_no_replay(name, loader):
 
 
 def test_a_loader_keeps_the_generator_that_the_region_does_not_use(loader):
-    drawn, x = [], batch()
+    drawn, x = Log(), batch()
 
     def augment():
         drawn.append(np.random.rand())
@@ -144,3 +144,60 @@ def test_sharing_a_generator_with_a_thread_is_an_error_that_says_so(loader):
     with pytest.raises(tightfit.CheckpointError, match="another thread") as error:
         tightfit.checkpoint(block, batch(30, 30)).backward()
     assert "shapes" not in str(error.value)
+
+
+def _forked_noise():
+    with torch.random.fork_rng():
+        return torch.rand(8)
+
+
+def _unheard_noise():
+    """As from an extension in C++."""
+    with torch._C.DisableTorchFunction():
+        return torch.rand(8)
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(8), _forked_noise, _unheard_noise])
+def test_torchs_draws_are_replayed_beside_an_idle_thread(draw, loader, reentrant):
+    def step(run):
+        model, x = mlp(), batch()
+        y = run(lambda x: model(x * draw()), x)
+        (y * torch.rand(8)).sum().backward()
+        return y, model, x
+
+    assert_exact(step, checkpointer(reentrant))
+
+
+@pytest.mark.parametrize("in_the_forward_too", [False, True])
+def test_a_region_that_draws_nothing_leaves_torchs_generator_to_a_loader(
+    in_the_forward_too, loader
+):
+    model, drawn = torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0), Log()
+
+    def augment():
+        drawn.append(torch.rand(()).item())
+
+    def block(x):
+        if in_the_forward_too or tightfit.is_recomputing():
+            loader(augment)
+        return model(x)
+
+    x = batch()
+    torch.manual_seed(0)
+    y = tightfit.checkpoint(block, x)
+    augment()
+    y.sum().backward()
+    augment()
+    torch.manual_seed(0)
+    assert drawn == [torch.rand(()).item() for _ in range(3 + in_the_forward_too)]
+
+
+@pytest.mark.parametrize("where", ["within", "around"])
+def test_stochastic_rounding_is_replayed_at_the_first_try_beside_a_thread(where, loader):
+    model, calls = mlp(), Log()
+    model[0].register_forward_pre_hook(lambda *_: calls.append(None))
+    tightfit.checkpoint_modules(outer := torch.nn.Sequential(model), "0")
+    recipe = tightfit.Recipe(activations=tightfit.Quantizer("e4m3", "stochastic"))
+    tightfit.emulate(model if where == "within" else outer, recipe)
+    outer(batch(64, 8)).sum().backward()
+    assert len(calls) == 2

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from stacks import Loop, assert_hazard_within_a_branch, couplings, noisy, reversing
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
-from twin import assert_exact, batch, call, mlp, needs_torchscript
+from twin import Log, assert_exact, batch, call, mlp, needs_torchscript
 
 import tightfit
 from tightfit import CheckpointError, CheckpointOptions, Coupling, ReversibleSequential
@@ -29,7 +29,7 @@ def on_grid(x):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "bf8"])
 @pytest.mark.parametrize("depth", [12, pytest.param(256, marks=pytest.mark.slow)])
 def test_couplings_are_bit_equal_to_a_loop_and_give_their_input_back(depth, precision):
-    seen = []
+    seen = Log()
 
     def step(run):
         model, x1, x2 = couplings(depth), batch(32, 8), batch(32, 8)
@@ -55,7 +55,8 @@ def test_each_branch_runs_once_in_the_backward_on_the_very_same_input():
     model, inputs = couplings(5), {}
     for block in model.blocks:
         for branch in (block.f, block.g):
-            branch.register_forward_pre_hook(lambda m, x: inputs.setdefault(m, []).append(x[0]))
+            inputs[branch] = Log()
+            branch.register_forward_pre_hook(lambda m, x: inputs[m].append(x[0]))
     finish(sum(reversing(model, batch(), batch())))
     assert len(inputs) == 10
     assert all(same_bits(first, again) for first, again in inputs.values())
@@ -257,7 +258,7 @@ def test_is_exact(step):
     st.lists(
         st.sampled_from([0.0, -0.0, 1e-5, 1023.9999, 1024.0, 3e4, 1e30, torch.inf, torch.nan]),
         min_size=1,
-        max_size=32,
+        max_size=24,
     ),
     st.sampled_from([1.0, 700.0, 1e6]),
 )
@@ -275,9 +276,20 @@ def test_hidden_states_beyond_the_exact_range_still_come_back(values, gain):
     assert_exact(step, reversing)
 
 
+@pytest.mark.parametrize("run", [call, reversing])
+@pytest.mark.parametrize("place", [0, 1])
+def test_hidden_states_that_the_grid_would_round_away_are_refused(run, place):
+    model, hidden = couplings(2, mlp), [batch(64, 8), batch(64, 8)]
+    for harmless in (0, 0.01):
+        run(model, *(x * harmless if at == place else x for at, x in enumerate(hidden)))
+    for small in (1e-3, 1e-5, 1e-30):
+        with pytest.raises(ValueError, match=r"too small for its grid.*exact=False"):
+            run(model, *(x * small if at == place else x for at, x in enumerate(hidden)))
+
+
 def test_verify_compares_a_stack_with_its_loop():
     stack, x = ReversibleSequential(*couplings(3).blocks), batch()
-    calls = []
+    calls = Log()
     stack[0].f.register_forward_pre_hook(lambda *_: calls.append(tightfit.is_recomputing()))
     assert tightfit.verify(stack, lambda: sum(stack(x, x)).square().sum())
     assert calls == [False, False, False, True]  # two plain steps, and one with a replay

@@ -32,10 +32,14 @@ def clock(devices: Iterable[torch.device]) -> float:
     return time.perf_counter()
 
 
+def is_capturing_a_graph() -> bool:
+    is_capturing = getattr(accelerator_in_use(), "is_current_stream_capturing", None)
+    return is_capturing is not None and bool(is_capturing())
+
+
 def refuse_graph_capture(what: str, reason: str) -> None:
     """A captured graph repeats the kernels, and nothing of what the host did between them."""
-    is_capturing = getattr(accelerator_in_use(), "is_current_stream_capturing", None)
-    if is_capturing is not None and is_capturing():
+    if is_capturing_a_graph():
         raise RuntimeError(
             f"{what} cannot be captured in a CUDA graph, because {reason}. "
             "Run this part of the step outside the graph."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 import weakref
 
 import torch
@@ -11,14 +13,27 @@ from tightfit.core.torch_private import leaf_of_class, no_dispatch_modes, no_fun
 from tightfit.core.views import inner_tensors, storage_id
 
 
+@functools.lru_cache(maxsize=256)
+def _slots_of(kind: type[Tensor]) -> list[str]:
+    """A wrapper's slots hold its memory, and are left out."""
+    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return []
+    members = (
+        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return [name for name, value in members if type(value) is types.MemberDescriptorType]
+
+
 class Identity:
     """Holds a tensor's class and attributes, but not its memory."""
 
-    __slots__ = ("_attributes", "_class", "_original")
+    __slots__ = ("_attributes", "_class", "_original", "_slots")
 
     def __init__(self, tensor: Tensor, follows_changes: bool = False):
         """With `follows_changes`, attributes that the tensor gets later are included."""
         self._class, self._original = type(tensor), weakref.ref(tensor)
+        slots = _slots_of(self._class)
+        self._slots = {name: getattr(tensor, name) for name in slots if hasattr(tensor, name)}
         self._attributes = attributes = vars(tensor)
         inner = inner_tensors(tensor) if attributes else {}
         if inner or not follows_changes:
@@ -30,6 +45,8 @@ class Identity:
             with no_function_modes(), no_dispatch_modes(), torch.enable_grad():
                 is_leaf = tensor.grad_fn is None
                 tensor = (leaf_of_class if is_leaf else Tensor.as_subclass)(tensor, self._class)
+        for name, value in self._slots.items():
+            setattr(tensor, name, value)
         if self._attributes:
             vars(tensor).update(self._attributes)
         return tensor

@@ -435,6 +435,24 @@ def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     return tables
 
 
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+"""The attributes in which every module holds its tables and hooks."""
+
+
+def is_set_up(module: nn.Module) -> bool:
+    """Whether torch's own `__init__` has finished."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "_concrete_type" in vars(module) or "_actual_script_module" in vars(module)
+    return "_modules" in vars(module)
+
+
+def script_attributes(module: Any) -> list[str]:
+    """The names of what a TorchScript module holds in C++, other than parameters and children."""
+    attributes = module._concrete_type.get_attributes().items()
+    names = [name for name, (_, is_parameter) in attributes if not is_parameter]
+    return [name for name in names if name not in MODULE_BOOKKEEPING]
+
+
 def set_global_module_hooks(key: str, hooks: tuple[Callable[..., None], ...] | None) -> None:
     """Sets or removes a hook before, and one after, every module's forward, even one that raises.
 

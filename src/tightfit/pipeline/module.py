@@ -25,6 +25,8 @@ from tightfit.pipeline.schedule import Schedule, clock_order, run_plainly
 from tightfit.pipeline.stage import Stage, cut_into_stages
 from tightfit.recompute.checkpoint import can_save_memory
 from tightfit.recompute.options import CheckpointOptions, resolve_options
+from tightfit.replay.kernel_settings import keep_backwards_on_this_thread
+from tightfit.wrapping import wrapper_of
 
 CHECKPOINT_MODES = ("except_last", "always", "never")
 
@@ -110,6 +112,10 @@ class Pipeline(nn.Module):
         recomputed = len(sizes) - kept if can_save_memory() else 0
         if inside_functorch():
             return gather([run_plainly(stages, value) for value in inputs], sizes)
+        if recomputed and len(set(self.devices) - {torch.device("cpu")}) > 1 and _is_emulated(self):
+            # Each device's thread would draw for stochastic rounding while another's replay has
+            # rewound the same generator.
+            keep_backwards_on_this_thread(self)
         schedule = Schedule(stages, inputs, recomputed, self._options)
         deferred = DeferredBatchNorm(deferrable_layers(self) if self.deferred_batch_norm else [])
         with deferred:
@@ -126,6 +132,10 @@ class Pipeline(nn.Module):
     def _stages(self) -> list[Stage]:
         """Made for each forward, so that a layer may be replaced as in any module."""
         return cut_into_stages(list(module_tables(self)[2].items()), self.balance, self.devices)
+
+
+def _is_emulated(model: nn.Module) -> bool:
+    return any(wrapper_of(module, "emulate") for module in model.modules())
 
 
 def layers_of(sequential: nn.Sequential) -> list[tuple[str, nn.Module]]:

@@ -15,9 +15,9 @@ from tightfit.replay.readings import DISCARD_GRADIENTS
 from tightfit.replay.state import path_of
 
 _CHANGED_STATE = (
-    "The region reads something that has changed since and cannot be rewound, such as a cache or "
-    "list that it appends to (use_cache=True), a Python attribute, or a loop variable in a lambda. "
-    "Pass that as an argument, register it as a buffer, or leave this region out of the checkpoint."
+    "The region reads something that has changed since and cannot be rewound, such as a global, "
+    "a Python attribute, an iterator, a cache, or a loop variable in a lambda. Pass that as an "
+    "argument, register it as a buffer, or leave this region out of the checkpoint."
 )
 _CACHED = (
     "It ran within parametrize.cached(), whose weights the replay has to compute itself. "

@@ -12,16 +12,18 @@ may be such *scratch* is allowed to differ, if a result that was computed from i
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private import next_node_number, node_number
-from tightfit.core.views import is_weight, parts_of
+from tightfit.core.views import is_plain, is_weight, parts_of
+from tightfit.recompute.escapes import Escape
+from tightfit.recompute.tips import Tips
 from tightfit.replay import watch
 from tightfit.replay.device_checksums import ROW_BYTES, DeviceChecksums
 from tightfit.replay.fingerprint import (
@@ -34,7 +36,6 @@ from tightfit.replay.fingerprint import (
 )
 from tightfit.replay.graph import numbers_behind
 from tightfit.replay.readings import read_later
-from tightfit.storage.saved import Kept
 
 # For each device, keys and their checksums. A key is an entry's position, or ~n for output n.
 _Taken = list[tuple[list[int], Tensor]]
@@ -74,7 +75,10 @@ class Ledger:
         self.entries: list[_Entry] = []
         self.outputs: list[Fingerprint] | None = None  # until the forward ends
         self.on_device = _DeviceLedger(reads_all=check == "all")
-        self._last_sampled: tuple[_Entry, Kept] | None = None
+        self.tips = Tips()
+        self.escapes: list[Escape] = []
+        # By position, the saved results: their memory, and the tensors that own it.
+        self._results: dict[int, tuple[weakref.ref[UntypedStorage], weakref.ref[Tensor]]] = {}
         self._has_large_activation = False
         # Quiet writes so far when the last large activation was saved, or else the last tensor.
         self._writes_at_last = 0
@@ -94,12 +98,19 @@ class Ledger:
                 entry.values = form.fingerprint(tensor, whole)
                 if entry.values is not None and form.nbytes > WHOLE_UP_TO:
                     self._whole_outputs |= may_be_scratch  # they may have to vouch for it
-                    if is_large_activation := is_activation and not whole:
-                        self._last_sampled = entry, Kept(tensor)
+                    is_large_activation = is_activation and not whole
+        if is_large_activation:
+            self.tips.add(len(self.entries), tensor)
         self.entries.append(entry)
         self._has_large_activation |= is_large_activation
         if is_large_activation or not self._has_large_activation:
             self._writes_at_last = writes
+
+    def add_result(self, base: Tensor) -> None:
+        """The tensor that was just added is the region's own result `base`, or a view of it."""
+        if self.checks_values and (self.entries[-1].form.whole_at is not None or is_plain(base)):
+            storage = base.untyped_storage()
+            self._results[len(self.entries) - 1] = weakref.ref(storage), weakref.ref(base)
 
     def is_current(self, writes: int) -> bool:
         """Whether no quiet write has followed the last tensors."""
@@ -107,17 +118,33 @@ class Ledger:
 
     def close(self, output: Any, may_have_changed: bool, start: int) -> None:
         """`start` is the number of the region's first autograd node."""
-        # The last large activation depends on nearly all before it, so reading it whole catches
-        # what the samples missed. If it is no longer as it was saved, the outputs stand in.
-        if may_have_changed:
-            self._last_sampled, self._whole_outputs = None, True
-        elif self._last_sampled is not None:
-            (entry, kept), self._last_sampled = self._last_sampled, None
-            with suppress(RuntimeError):  # changed in place since, which leaves the sample
-                entry.values, entry.whole = fingerprint(kept.load(), whole=True), True
+        whole_tips = self._read_tips(may_have_changed)
         outputs = self.checked_outputs(output)
         self.outputs = self.fingerprints_of(outputs)
-        self.on_device.close(outputs, self._whole_outputs, start)
+        self.on_device.close(outputs, self._whole_outputs, start, whole_tips)
+        self._find_escapes(whole_tips)
+
+    def _read_tips(self, may_have_changed: bool) -> list[int]:
+        """Reading them whole catches what the samples missed. Returns their positions."""
+        tips = self.tips.take()
+        if may_have_changed:  # they may not be as they were saved, so the outputs stand in
+            self._whole_outputs = True
+            return []
+        for position, tensor in tips.items():
+            if (entry := self.entries[position]).values is not None:
+                entry.values, entry.whole = fingerprint(tensor, whole=True), True
+        return list(tips)
+
+    def _find_escapes(self, whole_tips: list[int]) -> None:
+        results, self._results = self._results, {}
+        escaped: dict[UntypedStorage, Escape] = {}
+        for position, (memory, owner) in reversed(results.items()):
+            if (storage := memory()) is not None and storage not in escaped:
+                entry = self.entries[position]
+                is_all_of_it = entry.form.whole_at and entry.form.nbytes == storage.nbytes()
+                known = entry.values if is_all_of_it and position in whole_tips else None
+                escaped[storage] = Escape(storage, owner(), known)
+        self.escapes = list(escaped.values())
 
     def checked_outputs(self, output: Any) -> list[Tensor]:
         is_checked = self.checks_values and (self.entries or self._output_is_used)
@@ -163,11 +190,14 @@ class _DeviceLedger:
         keys = [key for key in self._held.intact() if key not in self._savers]
         return self._held.take(keys, self.whole)
 
-    def close(self, outputs: list[Tensor], whole_outputs: bool, start: int) -> None:
+    def close(
+        self, outputs: list[Tensor], whole_outputs: bool, start: int, tips: list[int]
+    ) -> None:
         held, self._held = self._held, DeviceChecksums(self.reads_all)
         keys = held.intact()
         for least in (ROW_BYTES, WHOLE_UP_TO):  # as a rule these find the same last activation
             self.whole.update([key for key in keys if self._sizes.get(key, 0) > least][-1:])
+        self.whole.update(self._sizes.keys() & tips)
         if self._savers:
             makers = {self._makers[key] for key in self.whole.intersection(keys, self._makers)}
             vouched = numbers_behind(makers, outputs, start)

@@ -117,4 +117,5 @@ def run_reentrant(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any])
     backward = _Backward(region, [positions[id(tensor)] for tensor in made], found)
     sources = *(inputs[position] for position in sorted(found.inputs)), *found.leaves
     replaced = attach(sources, made, backward)
+    region.replace_outputs(replaced)
     return substitute(output, made, replaced, in_place=True)

@@ -8,6 +8,7 @@ fills them all. Every kind of checkpoint is built on this.
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -29,8 +30,10 @@ from tightfit.core.torch_private import (
     backward_number,
     base_of,
     early_stop_override,
+    left_uncompiled,
     no_dispatch_modes,
     no_function_modes,
+    node_number,
     parametrizations_are_cached,
     remove_dispatch_mode,
     version_of,
@@ -196,11 +199,18 @@ class Region:
     def input_is_leaf(self, position: int) -> bool:
         return self._inputs[position].is_leaf
 
+    def replace_outputs(self, outputs: list[Tensor]) -> None:
+        """The caller gets these aliases in place of the tensors that the function returned."""
+        with no_function_modes():
+            for escape, output in itertools.product(self._ledger.escapes, outputs):
+                if is_plain(output):
+                    escape.follow(output)
+
     @interruptible
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The first forward."""
         refuse_graph_capture("A checkpoint", "the host rewinds and checks each recomputation")
-        share_cudnns_choices_with_the_backward()
+        share_cudnns_choices_with_the_backward(self)
         with no_function_modes():
             self._is_flat = not kwargs and are_leaves(args)
             reachable = [self.function, *(args if self._is_flat else leaves((args, kwargs)))]
@@ -209,6 +219,8 @@ class Region:
             self._inputs = [_Input(tensor) for tensor in tensors]
             self._arguments = self._substitute((args, kwargs), tensors, self._inputs)
         self._state = state = ReplayState()
+        # Only a comparison of values could show that a draw has gone unheard.
+        state.random.may_draw_unheard = not self._ledger.checks_values
         module = self.owner if isinstance(self.owner, nn.Module) else None
 
         with Restoring() as restoring:
@@ -216,6 +228,7 @@ class Region:
             restoring.defer(setattr, _phase, "recording", _phase.recording)
             if self._keeping is not None:
                 restoring.defer(remove_dispatch_mode, self._keeping)
+            restoring.defer(self._ledger.tips.take)  # they hold the graph, which holds this region
             self._running_inputs, _phase.recording = tensors, True
             with state.recording(tensors, reachable, module):
                 keeping = _NOTHING if self._keeping is None else self._keeping
@@ -225,11 +238,12 @@ class Region:
                 if self._running_inputs is not None:
                     raise CheckpointError(f"the context_fn of {self.name} swallowed an exception")
                 self._check_repeatable()
+            with no_function_modes():
+                self._ledger.close(output, self._writes_after_saving, state.start)
 
         with no_function_modes():
             if self._keeping is not None:
                 self._keeping.drop_changed(state.may_have_written)
-            self._ledger.close(output, self._writes_after_saving, state.start)
             self._store_inputs(self._inputs_at_start(tensors, versions), tensors, output)
             state.inputs_before_write.clear()
         self._has_finished = True
@@ -244,13 +258,15 @@ class Region:
             first.respect_saved_tensors_hooks = False
         return first
 
+    @left_uncompiled
     def _drop(self, tensor: Tensor, beneath: Store) -> Stored:
         if self._state.has_lazy_module:  # its first call initialises it, which cannot be repeated
             return beneath(tensor)
         with no_function_modes():
             base = base_of(tensor)
             # What the region made itself is made again, so a later change to it does no harm.
-            is_older = base.grad_fn is None
+            history = base.grad_fn
+            is_older = history is None
             is_rewound = (
                 is_older and not tensor.requires_grad and self._state.writes.rewinds(tensor)
             )
@@ -260,6 +276,8 @@ class Region:
                     self._guards.append(guard)
             is_weight = type(base) is not Tensor and isinstance(base, nn.Parameter)
             self._ledger.add(tensor, not is_weight, is_rewound, self._state.quiet_writes)
+            if history is not None and node_number(history) >= self._state.start:
+                self._ledger.add_result(base)
         slot = _Slot(self)
         self._slots.append(weakref.ref(slot))
         return slot
@@ -331,12 +349,15 @@ class Region:
         self._state.check_unchanged()
         for guard in self._guards:
             guard.check()
+        for escape in self._ledger.escapes:
+            escape.check(self.name)
         audit, output, reader = Audit(self._ledger), None, _reader()
         intact = {position for position, guard in self._older.items() if guard.is_intact()}
         stops_at_once = not self._writes_after_saving
         may_stop = (stops_at_once and not whole) or self._running_inputs is not None
         failures: list[Mismatch] = []  # in case the function swallows the exception
 
+        @left_uncompiled
         def keep(tensor: Tensor, _: Store) -> Stored:
             if audit.is_settled and may_stop:
                 raise _StopRecomputing
@@ -376,6 +397,8 @@ class Region:
                 raise failures.pop(0)
         except BaseException as error:
             if isinstance(error, Mismatch):
+                if self._state.random.rewind_more_next_time():
+                    return self.replay(inputs, fill_slots, whole)
                 raise self._refuse(error) from None
             _empty(self._slots, reader)
             error.add_note(f"This happened while tightfit recomputed {self.name} for the backward.")

@@ -1,113 +1,137 @@
-"""Puts back what a trial changes in place in a module's lists, dicts, arrays and plain objects.
+"""Rewinds the Python state that a forward changes in place: lists, dicts, arrays and objects.
 
-A checkpoint's replay does without this, since the search would cost too much in every step.
+`Containers` copies their contents, and can put those back. That is all that a trial needs.
+
+A replay also has to see what its first forward saw, such as a cache without the newest keys. But a
+region must not hold the containers until then. A list of losses holds the graph, the graph holds
+the region, and Python's collector cannot see that cycle. So a region keeps only `Changes`: the
+items that its forward displaced, by the place where their container is found.
 """
 
 from __future__ import annotations
 
-import enum
-import io
-import threading
-import types
-from collections import OrderedDict, deque
-from collections.abc import Iterable
-from itertools import islice
-from operator import is_
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from tightfit.core.torch_private import forward_hooks_of
-from tightfit.replay.module_state import DISTRIBUTED
-from tightfit.replay.state import used_by
-
-_TORCHS_OWN = vars(nn.Module()).keys()
-# A subclass with an iterator of its own may make its items as they are read.
-_ITERATORS = [kind.__iter__ for kind in (list, dict, OrderedDict, set, deque)]
-_MOST_ITEMS = 1024  # of a container whose items are searched; a larger one is data, not state
-_LARGEST_ARRAY = 1 << 20  # bytes
-_CODE = type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, nn.Module, Tensor
-# An object that holds one of these talks to other threads or to files, and so cannot be put back.
-_SERVICES = type(threading.Lock()), type(threading.RLock()), threading.Thread, io.IOBase
+from tightfit.core.nested import leaves, map_leaves
+from tightfit.core.objects import Place
+from tightfit.replay.contents import MISSING, Contents, are_same, common_start, contents_of, fill
+from tightfit.replay.module_state import PLAIN_DATA, for_replay, without_history
 
 
-def _is_plain_object(value: object) -> bool:
-    kind = type(value)  # `isinstance` would ask the object itself, which may be a dead proxy
-    is_ours_or_torchs = str(kind.__module__).startswith(("torch.", "tightfit."))
-    if is_ours_or_torchs or issubclass(kind, _CODE) or not kind.__dictoffset__:
-        return False
-    return not any(issubclass(type(each), _SERVICES) for each in vars(value).values())
+def _can_be_kept(item: Any) -> bool:
+    """Another object may hold the last step's graph, which would hold the one before."""
+    return all(isinstance(leaf, (Tensor, *PLAIN_DATA)) for leaf in leaves(item))
 
 
-def _items_of(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _text_of(items: list[Any]) -> list[str] | None:
+    """For comparing flags, numbers and strings. None if there is anything else."""
+    is_plain = all(type(leaf) in (bool, int, float, str, type(None)) for leaf in leaves(items))
+    return list(map(repr, items)) if is_plain else None
 
 
-def _holds(container: Any, items: list[Any]) -> bool:
-    now = _items_of(container)
-    return len(now) == len(items) and all(map(is_, now, items))
+class _ArrayChange:
+    def __init__(self, before: np.ndarray, _: np.ndarray):
+        self._before = before
+
+    def undone(self, present: np.ndarray) -> Contents:
+        return self._before
+
+    def without_repeats(self, present: Any, replayed: Any) -> Contents:
+        return present  # type: ignore[no-any-return]
 
 
-def held_by(module: nn.Module) -> list[object]:
-    """What DDP and FSDP hold describes their communication, which is not rewound."""
-    if type(module).__module__.startswith(DISTRIBUTED):
-        return []
-    return [value for name, value in vars(module).items() if name not in _TORCHS_OWN]
+class _ListChange:
+    def __init__(self, before: list[Any], after: list[Any]):
+        self._start = common_start(before, after)
+        displaced = before[self._start :]
+        self._displaced = (
+            map_leaves(displaced, without_history) if _can_be_kept(displaced) else None
+        )
+        self._grew = len(after) > len(before)
+        self._appended = None if displaced else _text_of(after[self._start :])
+
+    def undone(self, present: list[Any]) -> Contents:
+        if self._displaced is None:
+            return present
+        return [*present[: self._start], *map_leaves(self._displaced, for_replay)]
+
+    def without_repeats(self, present: Any, replayed: Any) -> Contents:
+        """A replay's change is its own if it takes items out, or appends other plain values."""
+        text = _text_of(replayed[len(present) :])
+        appends_others = self._appended and text and text != self._appended[: len(text)]
+        takes_out = self._grew and len(replayed) < len(present)
+        return [*replayed] if appends_others or takes_out else [*present]
 
 
-def named_by_hooks(model: nn.Module) -> list[object]:
-    """Such as a list in which a forward hook collects features."""
-    hooks = [hook for module in model.modules() for hook in forward_hooks_of(module)]
-    return [*hooks, *(used for hook in hooks for used in used_by(hook))]
+class _DictChange:
+    def __init__(self, before: dict[Any, Any], after: dict[Any, Any]):
+        displaced = {k: value for k, value in before.items() if after.get(k, MISSING) is not value}
+        self._keys = set(before)
+        self._changed = (after.keys() - self._keys) | displaced.keys()
+        kept = {key: value for key, value in displaced.items() if _can_be_kept(value)}
+        self._displaced = map_leaves(kept, without_history)
+
+    def undone(self, present: dict[Any, Any]) -> Contents:
+        entries = {key: value for key, value in present.items() if key in self._keys}
+        return {**entries, **map_leaves(self._displaced, for_replay)}
+
+    def without_repeats(self, present: Any, replayed: Any) -> Contents:
+        """A replay's change is its own unless it sets a key that the forward set."""
+        entries = {
+            key: present.get(key, MISSING) if key in self._changed else value
+            for key, value in replayed.items()
+        }
+        return {key: value for key, value in entries.items() if value is not MISSING}
+
+
+_CHANGES: dict[type, Any] = {np.ndarray: _ArrayChange, list: _ListChange, dict: _DictChange}
+Changes = dict[tuple[Place, type], _ArrayChange | _ListChange | _DictChange]
+"""What a forward did, by the place of each container and the class of its contents."""
 
 
 class Containers:
-    """The present contents of the containers among `values`.
+    """The contents that containers had when they were added."""
 
-    It follows containers to any depth, but only one level of other objects. That reaches a
-    schedule's counter, and stops short of a whole trainer.
-    """
-
-    def __init__(self, values: Iterable[object], seen: set[int]):
-        """`seen` has the ids of containers that were copied already, and gets the new ones."""
-        self._seen = seen
-        self._contents: list[tuple[Any, list[Any]]] = []
-        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._add(values, enters_objects=True)
-
-    def _add(self, values: Iterable[Any], enters_objects: bool) -> None:
-        for value in values:
-            if id(value) in self._seen:
-                continue
-            iterate = getattr(type(value), "__iter__", None)
-            if iterate is tuple.__iter__:
-                self._add(islice(value, _MOST_ITEMS), enters_objects)
-            elif iterate in _ITERATORS:
-                self._seen.add(id(value))
-                self._contents.append((value, items := _items_of(value)))
-                self._add(items if len(value) <= _MOST_ITEMS else (), enters_objects)
-            elif type(value) is np.ndarray:
-                if value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
-                    self._seen.add(id(value))
-                    self._arrays.append((value, value.copy()))
-            elif enters_objects and _is_plain_object(value):
-                self._add([vars(value)], enters_objects=False)
+    def __init__(self) -> None:
+        self._copies: list[tuple[Place, Any, Contents]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._contents or self._arrays)
+        return bool(self._copies)
 
-    def restore(self) -> None:
-        for array, copy in self._arrays:
-            if array.shape == copy.shape:
-                np.copyto(array, copy)
-        for container, items in self._contents:
-            if _holds(container, items):
-                continue
-            container.clear()
-            if isinstance(container, dict):
-                count = len(items) // 2
-                for key, value in zip(items[:count], items[count:], strict=True):
-                    container[key] = value
-            else:
-                (container.update if isinstance(container, set) else container.extend)(items)
+    def add(self, place: Place, value: Any, undoing: Changes | None = None) -> None:
+        """Does nothing unless `value` is a container. Then it undoes any change at this place."""
+        if (contents := contents_of(value)) is not None:
+            self._copies.append((place, value, contents))
+            if undoing and (change := undoing.get((place, type(contents)))) is not None:
+                fill(value, change.undone(contents))  # type: ignore[arg-type]
+
+    def found(self) -> list[tuple[Place, Any]]:
+        return [(place, container) for place, container, _ in self._copies]
+
+    def _changed(self) -> list[tuple[Place, Any, Contents, Contents]]:
+        return [
+            (place, container, before, now)
+            for place, container, before in self._copies
+            if (now := contents_of(container)) is not None and not are_same(before, now)
+        ]
+
+    def changes(self) -> Changes:
+        return {
+            (place, type(before)): _CHANGES[type(before)](before, now)
+            for place, _, before, now in self._changed()
+        }
+
+    def restore(self, where: Callable[[Place], bool] = lambda _: True) -> None:
+        for place, container, before, _ in self._changed():
+            if where(place):
+                fill(container, before)
+
+    def undo_repeats(self, changes: Changes) -> None:
+        """Puts back only what a replay did that its first forward had done too."""
+        for place, container, present, replayed in self._changed():
+            if (change := changes.get((place, type(present)))) is not None:
+                fill(container, change.without_repeats(present, replayed))

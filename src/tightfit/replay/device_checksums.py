@@ -99,6 +99,13 @@ def sample_of_storage(storage: torch.UntypedStorage) -> Tensor:
         return words.set_(storage, 0, ((-(-count // step) - 1) | 1,), (step,)).sum(0, keepdim=True)
 
 
+def sum_of_storage(storage: torch.UntypedStorage) -> Tensor:
+    """A sum of all its words, in one launch. It misses words that have only changed places."""
+    dtype = _INTEGERS[math.gcd(storage.nbytes(), 8)]
+    with no_function_modes(), no_dispatch_modes():
+        return bytes_of(storage).view(dtype).sum(0, keepdim=True)
+
+
 @functools.lru_cache(maxsize=64)
 def _constants(device: torch.device, _: torch.Stream | None) -> tuple[Tensor, Tensor]:
     """Made for each stream, so that none reads them before they are written."""

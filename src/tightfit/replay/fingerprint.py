@@ -116,6 +116,13 @@ def sample_of_storage(tensor: Tensor) -> int | Tensor:
     return _sampled_checksum(storage.nbytes(), storage.data_ptr())
 
 
+def checksum_of_storage(storage: torch.UntypedStorage) -> int | Tensor:
+    """On a CPU, this is the whole fingerprint of any tensor that fills the storage."""
+    if storage.device.type != "cpu":
+        return device_checksums.sum_of_storage(storage)
+    return _whole_checksum(storage.nbytes(), storage.data_ptr())
+
+
 def differing(first: Sequence[Fingerprint], second: Sequence[Fingerprint]) -> list[int]:
     """The positions at which fingerprints differ. Waits once for an accelerator."""
     if Tensor not in set(map(type, first)) and first == second:

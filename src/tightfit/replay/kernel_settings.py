@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from tightfit.core.devices import accelerator_in_use
+from tightfit.core.torch_hooks import listen_to_backwards
 from tightfit.core.torch_private import KERNEL_SWITCHES
 
 KernelSettings = tuple[Any, ...]
@@ -57,11 +61,39 @@ def _apply(settings: KernelSettings) -> None:
             switch.set(value)
 
 
-def share_cudnns_choices_with_the_backward() -> None:
-    """With `cudnn.benchmark`, has this thread run its own backwards from now on.
+class _OnThisThread(threading.local):
+    """Switches autograd's threads off for the length of each backward, while it has users."""
+
+    def __init__(self) -> None:
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.while_benchmarking = False
+
+    def around_backward(self, backward: object) -> AbstractContextManager[object]:
+        # No `Restoring`: one that an interrupt left open here would later close another step's.
+        if self.users or (self.while_benchmarking and torch.backends.cudnn.benchmark):
+            return torch.autograd.set_multithreading_enabled(False)
+        return nullcontext()
+
+
+_on_this_thread = _OnThisThread()
+
+
+def share_cudnns_choices_with_the_backward(user: object = None) -> None:
+    """With `cudnn.benchmark`, has this thread run its own backwards while `user` is alive.
 
     Each thread times cuDNN's kernels for itself and keeps its own winners. On autograd's thread a
-    replay could therefore take another kernel than the forward, and get other bits.
+    replay could therefore take another kernel than the forward, and get other bits. With no `user`,
+    it holds for every later backward under that flag.
     """
     if torch.backends.cudnn.benchmark and accelerator_in_use() is not None:
-        torch.autograd.set_multithreading_enabled(False)
+        if user is None:
+            listen_to_backwards(_on_this_thread)
+            _on_this_thread.while_benchmarking = True
+        else:
+            keep_backwards_on_this_thread(user)
+
+
+def keep_backwards_on_this_thread(user: object) -> None:
+    """While `user` is alive, autograd's threads are off during each backward that starts here."""
+    listen_to_backwards(_on_this_thread)
+    _on_this_thread.users.add(user)

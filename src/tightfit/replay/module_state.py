@@ -20,15 +20,23 @@ from torch import Tensor, nn
 
 from tightfit.core.identity import Identity
 from tightfit.core.nested import leaves
-from tightfit.core.torch_private import module_tables
+from tightfit.core.objects import DISTRIBUTED
+from tightfit.core.torch_private import module_tables, script_attributes
 from tightfit.core.views import storage_id
-from tightfit.replay.randomness import GENERATOR_TYPES, Undos
+from tightfit.replay.randomness import Undos
 
 _MISSING = object()
 _AS_IT_IS = object()  # not rewound, but put back after the replay
-_PLAIN_DATA = (numbers.Number, str, type(None), enum.Enum, np.generic, np.ndarray, torch.dtype)
-# The attributes of DDP and FSDP describe their communication, which is not rewound.
-DISTRIBUTED = ("torch.distributed", "torch.nn.parallel")
+PLAIN_DATA = (
+    numbers.Number,
+    str,
+    type(None),
+    enum.Enum,
+    np.generic,
+    np.ndarray,
+    torch.dtype,
+    torch.device,
+)
 
 # By a module's id: each attribute that some forward has set, with its value before the first did.
 # A forward that left such an attribute alone may still have read it.
@@ -36,8 +44,8 @@ _ever_set: dict[int, dict[str, Any]] = {}
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_state(kind: type) -> bool:
-    return issubclass(kind, (Tensor, *GENERATOR_TYPES))
+def _is_tensor(kind: type) -> bool:
+    return issubclass(kind, Tensor)
 
 
 def _same_values(first: dict[str, Any], second: dict[str, Any]) -> bool:
@@ -66,43 +74,46 @@ class _Result:
             return self._identity.give_to(leaf.clone() if self.is_changed else leaf)
 
 
-def _without_history(value: Any) -> Any:
+def without_history(value: Any) -> Any:
     return _Result(value) if isinstance(value, Tensor) and value.grad_fn is not None else value
 
 
+def for_replay(value: Any) -> Any:
+    return value.stand_in() if type(value) is _Result else value
+
+
 def _for_replay(values: dict[str, Any]) -> dict[str, Any]:
-    return {k: value.stand_in() if type(value) is _Result else value for k, value in values.items()}
+    return {name: for_replay(value) for name, value in values.items()}
 
 
 class ModuleState:
     """A module's attributes at one moment. `Writes` holds the contents of its tensors."""
 
     def __init__(self, module: nn.Module):
-        self.module = module
+        self.module, self.is_scripted = module, isinstance(module, torch.jit.ScriptModule)
         parameters, buffers, children = module_tables(module)
         self._children = children.copy()
         self._parameters, self._buffers = (
             parameters.copy(),
-            {name: _without_history(value) for name, value in buffers.items()},
+            {name: without_history(value) for name, value in buffers.items()},
         )
         self._attributes = attributes = vars(module).copy()
         self._rewound: dict[str, Any] = {"training": attributes.get("training", _MISSING)}
-        self.generators: list[Any] = []
-        if any(map(_is_state, set(map(type, attributes.values())))):
+        if any(map(_is_tensor, set(map(type, attributes.values())))):
             for name, value in attributes.items():
                 if isinstance(value, Tensor):
-                    self._rewound[name] = _without_history(value)
-                elif isinstance(value, GENERATOR_TYPES):
-                    self.generators.append(value)
+                    self._rewound[name] = without_history(value)
 
     def parameters(self) -> list[Tensor]:
         return [parameter for parameter in self._parameters.values() if parameter is not None]
 
     def buffers(self) -> list[Tensor]:
         """Tensors in plain attributes count as buffers."""
-        if not self._buffers and len(self._rewound) == 1:
+        if not self._buffers and len(self._rewound) == 1 and not self.is_scripted:
             return []
-        held = *self._buffers.values(), *self._rewound.values()
+        held = [*self._buffers.values(), *self._rewound.values()]
+        if self.is_scripted:
+            held += [getattr(self.module, name) for name in script_attributes(self.module)]
         return [value for value in held if isinstance(value, Tensor)]
 
     def copy_result(self, storage: int) -> bool:
@@ -150,7 +161,7 @@ class ModuleState:
         for name in (*names, *ever_set):
             value = before.get(name, _MISSING)
             # Other objects may hold the last step's graph, which would hold the one before.
-            is_data = value is _MISSING or all(isinstance(x, _PLAIN_DATA) for x in leaves(value))
+            is_data = value is _MISSING or all(isinstance(x, PLAIN_DATA) for x in leaves(value))
             safe = value if is_data and not set_itself_up else _AS_IT_IS
             self._rewound.setdefault(name, value if changes_tensors else safe)
             if name != "training" and not self._is_distributed():

@@ -16,13 +16,18 @@ from typing import Any
 
 import numpy as np
 
+from tightfit.core.objects import Walk
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import left_uncompiled
 
 GLOBAL_GENERATORS = (random, np.random)
 _MODULE_OF = {id(random.random.__self__): random, id(np.random.rand.__self__): np.random}  # type: ignore[attr-defined]
 _THREAD_STARTERS = ("start_new_thread", "start_joinable_thread")
-_NEVER_DRAW = ("torch.", "numba.", "tightfit.core.", "tightfit.replay.", "tightfit.recompute.")
+# A look copies a frame's variables. In contextlib that would keep an interrupted context open.
+_NEVER_DRAW = (
+    *("torch.", "numba.", "contextlib"),
+    *("tightfit.core.", "tightfit.replay.", "tightfit.recompute."),
+)
 _LOOKS = 32  # at each function. Looking at every call would slow a compiler down fifty times
 
 
@@ -90,17 +95,11 @@ def _generators_named_by(frame: types.FrameType) -> Iterator[Any]:
     names = frame.f_code.co_names
     if "numpy.random" in names or ("numpy" in names and "random" in names):  # a local import
         yield np.random
-    values: list[Any] = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
-    seen: set[int] = set()
-    while values:
-        value = values.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        yield _generator_behind(value)
-        if type(value) in (list, tuple, dict):
-            values += (value.values() if type(value) is dict else value) if len(value) <= 64 else ()
-        elif value is np:
-            values += [np.random] * ("random" in names)
-        elif type(value).__dictoffset__:
-            values += type(value), *map(getattr(value, "__dict__", {}).get, names)
+    values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    for _, value in Walk(names, most_items=64).from_values(values):
+        yield np.random if value is np and "random" in names else _generator_behind(value)
+
+
+def is_global(generator: Any) -> bool:
+    """Whether it is the object behind the functions of `random` or of `numpy.random`."""
+    return id(generator) in _MODULE_OF

@@ -6,7 +6,7 @@ import functools
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -132,6 +132,11 @@ class RandomState:
         self._states: dict[Any, Any] = {g: reading.state for g, reading in self._readings.items()}
         self._counts: dict[Any, int] = {}  # of the readings, when the forward ended
         self._undrawn: set[Any] = set()
+        self._left: dict[Any, Any] = {}  # those that the last replay did not rewind, as they were
+        self.heard_on: set[str] = set()
+        """The types of device on which the forward called a function of torch's that draws."""
+        self.may_draw_unheard = False
+        """Whether it ran code whose draws would not show there."""
         for generator in default_generators():
             self.add(generator)
 
@@ -166,8 +171,14 @@ class RandomState:
     def forget(self, generator: Any) -> None:
         self._states.pop(generator, None)
 
-    def forget_unused(self) -> None:
-        """Called when the forward ends. A generator that it did not use will be left alone."""
+    def forget_unused(self, was_seeded: bool = False) -> None:
+        """Called when the forward ends. A generator that it did not use will be left alone.
+
+        If any `was_seeded`, an unchanged state proves nothing.
+        """
+        if was_seeded:
+            self.may_draw_unheard = True
+            return
         for generator, state in list(self._states.items()):
             if generator in self._readings:
                 # NumPy's state is slow to read, so the next region's reading serves this too.
@@ -192,17 +203,45 @@ class RandomState:
                 self.forget(generator)
         return [generator for generator in GLOBAL_GENERATORS if generator in self._states]
 
-    def rewind(self, undos: Undos | None = None, globals_too: bool = True) -> None:
-        """First appends to `undos` what will put the generators back to where they are now."""
+    def _left_to_other_threads(self) -> list[Any]:
+        """Torch's default generators that a replay will not rewind, since it will not draw.
+
+        Rewinding one would make a loader's thread repeat its draws. Such a thread may also have
+        moved the CPU's generator during the forward.
+        """
+        if self.may_draw_unheard or not has_other_threads():
+            return []
+        on_cpu, *on_devices = default_generators()
+        left = [] if "cpu" in self.heard_on else [on_cpu]
+        if self.heard_on <= {"cpu"}:
+            left += self._undrawn.intersection(on_devices)
+        return left
+
+    def rewind_more_next_time(self) -> bool:
+        """For a replay that has differed: an extension may have drawn. False if all was rewound."""
+        left, self._left, self.may_draw_unheard = self._left, {}, True
+        for generator, state in left.items():
+            set_state(generator, state)
+        return bool(left)
+
+    def rewind(self, undos: Undos | None = None, for_a_replay: bool = False) -> None:
+        """First appends to `undos` what will put the generators back to where they are now.
+
+        A replay's global generators are left to `rewinding_globals`.
+        """
         self.moved_globals()
+        left: Container[Any] = ()
+        if for_a_replay:
+            self._left = {each: get_state(each) for each in self._left_to_other_threads()}
+            left = *GLOBAL_GENERATORS, *self._left
         for generator in list(self._states):
-            if globals_too or generator not in self._readings:
+            if generator not in left:
                 _replay.listening.announce(generator)  # or it would rewind over this later
                 self._rewind(generator, [] if undos is None else undos)
 
     def _rewind(self, generator: Any, undos: Undos) -> None:
         earlier, present = self._states[generator], get_state(generator)
-        if generator not in self._undrawn or not same_state(earlier, present):
+        if generator not in self._undrawn or self.heard_on or not same_state(earlier, present):
             undos.append(functools.partial(set_state, generator, present))
             set_state(generator, earlier)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import functools
-import types
 import weakref
 from collections.abc import Container, Iterable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,12 +14,15 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tightfit.core.devices import accelerator_type
-from tightfit.core.nested import leaves, tensors_in
+from tightfit.core.nested import tensors_in
+from tightfit.core.objects import Place, Walk, cached_by_class, root_of
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import (
+    anything_was_compiled,
     base_of,
     consulting_subclasses,
     has_hooks_since,
+    is_default_device_mode,
     module_tables,
     next_hook_number,
     next_node_number,
@@ -31,13 +34,35 @@ from tightfit.core.torch_private import (
 )
 from tightfit.core.views import exact_copy, storage_id
 from tightfit.replay import watch
+from tightfit.replay.containers import Containers
 from tightfit.replay.graph import ancestry, is_made_since, made_since
 from tightfit.replay.kernel_settings import current_settings, switch_to
 from tightfit.replay.module_state import ModuleState
+from tightfit.replay.own_draws import is_global
+from tightfit.replay.python_state import Found, PythonState
 from tightfit.replay.randomness import GENERATOR_TYPES, RandomState, Undos
 from tightfit.replay.turns import turn
 from tightfit.replay.writes import Writes
 from tightfit.storage.saved import changed_in_place
+
+
+class _Role(enum.Enum):
+    MODULE = enum.auto()
+    GENERATOR = enum.auto()
+    SCRIPT = enum.auto()
+
+
+@cached_by_class
+def _role_of(kind: type) -> _Role | None:
+    if issubclass(kind, nn.Module):
+        return _Role.MODULE
+    if issubclass(kind, GENERATOR_TYPES):
+        return _Role.GENERATOR
+    return _Role.SCRIPT if issubclass(kind, (torch.ScriptFunction, torch.ScriptMethod)) else None
+
+
+def _is_uninitialised(module: nn.Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
 
 
 class _AddingNothingTwice(watch.Observer):
@@ -54,7 +79,7 @@ class _AddingNothingTwice(watch.Observer):
 
 
 class ReplayState(watch.Observer):
-    """Random generators, autocast, kernel settings, function modes, and the state of modules.
+    """Random generators, autocast, kernel settings, function modes, modules and containers.
 
     Run the forward within `recording`, and again, any number of times, within `rewound`. What
     cannot be rewound is not noticed here: the caller compares the values that come out.
@@ -65,6 +90,7 @@ class ReplayState(watch.Observer):
         self._goes_on, self._is_recorded = goes_on, False
         self.random = RandomState()
         self.writes = Writes()
+        self.python = PythonState()
         self.inputs_before_write: dict[int, Tensor] = {}
         """Copies of the inputs that the forward changed in place, by their position."""
         self.added_hooks = self.has_lazy_module = self.changed_older_result = False
@@ -86,9 +112,10 @@ class ReplayState(watch.Observer):
         self._modes, self._consults_subclasses = watch.unwatched_modes(), subclasses_are_consulted()
         self._modules: dict[int, ModuleState] = {}
         self._with_children: set[int] = set()  # of `_modules`, those within one that was called
+        self._named: set[int] = set()  # and those that may have run without a call
         self._weights: list[Tensor] = []
         self._trainable: list[bool] = []
-        self._uncopied: list[tuple[Tensor, int]] = []  # buffers, with their versions
+        self._uncopied: list[tuple[Tensor, int, int]] = []  # buffers, versions and modules' ids
         self._guarded: list[Tensor] = []  # has no copy, and so must not change
         self._versions: list[int] = []
         self._inputs: dict[int, dict[int, Tensor]] = {}  # while recording; by storage and position
@@ -98,78 +125,82 @@ class ReplayState(watch.Observer):
     def recording(
         self, inputs: list[Tensor], reachable: Iterable[object], module: nn.Module | None = None
     ) -> Iterator[None]:
-        """`reachable` may hold functions, modules and generators; `module` is one that will run."""
+        """`reachable` holds the function and its arguments; `module` is one that will run."""
         try:
             with no_function_modes():
                 for position, input in enumerate(inputs):
                     self._inputs.setdefault(storage_id(input), {})[position] = input
                 if module is not None:
                     self.before_module(module)
-                for value in reachable:
-                    self._discover(value)
+                values = [value for value in reachable if not isinstance(value, Tensor)]
+                # A trial's function is the user's step, whose own state is left to the user.
+                search = Walk().from_values if self._goes_on else self.python.add_values
+                self._note(search(values), is_named_directly=True)
                 self.writes.copy_new_buffers()
             with watch.watching(self):
                 yield
+            with no_function_modes():
+                self._finish()
         finally:
             self._inputs = {}
-        with no_function_modes():
-            self._finish()
+            if not self._goes_on:
+                self.python.let_go()
 
-    def _discover(self, value: object, depth: int = 2, names: tuple[str, ...] = ()) -> None:
-        """Finds what the watcher cannot: NumPy's generators, and a module whose method runs.
+    def _note(self, found: Found, is_named_directly: bool = False) -> None:
+        """Takes what the watcher cannot see: NumPy's generators, scripts, and uncalled modules.
 
-        `names` are those in the function that uses `value`, which may lead to a module's children.
+        A module that `is_named_directly` by the function may run with no hook, by its `forward`.
         """
-        if value is None or type(value) is Tensor or id(value) in self._with_children:
-            return
-        if isinstance(value, nn.Module):
-            self._add_module(value)
-            children = module_tables(value)[2]
-            for name in filter(children.__contains__, names):
-                self._discover(children[name], depth, names)
-        elif issubclass(type(value), GENERATOR_TYPES):
-            self.random.add(value)
-        elif isinstance(value, functools.partial):
-            for used in leaves((value.func, value.args, value.keywords)):
-                self._discover(used, depth)
-        elif depth and callable(value):
-            is_python = isinstance(value, (types.FunctionType, types.MethodType))
-            names = getattr(getattr(value, "__code__", None), "co_names", ()) if is_python else ()
-            for used in used_by(value):
-                self._discover(used, depth - 1, names)
+        for _, value in found:
+            if (role := _role_of(type(value))) is _Role.MODULE:
+                self._add_module(value, guards_buffers=is_named_directly)
+            elif role is _Role.GENERATOR:
+                if not is_global(value):
+                    self.random.add(value)
+            elif role is _Role.SCRIPT:
+                self._note_script()
 
-    def _add_module(self, module: nn.Module) -> None:
-        if id(module) in self._modules:
-            return
-        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-            self.has_lazy_module = True
+    def _note_script(self) -> None:
+        """The watcher sees neither the writes nor the draws of TorchScript."""
+        self.has_deferred_write = self.random.may_draw_unheard = True
+
+    def _add_module(self, module: nn.Module, guards_buffers: bool) -> None:
+        if id(module) in self._modules or _is_uninitialised(module):
             return
         state = self._modules[id(module)] = ModuleState(module)
         if type(module).__module__.startswith("torch.distributed.fsdp"):
             # It gathers weights into fresh memory, whose earlier contents must not come back.
             self.writes.copies_only_state = True
-        for generator in state.generators:
-            self.random.add(generator)
+        if state.is_scripted:
+            self._note_script()
+        if guards_buffers:
+            self._named.add(id(module))
         for weight in state.parameters():
             self._weights.append(weight)
             self._trainable.append(weight.requires_grad)
         for buffer in state.buffers():
             if not self.writes.add_buffer(buffer):
-                self._uncopied.append((buffer, version_of(buffer)))
+                self._uncopied.append((buffer, version_of(buffer), id(module)))
 
     def before_module(self, module: nn.Module) -> None:
         if id(module) in self._with_children:
             return
         # Children too, for compiled code and direct calls of `forward` fire no hook.
-        pending = [module]
+        pending, added = [module], []
         with no_function_modes(), no_dispatch_modes():
             while pending:
                 module = pending.pop()
                 if module is not None and id(module) not in self._with_children:
                     self._with_children.add(id(module))
-                    self._add_module(module)
+                    self._add_module(module, guards_buffers=True)
+                    self.has_lazy_module |= id(module) not in self._modules
+                    added.append(module)
                     pending.extend(module_tables(module)[2].values())
+            self._note(self.python.add_modules(added))
             self.writes.copy_new_buffers()
+
+    def before_default_draw(self, device: torch.device) -> None:
+        self.random.heard_on.add(device.type)
 
     def before_draw(self, generator: torch.Generator) -> None:
         self.random.add(generator)
@@ -231,8 +262,10 @@ class ReplayState(watch.Observer):
     def _finish(self) -> None:
         self.added_hooks |= next_hook_number() != self._first_hook
         self.writes.forget_freed()
-        self.random.forget_unused()
-        for buffer, version in self._uncopied:
+        self.random.forget_unused(was_seeded=self.python.may_seed_a_generator)
+        # What a mode or compiled code calls does not reach the watcher.
+        self.random.may_draw_unheard |= self.has_modes or anything_was_compiled()
+        for buffer, version, _ in self._uncopied:
             if buffer not in self.writes and version_of(buffer) != version:
                 self.writes.add_changed(buffer)
         self._note_changes()
@@ -244,7 +277,9 @@ class ReplayState(watch.Observer):
                 state.finish()
         if self._written_storages:
             self._guarded = [tensor for tensor in self._guarded if tensor not in self.writes]
-        self._guarded += [buffer for buffer, _ in self._uncopied if buffer not in self.writes]
+        for buffer, _, key in self._uncopied:
+            if (key in self._with_children or key in self._named) and buffer not in self.writes:
+                self._guarded.append(buffer)
         self._versions = versions_of(self._guarded)
 
     def _note_changes(self) -> None:
@@ -253,12 +288,24 @@ class ReplayState(watch.Observer):
 
         for state in self._modules.values():
             state.note_changes(was_written, self.was_set_up)
+        if not self._goes_on:
+            self.python.note_changes(self._anything_was_set_up)
+
+    def _anything_was_set_up(self) -> bool:
+        if next_hook_number() == self._first_hook:
+            return any(map(ModuleState.has_other_parts, self._modules.values()))
+        return any(map(self.was_set_up, self.modules()))
 
     def was_set_up(self, module: nn.Module) -> bool:
         """Whether it has got new layers or hooks, which are not rewound."""
         parts = filter(None, map(self._modules.get, map(id, module.modules())))
         has_other_parts = any(map(ModuleState.has_other_parts, parts))
         return has_other_parts or has_hooks_since(self._first_hook, module)
+
+    @property
+    def has_modes(self) -> bool:
+        """Whether the forward ran under a function mode that may call functions of its own."""
+        return not all(map(is_default_device_mode, self._modes))
 
     def modules(self) -> list[nn.Module]:
         return [state.module for state in self._modules.values()]
@@ -280,7 +327,7 @@ class ReplayState(watch.Observer):
         with no_function_modes(), no_dispatch_modes():
             if not self._is_recorded:
                 self._note_changes()
-            self.random.rewind(undos, globals_too=is_for_good)
+            self.random.rewind(undos, for_a_replay=not is_for_good)
             self.writes.rewind(undos)
             for leaf in self._reached.values():  # the replay may call `zero_grad`
                 undos.append(functools.partial(setattr, leaf, "grad", leaf.grad))
@@ -291,6 +338,19 @@ class ReplayState(watch.Observer):
                 if weight.requires_grad != trainable:
                     undos.append(functools.partial(weight.requires_grad_, not trainable))
                     weight.requires_grad_(trainable)
+            if self._goes_on:
+                self.python.restore(where=self._is_outside_a_set_up)
+
+    def _is_outside_a_set_up(self, place: Place) -> bool:
+        state = self._modules.get(root_of(place))
+        return state is None or not self.was_set_up(state.module)
+
+    def _return_to(self, present: Containers) -> None:
+        if present:
+            with Restoring() as restoring:
+                if not self._ran_backward:  # or it could undo another thread's rewinding
+                    turn.take(restoring)
+                self.python.return_to(present)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
@@ -301,11 +361,14 @@ class ReplayState(watch.Observer):
             undos: Undos = []
             restoring.defer(_undo_all, undos)
             self.rewind(undos)
+            containers = Containers()
+            restoring.defer(self._return_to, containers)
+            self.python.rewind(containers)
             if (present := current_settings()) != self._kernel_settings:
                 undos.append(functools.partial(switch_to, present))
                 switch_to(self._kernel_settings)
             moved = self.random.moved_globals()
-            if takes_turn and not (undos or moved):
+            if takes_turn and not (undos or moved or self.python.has_changed):
                 turn.give_up()
             contexts = ExitStack()
             restoring.defer(contexts.close)
@@ -338,18 +401,3 @@ def path_of(module: nn.Module, among: list[nn.Module]) -> str:
     ]
     kind = type(module).__name__
     return f"{max(paths, key=lambda path: path.count('.'))} ({kind})" if paths else kind
-
-
-def used_by(function: Any) -> Iterator[object]:
-    """What a function holds or names directly."""
-    if isinstance(function, types.FunctionType):
-        yield from function.__defaults__ or ()
-        known = function.__globals__
-        yield from map(known.get, filter(known.__contains__, function.__code__.co_names))
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # not yet assigned
-                yield cell.cell_contents
-    elif isinstance(function, functools.partial):
-        yield from (*function.args, *function.keywords.values(), *used_by(function.func))
-    elif not isinstance(function, type):
-        yield getattr(function, "__self__", None)

@@ -1,8 +1,7 @@
 """Runs a user's step for our own purposes, and leaves no trace of it.
 
 Planning, `verify`, `drift`, balancing a pipeline and the lab's measurements all need this. What a
-trial restores is what a checkpoint's replay rewinds, because both use `ReplayState`; and also the
-containers that modules hold.
+trial restores is what a checkpoint's replay rewinds, because both use `ReplayState`.
 """
 
 from __future__ import annotations
@@ -17,7 +16,6 @@ from torch import Tensor, nn
 from tightfit.core.torch_private import BackwardLocal, no_function_modes
 from tightfit.core.views import storage_id
 from tightfit.replay import watch
-from tightfit.replay.containers import Containers, held_by
 from tightfit.replay.own_draws import GLOBAL_GENERATORS, Listening
 from tightfit.replay.randomness import has_other_threads
 from tightfit.replay.state import ReplayState
@@ -28,9 +26,9 @@ _trials = BackwardLocal("open trials", 0)
 def is_trial() -> bool:
     """Whether the caller runs in a trial: a step that `plan` or `verify` runs, and then undoes.
 
-    A trial restores modules and random generators, but no other Python state. So skip logging,
-    global counters and the like while this is true. Do not skip work on large tensors, or the
-    plan will not allow for it.
+    A trial restores random generators, modules, and what their forwards and hooks change. The
+    function that you gave it really runs, so skip its own logging and counting while this is true.
+    Do not skip work on large tensors, or the plan will not allow for it.
 
     Example:
         >>> import torch, tightfit
@@ -65,13 +63,11 @@ class Trial(watch.Observer):
         self._reachable = reachable
         self._has_run = False
         self._module_storages: set[int] = set()
-        self._containers: dict[int, tuple[nn.Module, Containers]] = {}  # by the module's id
-        self._seen_containers: set[int] = set()
 
     def __enter__(self) -> Self:
         self.exits.callback(torch.clear_autocast_cache)
+        self.exits.callback(self.state.python.let_go)
         self.exits.callback(self.state.rewind)
-        self.exits.callback(self._restore_containers)
         self.exits.enter_context(_trials.set(_trials.get() + 1))
         return self
 
@@ -91,7 +87,6 @@ class Trial(watch.Observer):
                 for model in self._reachable:
                     if isinstance(model, nn.Module):
                         self.state.before_module(model)
-                        self._copy_containers(model)
                 watchers.enter_context(self.state.recording([], self._reachable))
                 if has_other_threads():
                     watchers.enter_context(self._leaving_other_threads_their_draws())
@@ -107,23 +102,9 @@ class Trial(watch.Observer):
 
     def before_module(self, module: nn.Module) -> None:
         self.state.before_module(module)
-        self._copy_containers(module)
         with no_function_modes():
             tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
             self._module_storages.update(map(storage_id, tensors))
-
-    def _copy_containers(self, module: nn.Module) -> None:
-        for each in () if id(module) in self._containers else module.modules():
-            if id(each) not in self._containers:
-                self._containers[id(each)] = each, Containers(held_by(each), self._seen_containers)
-
-    def _restore_containers(self) -> None:
-        for module, containers in self._containers.values():
-            # Without its flags, a module that has set itself up would do so again.
-            if containers and not self.state.was_set_up(module):
-                containers.restore()
-        self._containers.clear()
-        self._seen_containers.clear()
 
     # A later run may write what the first did not, such as an average updated every other step.
     def before_write(self, tensor: Tensor) -> None:

@@ -21,10 +21,12 @@ from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import (
     anything_was_compiled,
     function_modes,
+    left_uncompiled,
     no_function_modes,
     set_function_modes,
     set_global_module_hooks,
 )
+from tightfit.replay.drawing import device_drawn_on, may_draw
 from tightfit.replay.graph import adopting_new_nodes
 
 
@@ -33,6 +35,7 @@ class Observer:
 
     def before_module(self, module: nn.Module) -> None: ...
     def before_draw(self, generator: torch.Generator) -> None: ...
+    def before_default_draw(self, device: torch.device) -> None: ...
     def before_write(self, tensor: Tensor) -> None: ...
     def before_new_data(self, tensor: Tensor) -> None: ...
     def before_backward(self, roots: Any, keywords: dict[str, Any] | None) -> None:
@@ -43,13 +46,16 @@ class Observer:
     def before_deferred_write(self) -> None: ...
 
 
+Call = tuple[Callable[..., Any], Sequence[Any], dict[str, Any] | None]
+
+
 class _Watching(threading.local):
     def __init__(self) -> None:
         self.is_on = False
         self.observers: list[Observer] = []
         # Each running module, with the modes to put back if it runs unwatched.
         self.modules: list[tuple[nn.Module, list[TorchFunctionMode] | None]] = []
-        self.arguments: Sequence[object] = ()  # of the running torch function
+        self.call: Call | None = None  # the running torch function
 
 
 _watching = _Watching()
@@ -112,6 +118,9 @@ def announce_draw(generator: torch.Generator) -> None:
 
 
 class _Watcher(TorchFunctionMode):
+    # Where the compiler passes over torch's own forwards, it would otherwise take this function
+    # for the user's, and compile each operator that the plain step runs eagerly.
+    @left_uncompiled
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -122,11 +131,14 @@ class _Watcher(TorchFunctionMode):
             self._announce(func, changed, args, kwargs or {})
             if kwargs and kwargs.get("create_graph"):
                 return adopting_new_nodes(func, args, kwargs)
-        _watching.arguments = args
+        if may_draw(func) and (device := device_drawn_on(func, args, kwargs or {})) is not None:
+            for observer in _watching.observers:
+                observer.before_default_draw(device)
+        _watching.call = func, args, kwargs
         try:
             return func(*args, **kwargs) if kwargs else func(*args)
         finally:
-            _watching.arguments = ()
+            _watching.call = None
 
     @staticmethod
     def _announce(func: Any, changed: slice | None, args: Any, kwargs: dict[str, Any]) -> None:
@@ -167,6 +179,7 @@ def unwatched_modes() -> list[TorchFunctionMode]:
     return [mode for mode in function_modes() if not isinstance(mode, _Watcher)]
 
 
+@left_uncompiled
 def _enter_module(module: nn.Module, _: object) -> None:
     if torch.compiler.is_compiling() or not _watching.is_on:
         return
@@ -179,6 +192,7 @@ def _enter_module(module: nn.Module, _: object) -> None:
     _watching.modules.append((module, modes))
 
 
+@left_uncompiled
 def _leave_module(module: nn.Module, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
@@ -232,6 +246,11 @@ def running_module() -> nn.Module | None:
     return _watching.modules[-1][0] if _watching.modules else None
 
 
+def running_call() -> Call | None:
+    """The running torch function, with its arguments and keywords."""
+    return _watching.call
+
+
 def is_argument(tensor: Tensor) -> bool:
     """Whether the running torch function was handed this tensor, rather than making it."""
-    return id(tensor) in map(id, _watching.arguments)
+    return _watching.call is not None and id(tensor) in map(id, _watching.call[1])

@@ -1,0 +1,48 @@
+"""Tells which calls of torch's functions draw from a default generator.
+
+A generator's state cannot show whether a forward drew from it, since a loader's thread may have.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ALWAYS = (
+    *("rand", "bernoulli", "normal", "uniform", "multinomial", "poisson", "binomial", "cauchy"),
+    *("exponential", "geometric", "log_normal", "standard_gamma", "sample_dirichlet", "rrelu"),
+    *("gumbel_softmax", "fractional_max_pool", "kaiming"),
+)
+_WITH_DROPOUT = ("dropout", "attention", "lstm", "gru", "rnn_")
+
+
+@functools.lru_cache(maxsize=4096)
+def _always_draws(function: Any) -> bool:
+    is_extension = str(getattr(function, "__module__", "")).startswith("torch._ops")
+    return is_extension or getattr(function, "__name__", "").lstrip("_").startswith(_ALWAYS)
+
+
+@functools.lru_cache(maxsize=4096)
+def may_draw(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return _always_draws(function) or any(part in name for part in _WITH_DROPOUT)
+
+
+def device_drawn_on(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> torch.device | None:
+    """For a function that `may_draw`. None if this call leaves the default generators alone."""
+    if kwargs.get("generator") is not None:
+        return None
+    if not _always_draws(function):
+        rates = kwargs.get("p"), kwargs.get("dropout_p"), *(x for x in args if type(x) is float)
+        if not any(rates) or not kwargs.get("training", True):
+            return None
+    if kwargs.get("device") is not None:
+        return torch.device(kwargs["device"])
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    return tensors[0].device if tensors else torch.get_default_device()

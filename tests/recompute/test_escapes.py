@@ -1,0 +1,53 @@
+"""A saved tensor that is written to behind autograd's back, after its region has returned."""
+
+import pytest
+import torch
+from hazards import finish
+from torch import nn
+from twin import assert_exact, batch, checkpointer, held_after, mlp
+
+from tightfit import CheckpointError
+
+WRITES = {
+    "data": lambda y: y.data.clamp_(0.4, 0.6),
+    "one element": lambda y: y.data[-3, 2:3].zero_(),
+    "numpy": lambda y: y.detach().numpy().fill(0.5),
+}
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+@pytest.mark.parametrize("rows", [4, 9000])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_saved_output_is_an_error(write, rows, is_kept, reentrant):
+    y = checkpointer(reentrant)(nn.Sequential(mlp(), nn.Sigmoid()), batch(rows, 8))
+    WRITES[write](y)
+    loss = (y * 2).sum()
+    if not is_kept:
+        del y
+    with pytest.raises(CheckpointError, match=r"through \.data.*change a clone"):
+        loss.backward()
+
+
+def test_so_is_one_to_an_activation_that_a_hook_has_collected(reentrant):
+    model, features = nn.Sequential(mlp(), mlp()), []
+    model[0][1].register_forward_hook(lambda *call: features.append(call[-1].detach()))
+    y = checkpointer(reentrant)(model, batch())
+    WRITES["numpy"](features[0])
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_an_output_that_was_not_saved_is_exact(write, reentrant):
+    def step(run):
+        model = mlp()
+        WRITES[write](y := run(model, batch()))
+        return finish(y, model)
+
+    assert_exact(step, checkpointer(reentrant))
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_watching_an_output_does_not_keep_it(reentrant):
+    x = batch(4096, 8)
+    assert held_after(lambda: checkpointer(reentrant)(torch.sigmoid, x).sum()) < x.nbytes

@@ -1,0 +1,258 @@
+"""A replay changes no Python state twice, and sees it as the first forward did."""
+
+import collections
+import contextvars
+import dataclasses
+import functools
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hazards import finish
+from torch import nn
+from twin import assert_exact, batch, checkpointer, held_after, mlp, needs_torchscript
+
+import tightfit
+
+LOG, CALLS = [], 0
+COLLECTED = contextvars.ContextVar("collected")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    steps: int = 0
+
+
+class Meter:
+    def __init__(self):
+        self.inner = types.SimpleNamespace(deeper=types.SimpleNamespace(values=[]))
+
+    def update(self):
+        self.inner.deeper.values.append(1)
+        return len(self.inner.deeper.values)
+
+
+class Tracker:
+    count = 0
+
+    @classmethod
+    def note(cls):
+        cls.count += 1
+        return cls.count
+
+
+def _through_a_helper():
+    return _append_to(LOG)
+
+
+def _append_to(log):
+    log.append(None)
+    return len(log)
+
+
+def _count_globally():
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+def _add(values, key):
+    values[key] += 1
+    return int(values[key])
+
+
+def _step(state):
+    state.steps += 1
+    return state.steps
+
+
+def _count_on_itself():
+    _count_on_itself.calls += 1
+    return _count_on_itself.calls
+
+
+def counters():
+    """Functions that return 1, 2, 3 and so on, each from another kind of state."""
+    global CALLS
+    LOG.clear()
+    COLLECTED.set([])
+    CALLS = Tracker.count = _count_on_itself.calls = 0
+    seen, window, slotted, meter = set(), collections.deque([0], maxlen=1), Slotted(), Meter()
+    watched, by_name = Meter(), {name: [] for name in range(2000)}
+    return {
+        "set": lambda: seen.add(len(seen)) or len(seen),
+        "deque": lambda: window.append(window[0] + 1) or window[0],
+        "counter": functools.partial(_add, collections.Counter(), "a"),
+        "user dict": functools.partial(_add, collections.UserDict(a=0), "a"),
+        "large array": functools.partial(_add, np.zeros(1 << 18), -1),
+        "bytes": functools.partial(_add, bytearray(1), 0),
+        "in a large dict": lambda: _append_to(by_name[1999]),
+        "slots": lambda: _step(slotted),
+        "method": meter.update,
+        "proxy": functools.partial(
+            lambda _, proxy: proxy.update(), watched, weakref.proxy(watched)
+        ),
+        "class attribute": lambda: Tracker.note(),
+        "global list": _through_a_helper,
+        "global number": _count_globally,
+        "function attribute": _count_on_itself,
+        "context variable": lambda: _append_to(COLLECTED.get()),
+        "decorated": torch.no_grad()(Meter().update),
+    }
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        return (super().forward(x) * self.count()).sin()
+
+
+@pytest.mark.parametrize("holder", ["module", "closure", "hook", "argument", "segment"])
+@pytest.mark.parametrize("kind", counters())
+def test_state_moves_once_and_is_replayed_as_it_was(kind, holder):
+    def step(run):
+        count, y = counters()[kind], batch()
+        model = Counting(8, 8) if holder == "module" else nn.Linear(8, 8)
+        function, arguments = model, ()
+        if holder == "module":
+            model.count = count
+        elif holder == "hook":
+            model.register_forward_hook(lambda _, __, y: (y * count()).sin())
+        elif holder == "argument":
+            function, arguments = lambda x, count: (model(x) * count()).sin(), (count,)
+        else:
+            function = lambda x: (model(x) * count()).sin()  # noqa: E731
+        if holder == "segment" and run is tightfit.checkpoint:
+            y = tightfit.checkpoint_sequential([function] * 3, input=y, blocks_per_segment=2)
+        else:
+            for _ in range(3):
+                y = run(function, y, *arguments)
+        return finish(y, model), count()
+
+    assert_exact(step, tightfit.checkpoint)
+
+
+def test_a_hook_that_is_a_method_of_the_model(reentrant):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block, self.features, self.total = mlp(), {}, 0.0
+            self.block[0].register_forward_hook(self.collect)
+
+        def collect(self, module, _, output):
+            self.features.setdefault("first", []).append(output.detach())
+            self.total += float(output.detach().sum())
+
+    def step(run):
+        model = Model()
+        return finish(run(model.block, batch()), model), model.features["first"], model.total
+
+    assert_exact(step, checkpointer(reentrant))
+
+
+@pytest.mark.parametrize("why", ["a full list is cleared", "the hook is new"])
+def test_what_only_the_replay_changes_is_put_back(why):
+    model, features = mlp(), [None]
+
+    def collect(*call):
+        if not features:
+            features.append(call[-1])
+
+    if why == "a full list is cleared":
+        model[0].register_forward_hook(collect)
+    y = tightfit.checkpoint(model, batch())
+    if why == "the hook is new":
+        model[0].register_forward_hook(collect)
+    features.clear()
+    y.sum().backward()
+    assert not features
+
+
+def test_code_that_asks_for_the_pass_keeps_what_it_means_and_repeats_nothing():
+    passes, stash, losses, counts = [], [], [], collections.Counter()
+
+    def block(x):
+        passes.append(tightfit.is_recomputing())
+        counts["again" if tightfit.is_recomputing() else "first"] += 1
+        counts["calls"] += 1
+        if tightfit.is_recomputing():
+            noise = stash.pop()
+        else:
+            stash.append(noise := torch.rand(8))
+        losses.append(x.detach().sum())
+        return (x * noise).sin()
+
+    tightfit.checkpoint(block, batch()).sum().backward()
+    assert (passes, stash, len(losses)) == ([False, True], [], 1)
+    assert counts == {"first": 1, "again": 1, "calls": 1}
+
+
+def test_a_list_that_guards_a_set_up_is_not_rewound():
+    model, handles = mlp(), []
+
+    def block(x):
+        if not handles:
+            handles.append(model[0].register_forward_hook(lambda *call: call[-1] * 2))
+        return model(x)
+
+    tightfit.checkpoint(block, batch()).sum().backward()
+    assert len(handles) == len(model[0]._forward_hooks) == 1
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("backward", [False, True])
+def test_containers_that_hold_a_graph_keep_no_step_alive(backward, reentrant):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            self.losses.append(x.sin().mean())
+            self.latest["loss"] = x.cos().mean()
+            return super().forward(x)
+
+    model, x = Layer(8, 8), batch(4096, 8)
+    model.latest = {}
+
+    def steps():
+        for _ in range(6):
+            model.losses = []
+            y = checkpointer(reentrant)(model, x * 2)
+            if backward:
+                torch.autograd.grad(y.sum(), model.bias)
+
+    assert held_after(steps) < 2 * x.nbytes
+
+
+class Scripted(nn.Module):
+    history: list[int]
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.last = nn.Linear(8, 8), nn.RReLU()
+        self.calls, self.history, self.total = 0, [], torch.ones(8)
+        self.register_buffer("mean", torch.ones(8))
+
+    def forward(self, x):
+        self.calls += 1
+        self.history.append(self.calls)
+        self.total.add_(1)
+        self.mean = self.mean * 0.5
+        return self.last(self.linear(x * self.calls * len(self.history) + self.total + self.mean))
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_modules_attributes_move_once(reentrant):
+    def step(run):
+        model = torch.jit.script(Scripted())
+        with torch.jit.optimized_execution(False):
+            results = finish(run(model, run(model, batch())), model)
+        return results, model.calls, model.history, model.total
+
+    assert_exact(step, checkpointer(reentrant), up_to_order=reentrant)
+
+
+def test_a_trial_leaves_nothing_in_a_hooks_list():
+    model, features, x = mlp(), [], batch()
+    model[0].register_forward_hook(lambda *call: features.append(call[-1]))
+    assert tightfit.verify(model, lambda: model(x).sum())
+    assert not features
