@@ -94,7 +94,7 @@ def test_the_peak_does_not_grow_with_the_depth():
 
 
 @pytest.mark.parametrize("saves", [True, False])
-def test_a_branch_that_changes_is_an_error_or_for_floats_a_warning(saves):
+def test_a_branch_that_changes_is_an_error(saves):
     def backward(exact):
         shifts, x = iter([1, 50]), batch(4096, 8)
         changing = Coupling(torch.sin, lambda x: (x.sin() if saves else x) + next(shifts), exact)
@@ -103,8 +103,28 @@ def test_a_branch_that_changes_is_an_error_or_for_floats_a_warning(saves):
 
     with pytest.raises(CheckpointError, match=r"branch g of block 1.*other values"):
         backward(exact=True)
-    with pytest.warns(UserWarning, match="very different"):
+    with pytest.raises(CheckpointError, match="very different"):
         backward(exact=False)
+
+
+def test_an_inverse_that_drifts_still_gives_the_plain_gradients():
+    class Squeezing(nn.Linear):
+        def forward(self, a, b):
+            return b * 0.1 + super().forward(a).relu(), a
+
+        def inverse(self, y, a):
+            return a, (y - super().forward(a).relu()) / 0.1
+
+    def step(run):
+        model, x = Loop(Squeezing(8, 8) for _ in range(24)), batch()
+        return finish(sum(run(model, x, x * 2)), model, x)
+
+    assert_exact(step, reversing, up_to_order=True)
+
+
+def test_hidden_states_that_the_grid_would_round_away_are_refused():
+    with pytest.raises(ValueError, match="too small for its grid"):
+        reversing(couplings(1), batch() * 1e-5, batch())
 
 
 def test_a_wrong_inverse_is_an_error_and_drift_is_measured():

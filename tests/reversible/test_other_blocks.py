@@ -1,11 +1,13 @@
 """Blocks with an inverse of their own, float couplings, and blocks with no inverse."""
 
+import math
+
 import pytest
 import torch
 from bits import same_bits
 from hazards import finish
 from torch import nn
-from twin import assert_exact, batch, call, mlp
+from twin import Log, assert_exact, batch, call, mlp
 
 import tightfit
 from tightfit import CheckpointError, Coupling, ReversibleSequential
@@ -46,13 +48,13 @@ class Affine(nn.Module):
 
 @pytest.mark.parametrize("by_keyword", [False, True])
 def test_an_inverse_gets_each_parts_own_random_numbers_and_buffers(by_keyword):
-    calls = []
+    calls = Log()
 
     def step(run):
         blocks = nn.ModuleList(Affine() for _ in range(4)).double()
         x, condition = batch(6, 16), batch(6, 8)
         hidden = x.double(), torch.zeros(6).double()
-        blocks[0].scale.register_forward_hook(lambda *_: calls.append(run))
+        blocks[2].scale.register_forward_hook(lambda *_: calls.append(run))
         if by_keyword or run is call:
             y, volume = loop_or_stack(run, blocks, *hidden, condition=condition)
         else:
@@ -151,11 +153,11 @@ def test_the_number_of_hidden_states_may_change_and_the_stack_inverts_it_all():
     assert tightfit.verify(stack, lambda: stack(*x).square().sum())
 
 
-def test_an_inverse_that_cannot_be_exact_warns():
+def test_an_inverse_that_cannot_be_exact_is_an_error():
     x = torch.randn(4, 8)
-    with pytest.warns(UserWarning, match="call eval"):
+    with pytest.raises(RuntimeError, match="call eval"):
         ReversibleSequential(Coupling(noisy(), noisy())).inverse(x, x)
-    with pytest.warns(UserWarning, match="exact range of ±1024"):
+    with pytest.raises(ValueError, match="exact range of ±1024"):
         ReversibleSequential(Coupling(mlp(), mlp())).inverse(x * 1e4, x)
 
 
@@ -183,21 +185,118 @@ def test_float_couplings_are_close_to_their_loop():
     assert_exact(step, "stack", up_to_order=True)
 
 
-def test_a_float_coupling_that_does_not_repeat_warns():
+def test_a_float_coupling_that_does_not_repeat_is_an_error():
     signs = iter([1, -1])
     stack = ReversibleSequential(Coupling(mlp(), lambda x: x.sin() * next(signs), exact=False))
-    with pytest.warns(UserWarning, match="branch [fg] of block 0 .* gradients are wrong"):
+    with pytest.raises(CheckpointError, match=r"branch [fg] of block 0 .* very different"):
         finish(sum(stack(batch(), batch())))
 
 
-def test_a_block_that_has_changed_since_the_forward_warns():
-    stack = ReversibleSequential(Scale(), Scale())
-    del stack[1].factor
-    stack[1].factor = 1.0
-    (y,) = stack(batch())
-    stack[1].factor = 4.0
-    with pytest.warns(UserWarning, match="input of block [01] .* gradients are wrong"):
-        finish(y)
+SCHEDULE = 1.0
+
+
+class Scheduled(nn.Module):
+    def __init__(self, is_scheduled):
+        super().__init__()
+        self.f, self.is_scheduled = mlp(), is_scheduled
+
+    def branch(self, x):
+        return self.f(x) * (SCHEDULE if self.is_scheduled else 1)
+
+    def forward(self, a, b):
+        return b + self.branch(a), a
+
+    def inverse(self, y, a):
+        return a, y - self.branch(a)
+
+
+@pytest.mark.parametrize("place", [0, 3, 7])
+@pytest.mark.parametrize(("own_inverse", "later"), [(True, 0.999), (False, 0.95)])
+def test_a_global_that_changes_before_the_backward_is_an_error(
+    own_inverse, later, place, monkeypatch
+):
+    blocks = [Scheduled(index == place) for index in range(8)]
+    if not own_inverse:
+        blocks = [Coupling(block.branch, torch.sin, exact=False) for block in blocks]
+    loss = sum(ReversibleSequential(*blocks)(batch(), batch())).square().sum()
+    monkeypatch.setitem(globals(), "SCHEDULE", later)
+    with pytest.raises(CheckpointError, match=rf"block {place} .* has changed since"):
+        loss.backward()
+
+
+class Contracting(nn.Module):
+    """An affine coupling, whose inverse doubles any error."""
+
+    def __init__(self, activation):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, 32), activation(), nn.Linear(32, 16))
+
+    def forward(self, a, b):
+        scale, shift = self.net(a).chunk(2, -1)
+        return b * scale.sigmoid() + shift, a
+
+    def inverse(self, y, a):
+        scale, shift = self.net(a).chunk(2, -1)
+        return a, (y - shift) / scale.sigmoid()
+
+
+def gradients_by_block(run, blocks, *hidden):
+    loss = sum(loop_or_stack(run, blocks, *hidden)).float().square().mean()
+    gradients = iter(torch.autograd.grad(loss, [p for b in blocks for p in b.parameters()]))
+    return [torch.cat([next(gradients).flatten() for _ in b.parameters()]) for b in blocks]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+@pytest.mark.parametrize("depth", [40, pytest.param(128, marks=pytest.mark.slow)])
+def test_an_inverse_that_drifts_still_gives_the_plain_gradients(depth, activation, autocast):
+    blocks, hidden = [Contracting(activation) for _ in range(depth)], torch.randn(2, 64, 8)
+    with torch.autocast("cpu", enabled=autocast):
+        plain, found = (gradients_by_block(run, blocks, *hidden) for run in (call, "stack"))
+    for expected, gradient in zip(plain, found, strict=True):
+        assert (gradient - expected).norm() <= 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("kinked", [torch.relu, torch.abs, lambda x: (x + 1).clamp(max=1)])
+def test_a_drift_of_one_rounding_that_crosses_a_kink_is_seen(kinked):
+    class Adding(nn.Module):
+        def __init__(self, function, factor):
+            super().__init__()
+            self.function, self.factor = function, nn.Parameter(torch.full((8,), factor))
+
+        def forward(self, a, b):
+            return b + self.function(a * self.factor), a
+
+        def inverse(self, y, a):
+            return a, y - self.function(a * self.factor)
+
+    # The last block adds about 4 to the first one's `a`, which loses that element.
+    blocks, a, b = [Adding(kinked, 1.0), Adding(lambda x: 4 + 0 * x, 1.0)], batch(), batch()
+    a.data[0, 0] = 2e-7
+    plain, found = (
+        torch.autograd.grad(sum(loop_or_stack(run, blocks, a, b)).sum(), a)[0]
+        for run in (call, "stack")
+    )
+    torch.testing.assert_close(found, plain)
+
+
+def test_if_every_inverse_fails_memory_and_time_grow_with_the_logarithm():
+    class Forgetful(nn.Module):
+        def forward(self, x):
+            calls.append(None)
+            return x.sin() + 1
+
+        def inverse(self, y):
+            return y * torch.nan
+
+    def peak(depth):
+        stack = ReversibleSequential(*(Forgetful() for _ in range(depth)))
+        calls.clear()
+        return tightfit.measure(lambda: torch.autograd.grad(stack(x).sum(), x)).peak_bytes
+
+    calls, x = Log(), batch(256, 256)
+    assert peak(64) - peak(16) < 2.5 * x.nbytes
+    assert len(calls) <= 16 * (2 + math.log2(16))
 
 
 def test_the_drift_report_is_the_error_of_the_inverse():

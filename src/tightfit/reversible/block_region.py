@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -13,17 +15,25 @@ from torch import Tensor, nn
 
 from tightfit.core.nested import substitute, tensors_in
 from tightfit.core.restoring import interruptible
-from tightfit.core.views import inner_tensors
+from tightfit.core.torch_private import left_uncompiled, no_function_modes
+from tightfit.core.views import exact_copy, inner_tensors, storage_id
 from tightfit.formats.layout import flat
+from tightfit.recompute.ledger import other_output
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
+from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint
 from tightfit.replay.own_draws import Listening
 from tightfit.replay.readings import read_later
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.draws import Draws
+from tightfit.reversible.evidence import Sides, Sketch
+from tightfit.reversible.recovery import Stop
 from tightfit.reversible.region import ReversibleRegion, for_reversal
-from tightfit.reversible.sample import Sample
-from tightfit.storage.saved import Kept
+from tightfit.storage.saved import Kept, Store, Stored
 
+# How far rebuilt inputs may be from the true ones, for gradients within 1e-4 of the plain ones.
+_INPUT_DRIFT = 2e-6
+_OUTPUT_DRIFT = 1e-5  # of a replay on them
+_GROSS_DRIFT = 1e-2  # beyond which it is worth asking whether the inverse is wrong
 # An inverse is wrong, not merely inexact, if it misses by this share of the block's change...
 _WRONG = 0.1
 _ROUNDINGS = 8  # ...and by more than so many rounding errors.
@@ -79,7 +89,14 @@ class BlockRegion(ReversibleRegion):
         super().__init__(block, options, block, name)
         self._must_be_exact, self._draws = must_be_exact, Draws()
         self._forms: list[tuple[torch.Size, torch.dtype]] = []
-        self._samples: list[Sample] = []
+        self._may_drift = has_inverse(block) and not must_be_exact
+        self._input_sketches: list[Sketch] = []
+        self._output_sketches: list[Sketch] = []
+        self._input_bits: list[Fingerprint] | None = None  # if no drift at all will do
+        self._sides: list[Sides] = []  # for each saved tensor
+        self._first_sides: list[Fingerprint] = []
+        self._replayed_sides: dict[int, list[list[Fingerprint]]] = {}  # by thread
+        self.stop: Stop | None = None
         self._shared = Shared((), {})
         self._loaders: list[Callable[[], Tensor]] = []  # each stands for a tensor in `_shared`
 
@@ -109,9 +126,37 @@ class BlockRegion(ReversibleRegion):
             if not self.exact:
                 self.settle(None)
                 return
-        elif self._checks_values:
-            self._samples = [Sample(x, f"An input of {self.name}") for x in self.at_start(hidden)]
+        else:
+            self._input_sketches = list(map(Sketch, self.at_start(hidden)))
+            self._output_sketches = list(map(Sketch, outputs))
+            if self.rounds(hidden):
+                self._input_bits = _checksums(self.at_start(hidden))
         self.settle({id(x): place for place, x in enumerate(hidden)})
+
+    def follow(self, previous: Stop | None, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Notes where the true inputs can be had. Call this before the chain joins the region."""
+        if not self.is_reversed or self.exact:
+            return
+        source: Stop | list[Stored] | None = previous
+        if source is None:
+            handed_on = set(map(storage_id, outputs))  # a later block may change those in place
+            source = self.store(
+                [exact_copy(x) if storage_id(x) in handed_on else x for x in inputs]
+            )
+        self.stop = Stop(copy.copy(self), source)
+
+    @left_uncompiled
+    def _drop(self, tensor: Tensor, beneath: Store) -> Stored:
+        if self._may_drift:
+            with no_function_modes():
+                self._sides.append(sides := Sides.for_saved(tensor))
+                self._first_sides += sides.of(tensor)
+        return super()._drop(tensor, beneath)
+
+    def _hold(self, tensor: Tensor, is_intact: bool) -> Stored:
+        if (found := self._replayed_sides.get(threading.get_ident())) is not None:
+            found.append(self._sides[len(found)].of(tensor))
+        return super()._hold(tensor, is_intact)
 
     @interruptible
     def _invert(self, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -132,19 +177,54 @@ class BlockRegion(ReversibleRegion):
             )
         return [x.detach().to(dtype) for x, (_, dtype) in zip(inputs, self._forms, strict=True)]
 
-    def redo(self, inputs: list[Tensor]) -> list[Tensor]:
-        output = self.replay(self.inputs_with(inputs), fill_slots=False, whole=True)[1]
-        return [x.detach() for x in as_hidden(output)]
+    def redo(self, inputs: list[Tensor], fill_slots: bool = False) -> list[Tensor]:
+        outputs = self._outputs_for(inputs, fill_slots)
+        if self._checks_values and self._output_drift(outputs) > _OUTPUT_DRIFT:
+            raise self._refuse(other_output())
+        return outputs
 
     def undo(self, outputs: list[Tensor], fill_slots: bool) -> list[Tensor]:
-        inputs = self._invert(outputs)
-        if fill_slots or not self.exact:
-            again = as_hidden(self.replay(self.inputs_with(inputs), fill_slots, whole=True)[1])
-            if self._samples:
-                self._check_round_trip(inputs, outputs, again)
-                for sample, input in zip(self._samples, inputs, strict=True):
-                    sample.compare(input)
-        return inputs
+        if self.stop is None:
+            inputs = self._invert(outputs)
+            if fill_slots:
+                self._outputs_for(inputs, fill_slots)
+            return inputs
+        if (true := self.stop.take_snapshot()) is None:
+            inputs = self._invert(outputs)
+            if self._replays_well(inputs, outputs, fill_slots):
+                return inputs
+            del inputs
+            true = self.stop.true_inputs()
+        self.redo(true, fill_slots)
+        return true
+
+    def _outputs_for(self, inputs: list[Tensor], fill_slots: bool) -> list[Tensor]:
+        output = self.replay(self.inputs_with(inputs), fill_slots, whole=True)[1]
+        return [x.detach() for x in as_hidden(output)]
+
+    def _output_drift(self, outputs: list[Tensor]) -> float:
+        return max(map(Sketch.distance_to, self._output_sketches, outputs), default=0)
+
+    def _replays_well(self, inputs: list[Tensor], outputs: list[Tensor], fill_slots: bool) -> bool:
+        """Whether these rebuilt inputs can stand for the true ones. If so, it has replayed."""
+        drift = max(map(Sketch.distance_to, self._input_sketches, inputs), default=0)
+        if drift > _INPUT_DRIFT:
+            is_suspect = self._checks_values and drift > _GROSS_DRIFT
+            if is_suspect and all(x.isfinite().all() for x in inputs):
+                self._check_round_trip(inputs, outputs, self._outputs_for(inputs, False))
+            return False
+        if self._input_bits is not None and differing(self._input_bits, _checksums(inputs)):
+            return False
+        found = self._replayed_sides[threading.get_ident()] = []
+        try:
+            # A shape may depend on the values. If the cause is another, it will recur.
+            with suppress(CheckpointError):
+                is_near = self._output_drift(self._outputs_for(inputs, fill_slots)) <= _OUTPUT_DRIFT
+                sides = [checksum for checksums in found for checksum in checksums]
+                return is_near and not differing(self._first_sides, sides)
+            return False
+        finally:
+            del self._replayed_sides[threading.get_ident()]
 
     @torch.no_grad()
     def _check_round_trip(
@@ -161,6 +241,11 @@ class BlockRegion(ReversibleRegion):
             per_mille = (1000 * miss / size).nan_to_num().clamp(max=1e9).round()
             findings = torch.stack([is_wrong.long(), per_mille.long()])
             read_later([findings], functools.partial(_refuse_if_wrong, self.name, place))
+
+
+def _checksums(tensors: Sequence[Tensor]) -> list[Fingerprint]:
+    with no_function_modes():
+        return [fingerprint(x.detach().contiguous(), whole=True) for x in tensors]
 
 
 def _norm(x: Tensor) -> Any:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
 from tightfit.core.views import is_plain
 from tightfit.recompute.ledger import other_output
-from tightfit.recompute.options import CheckpointOptions
+from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.replay.fingerprint import Fingerprint, differing
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.branch import Branch
@@ -16,6 +18,14 @@ from tightfit.reversible.grid_loop import exact_range
 from tightfit.reversible.region import ReversibleRegion, for_reversal
 from tightfit.reversible.sample import Sample
 from tightfit.storage.saved import Stored
+
+
+def _far(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"The output of {name} is very different in the backward, so discard the gradients. Either "
+        "the branch reads something that has changed since the forward, or the hidden states have "
+        "drifted too far, which exact=True prevents."
+    )
 
 
 class BranchRegion(ReversibleRegion):
@@ -46,7 +56,7 @@ class BranchRegion(ReversibleRegion):
         if self.is_reversed and self.exact:
             self.magnitude = largest_magnitude(outputs[branch.target])
         elif self.is_reversed and self._checks_values:
-            self._sample = Sample(update, f"The output of {self.name}")
+            self._sample = Sample(hidden[1 - branch.target], update, self.rounds(hidden))
         return outputs
 
     def redo(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -75,7 +85,9 @@ class BranchRegion(ReversibleRegion):
         inputs, target = list(outputs), self._branch.target
         if not self.exact:
             if self._sample is not None:
-                self._sample.compare(update)
+                self._sample.compare(
+                    outputs[1 - target], update, functools.partial(_far, self.name)
+                )
             inputs[target] = outputs[target] - update
             return inputs
         inputs[target], found = subtract_on_grid(outputs[target], update, self._update is not None)

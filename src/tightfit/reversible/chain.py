@@ -58,6 +58,8 @@ class Chain:
         self._hold(region.at_start(self._hidden))
         inputs, outputs = region.at_start(hidden), as_hidden(output)
         region.settle_with(hidden, shared, outputs)
+        previous = self._last.stop if isinstance(self._last, BlockRegion) else None
+        region.follow(previous, inputs, outputs)
         self._append(region, inputs, outputs)
         return output
 
@@ -75,6 +77,10 @@ class Chain:
         self._unrounded = given
         if self._last is not None and same_bits(given, hidden):
             self._hold(hidden)
+
+    def check_rounding(self, losses: list[Tensor]) -> None:
+        """Leaves these `rounding_losses` to the one wait at the end of the forward."""
+        self._ranges.rounding_losses += losses
 
     def finish(self) -> None:
         """Call this after the last block."""

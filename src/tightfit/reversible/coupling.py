@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import inside_functorch
+from tightfit.core.devices import is_capturing_a_graph
+from tightfit.core.torch_private import inside_functorch, is_tracing
 from tightfit.recompute.region import is_recomputing
+from tightfit.replay.readings import read
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.branch import Branch
 from tightfit.reversible.chain import chain_for
-from tightfit.reversible.grid import is_in_range, to_grid
+from tightfit.reversible.grid import is_in_range, refuse_coarse_rounding, rounding_losses, to_grid
 from tightfit.reversible.grid_loop import exact_range
+
+
+def _can_look() -> bool:
+    """Whether values can be read now, and have not been read in a first forward."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (is_recomputing() or inside_functorch() or is_tracing() or is_capturing_a_graph())
 
 
 class Coupling(nn.Module):
@@ -29,7 +37,8 @@ class Coupling(nn.Module):
         g: The second branch.
         exact: Round the inputs and each branch's output to multiples of 2^-14, with
             straight-through gradients, so that subtraction gives the inputs back bit for bit.
-            The outputs are then float32 or wider, as they always are under autocast.
+            The outputs are then float32 or wider, as they always are under autocast. Inputs so
+            small that rounding changes them by 1% are an error.
 
     Example:
         >>> import torch, tightfit
@@ -55,6 +64,11 @@ class Coupling(nn.Module):
         chain, hidden = chain_for(self), [self._prepared(x1), self._prepared(x2)]
         if chain is not None:
             chain.convert([x1, x2], hidden)
+        if self.exact and _can_look() and (losses := rounding_losses((x1, x2), hidden)):
+            if chain is None:
+                refuse_coarse_rounding(read(losses))
+            else:
+                chain.check_rounding(losses)
         run = Branch.run if chain is None else chain.run_branch
         for branch, shared in self._branches(Shared(args, kwargs)):
             hidden = run(branch, hidden, shared)
@@ -63,12 +77,11 @@ class Coupling(nn.Module):
     def inverse(self, y1: Tensor, y2: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The inputs, as rounded to the grid, provided that the branches repeat their outputs."""
         hidden = [self._prepared(y1), self._prepared(y2)]
-        can_look = not (is_recomputing() or torch.compiler.is_compiling() or inside_functorch())
-        if self.exact and can_look and not all(map(is_in_range, hidden)):
-            warnings.warn(
+        if self.exact and _can_look() and not all(map(is_in_range, hidden)):
+            raise ValueError(
                 f"a hidden state is beyond the exact range of ±{exact_range(hidden[0].dtype):g}, "
-                "so this inverse is only right to within rounding",
-                stacklevel=2,
+                "so the inputs cannot be had back. Scale the hidden states down, use float64, or "
+                "pass exact=False for an inverse that is right to within rounding."
             )
         for branch, shared in reversed(self._branches(Shared(args, kwargs))):
             hidden = branch.run(hidden, shared, sign=-1)

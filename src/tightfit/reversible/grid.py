@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit.core.nodes import attach
 from tightfit.core.torch_private import no_dispatch_modes, no_function_modes, version_of
+from tightfit.core.views import is_plain
 from tightfit.replay.fingerprint import Fingerprint, fingerprint
 from tightfit.reversible.grid_loop import SPACING, Findings, add_in_loop, exact_range, loop_format
+
+_MOST_LOSS = 10  # thousandths, which inputs of about 0.002 lose
 
 # The sums that this module made, each with its version. While unchanged, they need no rounding.
 _on_grid: Any = WeakIdKeyDictionary()
@@ -96,6 +100,28 @@ def subtract_on_grid(x: Tensor, update: Tensor, checks: bool) -> tuple[Tensor, F
     fits = (spacings.shape, spacings.stride()) == (x.shape, x.stride())
     rest = torch.sub(x, spacings, alpha=SPACING, out=spacings if fits else None)
     return rest, fingerprint(update, True) if checks else None
+
+
+def rounding_losses(given: Sequence[Tensor], rounded: Sequence[Tensor]) -> list[Tensor]:
+    """For each tensor that was not on the grid, the thousandths of its size that it has moved."""
+    losses = []
+    with no_function_modes(), no_dispatch_modes():
+        for x, on_grid in zip(given, rounded, strict=True):
+            if x is not on_grid and is_plain(x):
+                size = x.detach().to(on_grid.dtype).abs().sum()
+                share = (on_grid.detach() - x.detach()).abs_().sum() / size
+                losses.append((1000 * share).nan_to_num_(0, 0).long().view(1))
+    return losses
+
+
+def refuse_coarse_rounding(losses: list[list[int]]) -> None:
+    """Takes the values of `rounding_losses`."""
+    if (worst := max((loss for (loss,) in losses), default=0)) >= _MOST_LOSS:
+        raise ValueError(
+            f"an input of a Coupling is too small for its grid: rounding to multiples of 2^-14 "
+            f"changes it by {worst / 1000:.0%}. Scale the hidden states to about 0.01 or more, or "
+            "pass exact=False."
+        )
 
 
 def to_grid(x: Tensor) -> Tensor:

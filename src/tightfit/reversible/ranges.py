@@ -17,7 +17,7 @@ from torch import Tensor
 from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
 from tightfit.replay.readings import read
 from tightfit.reversible.branch_region import BranchRegion
-from tightfit.reversible.grid import to_grid
+from tightfit.reversible.grid import refuse_coarse_rounding, to_grid
 from tightfit.reversible.grid_loop import exact_range
 from tightfit.reversible.region import ReversibleRegion
 from tightfit.storage.saved import Kept
@@ -34,6 +34,7 @@ class _Run(NamedTuple):
 class RangeCheck:
     def __init__(self) -> None:
         self._runs: list[_Run] = []
+        self.rounding_losses: list[Tensor] = []
         # By device and dtype, so that each group can be stacked and compared at once.
         self._magnitudes: dict[Any, dict[ReversibleRegion, Tensor]] = defaultdict(dict)
 
@@ -48,7 +49,7 @@ class RangeCheck:
             self._runs.append(_Run(list(map(Kept, inputs)), are_rounded, [region]))
 
     def finish(self) -> None:
-        beyond = self._regions_beyond_range() if self._runs else set()
+        beyond = self._regions_beyond_range() if self._runs or self.rounding_losses else set()
         for inputs, are_rounded, regions in self._runs:
             count = max((n for n, region in enumerate(regions, 1) if region in beyond), default=0)
             hidden = [stored.load() for stored in inputs] if count else []
@@ -66,5 +67,8 @@ class RangeCheck:
                 (torch.stack(list(group.values())) < exact_range(dtype)).long()
                 for (_, dtype), group in self._magnitudes.items()
             ]
-        found = zip(chain(*self._magnitudes.values()), chain(*read(are_within)), strict=True)
+        losses, self.rounding_losses = self.rounding_losses, []
+        values = read([*losses, *are_within])
+        refuse_coarse_rounding(values[: len(losses)])
+        found = zip(chain(*self._magnitudes.values()), chain(*values[len(losses) :]), strict=True)
         return {region for region, is_within in found if not is_within}

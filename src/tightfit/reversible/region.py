@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tightfit.core.torch_private import after_this_backward, backward_keeps_graph
@@ -25,6 +26,7 @@ from tightfit.formats.layout import is_dense, with_strides
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.region import Region
 from tightfit.storage.saved import Kept, Stored
+from tightfit.wrapping import wrapper_of
 
 Hidden = Sequence[Tensor]
 
@@ -92,6 +94,13 @@ class ReversibleRegion(Region):
         return self.options.preserve_rng_state or not self._state.random.advanced(
             by_this_thread=True
         )
+
+    def rounds(self, hidden: Hidden) -> bool:
+        """Whether it computes in fewer than 32 bits, where the least drift may flip a rounding."""
+        dtypes = {entry.form.dtype for entry in self._ledger.entries} | {x.dtype for x in hidden}
+        is_narrow = any(dtype.itemsize < 4 for dtype in dtypes - {torch.bool})
+        is_emulated = any(wrapper_of(module, "emulate") for module in self._state.modules())
+        return is_narrow or is_emulated or self._state.has_modes
 
     def _store_inputs(self, at_start: list[Tensor], given: list[Tensor], output: Any) -> None:
         self._given, self._at_start = given, at_start

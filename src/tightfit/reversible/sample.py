@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,32 +13,36 @@ from tightfit.replay.readings import read_later
 
 _ELEMENTS = 256
 _GROSS = 0.5
+# In full precision, an input that is this near does not move most of the output by that much.
+_NEAR_INPUT, _FAR_OUTPUT = 1e-5, 1e-3
 
 
 def _thinned(tensor: Tensor) -> Tensor:
     tensor = parts_of(tensor)[0] if inner_tensors(tensor) else tensor  # such as a DTensor's shard
-    spacing = tensor.numel() // _ELEMENTS | 1  # odd, so as not to fall in region with the rows
+    spacing = tensor.numel() // _ELEMENTS | 1  # odd, so as not to fall in step with the rows
     places = torch.arange(0, tensor.numel(), spacing, device=tensor.device)[:_ELEMENTS]
     values = tensor.detach().take(places)
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 class Sample:
-    """A few elements of a tensor from the first forward."""
+    """A few elements of a float branch's input and output, from the first forward."""
 
-    def __init__(self, tensor: Tensor, what: str):
-        self._values, self._what = _thinned(tensor), what
+    def __init__(self, input: Tensor, output: Tensor, rounds: bool):
+        """A branch that `rounds` to fewer bits may turn the least drift into a large difference."""
+        self._input, self._output, self._rounds = _thinned(input), _thinned(output), rounds
 
-    def compare(self, tensor: Tensor) -> None:
-        size = self._values.norm()
-        is_gross = ((_thinned(tensor) - self._values).norm() > _GROSS * size) & (size > 0)
-        read_later([is_gross.long().view(1)], self._warn_if)
+    def compare(self, input: Tensor, output: Tensor, error: Callable[[], Exception]) -> None:
+        """Raises `error` if drift cannot explain the difference, or has spoilt the gradients."""
+        miss, size = (_thinned(output) - self._output).abs(), self._output.norm()
+        is_wrong = miss.norm() > _GROSS * size
+        if not self._rounds:
+            is_near = (_thinned(input) - self._input).norm() <= _NEAR_INPUT * self._input.norm()
+            moved = miss > _FAR_OUTPUT * self._output.abs().mean()
+            is_wrong |= is_near & (2 * moved.sum() > len(moved))
+        read_later([(is_wrong & (size > 0)).long().view(1)], functools.partial(_raise_if, error))
 
-    def _warn_if(self, is_gross: list[list[int]]) -> None:
-        if is_gross[0][0]:
-            warnings.warn(
-                f"{self._what} is very different in the backward, so the gradients are wrong. The "
-                "hidden states have drifted, which exact couplings prevent, or the block reads "
-                "something that has changed since the forward.",
-                stacklevel=1,
-            )
+
+def _raise_if(error: Callable[[], Exception], is_wrong: list[list[int]]) -> None:
+    if is_wrong[0][0]:
+        raise error()

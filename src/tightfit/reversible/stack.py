@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -30,7 +29,8 @@ class ReversibleSequential(nn.Sequential):
     arguments of a call are shared: each block gets those that its `forward` has a place for.
 
     With exact couplings, outputs, gradients, buffers and random states are those of a plain loop
-    over the blocks. Other blocks are as precise as their inverse, which `drift` measures.
+    over the blocks. A block with its own inverse gets gradients within 1e-4 of those. Float
+    couplings drift, which `drift` measures.
 
     Args:
         *blocks: `Coupling`s, or any modules with an `inverse`. A block without one is checkpointed.
@@ -90,10 +90,9 @@ class ReversibleSequential(nn.Sequential):
         random = None if torch.compiler.is_compiling() or is_recomputing() else RandomState()
         inputs = self._run(outputs, kwargs, backwards=True)
         if random is not None and random.advanced(by_this_thread=True):
-            warnings.warn(
+            raise RuntimeError(
                 "the blocks drew new random numbers, so this inverse does not undo an earlier "
-                "forward; for dropout, call eval() first",
-                stacklevel=2,
+                "forward; for dropout, call eval() first"
             )
         return inputs
 
