@@ -37,6 +37,34 @@ def test_so_is_one_to_an_activation_that_a_hook_has_collected(reentrant):
         y.sum().backward()
 
 
+def test_so_is_one_to_a_mask_that_the_region_returns(reentrant):
+    y, mask = checkpointer(reentrant)(lambda x: (x * (mask := torch.ones(4, 8)), mask), batch())
+    WRITES["data"](mask)
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        y.sum().backward()
+
+
+def test_so_is_one_to_an_output_that_has_passed_a_callback(reentrant):
+    y = checkpointer(reentrant, after_backward=id)(torch.sigmoid, batch())
+    WRITES["data"](y)
+    loss = (y * 2).sum()
+    del y
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        loss.backward()
+
+
+def test_new_data_is_an_error_for_a_saved_operand_and_exact_for_a_saved_result(reentrant):
+    def step(run, last):
+        x = batch()
+        hidden, y = run(lambda x: (hidden := x.tanh(), last(hidden)), x)
+        hidden.data = hidden.data.sign()
+        return finish(y + hidden, x)
+
+    assert_exact(lambda run: step(run, torch.neg), checkpointer(reentrant))
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        step(checkpointer(reentrant), torch.sin)
+
+
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_to_an_output_that_was_not_saved_is_exact(write, reentrant):
     def step(run):

@@ -127,4 +127,6 @@ def run_region(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if callback is None:
         return run(args, kwargs)
     inputs = tensors_in((args, kwargs))
-    return with_callback(lambda: run(args, kwargs), inputs, callback, region.owner)
+    output = with_callback(lambda: run(args, kwargs), inputs, callback, region.owner)
+    region.replace_outputs(tensors_in(output))
+    return output

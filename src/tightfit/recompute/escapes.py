@@ -47,8 +47,18 @@ class _Follower(weakref.ref[Tensor]):
 
 
 class Escape:
-    def __init__(self, storage: torch.UntypedStorage, tensor: Tensor | None, known: Fingerprint):
-        """`tensor` owns `storage`, if it is still alive. The checksum may be `known` already."""
+    def __init__(
+        self,
+        storage: torch.UntypedStorage,
+        tensor: Tensor | None,
+        known: Fingerprint,
+        is_an_operand: bool,
+    ):
+        """`tensor` owns `storage`, if it is still alive. The checksum may be `known` already.
+
+        Autograd holds an operand itself, and so the plain backward would see it get new `.data`.
+        """
+        self._is_an_operand = is_an_operand
         self._storage = weakref.ref(storage)
         self._expected = _checksum(storage) if known is None else known
         self._follower: _Follower | None = None
@@ -64,6 +74,10 @@ class Escape:
 
     def check(self, region_name: str) -> None:
         follower, storage = self._follower, self._storage()
+        tensor = follower() if follower is not None and self._is_an_operand else None
+        with no_function_modes():
+            if tensor is not None and tensor.untyped_storage() is not storage:
+                raise _error(region_name)
         found = None if follower is None else follower.look()
         if storage is not None and (follower is None or follower.alias is None):
             found = _checksum(storage)

@@ -77,6 +77,8 @@ class Ledger:
         self.on_device = _DeviceLedger(reads_all=check == "all")
         self.tips = Tips()
         self.escapes: list[Escape] = []
+        self._constants: list[weakref.ref[Tensor]] = []
+        self._operands: list[weakref.ref[Tensor]] = []  # results that a later operator saved
         # By position, the saved results: their memory, and the tensors that own it.
         self._results: dict[int, tuple[weakref.ref[UntypedStorage], weakref.ref[Tensor]]] = {}
         self._has_large_activation = False
@@ -106,11 +108,17 @@ class Ledger:
         if is_large_activation or not self._has_large_activation:
             self._writes_at_last = writes
 
-    def add_result(self, base: Tensor) -> None:
+    def add_constant(self, base: Tensor) -> None:
+        """The tensor that was just added has no history. The region may have made it even so."""
+        self._constants.append(weakref.ref(base))
+
+    def add_result(self, base: Tensor, is_an_operand: bool) -> None:
         """The tensor that was just added is the region's own result `base`, or a view of it."""
         if self.checks_values and (self.entries[-1].form.whole_at is not None or is_plain(base)):
             storage = base.untyped_storage()
             self._results[len(self.entries) - 1] = weakref.ref(storage), weakref.ref(base)
+            if is_an_operand:
+                self._operands.append(weakref.ref(base))
 
     def is_current(self, writes: int) -> bool:
         """Whether no quiet write has followed the last tensors."""
@@ -122,7 +130,7 @@ class Ledger:
         outputs = self.checked_outputs(output)
         self.outputs = self.fingerprints_of(outputs)
         self.on_device.close(outputs, self._whole_outputs, start, whole_tips)
-        self._find_escapes(whole_tips)
+        self._find_escapes(whole_tips, outputs)
 
     def _read_tips(self, may_have_changed: bool) -> list[int]:
         """Reading them whole catches what the samples missed. Returns their positions."""
@@ -135,7 +143,7 @@ class Ledger:
                 entry.values, entry.whole = fingerprint(tensor, whole=True), True
         return list(tips)
 
-    def _find_escapes(self, whole_tips: list[int]) -> None:
+    def _find_escapes(self, whole_tips: list[int], outputs: list[Tensor]) -> None:
         results, self._results = self._results, {}
         escaped: dict[UntypedStorage, Escape] = {}
         for position, (memory, owner) in reversed(results.items()):
@@ -143,7 +151,14 @@ class Ledger:
                 entry = self.entries[position]
                 is_all_of_it = entry.form.whole_at and entry.form.nbytes == storage.nbytes()
                 known = entry.values if is_all_of_it and position in whole_tips else None
-                escaped[storage] = Escape(storage, owner(), known)
+                is_an_operand = any(each is owner for each in self._operands)
+                escaped[storage] = Escape(storage, owner(), known, is_an_operand)
+        for output in outputs:
+            is_saved = output.grad_fn is None and any(each() is output for each in self._constants)
+            if is_saved and is_plain(output) and not is_weight(output):
+                storage = output.untyped_storage()
+                escaped[storage] = Escape(storage, output, None, is_an_operand=True)
+        self._constants, self._operands = [], []
         self.escapes = list(escaped.values())
 
     def checked_outputs(self, output: Any) -> list[Tensor]:

@@ -26,6 +26,7 @@ from tightfit.core.nodes import attach
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private import (
     after_this_backward,
+    anything_was_compiled,
     backward_keeps_graph,
     backward_number,
     base_of,
@@ -43,6 +44,7 @@ from tightfit.recompute.explanation import Explainer
 from tightfit.recompute.ledger import Audit, Ledger, Mismatch
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.selective import Keeping, Reusing
+from tightfit.replay import watch
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.replay.state import ReplayState
 from tightfit.storage.offload import offload
@@ -276,8 +278,12 @@ class Region:
                     self._guards.append(guard)
             is_weight = type(base) is not Tensor and isinstance(base, nn.Parameter)
             self._ledger.add(tensor, not is_weight, is_rewound, self._state.quiet_writes)
-            if history is not None and node_number(history) >= self._state.start:
-                self._ledger.add_result(base)
+            if history is None and not is_rewound:
+                self._ledger.add_constant(base)
+            elif history is not None and node_number(history) >= self._state.start:
+                self._ledger.add_result(base, base is tensor and not is_saved_as_output(tensor))
+        if watch.running_call() is None and anything_was_compiled():  # compiled code may be saving
+            self._state.random.may_draw_unheard = True
         slot = _Slot(self)
         self._slots.append(weakref.ref(slot))
         return slot

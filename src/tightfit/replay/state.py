@@ -18,7 +18,6 @@ from tightfit.core.nested import tensors_in
 from tightfit.core.objects import Place, Walk, cached_by_class, root_of
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private import (
-    anything_was_compiled,
     base_of,
     consulting_subclasses,
     has_hooks_since,
@@ -263,8 +262,7 @@ class ReplayState(watch.Observer):
         self.added_hooks |= next_hook_number() != self._first_hook
         self.writes.forget_freed()
         self.random.forget_unused(was_seeded=self.python.may_seed_a_generator)
-        # What a mode or compiled code calls does not reach the watcher.
-        self.random.may_draw_unheard |= self.has_modes or anything_was_compiled()
+        self.random.may_draw_unheard |= self.has_modes  # their calls do not reach the watcher
         for buffer, version, _ in self._uncopied:
             if buffer not in self.writes and version_of(buffer) != version:
                 self.writes.add_changed(buffer)
