@@ -3,8 +3,9 @@
 import pytest
 import simulated_device
 import torch
+import torch.nn.functional as F
 from bits import assert_same_bits
-from loops import LOOPS, ROWS, Encoder, assert_holds, one_call, rows, size_of, train
+from loops import LOOPS, ROWS, WORDS, Encoder, Speaker, assert_holds, one_call, rows, size_of, train
 from steps import counts_of
 
 import tightfit
@@ -111,6 +112,19 @@ def test_parked_tensors_go_on_to_disk_when_the_host_is_short(monkeypatch):
     found, peak = weights_after(one_call, fitting("min"))
     assert_same_bits(found, expected)
     assert peak < 0.5 * plain
+
+
+def test_after_the_first_step_it_evicts_only_what_the_budget_needs():
+    model = Speaker()
+    model.body, tokens = Encoder(24), torch.randint(WORDS, (ROWS,))
+    fit = tightfit.fit(model, "60%")
+    for _ in range(3):
+        with torch.no_grad():
+            model(tokens)
+        F.cross_entropy(model(tokens), tokens).backward()
+    kept, recomputed, parked = map(sum, zip(*fit._steps.timeline.fates.values(), strict=True))
+    assert kept > recomputed
+    assert parked < recomputed / 10
 
 
 def test_a_mask_adds_no_host_wait():

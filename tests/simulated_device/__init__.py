@@ -24,7 +24,7 @@ import torch
 from simulated_device import build, kernels
 
 _COUNTERS = ("launches", "races", "stalls", "pinned_bytes", "pinned_allocations")
-_LIVE, _PEAK, _EVER, _CAPACITY, _HIGHEST = range(len(_COUNTERS), len(_COUNTERS) + 5)
+_LIVE, _PEAK, _CAPACITY, _HIGHEST = range(len(_COUNTERS), len(_COUNTERS) + 4)
 _USUAL_CAPACITY = 2**34
 _listeners = [None]  # the innermost `counting` hears of waits
 
@@ -38,7 +38,7 @@ def install():
     write(_CAPACITY, _USUAL_CAPACITY)
 
     def statistics(_=None):
-        counts = {"current": read(_LIVE), "peak": read(_PEAK), "allocated": read(_EVER)}
+        counts = {"current": read(_LIVE), "peak": read(_PEAK)}
         return {"allocated_bytes": {"all": counts}}
 
     torch.utils.rename_privateuse1_backend("sim")

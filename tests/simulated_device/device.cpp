@@ -41,7 +41,7 @@ const c10::Device DEVICE(TYPE, 0);
 
 enum Counter {
   LAUNCHES, RACES, STALLS, PINNED_BYTES, PINNED_ALLOCATIONS,
-  LIVE, PEAK, EVER, CAPACITY,
+  LIVE, PEAK, CAPACITY,
   HIGHEST,  // a second peak, which only the tests can reset
   COUNTERS
 };
@@ -123,7 +123,6 @@ struct DeviceAllocator : c10::Allocator {
     note_use(*block, current_stream, true);       // earlier kernels may still be using it
     counters[PEAK] = std::max<int64_t>(counters[PEAK], counters[LIVE] += size);
     counters[HIGHEST] = std::max<int64_t>(counters[HIGHEST], counters[LIVE]);
-    counters[EVER] += size;
     c10::reportMemoryUsageToProfiler(block->memory, size, 0, 0, DEVICE);
     return {block->memory, block, &free_block, DEVICE};
   }

@@ -27,7 +27,6 @@ class Record(NamedTuple):
 
 
 class Advice(NamedTuple):
-    is_new: bool  # no step of this kind has been seen
     needs_tape: bool
     needs_tiles: bool | None  # None if only the logits' size can tell
     regions: frozenset[str] = frozenset()  # the blocks to checkpoint
@@ -44,10 +43,10 @@ class History:
     def advice(self, kind: Hashable, size: int, room: int) -> Advice:
         """For a step that may add `room` bytes."""
         if not (records := self._records.get(kind)):
-            return Advice(is_new=True, needs_tape=True, needs_tiles=None)
+            return Advice(needs_tape=True, needs_tiles=None)
         nearest = min(records.values(), key=lambda record: abs(math.log(size / record.size)))
         if nearest.scaled(nearest.plain, size) <= room:
-            return Advice(is_new=False, needs_tape=False, needs_tiles=False)
+            return Advice(needs_tape=False, needs_tiles=False)
         excess = nearest.scaled(nearest.all_kept, size) - room
         # A region hides what its block saves. So a share of the plain peak could not grow with it.
         is_largest = size > max(record.size for record in records.values())
@@ -58,4 +57,4 @@ class History:
             if regions:  # the first one's bytes make room for each replay
                 excess -= saved * size // nearest.size
             regions.append(block)
-        return Advice(False, needs_tape=excess > 0, needs_tiles=True, regions=frozenset(regions))
+        return Advice(needs_tape=excess > 0, needs_tiles=True, regions=frozenset(regions))

@@ -80,7 +80,7 @@ class LiveTiling(Tiling):
 
     def __init__(self, heads: Heads, guard: Guard, is_short_of: Callable[[int], bool]):
         super().__init__(LogitsPlan({}, heads.reorders), _LiveLedger(guard, heads))
-        self._heads, self._is_short_of = heads, is_short_of
+        self._heads, self._guard, self._is_short_of = heads, guard, is_short_of
 
     def start(self) -> None:
         """Its owner tells it of each module."""
@@ -89,6 +89,12 @@ class LiveTiling(Tiling):
 
     def _looks_here(self) -> bool:
         return bool(self._running) and self._running[-1] in self._heads.owners
+
+    def run_head(self, head: Head, run: Callable[[], Tensor]) -> Tensor:
+        try:
+            return super().run_head(head, run)
+        finally:
+            self._guard.announced = 0
 
     def _handling(self, site: Site, head: Head | None, rows: int) -> Handling | None:
         heads = self._heads
@@ -104,6 +110,10 @@ class LiveTiling(Tiling):
                 return None
             if head is not None and heads.may_meet_the_compiler:  # it would run eagerly
                 return None
+        if head is not None and not heads.reorders:
+            # Told of the logits, an accelerator's guard need not keep room for them all the time.
+            self._guard.announced = rows * site.width * (head.dtype() or torch.float32).itemsize
+            self._guard.control_point()
         if site not in heads.tied:
             heads.tied[site] = head is not None and site.needs_gradient and bool(other_uses(head))
         last = heads.outcomes.get(site, [])

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
 
-from tightfit.budget.guard.guard import Guard
+from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL, Guard
 from tightfit.budget.guard.holdings import Holding
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.fit.options import Options
@@ -19,6 +19,16 @@ from tightfit.storage.places import Place
 _SLACK_SHARE, _SLACK_BYTES, _MOST_SLACK_SHARE = 1 / 200, 2**19, 1 / 20
 # On an accelerator: the reserve as a multiple of the largest known rise, or of all that is new.
 _RESERVE, _RESERVE_IN_A_NEW_STEP = 1.25, 32
+
+
+class _Rise(NamedTuple):
+    """The most that an accelerator has allocated between two control points, and in what step."""
+
+    nbytes: int
+    size: int
+
+    def scaled(self, size: int, power: int) -> float:
+        return float(self.nbytes * max(size / self.size, 1) ** power)
 
 
 class Owner(Protocol):
@@ -39,17 +49,28 @@ class RunGuard(Guard):
         self._dropped: Counter[str] = Counter()
         self._parked: Counter[str] = Counter()
         self._evicted: set[int] = set()
-        # For an accelerator: the largest rise between control points, and the sizes at the time.
-        self.is_new_kind, self.size = True, 1
-        self._rise, self._size_at_rise, self._tensor_at_rise = 0, 1, 1
+        self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
+        self._has_checked = False  # in this step
+        self._kind: Hashable = None
+        self._size, self._is_studying = 1, False
         self.is_in_step = False
 
-    def begin_step(self, gradients_to_come: int) -> None:
+    def begin_step(self, kind: Hashable, size: int, gradients_to_come: int) -> None:
+        self._kind, self._size, self._has_checked = kind, size, False
         self.forget_the_dead()
         self.at_start, self.gradients_to_come = self.gauge.live(), gradients_to_come
         self.has_evicted, self.largest_tensor, self.is_in_step = False, 0, True
         for counts in (self.saved, self._dropped, self._parked, self._evicted):
             counts.clear()
+
+    def study(self) -> None:
+        """For a step that does something new. An accelerator's rises are measured until it ends."""
+        self.observe()
+        self.gauge.forget_peak()
+        self._is_studying = self.gauge.resets_its_peak = True
+
+    def end_step(self) -> None:
+        self.is_in_step = self._is_studying = self.gauge.resets_its_peak = False
 
     def fates(self) -> dict[str, Fates]:
         dropped, parked = self._dropped, self._parked
@@ -110,19 +131,21 @@ class RunGuard(Guard):
         """Whether so many more bytes would have to be made room for."""
         return self.gauge.live() + self.absent + nbytes > min(self.limit(0), self.ceiling)
 
-    def observe(self) -> None:
-        super().observe()
-        if self.is_in_step and self.gauge.rise > self._rise:
-            self._rise = self.gauge.rise
-            self._size_at_rise = max(self.size, self._size_at_rise)
-            self._tensor_at_rise = max(self.largest_tensor, self._tensor_at_rise)
+    def on_peak(self, peak: int) -> None:
+        if self._has_checked and self.is_in_step and not self.has_skipped_checks:
+            rise, known = peak - self.count_at_last_check, self._rises.get(self._kind)
+            if known is None or rise > known.scaled(self._size, power=1):
+                self._rises[self._kind] = _Rise(max(rise, 0), self._size)
+
+    def may_skip_checks(self) -> bool:
+        return not self._is_studying
 
     def reserve(self) -> int:
-        if self.is_new_kind:
-            added = max(self.gauge.live() - self.at_start, self.largest_tensor)
-            return _RESERVE_IN_A_NEW_STEP * added + self._rise
+        self._has_checked = True
+        known = self._rises.get(self._kind)
         # Attention and contrastive losses grow with the square of their input.
-        growth = max(
-            1, (self.size / self._size_at_rise) ** 2, self.largest_tensor / self._tensor_at_rise
-        )
-        return int(_RESERVE * growth * self._rise)
+        expected = 0 if known is None else int(_RESERVE * known.scaled(self._size, power=2))
+        if self._is_studying or known is None:
+            added = max(self.gauge.live() - self.at_start, self.largest_tensor)
+            return max(expected, _RESERVE_IN_A_NEW_STEP * added)
+        return max(expected, TENSORS_IN_A_KERNEL * self.largest_tensor)

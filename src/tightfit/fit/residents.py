@@ -55,9 +55,8 @@ class Residents:
             self._older_bytes += nbytes
             self._guard.make_room(0)
 
-    def follow_the_optimizers(self, model: nn.Module) -> bool:
-        """Returns whether they, their state or the trained weights have changed."""
-        trained = sum(weight.requires_grad for weight in model.parameters())
+    def follow_the_optimizers(self, model: nn.Module, trained: int) -> bool:
+        """Returns whether they have changed, or the number of `trained` weights has."""
         has_changed = self._optimizers.count_again(self._device, trained)
         if has_changed:
             self.include_older_memory(model)

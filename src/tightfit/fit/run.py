@@ -146,7 +146,7 @@ class Run:
             with Restoring() as restoring:
                 scope = self._open_scope(steps, step, entry, restoring)
                 output = _call_within(scope, entry, function, args, kwargs)
-            guard.control_point()
+            guard.check_now()
         except BaseException as error:
             if step.calls_open or steps.is_in_backward or steps.step is not step:
                 raise
@@ -164,16 +164,16 @@ class Run:
     def _step_for(
         self, model: nn.Module, entry: Entry, batch: list[torch.Tensor]
     ) -> tuple[Steps, Step]:
-        steps = self.steps
+        steps, kind = self.steps, (entry.name, torch.is_grad_enabled())
         if steps is not None and steps.step is not None:
             if steps.step.calls_open or steps.is_in_backward or steps.guard.holdings:
-                steps.residents.count_batch(batch)
+                steps.note_call(kind, batch)
                 return steps, steps.step
             steps.end(has_trained=False)  # its graph was dropped
         steps = self._ready_steps(model)
         size = max(sum(tensor.numel() for tensor in batch), 1)
-        step = steps.begin(model, (entry.name, torch.is_grad_enabled()), size)
-        steps.residents.count_batch(batch)
+        step = steps.begin(model, kind, size)
+        steps.note_call(kind, batch)
         return steps, step
 
     def _ready_steps(self, model: nn.Module) -> Steps:
@@ -226,7 +226,7 @@ class Run:
         restoring.defer(vars(_current).clear)
         _current.scope, _current.run = scope, self
         step.calls_open += 1
-        guard.control_point()
+        guard.check_now()
         if inside_functorch():  # which allows no saved-tensor hooks
             return scope
         # Where the user's own hooks or checkpoint take the saved tensors, they decide.
@@ -275,7 +275,7 @@ class Run:
             steps.begin(model, "a further backward", 1)
         try:
             steps.is_in_backward = True
-            guard.control_point()
+            guard.check_now()
             with storing(guard.save) if backward.creates_a_graph and steps.step else nullcontext():
                 yield
             guard.raise_any_failure()

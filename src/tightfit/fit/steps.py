@@ -5,9 +5,9 @@ from __future__ import annotations
 import enum
 import weakref
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
@@ -32,6 +32,7 @@ class Step:
     advice: Advice
     weights: list[nn.Parameter]  # that are trained
     without_gradient: list[nn.Parameter]  # as the step began
+    calls: set[Hashable] = field(default_factory=set)  # the kinds that are new
     calls_open: int = 0
 
 
@@ -59,6 +60,8 @@ class Steps:
         self.older_buckets = 0  # copies of the gradients that DDP made before the count began
         self.is_in_backward, self._update = False, _Update.NONE
         self.is_disturbed = True  # what has run since the last step was not the run's own
+        self._calls_studied: set[Hashable] = set()
+        self._trained = 0  # how many weights were, in the last step
         self._between = Peaks()  # not judged yet
 
     # For the guard.
@@ -84,19 +87,24 @@ class Steps:
     def begin(self, model: nn.Module, kind: Hashable, size: int) -> Step:
         guard = self.guard
         self._collect_between()
-        if self.timeline.steps == 0:
-            guard.gauge.forget_peak()
-        self.residents.follow_the_optimizers(model)
         weights = [w for w in model.parameters() if w.requires_grad and not nn.parameter.is_lazy(w)]
+        self._trained = len(weights)
+        self.residents.follow_the_optimizers(model, self._trained)
         without_gradient = [weight for weight in weights if weight.grad is None]
         buckets = gradient_bytes(weights, self.device) if self.older_buckets else 0
         self.residents.begin_step(self.older_buckets * buckets)
-        guard.begin_step(gradient_bytes(without_gradient, self.device))
+        guard.begin_step(kind, size, gradient_bytes(without_gradient, self.device))
         advice = self._history.advice(kind, size, guard.room())
-        guard.is_new_kind, guard.size = advice.is_new, size
         self.step = Step(kind, size, advice, weights, without_gradient)
         guard.make_room(0)
         return self.step
+
+    def note_call(self, kind: Hashable, batch: list[Tensor]) -> None:
+        assert self.step is not None
+        self.residents.count_batch(batch)
+        if (self.step.kind, kind) not in self._calls_studied:
+            self.step.calls.add((self.step.kind, kind))
+            self.guard.study()
 
     def _collect_between(self) -> None:
         peaks = self.guard.take_peaks()
@@ -108,7 +116,8 @@ class Steps:
         """Raises if the budget was not kept, or the update that follows would not keep it."""
         step, guard = self.step, self.guard
         assert step is not None
-        peaks, self.step, guard.is_in_step = guard.take_peaks(), None, False
+        peaks, self.step = guard.take_peaks(), None
+        guard.end_step()
         self._learn_from(step, peaks)
         try:
             if has_trained:
@@ -128,6 +137,7 @@ class Steps:
     def _learn_from(self, step: Step, peaks: Peaks) -> None:
         guard, timeline, regions = self.guard, self.timeline, step.advice.regions
         self.heads.end_step()
+        self._calls_studied |= step.calls
         if not timeline.steps:
             with_gradient = [weight for weight in step.weights if weight.grad is not None]
             timeline.gradients = gradient_bytes(with_gradient, self.device)
@@ -164,7 +174,8 @@ class Steps:
 
     def abandon(self) -> None:
         """After an error, whose step says nothing about the next."""
-        self.step, self.guard.is_in_step, self.is_disturbed = None, False, True
+        self.step, self.is_disturbed = None, True
+        self.guard.end_step()
         self.heads.this_step.clear()
 
     # Updates.
@@ -175,7 +186,7 @@ class Steps:
             return
         if self.step is None:
             self._collect_between()
-            if self.residents.follow_the_optimizers(model) and self.timeline.steps:
+            if self.residents.follow_the_optimizers(model, self._trained) and self.timeline.steps:
                 self._judge.check_training(Peaks())  # as for one that was made after the backward
             if self._between.real > self.guard.budget_bytes():
                 peaks, self._between = self._between, Peaks()
@@ -190,7 +201,7 @@ class Steps:
             self._collect_between()
             if self._between.real <= self.guard.budget_bytes():
                 self.timeline.real_peak = max(self.timeline.real_peak, self._between.real)
-        self.residents.follow_the_optimizers(model)
+        self.residents.follow_the_optimizers(model, self._trained)
 
 
 def _within(block: str, names: Iterable[str]) -> list[str]:

@@ -33,9 +33,9 @@ class Gauge:
 
     device: torch.device
     sees_each_allocation = False
-    """If not, its owner must make room ahead, and `rise` says for how much."""
-    rise = 0
-    """At most so many bytes were added at once between the last two calls of `take_peak`."""
+    """If not, its owner must make room ahead."""
+    resets_its_peak = False
+    """Whether each peak is to be exact, though that resets `max_memory_allocated`."""
     is_near_capacity = False
     """Whether `capacity` has to be read again and again."""
 
@@ -43,7 +43,7 @@ class Gauge:
         raise NotImplementedError
 
     def take_peak(self) -> int:
-        """The most since the last call. An accelerator knows that only if it is a new record."""
+        """The most since the last call. An accelerator knows that only for a new record."""
         raise NotImplementedError
 
     def forget_peak(self) -> None:
@@ -169,7 +169,6 @@ class _CpuGauge(Gauge):
 class _Reading(NamedTuple):
     live: int
     record: int  # the most that has been live since the peak was last reset
-    ever: int  # the sum of all allocations
 
 
 class _AcceleratorGauge(Gauge):
@@ -189,19 +188,21 @@ class _AcceleratorGauge(Gauge):
     def _read(self) -> _Reading:
         statistics = self._module.memory_stats_as_nested_dict(self.device)
         if not statistics:  # nothing has been allocated yet
-            return _Reading(0, 0, 0)
+            return _Reading(0, 0)
         counts = statistics["allocated_bytes"]["all"]
-        return _Reading(counts["current"], counts["peak"], counts["allocated"])
+        return _Reading(counts["current"], counts["peak"])
 
     def live(self) -> int:
         return self._read().live - self._others
 
     def take_peak(self) -> int:
         last, now = self._last, self._read()
-        self._last, self.rise = now, now.record - last.live
-        if now.ever:  # CUDA's own asynchronous allocator leaves this at zero
-            self.rise = min(self.rise, now.ever - last.ever)
-        return (now.record if now.record > last.record else now.live) - self._others
+        peak = now.record if now.record > last.record else now.live
+        self._last = now
+        if self.resets_its_peak:
+            self._module.reset_peak_memory_stats(self.device)
+            self._last = _Reading(now.live, now.live)
+        return peak - self._others
 
     def forget_peak(self) -> None:
         self._module.reset_peak_memory_stats(self.device)

@@ -31,6 +31,8 @@ from tightfit.storage.saved import Kept, Store, Stored, is_saved_as_output
 
 _T = TypeVar("_T")
 EVERYTHING = NO_ALARM  # as a number of bytes to make room for
+TENSORS_IN_A_KERNEL = 4  # how many as large as any saved one a backward kernel may allocate
+_MOST_SKIPPED_CHECKS = 32
 _TINY = 256  # bytes; such a storage is not worth following
 _SHARE_AFTER_A_FAILURE = 0.9  # of the bytes that the device has refused
 _NO_MEMORY = "tightfit can't allocate memory: the system has no more, and nothing is left to park"
@@ -59,6 +61,7 @@ class Guard:
         self.module = ""  # the name of the one that is running, or whose tensor was last read
         self.was_read = self.has_evicted = False
         self.largest_tensor = 0  # in bytes
+        self.announced = 0  # the bytes of a result that is about to be made
         self.absent = 0  # bytes that a step which keeps everything would now hold on top
         self.stood_in = 0  # and those that the plain step would hold on top of that
         self.ceiling = NO_ALARM  # it falls when the device refuses an allocation
@@ -67,6 +70,9 @@ class Guard:
         self._lock = threading.RLock()
         self._is_evicting = self._is_exhausted = self._is_stopped = False
         self._own_work = 0
+        self._count = self._spare_bytes = 0  # as `make_room` left them
+        self._checks_to_skip = self.count_at_last_check = 0
+        self.has_skipped_checks = False  # since that check
         self._failure: BaseException | None = None
         gauge.listen(self._before_allocating)
 
@@ -80,6 +86,9 @@ class Guard:
         """On an accelerator: the bytes that may be allocated before the next control point."""
         raise NotImplementedError
 
+    def may_skip_checks(self) -> bool:
+        return True
+
     def room_to_rebuild(self, limit: int) -> int:
         return 0
 
@@ -90,6 +99,8 @@ class Guard:
     def on_saving(self, holding: Holding) -> None: ...
 
     def on_eviction(self, holding: Holding) -> None: ...
+
+    def on_peak(self, peak: int) -> None: ...
 
     def on_new_least(self) -> None: ...
 
@@ -125,7 +136,8 @@ class Guard:
                 self._numbers += 1
                 holding = self.holdings[id(storage)] = Holding(self, storage, self._numbers)
                 self._evictions.add(holding)
-            self.largest_tensor = max(self.largest_tensor, min(held.tensor.nbytes, holding.nbytes))
+            if (nbytes := min(held.tensor.nbytes, holding.nbytes)) > self.largest_tensor:
+                self.largest_tensor, self._checks_to_skip = nbytes, 0
             if held.is_saved and not holding.is_saved:
                 self.on_saving(holding)
             holding.add(held)
@@ -174,6 +186,7 @@ class Guard:
         """Adds the time since the last call to the peaks."""
         peak, peaks = self.gauge.take_peak(), self.peaks
         peaks.real = max(peaks.real, peak)
+        self.on_peak(peak)
         if self._is_exhausted:
             self._note_least(peak)
         if not self._own_work:
@@ -213,11 +226,29 @@ class Guard:
 
     def control_point(self, wanted: int = 0) -> None:
         self.raise_any_failure()
-        if not self.gauge.sees_each_allocation:
+        wanted += self.announced
+        if self.gauge.sees_each_allocation:
+            if self.gauge.is_near_capacity:
+                self.make_room(0)
+        elif self._checks_to_skip > 0 and not wanted:
+            self._checks_to_skip -= 1
+            self.has_skipped_checks = True
+        else:
             self.observe()
-            self.make_room(wanted + self.reserve())
-        elif self.gauge.is_near_capacity:
-            self.make_room(0)
+            reserve = self.reserve()
+            self.make_room(wanted + reserve)
+            if self.gauge.resets_its_peak:  # or what was evicted would hide the next peak
+                self.gauge.forget_peak()
+            self.count_at_last_check, self.has_skipped_checks = self._count + wanted, False
+            # Reading the counters takes as long as a small kernel, so with room to spare it waits.
+            spare = self._spare_bytes // max(reserve, TENSORS_IN_A_KERNEL * self.largest_tensor, 1)
+            if self.largest_tensor and self.may_skip_checks():
+                self._checks_to_skip = min(spare, _MOST_SKIPPED_CHECKS)
+
+    def check_now(self) -> None:
+        """A control point that is never skipped, for where the step may take another course."""
+        self._checks_to_skip = 0
+        self.control_point()
 
     def raise_any_failure(self) -> None:
         if self._failure is not None:
@@ -257,6 +288,8 @@ class Guard:
                 if excess > 0 and is_needed and is_exact:
                     self._note_least(limit + excess)
         self._is_exhausted = excess > 0 and not self.gauge.sees_each_allocation
+        self._count, self._spare_bytes = limit + excess - wanted, -excess
+        self._checks_to_skip = 0
         self.gauge.set_alarm(max(limit, self.peaks.least))
         return excess <= 0
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.budget.amounts import BudgetError
-from tightfit.budget.guard.guard import Guard
+from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL, Guard
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.devices import accelerator_in_use, accelerator_type
@@ -26,7 +26,6 @@ from tightfit.storage.places import place_for
 from tightfit.storage.saved import Store, Stored, storing
 
 _SCALARS = 1 << 14  # bytes that a loop may hold beside the step, such as losses and random states
-_TENSORS_IN_A_KERNEL = 4  # how many as large as any saved one a backward kernel may allocate
 
 # By plan: the guard of its latest step, and the leaves that its steps give gradients to.
 _latest: weakref.WeakKeyDictionary[object, weakref.ref[StepGuard]] = weakref.WeakKeyDictionary()
@@ -118,7 +117,7 @@ class StepGuard(Guard):
         if not self.has_strayed and self.gauge.live() > self._planned.peak + self._new_gradients:
             self._count_new_gradients()
             self.has_strayed = self.gauge.live() > self._planned.peak + self._new_gradients
-        return _TENSORS_IN_A_KERNEL * self.largest_tensor if self.has_strayed else 0
+        return 2 * TENSORS_IN_A_KERNEL * self.largest_tensor if self.has_strayed else 0
 
     def free_something_else(self) -> bool:
         """Weights may have been unfrozen since the leaves were found."""
@@ -133,11 +132,9 @@ class StepGuard(Guard):
     def on_new_least(self) -> None:
         self._note_needed(self.peaks.least)
 
-    def observe(self) -> None:
-        highest = self.peaks.real
-        super().observe()
-        if self.peaks.real > max(highest, self._budget) and not self.gauge.sees_each_allocation:
-            self._note_needed(self.peaks.real)
+    def on_peak(self, peak: int) -> None:
+        if peak > self._budget + self._new_gradients and not self.gauge.sees_each_allocation:
+            self._note_needed(peak)
 
     def _note_needed(self, nbytes: int) -> None:
         self._count_new_gradients()
