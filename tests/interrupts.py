@@ -2,6 +2,8 @@
 
 import sys
 
+import torch
+
 
 def run_traced(step, trace):
     """Runs `step` under a trace function. Returns the KeyboardInterrupt that it raised, or None.
@@ -20,5 +22,6 @@ def run_traced(step, trace):
         finally:
             sys.settrace(None)
 
-    outcome = [*apart()]
+    with torch._C._EnableTorchFunction():  # a trace function can also skip a `with` block's exit
+        outcome = [*apart()]
     return outcome[0] if outcome else None

@@ -3,6 +3,7 @@
 Each takes a function that it calls on its new model, trains, and returns the model.
 """
 
+import copy
 import itertools
 from typing import NamedTuple
 
@@ -161,6 +162,49 @@ def trained_in_eval_mode(fit):
 def another_method(fit):
     model = fit(Encoder())
     return train(model, lambda _: size_of(model.encode(rows())))
+
+
+class WithOwnArithmetic(Encoder):
+    def training_step(self, x):
+        for block in self.blocks:
+            x = block(x)
+            for _ in range(12):
+                x = x.sin()
+        return size_of(x)
+
+
+@loop(0.45)
+def a_method_that_saves_between_the_parts(fit):
+    model = fit(WithOwnArithmetic())
+    return train(model, lambda _: model.training_step(rows()))
+
+
+class Shifted(Block):
+    def forward(self, x, shift):
+        return super().forward((x + shift).tanh())
+
+
+class WithShifts(Encoder):
+    def forward(self, shift):
+        x = 0
+        for block in self.blocks:
+            x = block(x, shift)
+        return x
+
+
+@loop()
+def one_input_buffer_for_two_calls(fit):
+    model, buffer = fit(WithShifts(block=Shifted)), rows()
+    return train(model, lambda _: sum(size_of(model(buffer.copy_(rows()))) for _ in range(2)))
+
+
+@loop(0.8)
+def a_copy_of_the_model_made_afterwards(fit):
+    model = fit(Encoder(24))
+    average = copy.deepcopy(model)
+    train(model, lambda _: size_of(model(rows(128))))
+    del average
+    return model
 
 
 @loop()

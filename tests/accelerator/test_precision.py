@@ -8,7 +8,7 @@ from oracle import assert_same_bits
 from plans import peak_of, step_of
 from steps import counts_of, resnet20, scratch_of, torchs_checkpoint
 from torch import nn
-from twin import batch, held_after
+from twin import Log, batch, held_after
 
 import tightfit
 from tightfit.core.torch_private import KERNEL_SWITCHES, TorchDispatchMode
@@ -201,7 +201,7 @@ def test_tf32_is_off_where_it_would_round_again(recipe, fits, run, tf32_everywhe
 
 @pytest.mark.usefixtures("by_default")
 def test_a_replay_has_tf32_back_between_emulated_layers(tf32_everywhere, reentrant):
-    model, seen = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)), []
+    model, seen = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)), Log()
     model[1].register_forward_hook(lambda *_: seen.append(tf32_everywhere()))
     tightfit.emulate(model, "nvfp4")
     tightfit.checkpoint(model, batch(4, 16), use_reentrant=reentrant).sum().backward()

@@ -1,6 +1,7 @@
 """The count of the CPU's allocator, beside torch's profiler."""
 
 import threading
+import time
 import weakref
 
 import pytest
@@ -48,3 +49,21 @@ def test_a_listener_hears_of_an_allocation_first_and_may_refuse_it():
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         torch.empty(2**58)
     assert heard == [(1004, False, 1000), (8000, False, 0), (2**60, False, 0), (2**60, True, 0)]
+
+
+def test_ctrl_c_within_a_listener_reaches_the_code_that_allocates():
+    class Listener:
+        def hear(self, *_):
+            calls.append(1)
+            if len(calls) == 1:
+                raise KeyboardInterrupt
+
+    def allocate():
+        torch.empty(1000)
+        time.sleep(0.01)
+
+    tally, listener, calls = Tally(), Listener(), []
+    tally.listener, tally.counts.alarm = weakref.WeakMethod(listener.hear), 1000
+    with pytest.raises(KeyboardInterrupt):
+        allocate()
+    assert len(calls) == 2

@@ -6,7 +6,8 @@ import pytest
 import torch
 from bits import assert_same_bits
 from hazards import HAZARDS
-from plans import under_a_guard
+from loops import Shifted, WithShifts, rows, size_of
+from plans import under_a_guard, whimsical_tape
 from torch import nn
 from twin import assert_exact
 
@@ -40,6 +41,30 @@ def test_a_custom_kernels_write_is_found_in_the_first_step_and_remembered():
             model(torch.randn(1024, 32)).sum().backward()
         ends.append([weight.grad for weight in model.parameters()])
     assert_same_bits(*ends)
+
+
+def test_numpy_may_change_an_input_that_autograd_has_not_saved():
+    ends = []
+    for budget in (None, "45%"):
+        torch.manual_seed(0)
+        model, array = WithShifts(block=Shifted), rows().numpy()
+        if budget:
+            tightfit.fit(model, budget)
+        for _ in range(2):
+            loss = size_of(model(torch.from_numpy(array)))
+            array[301, 7] += 1
+            loss.backward()
+        ends.append([weight.grad for weight in model.parameters()])
+    assert_same_bits(*ends)
+
+
+def test_under_a_plan_such_a_change_is_an_error():
+    weight, array = torch.ones(24, requires_grad=True), rows().numpy()
+    with whimsical_tape(None):
+        loss = (torch.from_numpy(array) + weight).sin().sum()
+    array[301, 7] += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_frozen_encoder_keeps_torchs_fast_kernels():

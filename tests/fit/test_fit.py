@@ -4,15 +4,18 @@ import inspect
 import io
 import pickle
 import re
+import threading
 import warnings
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint.state_dict
 import torch.nn.functional as F
 from bits import assert_same_bits
 from fits import Network, Run, assert_fits, assert_same_runs, entropy, held_bytes, inside, outside
+from loops import Encoder, rows, size_of
 from torch import nn
 
 import tightfit
@@ -273,6 +276,89 @@ def test_memory_that_the_loop_takes_between_steps_is_refused_before_the_next_upd
     run.iteration()
 
 
+def test_another_optimisers_step_hides_no_overrun():
+    run, other = Run(build=tiny), torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    tightfit.fit(run.model, "1MiB")
+    run.iteration()
+    torch.empty(2**20)
+    other.step()
+    with pytest.raises(tightfit.BudgetError):
+        run.iteration()
+
+
+def test_a_validation_is_judged_while_an_old_graph_is_kept():
+    run = Run(build=tiny)
+    tightfit.fit(run.model, "1MiB")
+    run.iteration()
+    kept = run.model(torch.randint(10, (2, 64)))
+    with torch.no_grad(), pytest.raises(tightfit.BudgetError, match="Without a training step"):
+        run.model(torch.randint(10, (256, 64)))
+    del kept
+
+
+def test_what_only_the_tape_holds_is_no_part_of_the_plain_peak():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) + torch.randn(len(x), 32, 8).mean(-1)).tanh()
+
+    def whole_run(budget):
+        model = nn.Sequential(*[Noisy(32, 32) for _ in range(32)])
+        if budget:
+            tightfit.fit(model, budget)
+        model(torch.randn(1024, 32)).sum().backward()
+
+    plain, fitted = (tightfit.measure(lambda b=b: whole_run(b)).peak_bytes for b in (None, "90%"))
+    assert fitted <= 0.9 * plain
+
+
+def test_an_early_update_and_torch_func_work_as_without_fit():
+    run, tokens = Run(build=tiny), torch.randint(10, (2, 8))
+    tightfit.fit(run.model.eval(), "1GiB")
+    torch.distributed.checkpoint.state_dict.get_state_dict(run.model, run.optimizer)
+    loss, weights = run.model(tokens).sum(), dict(run.model.named_parameters())
+    found = torch.func.grad(lambda w: torch.func.functional_call(run.model, w, tokens).sum())(
+        weights
+    )
+    loss.backward()
+    torch.testing.assert_close(found, {name: weight.grad for name, weight in weights.items()})
+
+
+def test_a_part_that_is_called_leaves_no_hooks_on_once_its_graph_is_gone():
+    model = tiny()
+    tightfit.fit(model, "60%")
+    output = model.blocks(torch.randn(64, 32))
+    del output
+    assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+
+
+@slow
+@pytest.mark.parametrize("work", ["load", "evaluate"])
+def test_another_thread_may_allocate_or_evaluate_meanwhile(work):
+    model, x, stop, errors = Encoder().eval(), rows(), threading.Event(), []
+    size_of(model(x)).backward()
+    expected = [weight.grad for weight in model.parameters()]
+
+    @torch.no_grad()
+    def meanwhile():
+        try:
+            while not stop.wait(0.0005):
+                torch.empty(50_000) if work == "load" else model(x[:64])
+        except Exception as error:
+            errors.append(error)
+
+    tightfit.fit(model, "2MiB")
+    (thread := threading.Thread(target=meanwhile)).start()
+    try:
+        for _ in range(60):
+            model.zero_grad()
+            size_of(model(x)).backward()
+    finally:
+        stop.set()
+        thread.join()
+    assert not errors
+    assert_same_bits([weight.grad for weight in model.parameters()], expected)
+
+
 def test_a_full_disk_is_an_error_that_names_the_way_out(monkeypatch):
     monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: Path("/dev/full").open("r+b", 0))  # noqa: SIM115
     run = Run(build=tiny)
@@ -485,7 +571,7 @@ def test_compiled_blocks_are_checkpointed_whole(way):
 
 def test_training_that_fit_does_not_see_is_an_error():
     run = Run(lambda model, tokens, _: model.embedding.weight[tokens].sum(), tiny)
-    tightfit.fit(run.model, "1GiB")
+    tightfit.fit(run.model, "60%")
     with pytest.raises(RuntimeError, match="neither it nor any of its parts has been called"):
         run.iteration()
 

@@ -11,13 +11,14 @@ import operator
 
 import torch
 from torch import nn
+from twin import Log
 
 import tightfit
 from tightfit import Accumulator, CheckpointOptions, Coupling, Quantizer, Recipe
 from tightfit.pipeline import Pipeline, Pop, Stash
 
 WIDTH = 8
-CALLS = []
+CALLS = Log()
 """The names of the callbacks that have run."""
 
 

@@ -120,6 +120,7 @@ class Plan:
         guard = guard_for(self, Planned(self.budget_bytes, self.peak_bytes, self._largest_saved))
         step.defer(setattr, guard, "is_in_forward", False)
         guard.is_in_forward = True
+        share_cudnns_choices_with_the_backward(guard)
         storing(guard.save).__enter__()
         if self._program.instructions:
             lossy = self.lossy and storage_format(self.lossy)
@@ -147,7 +148,6 @@ class Plan:
                 "saved-tensor hooks. Use torch.autograd.grad, or leave the plan out"
             )
         refuse_graph_capture("A plan", "the host rewinds and checks each recomputation")
-        share_cudnns_choices_with_the_backward()
         return True
 
     @_AlwaysClosing

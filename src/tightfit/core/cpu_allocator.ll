@@ -7,6 +7,7 @@
 @tallies = global [4096 x %Tally] zeroinitializer
 @tally_count = global i64 0
 @serial = global i64 0
+@pending = global i64 0  ; bytes that threads have asked for, and that are not counted yet
 @locked = global i32 0
 @buckets = global [65536 x ptr] zeroinitializer
 
@@ -23,6 +24,7 @@ declare void @free(ptr)
 declare i32 @sched_yield()
 declare i64 @pthread_self()
 declare ptr @PyGILState_GetThisThreadState()
+declare void @PyErr_SetInterrupt()
 declare i32 @__gxx_personality_v0(...)
 declare ptr @__cxa_begin_catch(ptr)
 declare void @__cxa_end_catch()
@@ -121,9 +123,12 @@ done:
   ret i1 %has_more
 }
 
-; Calls Python, unless this is one of a kernel's own threads. If that gives a message, it throws.
-define internal void @tell_python(i64 %size, i32 %has_failed) uwtable {
+; Calls Python, unless this is one of a kernel's own threads. Python writes its answer to a slot:
+; a message to throw, or null. If it writes none, Ctrl-C has ended it, which cannot be raised from
+; here. So it is called again, and Ctrl-C is pressed anew for the code that called the kernel.
+define internal void @tell_python(i64 %size, i64 %all_pending, i32 %has_failed) uwtable {
 start:
+  %slot = alloca ptr
   %thread = call ptr @PyGILState_GetThisThreadState()
   %callback = load ptr, ptr @on_alarm
   %is_pythons = icmp ne ptr %thread, null
@@ -131,7 +136,18 @@ start:
   %may_call = and i1 %is_pythons, %is_listening
   br i1 %may_call, label %tell, label %done
 tell:
-  %message = call ptr %callback(i64 %size, i32 %has_failed)
+  store ptr %slot, ptr %slot
+  call void %callback(i64 %size, i64 %all_pending, i32 %has_failed, ptr %slot)
+  %answer = load ptr, ptr %slot
+  %was_interrupted = icmp eq ptr %answer, %slot
+  br i1 %was_interrupted, label %tell_again, label %read
+tell_again:
+  store ptr null, ptr %slot
+  call void %callback(i64 %size, i64 %all_pending, i32 %has_failed, ptr %slot)
+  call void @PyErr_SetInterrupt()
+  br label %read
+read:
+  %message = load ptr, ptr %slot
   %is_refused = icmp ne ptr %message, null
   br i1 %is_refused, label %refuse, label %done
 refuse:
@@ -183,24 +199,32 @@ define void @allocate(ptr sret([4 x i64]) %data, ptr %this, i64 %size) uwtable
     personality ptr @__gxx_personality_v0 {
 start:
   %torchs = load ptr, ptr @torchs_allocate
-  %passes = call i1 @passes_an_alarm(i64 %size)
+  %others = atomicrmw add ptr @pending, i64 %size seq_cst
+  %all_pending = add i64 %others, %size
+  %passes = call i1 @passes_an_alarm(i64 %all_pending)
   br i1 %passes, label %alarm, label %try
 alarm:
-  call void @tell_python(i64 %size, i32 0)
-  br label %try
+  invoke void @tell_python(i64 %size, i64 %all_pending, i32 0) to label %try unwind label %give_up
 try:
   invoke void %torchs(ptr sret([4 x i64]) %data, ptr %this, i64 %size)
-      to label %done unwind label %try_again
-try_again:
+      to label %done unwind label %recover
+recover:
   %caught = landingpad { ptr, i32 } catch ptr null
   %exception = extractvalue { ptr, i32 } %caught, 0
   call ptr @__cxa_begin_catch(ptr %exception)
   call void @__cxa_end_catch()
-  call void @tell_python(i64 %size, i32 1)
-  call void %torchs(ptr sret([4 x i64]) %data, ptr %this, i64 %size)
-  br label %done
+  invoke void @tell_python(i64 %size, i64 %all_pending, i32 1)
+      to label %try_again unwind label %give_up
+try_again:
+  invoke void %torchs(ptr sret([4 x i64]) %data, ptr %this, i64 %size)
+      to label %done unwind label %give_up
+give_up:
+  %passing = landingpad { ptr, i32 } cleanup
+  atomicrmw sub ptr @pending, i64 %size seq_cst
+  resume { ptr, i32 } %passing
 done:
   call void @record(ptr %data, i64 %size)
+  atomicrmw sub ptr @pending, i64 %size seq_cst
   ret void
 }
 

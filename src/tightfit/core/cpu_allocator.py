@@ -11,6 +11,7 @@ serial number, and a *tally* adds up the blocks that were allocated after it was
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import os
@@ -26,7 +27,7 @@ import torch
 from tightfit.core.torch_private import left_uncompiled
 
 # It gets the size that is wanted, and whether the system has refused that already. If it returns a
-# message, the allocation raises a RuntimeError with that. It must not raise itself.
+# message, the allocation raises a RuntimeError with that. It must raise nothing but Ctrl-C.
 Listener = Callable[[int, bool], str | None]
 
 NO_ALARM = 1 << 62
@@ -35,6 +36,7 @@ _MOST_TALLIES = 4096  # as in cpu_allocator.ll
 _HEADER, _ALLOCATE, _IS_SIMPLE, _RAW_DELETER, _TABLE_LENGTH = 2, 4, 5, 6, 8
 _ANY = 0  # as a thread
 _WORD = ctypes.c_void_p
+_ON_ALARM = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int32, _WORD)
 
 
 class _Counts(ctypes.Structure):
@@ -71,7 +73,7 @@ class _Allocator:
             self._address("open_tally")
         )
         self.serial_of = ctypes.PYFUNCTYPE(ctypes.c_int64, _WORD)(self._address("serial_of"))
-        self._callback = ctypes.CFUNCTYPE(_WORD, ctypes.c_int64, ctypes.c_int32)(self._on_alarm)
+        self._callback = _ON_ALARM(self._on_alarm)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # tensors outlive the interpreter
         self._replace_methods(torchs)
         atexit.register(self._set, "on_alarm", None)
@@ -105,6 +107,7 @@ class _Allocator:
         """A loader's worker has no budget, and must leave its parent's files alone."""
         self._set("on_alarm", None)
         ctypes.c_int32.from_address(self._address("locked")).value = 0
+        self._set("pending", None)
 
     def open(self, tally: Tally, thread: int) -> _Counts:
         with self._lock:
@@ -124,17 +127,25 @@ class _Allocator:
             self._count.value = max(self._tallies, default=-1) + 1
 
     @left_uncompiled
-    def _on_alarm(self, size: int, has_failed: int) -> int | None:
+    def _on_alarm(self, size: int, all_pending: int, has_failed: int, answer_slot: int) -> None:
+        with contextlib.suppress(KeyboardInterrupt):  # for which no answer is the sign
+            message, address = self._ask_listeners(size, all_pending, has_failed), None
+            if message is not None:
+                self._message.value = message.encode()[: len(self._message) - 1]
+                address = ctypes.addressof(self._message)
+            _WORD.from_address(answer_slot).value = address
+
+    def _ask_listeners(self, size: int, all_pending: int, has_failed: int) -> str | None:
         for reference in list(self._tallies.values()):
             tally = reference()
             if tally is None or tally.listener is None or (listener := tally.listener()) is None:
                 continue
             counts = tally.counts
+            wanted = all_pending if counts.thread == _ANY else size
             counts_it = counts.thread in (_ANY, threading.get_ident())
-            is_concerned = has_failed or (counts_it and counts.live + size > counts.alarm)
-            if is_concerned and (message := listener(size, bool(has_failed))) is not None:
-                self._message.value = message.encode()[: len(self._message) - 1]
-                return ctypes.addressof(self._message)
+            is_concerned = has_failed or (counts_it and counts.live + wanted > counts.alarm)
+            if is_concerned and (message := listener(wanted, bool(has_failed))) is not None:
+                return message
         return None
 
 
@@ -145,10 +156,10 @@ def _symbol(library: ctypes.CDLL, name: str) -> int | None:
 def _compiled(torchs: ctypes.CDLL) -> llvm.ExecutionEngine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    for name in ("__gxx_personality_v0", "__cxa_begin_catch", "__cxa_end_catch"):
+    for name in ("__gxx_personality_v0", "__cxa_begin_catch", "__cxa_end_catch", "_Unwind_Resume"):
         llvm.add_symbol(name, _symbol(torchs, name))  # those of the C++ library that torch uses
-    name = "PyGILState_GetThisThreadState"
-    llvm.add_symbol(name, _symbol(ctypes.pythonapi, name))
+    for name in ("PyGILState_GetThisThreadState", "PyErr_SetInterrupt"):
+        llvm.add_symbol(name, _symbol(ctypes.pythonapi, name))
     source = Path(__file__).with_suffix(".ll").read_text()
     machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source, llvm.create_context()), machine)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from tightfit.core.torch_private import left_uncompiled, running_node
+from tightfit.core.restoring import interruptible
+from tightfit.core.torch_private import inside_functorch, left_uncompiled, running_node
 
 CALL_OVERRIDE = "_compiled_call_impl"
 """An attribute that a module calls in place of its hooks and forward. Copies leave it behind."""
@@ -26,6 +27,11 @@ def own_call(module: nn.Module) -> Callable[..., Any]:
 def users_of(storage: torch.UntypedStorage) -> int:
     """How many tensors are views of it."""
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # the Python object is none
+
+
+def saved_tensor_hooks_are_allowed() -> bool:
+    autograd: Any = torch._C._autograd
+    return bool(autograd._saved_tensors_hooks_is_enabled()) and not inside_functorch()
 
 
 class Backward(NamedTuple):
@@ -68,7 +74,19 @@ def _wrap_the_engine() -> None:
                     contexts.enter_context(listener.around_backward(backward))
             return run(roots, gradients, keeps, creates, *rest, **kw)
 
-    autograd._engine_run_backward = run_backward
+    autograd._engine_run_backward = interruptible(run_backward)
+
+
+_HOOK_TABLES = (
+    *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
+    *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+)
+
+
+def hooks_on(owner: object) -> Iterator[Any]:
+    """Those of a module, a tensor or an optimiser."""
+    for table in _HOOK_TABLES:
+        yield from (getattr(owner, table, None) or {}).values()
 
 
 def has_first_buckets(replica: nn.parallel.DistributedDataParallel) -> bool:

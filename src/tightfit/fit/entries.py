@@ -44,6 +44,10 @@ class Entry:
             return function(*args, **kwargs)
         return self.listener.call(self, function, args, kwargs)
 
+    @property
+    def is_root(self) -> bool:
+        return "." not in self.name
+
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
         """For a class that copies all its attributes. A copy has no budget."""
         return type(None), ()

@@ -146,7 +146,7 @@ class Fit:
     @property
     def plannings(self) -> int:
         """How many calls it has studied, which makes them slower: the first of each kind."""
-        return 0 if self._run.steps is None else self._run.steps.timeline.audits
+        return 0 if self._run.steps is None else len(self._run.steps.timeline.audited)
 
     def __repr__(self) -> str:
         return f"<Fit {self._headline()}>"

@@ -151,5 +151,5 @@ class _LiveLedger(GuardedLedger):
     def is_held_by(self, owner: object, logits: Tensor) -> None:
         storage = logits.untyped_storage()
         self._heads.logits.add(storage)
-        self._guard.stand_in(owner, storage.nbytes())
         self._guard.stand_in(storage, -storage.nbytes())
+        self._guard.stand_in(owner, storage.nbytes())

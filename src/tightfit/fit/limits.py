@@ -112,8 +112,7 @@ class RunGuard(Guard):
     def limit(self, wanted: int) -> int:
         plain = 0
         if self._budget is not None and self._budget.is_share:
-            self.observe()
-            now = self.gauge.live() + wanted + self.absent + self.stood_in
+            now = self.plain_now() + wanted
             plain = max(self.peaks.plain, 0 if self._own_work else now) + self.unmade_state
         budget = NO_ALARM if self.has_room_for_the_plain_run else self.budget_bytes(plain)
         budget = min(budget, self.gauge.capacity(budget))
@@ -129,7 +128,7 @@ class RunGuard(Guard):
 
     def is_short_of(self, nbytes: int) -> bool:
         """Whether so many more bytes would have to be made room for."""
-        return self.gauge.live() + self.absent + nbytes > min(self.limit(0), self.ceiling)
+        return self.gauge.live() + self.absent.total + nbytes > min(self.limit(0), self.ceiling)
 
     def on_peak(self, peak: int) -> None:
         if self._has_checked and self.is_in_step and not self.has_skipped_checks:

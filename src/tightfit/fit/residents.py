@@ -21,15 +21,20 @@ class Residents:
     def __init__(self, guard: RunGuard, optimizers: Optimizers, timeline: Timeline):
         self._guard, self._optimizers, self._timeline = guard, optimizers, timeline
         self._device = guard.gauge.device
-        self.away_state = 0  # bytes
+        self._away = guard.stand_in(self, 0)
         self._older_bytes = 0  # that count in this step only
         self._older_batches: set[int] = set()  # the identities of their storages
+
+    @property
+    def away_state(self) -> int:
+        return self._away.nbytes
 
     def include_older_memory(self, model: nn.Module) -> None:
         weights = [*tensors_held_by(model), *self._optimizers.weights()]
         gradients = [w.grad for w in weights if w.is_leaf and w.grad is not None]
         held = [*weights, *gradients, *self._optimizers.resident_state(self._device)]
         self._guard.observe()
+        self._guard.model_storages |= storages_on(self._device, weights)
         self._guard.gauge.include(storages_on(self._device, held))
         self._timeline.weights = bytes_on(self._device, weights)
 
@@ -72,8 +77,8 @@ class Residents:
     def _note_state(self) -> None:
         state, guard = self._optimizers.state, self._guard
         guard.unmade_state, guard.unallocated = state.unmade, state.unallocated
-        guard.note_stood_in(state.away - self.away_state)
-        self.away_state = state.away
+        guard.observe()
+        guard.stood_in.change(self._away, state.away)
         self._timeline.state = state.resident + state.away + state.unmade
         self._timeline.resident_state = state.resident + state.unallocated
 
@@ -84,7 +89,7 @@ class Residents:
     def plain_peak(self, peaks: Peaks) -> int:
         """Of the step that has just ended and its update, once all the state has been made."""
         guard = self._guard
-        held = guard.gauge.live() + guard.absent + guard.stood_in
+        held = guard.plain_now()
         return max(peaks.plain, held + self._optimizers.needs.plain_scratch) + guard.unmade_state
 
     def send_state_away(self) -> bool:

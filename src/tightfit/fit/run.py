@@ -15,15 +15,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tightfit.budget.plans import is_under_a_plan
-from tightfit.budget.runtime.open_tape import OpenTape
-from tightfit.budget.runtime.packing import storage_format
-from tightfit.budget.runtime.plain_formulas import PlainFormulas
 from tightfit.core.devices import accelerator_in_use, accelerator_type, refuse_graph_capture
 from tightfit.core.nested import tensors_in
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_hooks import Backward, listen_to_backwards, stop_listening_to_backwards
+from tightfit.core.torch_hooks import (
+    Backward,
+    listen_to_backwards,
+    saved_tensor_hooks_are_allowed,
+    stop_listening_to_backwards,
+)
 from tightfit.core.torch_private import (
-    inside_functorch,
     inside_torchs_checkpoint,
     is_exporting,
     is_tracing,
@@ -32,36 +33,22 @@ from tightfit.core.torch_private import (
     running_node,
 )
 from tightfit.fit.entries import Entries, Entry, data_parallel_error
-from tightfit.fit.heads import LiveTiling
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
-from tightfit.fit.regions import run_as_a_region
+from tightfit.fit.scope import Scope
 from tightfit.fit.steps import Step, Steps
 from tightfit.fit.surroundings import Surroundings
-from tightfit.fit.timeline import main_device
+from tightfit.fit.timeline import main_device, storages_on, tensors_held_by
 from tightfit.fit.wording import larger_than_the_device
 from tightfit.formats.shards import is_dtensor
-from tightfit.recompute.region import is_first_forward, is_recomputing
-from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
+from tightfit.recompute.region import is_recomputing
 from tightfit.storage.gauge import Gauge, gauge_for, is_out_of_memory
-from tightfit.storage.saved import Kept, current_store, savings_are_on, storing
+from tightfit.storage.saved import savings_are_on, storing
 from tightfit.wrapping import Forward
 
 
-class _Scope:
-    """An outermost call of the model, or of a part of it."""
-
-    __slots__ = ("formulas", "regions", "steps", "tiling")
-
-    def __init__(self, steps: Steps):
-        self.steps = steps
-        self.tiling: LiveTiling | None = None
-        self.formulas: PlainFormulas | None = None
-        self.regions: frozenset[str] = frozenset()
-
-
 class _InThisThread(threading.local):
-    scope: _Scope | None = None
+    scope: Scope | None = None
     run: Run | None = None  # whose scope that is; other fitted models within it stand aside
 
 
@@ -74,13 +61,14 @@ class Run:
     def __init__(self, model: nn.Module, options: Options, optimizer: Optimizer | None):
         self._model, self.options = weakref.ref(model), options
         self.optimizers = Optimizers(options.offload, optimizer, self)
-        self._gauges = _open_gauges(main_device(model))
+        self._gauges = _open_gauges(model)
         self.steps: Steps | None = None
         self._surroundings: Surroundings | None = None
-        self._entries, self._audited = Entries(), set[tuple[str, bool]]()
+        self._entries = Entries()
         self._entries.install(model, self)
         self._entries.is_stale = True  # a trainer may yet move or wrap the model
-        self._has_warned = False
+        self._has_warned = self._has_seen_a_backward = False
+        self._thread = threading.current_thread()  # that trains
         listen_to_backwards(self)
 
     def remove_from(self, _: nn.Module) -> None:
@@ -89,6 +77,7 @@ class Run:
         stop_listening_to_backwards(self)
         self._model = lambda: None  # type: ignore[assignment]
         if self.steps is not None:
+            self.steps.lingering.close()
             self.steps.guard.stop()
 
     # Calls.
@@ -120,12 +109,21 @@ class Run:
         if (scope := _current.scope) is not None:
             if _current.run is not self:
                 return function(*args, **kwargs)
-            return _call_within(scope, entry, function, args, kwargs)
+            return scope.call(entry, function, args, kwargs)
         if (model := self._model()) is None or self._stands_aside():
             return function(*args, **kwargs)
         return self._call_from_outside(model, entry, function, args, kwargs)
 
+    def _owns_the_run(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def _stands_aside(self) -> bool:
+        is_idle = self.steps is None or self.steps.step is None
+        if not self._owns_the_run() and running_node() is None:
+            # Another thread may evaluate meanwhile. Its memory counts, but its calls are no steps.
+            if self._thread.is_alive() and not (is_idle and torch.is_grad_enabled()):
+                return True
+            self._thread = threading.current_thread()
         if is_recomputing() or (running_node() is not None and inside_torchs_checkpoint()):
             return True  # a checkpoint's replay must run as its first forward did
         if is_exporting() or is_tracing() or is_under_a_plan() or not savings_are_on():
@@ -144,8 +142,13 @@ class Run:
         guard = steps.guard
         try:
             with Restoring() as restoring:
-                scope = self._open_scope(steps, step, entry, restoring)
-                output = _call_within(scope, entry, function, args, kwargs)
+                restoring.defer(vars(_current).clear)
+                _current.scope, _current.run = (
+                    (scope := Scope(steps, step, entry, self.options)),
+                    self,
+                )
+                with scope:
+                    output = scope.call(entry, function, args, kwargs)
             guard.check_now()
         except BaseException as error:
             if step.calls_open or steps.is_in_backward or steps.step is not step:
@@ -155,9 +158,9 @@ class Run:
                 raise
             refusal = steps.out_of_memory()
         else:
-            is_over = not (torch.is_grad_enabled() or guard.holdings or steps.is_in_backward)
-            if is_over and steps.step is step and not step.calls_open:
-                steps.end(has_trained=False)
+            is_between_calls = steps.step is step and not (step.calls_open or steps.is_in_backward)
+            if is_between_calls and not torch.is_grad_enabled():
+                steps.after_a_call_without_gradients()
             return output
         raise refusal  # from here, so that it holds no frame of the step, and none of its tensors
 
@@ -219,64 +222,25 @@ class Run:
         steps.residents.include_older_memory(model)
         self._entries.is_stale = False
 
-    def _open_scope(self, steps: Steps, step: Step, entry: Entry, restoring: Restoring) -> _Scope:
-        """Each context that this opens is closed along with `restoring`."""
-        guard, scope = steps.guard, _Scope(steps)
-        restoring.defer(setattr, step, "calls_open", step.calls_open)
-        restoring.defer(vars(_current).clear)
-        _current.scope, _current.run = scope, self
-        step.calls_open += 1
-        guard.check_now()
-        if inside_functorch():  # which allows no saved-tensor hooks
-            return scope
-        # Where the user's own hooks or checkpoint take the saved tensors, they decide.
-        if torch.is_grad_enabled() and current_store() is Kept:
-            share_cudnns_choices_with_the_backward()
-            storing(guard.save).__enter__()
-            scope.regions = step.advice.regions
-            tape = self._open_tape(steps, step, entry)
-            if tape is not None and tape.formulas.is_on:
-                scope.formulas = tape.formulas
-        if steps.heads.shapes:
-            is_short = step.advice.needs_tiles
-
-            def is_short_of(nbytes: int) -> bool:
-                if is_short is None or not torch.is_grad_enabled():
-                    return guard.is_short_of(nbytes)
-                return is_short or guard.has_evicted
-
-            scope.tiling = LiveTiling(steps.heads, guard, is_short_of).__enter__()
-        return scope
-
-    def _open_tape(self, steps: Steps, step: Step, entry: Entry) -> OpenTape | None:
-        guard, lossy = steps.guard, self.options.lossy
-        may_evict = step.advice.needs_tape or guard.has_evicted
-        if lossy is None and (guard.has_room_for_the_plain_run or not may_evict):
-            return None
-        module = entry.module()
-        kind = entry.name, module is not None and module.training
-        audits = kind not in self._audited
-        if audits:
-            self._audited.add(kind)
-            steps.timeline.audits += 1
-        return OpenTape(guard, steps.findings, lossy and storage_format(lossy), audits).__enter__()
-
     # Backwards.
 
     @contextmanager
     def around_backward(self, backward: Backward) -> Iterator[None]:
         steps, model = self.steps, self._model()
-        if steps is None or model is None or _current.scope is not None:
+        self._has_seen_a_backward = True
+        if steps is None or model is None or _current.scope is not None or not self._owns_the_run():
             yield
             return
+        steps.lingering.close()
         guard, was_in_a_step = steps.guard, steps.step is not None
         guard.was_read = False
         if not was_in_a_step and guard.holdings:
             steps.begin(model, "a further backward", 1)
+        saves = backward.creates_a_graph and steps.step and saved_tensor_hooks_are_allowed()
         try:
             steps.is_in_backward = True
             guard.check_now()
-            with storing(guard.save) if backward.creates_a_graph and steps.step else nullcontext():
+            with storing(guard.save) if saves else nullcontext():
                 yield
             guard.raise_any_failure()
         except BaseException as error:
@@ -287,63 +251,59 @@ class Run:
         finally:
             steps.is_in_backward = False
         if steps.step is None or not (was_in_a_step or guard.was_read):
-            steps.abandon()  # it was another model's
+            steps.set_aside_another_models_step()
         elif not backward.creates_a_graph and (guard.was_read or not guard.holdings):
             steps.end(has_trained=True)
 
     # Updates.
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if (model := self._model()) is None:
+        if (model := self._model()) is None or not self._owns_the_run():
             return
         if not self.optimizers.meet(optimizer, model):
             if self.steps is not None:
-                self.steps.is_disturbed = True
+                self.steps.before_another_models_update()
             return
         if self.steps is not None:
             self.steps.before_update(model, has_closure)
-        elif not has_closure:
+        elif self._has_seen_a_backward and not has_closure and self._needs_to_see_calls(model):
             raise RuntimeError(
                 f"the optimiser is about to update {type(model).__name__}, but neither it nor any "
                 "of its parts has been called, so fit cannot keep its budget. Give fit the module "
                 "that the loop calls"
             )
 
+    def _needs_to_see_calls(self, model: nn.Module) -> bool:
+        """False if the run has kept its budget without help."""
+        budget, gauge = self.options.budget, self._gauges.get(main_device(model))
+        if budget is None or gauge is None:
+            return False
+        if not self.options.limits_bytes:
+            return any(
+                weight.grad is not None and weight.grad.any() for weight in model.parameters()
+            )
+        return gauge.take_peak() > budget.amount
+
     def after_update(self, optimizer: Optimizer) -> None:
         model = self._model()
-        if self.steps is not None and model is not None and optimizer in self.optimizers:
-            self.steps.after_update(model)
+        if self.steps is not None and model is not None and self._owns_the_run():
+            if optimizer in self.optimizers:
+                self.steps.after_update(model)
+            else:
+                self.steps.after_another_models_update()
 
 
-@left_uncompiled
-def _call_within(scope: _Scope, entry: Entry, function: Forward, args: Any, kwargs: Any) -> Any:
-    guard, tiling, module = scope.steps.guard, scope.tiling, entry.module()
-    assert module is not None
-    outer, guard.module = guard.module, entry.name
-    if tiling is not None:
-        tiling.enter_module(module)
-    if scope.formulas is not None:
-        scope.formulas.enter_module(module, entry.is_compiled)
-    try:
-        if entry.name in scope.regions and not is_first_forward():
-            return run_as_a_region(guard, module, entry.name, function, args, kwargs)
-        return function(*args, **kwargs)
-    finally:
-        guard.module = outer or entry.name
-        if tiling is not None:
-            tiling.leave_module(module)
-        if scope.formulas is not None:
-            scope.formulas.leave_module(module)
-
-
-def _open_gauges(device: torch.device) -> dict[torch.device, Gauge]:
+def _open_gauges(model: nn.Module) -> dict[torch.device, Gauge]:
     """A trainer may yet move the model to the accelerator."""
-    devices = {device}
+    devices = {main_device(model)}
     if (module := accelerator_in_use()) is not None:
         devices.add(torch.device(str(accelerator_type()), module.current_device()))
-    elif device.type == "cpu" and sys.platform == "win32":  # where only a card can be counted
-        devices.clear()
-    return {each: gauge_for(each) for each in devices}
+    if sys.platform == "win32":  # where only a card can be counted
+        devices.discard(torch.device("cpu"))
+    gauges = {device: gauge_for(device) for device in devices}
+    for device, gauge in gauges.items():
+        gauge.include(storages_on(device, tensors_held_by(model)))
+    return gauges
 
 
 def refuse_what_cannot_be_fitted(model: nn.Module) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import threading
 import weakref
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
 from tightfit.budget.runtime.open_tape import Findings
+from tightfit.core.torch_private import running_node
 from tightfit.fit import wording
 from tightfit.fit.advice import Advice, History, Record
 from tightfit.fit.heads import Heads
 from tightfit.fit.limits import RunGuard
+from tightfit.fit.lingering import Lingering
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.residents import Residents
@@ -55,7 +58,9 @@ class Steps:
         self._judge = Judge(
             model, options, guard, optimizers, self.residents, self.heads, self.timeline
         )
+        self.lingering = Lingering(guard)
         self.step: Step | None = None
+        self._thread = threading.get_ident()  # of the latest step
         self.blocks: list[str] = []  # the names of the model's
         self.older_buckets = 0  # copies of the gradients that DDP made before the count began
         self.is_in_backward, self._update = False, _Update.NONE
@@ -63,15 +68,23 @@ class Steps:
         self._calls_studied: set[Hashable] = set()
         self._trained = 0  # how many weights were, in the last step
         self._between = Peaks()  # not judged yet
+        self._set_aside = Peaks()  # of a backward that seemed to be another model's
 
     # For the guard.
 
+    def _is_in_the_loop(self) -> bool:
+        """A loader's thread must not touch gradients or state, which the loop may be replacing."""
+        return threading.get_ident() == self._thread or running_node() is not None
+
     def free_something_else(self) -> bool:
+        if not self._is_in_the_loop():
+            return False
         in_a_closure = self._update is _Update.WITH_A_CLOSURE and self.step is not None
         return (self._update is _Update.NONE or in_a_closure) and self.residents.send_state_away()
 
     def on_new_least(self) -> None:
-        self._judge.note_moment(self._place())
+        if self._is_in_the_loop():
+            self._judge.note_moment(self._place())
 
     def _place(self) -> str:
         if self.step is None:
@@ -86,6 +99,7 @@ class Steps:
 
     def begin(self, model: nn.Module, kind: Hashable, size: int) -> Step:
         guard = self.guard
+        self._thread, self._set_aside = threading.get_ident(), Peaks()
         self._collect_between()
         weights = [w for w in model.parameters() if w.requires_grad and not nn.parameter.is_lazy(w)]
         self._trained = len(weights)
@@ -134,6 +148,20 @@ class Steps:
         finally:
             guard.make_room(0)
 
+    def after_a_call_without_gradients(self) -> None:
+        if not self.guard.holdings:
+            self.end(has_trained=False)
+            return
+        # A graph is alive. It may be waiting for its backward, or be kept for good.
+        self.guard.observe()
+        if self.timeline.steps and self.guard.peaks.real > self.guard.budget_bytes():
+            self._judge.check(self.guard.take_peaks())
+
+    def set_aside_another_models_step(self) -> None:
+        """Its memory does not count, unless this model's optimiser is the next to update."""
+        self._set_aside, self.step = self._set_aside | self.guard.take_peaks(), None
+        self.guard.end_step()
+
     def _learn_from(self, step: Step, peaks: Peaks) -> None:
         guard, timeline, regions = self.guard, self.timeline, step.advice.regions
         self.heads.end_step()
@@ -175,32 +203,43 @@ class Steps:
     def abandon(self) -> None:
         """After an error, whose step says nothing about the next."""
         self.step, self.is_disturbed = None, True
+        self.lingering.close()
         self.guard.end_step()
         self.heads.this_step.clear()
 
     # Updates.
 
     def before_update(self, model: nn.Module, has_closure: bool) -> None:
+        self.lingering.close()
         if has_closure:
             self._update = _Update.WITH_A_CLOSURE
             return
         if self.step is None:
             self._collect_between()
+            self._between, self._set_aside = self._between | self._set_aside, Peaks()
             if self.residents.follow_the_optimizers(model, self._trained) and self.timeline.steps:
                 self._judge.check_training(Peaks())  # as for one that was made after the backward
-            if self._between.real > self.guard.budget_bytes():
+            if self.timeline.steps and self._between.real > self.guard.budget_bytes():
                 peaks, self._between = self._between, Peaks()
                 self._judge.check(peaks)
         self.guard.make_room(self._optimizers.scratch)
         self.guard.unallocated = 0  # the update is about to allocate it
         self._update = _Update.RUNNING
 
+    def before_another_models_update(self) -> None:
+        self._set_aside = Peaks()
+        if self.step is None:
+            self._collect_between()
+
+    def after_another_models_update(self) -> None:
+        if self.step is None:
+            self.guard.take_peaks()
+
     def after_update(self, model: nn.Module) -> None:
         self._update = _Update.NONE
         if self.step is None:
             self._collect_between()
-            if self._between.real <= self.guard.budget_bytes():
-                self.timeline.real_peak = max(self.timeline.real_peak, self._between.real)
+            self.timeline.real_peak = max(self.timeline.real_peak, self._between.real)
         self.residents.follow_the_optimizers(model, self._trained)
 
 

@@ -77,4 +77,4 @@ class Timeline:
     fates: dict[str, Fates] = field(default_factory=dict)
     regions: int = 0
     steps: int = 0  # that had a backward
-    audits: int = 0
+    audited: set[tuple[str, bool]] = field(default_factory=set)  # modules, and their modes

@@ -47,7 +47,7 @@ class Judge:
         model, gauge = self._model(), self._guard.gauge
         weights = [w for w in (model.parameters() if model else ()) if w.grad is not None]
         in_use = Counter[str]()
-        for holding in list(self._guard.holdings.values()):
+        for holding in self._guard.live_holdings():
             if holding.is_saved and not (holding.is_away or gauge.has_missed(holding.storage)):
                 in_use[holding.module] += holding.nbytes
         return Moment(
@@ -66,12 +66,14 @@ class Judge:
         least = peaks.least + self._guard.unallocated if peaks.least else 0
         if update > least:
             self._moment = None
-        self._check(max(least, update), peaks.real, self._residents.plain_peak(peaks))
+        self._check(
+            max(least, update), peaks.real, self._residents.plain_peak(peaks), is_a_whole_step=True
+        )
 
     def check(self, peaks: Peaks) -> None:
-        self._check(peaks.least, peaks.real, peaks.plain)
+        self._check(peaks.least, peaks.real, peaks.plain, is_a_whole_step=False)
 
-    def _check(self, least: int, real: int, plain: int) -> None:
+    def _check(self, least: int, real: int, plain: int, is_a_whole_step: bool) -> None:
         guard, timeline, budget = self._guard, self._timeline, self._options.budget
         moment, self._moment = self._moment, None
         highest, others = max(least, real), self._other_models
@@ -85,7 +87,9 @@ class Judge:
             limit = guard.budget_bytes(plain)
             if least > limit:
                 moment = moment or self._moment_now(least, wording.IN_THE_UPDATE)
-                raise self._refusal(moment, _with_margin(least), limit, plain)
+                raise self._refusal(
+                    moment, _with_margin(least), limit, plain if is_a_whole_step else 0
+                )
             if real > limit:
                 guard.gauge.forget_peak()
                 raise BudgetError(wording.overrun(real, limit), _with_margin(real))

@@ -78,7 +78,7 @@ class Refusal(NamedTuple):
     moment: Moment
     least: int
     budget: int
-    plain: int | None  # None if the device ran out, and the step could not go on to its end
+    plain: int | None  # None if the device ran out, and the step could not go on; 0 with no step
     weights: Counter[str]
     timeline: Timeline
     update: int  # the bytes that an update takes, with all that is held then
@@ -95,13 +95,21 @@ def refusal(facts: Refusal) -> str:
             f"{facts.device} ran out of memory at about {format_bytes(facts.budget)}. "
             f"This step needs at least {least})"
         )
+    elif not facts.plain:
+        opening = (
+            f"a budget of {format_bytes(facts.budget)} is too small. Without a training step, the "
+            f"run needs {least})"
+        )
     else:
         opening = (
-            f"a budget of {format_bytes(facts.budget)} is too small. The least that works is "
+            f"a budget of {format_bytes(facts.budget)} is too small. This step works in "
             f"{least}, or {-(-1000 * facts.least // facts.plain) / 10}% of the plain run's peak)"
         )
     lines = [f"{opening}.", f"No weight has changed. The run holds this {facts.moment.place}:"]
     lines += _rows(_holders(facts))
+    missing = facts.timeline.gradients - facts.moment.gradients
+    if facts.plain and missing > 0:
+        lines.append(f"Gradients that accumulate over steps would add {format_bytes(missing)}.")
     if options := _options(facts):
         lines += ["The least budget would be about:", *_rows(options)]
     return "\n".join(lines)

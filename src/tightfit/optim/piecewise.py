@@ -151,6 +151,8 @@ class Piecewise:
         """
         if len(args) + len(kwargs) > 2 or kwargs.keys() - {"closure"}:
             return None  # for torch to refuse
+        if torch.compiler.is_compiling() and self.waiting is None:
+            return None  # in pieces it would run eagerly, with other bits
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
 
         def update() -> Any:

@@ -59,6 +59,7 @@ _SHAPE_READERS = _names("""
 """)
 # Parts of the formulas that torch takes only under a dispatch mode.
 _IN_OTHER_FORMULAS = _names("_linalg_svd _linalg_eigh nll_loss_forward nll_loss2d_forward gather")
+_READING_A_PART = _names("index index_select embedding gather take masked_select")
 _RELUS = _names("relu relu_")
 
 _ATTENTIONS = _names("""
@@ -132,6 +133,7 @@ class Operator:
         ignores_settings = is_pointwise or name in _IGNORING_SETTINGS
         self.read_settings = thread_settings if ignores_settings else current_settings
         self.may_be_in_another_formula = name in _IN_OTHER_FORMULAS
+        self.reads_a_part = name in _READING_A_PART  # of its first argument
         self.is_relu = name in _RELUS
         self.may_read_shape_only = name in _SHAPE_READERS or name == "convolution"
         self.has_lossy_output = name in _LOSSY_OUTPUT

@@ -162,6 +162,11 @@ def current_store() -> Store:
     return pack if unpack is _load else lambda tensor: _HeldByHooks(pack(tensor), unpack)
 
 
+def push_store(store: Store) -> None:
+    _set_once(BackwardCFunction, "save_for_backward", _save_for_backward)
+    push_saved_tensor_hooks(store, _load)
+
+
 class storing(Restoring):
     """Within this context, `saver` stores what autograd saves."""
 
@@ -170,10 +175,10 @@ class storing(Restoring):
 
     def start(self) -> None:
         self._beneath: Store | None = current_store()
-        self.pack_hook: Store | None = self._pack
-        _set_once(BackwardCFunction, "save_for_backward", _save_for_backward)
+        store = self._pack
+        self.pack_hook: Store | None = store
         self.defer(self._stop)
-        push_saved_tensor_hooks(self.pack_hook, _load)
+        push_store(store)
 
     def _stop(self) -> None:
         hooks = innermost_saved_tensor_hooks()
@@ -182,6 +187,7 @@ class storing(Restoring):
         # Each saved tensor keeps its pack hook alive, out of the garbage collector's sight.
         self._saver = self._beneath = self.pack_hook = None
 
+    @left_uncompiled
     def _pack(self, tensor: Tensor) -> Stored:
         if self._saver is None or self._beneath is None:  # a thread that outlived the context
             return Kept(tensor)

@@ -10,6 +10,7 @@ refuses the step once it has ended, and can name the budget that would have work
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from tightfit.budget.guard.balance import Amount, Balance
 from tightfit.budget.guard.evictions import Evictions
 from tightfit.budget.guard.holdings import Held, Holding
 from tightfit.core.cpu_allocator import NO_ALARM
@@ -62,10 +64,12 @@ class Guard:
         self.was_read = self.has_evicted = False
         self.largest_tensor = 0  # in bytes
         self.announced = 0  # the bytes of a result that is about to be made
-        self.absent = 0  # bytes that a step which keeps everything would now hold on top
-        self.stood_in = 0  # and those that the plain step would hold on top of that
+        self.absent = Balance()  # what a step which keeps everything would now hold on top
+        self.stood_in = Balance()  # and what the plain step would hold on top of that
+        # The plain run holds these whether a tape does or not.
+        self.model_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.ceiling = NO_ALARM  # it falls when the device refuses an allocation
-        self.holdings: weakref.WeakValueDictionary[int, Holding] = weakref.WeakValueDictionary()
+        self.holdings: dict[int, weakref.ref[Holding]] = {}  # by the identity of the storage
         self._evictions, self._numbers = Evictions(), 0
         self._lock = threading.RLock()
         self._is_evicting = self._is_exhausted = self._is_stopped = False
@@ -130,37 +134,49 @@ class Guard:
     def _add(self, held: Held) -> None:
         storage = held.tensor.untyped_storage()
         with self._lock:
-            if (holding := self.holdings.get(id(storage))) is None:
+            if (holding := self.holding_of(storage)) is None:
                 if storage.nbytes() <= _TINY:
                     return
                 self._numbers += 1
-                holding = self.holdings[id(storage)] = Holding(self, storage, self._numbers)
-                self._evictions.add(holding)
+                self._enter(holding := Holding(self, storage, self._numbers))
             if (nbytes := min(held.tensor.nbytes, holding.nbytes)) > self.largest_tensor:
                 self.largest_tensor, self._checks_to_skip = nbytes, 0
             if held.is_saved and not holding.is_saved:
                 self.on_saving(holding)
-            holding.add(held)
+            is_whole = not held.is_saved and held.tensor.nbytes >= holding.nbytes
+            holding.add(held, is_extra=is_whole and storage not in self.model_storages)
 
     def note_new_storage(self, holding: Holding, storage: torch.UntypedStorage) -> None:
         with self._lock:
             self.holdings.pop(id(holding.storage), None)
-            holding.storage, self.holdings[id(storage)] = storage, holding
-            self._evictions.add(holding)
+            holding.storage = storage
+            self._enter(holding)
+
+    def _enter(self, holding: Holding) -> None:
+        key = id(holding.storage)
+        self.holdings[key] = weakref.ref(holding, functools.partial(self.holdings.pop, key))
+        self._evictions.add(holding)
+
+    def holding_of(self, storage: torch.UntypedStorage) -> Holding | None:
+        reference = self.holdings.get(id(storage))
+        return None if reference is None else reference()
+
+    def live_holdings(self) -> list[Holding]:
+        return [each for reference in list(self.holdings.values()) if (each := reference())]
 
     def lend(self, held: Held) -> Tensor:
         """The tensor, with its memory. That stays for as long as the result lives."""
         holding = held.holding
         assert holding is not None
-        with self._lock:
+        with self._lock:  # which keeps other threads from evicting meanwhile
             tensor = held.tensor  # from here on it is in use
-        self.was_read, self.module = True, holding.module
-        if holding.is_dropped:
-            assert holding.source is not None
-            with self.own_work():
-                holding.source.rebuild()
-        elif holding.parked is not None:
-            self._unpark(holding)
+            self.was_read, self.module = True, holding.module
+            if holding.is_dropped:
+                assert holding.source is not None
+                with self.own_work():
+                    holding.source.rebuild()
+            elif holding.parked is not None:
+                self._unpark(holding)
         self.control_point()
         return tensor.detach() if held.is_saved else tensor
 
@@ -184,32 +200,39 @@ class Guard:
 
     def observe(self) -> None:
         """Adds the time since the last call to the peaks."""
+        with self._lock:
+            self._observe()
+
+    def _observe(self) -> None:
         peak, peaks = self.gauge.take_peak(), self.peaks
         peaks.real = max(peaks.real, peak)
         self.on_peak(peak)
         if self._is_exhausted:
             self._note_least(peak)
+        absent, stood_in = self.absent.settle(), self.stood_in.settle()
         if not self._own_work:
-            peaks.all_kept = max(peaks.all_kept, peak + self.absent)
-            peaks.plain = max(peaks.plain, peak + self.absent + self.stood_in)
+            peaks.all_kept = max(peaks.all_kept, peak + absent)
+            peaks.plain = max(peaks.plain, peak + absent + stood_in)
+
+    def plain_now(self) -> int:
+        self.observe()
+        return self._plain_now()
+
+    def _plain_now(self) -> int:
+        return self.gauge.live() + self.absent.total + self.stood_in.total
 
     def take_peaks(self) -> Peaks:
         self.observe()
         peaks, self.peaks, self._is_exhausted = self.peaks, Peaks(), False
         return peaks
 
-    def note_absent(self, change: int) -> None:
-        self.observe()
-        self.absent += change
-
-    def stand_in(self, owner: object, nbytes: int) -> None:
+    def stand_in(self, owner: object, nbytes: int) -> Amount:
         """The plain step holds so many bytes more, or fewer, for as long as `owner` lives."""
-        self.note_stood_in(nbytes)
-        weakref.finalize(owner, self.note_stood_in, -nbytes).atexit = False
-
-    def note_stood_in(self, change: int) -> None:
         self.observe()
-        self.stood_in += change
+        amount = self.stood_in.add(owner, nbytes)
+        if nbytes > 0:  # it may be gone before the next look
+            self.peaks.plain = max(self.peaks.plain, self._plain_now())
+        return amount
 
     @contextmanager
     def own_work(self) -> Iterator[None]:
@@ -318,7 +341,7 @@ class Guard:
                 self.make_room(nbytes)
             elif not (self.make_room(nbytes) or self.gauge.can_give(nbytes)):
                 return _NO_MEMORY
-        except BaseException as error:  # such as a full disk, or Ctrl-C
+        except (Exception, SystemExit) as error:  # such as a full disk; a control point raises it
             self._failure = error
             self.gauge.set_alarm(NO_ALARM)
         return None

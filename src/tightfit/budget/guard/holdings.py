@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
+from tightfit.budget.guard.balance import Amount
 from tightfit.core.torch_hooks import users_of
 from tightfit.core.torch_private import detach_below_autograd, version_of
 from tightfit.core.views import View, bytes_of
@@ -77,7 +78,7 @@ class Holding:
     )
 
     def __init__(self, guard: Guard, storage: torch.UntypedStorage, number: int):
-        self._absent = 0
+        self._absent: Amount | None = None
         self.guard, self.storage, self.number = guard, storage, number
         self.nbytes, self.module = storage.nbytes(), guard.module
         self._tensors: list[weakref.ref[Held]] = []
@@ -86,16 +87,16 @@ class Holding:
         self.source: Source | None = None
         self.parked: Parked | None = None
         self.is_dropped = False
-        self.pins = 0  # rebuilds that count on it, for which it may be parked but not dropped
+        self.pins: list[weakref.ref[Pin]] = []  # rebuilds that count on it
 
-    def add(self, held: Held) -> None:
+    def add(self, held: Held, is_extra: bool) -> None:
         held.holding = self
         self._tensors.append(weakref.ref(held))
         if held.is_saved:
             self.is_saved, self.is_extra = True, False
         elif not self.is_saved:
-            self.is_extra = held.tensor.grad_fn is not None
-        if self.is_extra or self._absent:
+            self.is_extra |= is_extra
+        if self.is_extra or self._absent is not None:
             self._recount()
 
     @property
@@ -124,7 +125,8 @@ class Holding:
         return is_shared or users_of(self.storage) != len(self.tensors())
 
     def may_be_dropped(self) -> bool:
-        return not self.pins and all(held.is_saved for held in self.tensors())
+        is_pinned = any(pin() is not None for pin in self.pins)
+        return not is_pinned and all(held.is_saved for held in self.tensors())
 
     def drop(self) -> None:
         self.is_dropped = True
@@ -159,26 +161,22 @@ class Holding:
             absent = self.nbytes if self.is_saved else 0
         else:
             absent = -self.nbytes if self.is_extra else 0
-        if absent != self._absent:
-            self.guard.note_absent(absent - self._absent)
-            self._absent = absent
-
-    def __del__(self) -> None:
-        if self._absent:
-            self.guard.note_absent(-self._absent)
+        if self._absent is not None or absent:
+            self.guard.observe()
+            if self._absent is None:
+                self._absent = self.guard.absent.add(self, absent)
+            else:
+                self.guard.absent.change(self._absent, absent)
 
 
 class Pin:
     """While it lives, the holding is not dropped."""
 
-    __slots__ = ("_holding",)
+    __slots__ = ("__weakref__", "_holding")
 
     def __init__(self, holding: Holding):
-        holding.pins += 1
+        holding.pins.append(weakref.ref(self))
         self._holding = holding
 
     def load(self) -> Tensor:
         return self._holding.guard.lend_bytes(self._holding)
-
-    def __del__(self) -> None:
-        self._holding.pins -= 1

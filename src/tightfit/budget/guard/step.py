@@ -15,7 +15,7 @@ from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL, Guard
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.devices import accelerator_in_use, accelerator_type
-from tightfit.core.torch_hooks import Backward, listen_to_backwards
+from tightfit.core.torch_hooks import Backward, listen_to_backwards, saved_tensor_hooks_are_allowed
 from tightfit.core.torch_private import no_function_modes
 from tightfit.core.views import is_plain
 from tightfit.replay.graph import ancestry
@@ -159,7 +159,9 @@ class StepGuard(Guard):
         try:
             with (
                 storing(self.save)
-                if backward.creates_a_graph and not self.is_in_forward
+                if backward.creates_a_graph
+                and not self.is_in_forward
+                and saved_tensor_hooks_are_allowed()
                 else nullcontext()
             ):
                 yield

@@ -11,6 +11,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tightfit.budget.guard.guard import Guard
@@ -18,9 +19,9 @@ from tightfit.budget.guard.holdings import Held, Holding
 from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
-from tightfit.budget.runtime.values import NEVER, Call, Value, rebuild, unobserved
-from tightfit.core.torch_private import inside_torchs_checkpoint
-from tightfit.core.views import View, bytes_of, is_weight
+from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
+from tightfit.core.torch_private import inside_torchs_checkpoint, version_of
+from tightfit.core.views import View, bytes_of, exact_copy, is_plain, is_weight
 from tightfit.formats.format import DTYPES
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
@@ -51,6 +52,8 @@ class OpenTape(Recorder):
         self._costs = assumed_costs(guard.gauge.device)
         self._checksums: weakref.WeakKeyDictionary[Value, tuple[Fingerprint, str]]
         self._checksums = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Read]]
+        self._copies = weakref.WeakKeyDictionary()
         self._codes: weakref.WeakKeyDictionary[Value, Compact] = weakref.WeakKeyDictionary()
 
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
@@ -88,12 +91,47 @@ class OpenTape(Recorder):
         # A CPU's generator is slow, and loaders' threads draw from it too.
         if operator.draws(args, kwargs) and self._guard.gauge.device.type == "cpu":
             return False
-        if operator.written and not operator.overwrites and self._value_of(args[0]) is None:
+        if operator.written and self._value_of(args[0]) is None:
             return False  # its target would have to be copied
+        if operator.reads_a_part and self._may_change(args[0]):
+            return False  # all of it would have to be copied
+        if (
+            operator.short_name == "clone"
+            and args[0].grad_fn is None
+            and not self._value_of(args[0])
+        ):
+            return False  # a buffer is cloned because it is about to change
         overwritten = self._findings.overwritten
         if overwritten and (self._guard.module, operator) in overwritten:
             return False
         return operator.can_repeat(args, inputs)
+
+    def _may_change(self, tensor: Tensor) -> bool:
+        """Whether the loop is free to change it before the backward, as to load the next batch."""
+        if not is_plain(tensor) or tensor.grad_fn is not None or is_weight(tensor):
+            return False
+        storage = tensor.untyped_storage()
+        if storage in self._guard.model_storages or self._value_of(tensor) is not None:
+            return False
+        holding = self._guard.holding_of(storage)
+        is_watched_by_autograd = holding is not None and holding.is_saved and storage.resizable()
+        return not is_watched_by_autograd
+
+    def _read_from_outside(self, tensor: Tensor) -> Read:
+        if not self._may_change(tensor):
+            return super()._read_from_outside(tensor)
+        storage = tensor.untyped_storage()
+        copies = self._copies.setdefault(storage, {})
+        key = View.of(tensor), version_of(tensor)
+        if key not in copies or not storage.resizable():  # NumPy's writes raise no version
+            with self._guard.own_work():
+                copy = exact_copy(tensor)
+                copies[key] = Read(Value(None, guard=self._guard).hold(copy), View.of(copy))
+        return copies[key]
+
+    def _finish(self) -> None:
+        super()._finish()
+        self._copies.clear()
 
     def _note_outputs(
         self,
@@ -118,6 +156,12 @@ class OpenTape(Recorder):
             kernel = call.touched_bytes / costs.bytes_per_second
             kernel += products / costs.multiplications_per_second
             call.seconds = costs.together(kernel, costs.per_call)
+
+    def _unfollow(self, key: int) -> Value | None:
+        """A write through `.data` raises no version."""
+        for storage in [each for each in self._copies if id(each) == key]:
+            del self._copies[storage]
+        return super()._unfollow(key)
 
     def _note_mask(self, operator: Operator, mask: Tensor) -> None:
         if mask.dtype in DTYPES and (value := self._follow(mask, None, NEVER)) is not None:
@@ -248,7 +292,7 @@ class _Recipe:
         assert holding is not None
         if holding.has_changed():
             return False
-        if isinstance(sample, int) and sample != sample_of_storage(holding.tensors()[0].tensor):
+        if isinstance(sample, int) and sample != sample_of_storage(bytes_of(holding.storage)):
             return False  # as after a write through `.data`, which the backward must see
         for call in self._calls:
             call.is_due = True

@@ -21,6 +21,7 @@ from tightfit.budget.runtime.values import Blank, Call, Dropped, Read, Value
 from tightfit.core.torch_private import detach_below_autograd, version_of
 from tightfit.core.views import View, bytes_of, is_plain, is_weight, storage_id
 from tightfit.formats.layout import is_dense
+from tightfit.replay.fingerprint import fingerprint
 from tightfit.replay.operators import Arguments, Keywords, Operator, tensors_of
 from tightfit.replay.randomness import get_state
 
@@ -131,9 +132,14 @@ class Recorder(Follower):
             return argument
         value = self._value_of(argument)
         if value is None or not value.can_give(may_be_lossy):
-            value = self._hold(argument)
-        inputs.append(value)
-        return Read(value, View.of(argument))
+            read = self._read_from_outside(argument)
+        else:
+            read = Read(value, View.of(argument))
+        inputs.append(read.value)
+        return read
+
+    def _read_from_outside(self, tensor: Tensor) -> Read:
+        return Read(self._hold(tensor), View.of(tensor))
 
     def _hold(self, tensor: Tensor) -> Value:
         if is_copied(tensor):
@@ -143,6 +149,8 @@ class Recorder(Follower):
         if value is None:
             value = Value(None, guard=self.guard).hold(detach_below_autograd(tensor))
             self._held[key] = weakref.ref(value)
+            if tensor.is_cpu and not (is_weight(tensor) or tensor.untyped_storage().resizable()):
+                value.checksum = fingerprint(tensor, whole=True)
             if key in self._written_without_grad:  # perhaps by a Function that will mark it dirty
                 self._expect_new_version(value)
         return value

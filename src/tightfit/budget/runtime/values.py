@@ -32,7 +32,7 @@ from tightfit.core.torch_private import (
 )
 from tightfit.core.views import View, bytes_of
 from tightfit.recompute.options import CheckpointError
-from tightfit.replay.fingerprint import sample_of_storage
+from tightfit.replay.fingerprint import Fingerprint, fingerprint, sample_of_storage
 from tightfit.replay.kernel_settings import KernelSettings, current_settings, switch_to
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.replay.randomness import get_state, set_state
@@ -55,6 +55,7 @@ class Value:
     maker: Operator | None = None
     is_checked: bool = False  # whether a rebuild is compared with the forward
     sample: int | Tensor | None = None  # a checksum of some of its bytes, when it was saved
+    checksum: Fingerprint = None  # of memory that NumPy shares, whose writes raise no version
     saved: tuple[weakref.ref[Dropped], ...] = ()  # the saved tensors that are views of it
     lent: weakref.ref[torch.UntypedStorage] | None = None  # while a backward node reads it
     watch: weakref.ref[torch.UntypedStorage] | None = None  # on the forward's storage
@@ -65,6 +66,7 @@ class Value:
         return self
 
     def hold_a_copy(self, tensor: Tensor) -> Value:
+        self.checksum = None
         return self.hold(_copy_of_storage(tensor))
 
     def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
@@ -128,6 +130,8 @@ def _copy_of_storage(tensor: Tensor) -> Tensor:
 def _held_memory(value: Value) -> Tensor:
     assert value.memory is not None
     memory = value.memory.load()
+    if value.checksum is not None and value.checksum != fingerprint(memory, whole=True):
+        raise changed_in_place(describe(memory))
     if memory.numel() and not memory.untyped_storage().nbytes():
         raise CheckpointError(
             f"{describe(memory)} is needed to recompute under the plan, but its memory has been "

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from tightfit.core.torch_hooks import hooks_on
 from tightfit.lab.own_code import Definition
 from tightfit.lab.train.own_objects import is_a_librarys
 from tightfit.lab.train.own_restore import StateRestorer
@@ -23,10 +24,6 @@ from tightfit.lab.train.own_state import StateStorer, checksum_of_stored
 from tightfit.replay.randomness import GENERATOR_TYPES
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
-_HOOK_TABLES = (
-    *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
-    *("_post_accumulate_grad_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
-)
 
 
 class Place(NamedTuple):
@@ -95,13 +92,8 @@ def _hooks_in(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     return {
         f"{name.removesuffix('.')}: hook {number}": hook
         for name, owner in owners.items()
-        for number, hook in enumerate(x for x in _hooks_on(owner) if not _is_the_labs(x))
+        for number, hook in enumerate(x for x in hooks_on(owner) if not _is_the_labs(x))
     }
-
-
-def _hooks_on(owner: object) -> Iterator[Any]:
-    for table in _HOOK_TABLES:
-        yield from (getattr(owner, table, None) or {}).values()
 
 
 def _is_the_labs(hook: Any) -> bool:

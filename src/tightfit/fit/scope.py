@@ -1,0 +1,97 @@
+"""An outermost call of a fitted model, or of a part of it: what is open around it, and within."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tightfit.budget.runtime.open_tape import OpenTape
+from tightfit.budget.runtime.packing import storage_format
+from tightfit.budget.runtime.plain_formulas import PlainFormulas
+from tightfit.core.restoring import Restoring
+from tightfit.core.torch_hooks import saved_tensor_hooks_are_allowed
+from tightfit.core.torch_private import left_uncompiled
+from tightfit.fit.entries import Entry
+from tightfit.fit.heads import LiveTiling
+from tightfit.fit.options import Options
+from tightfit.fit.regions import run_as_a_region
+from tightfit.fit.steps import Step, Steps
+from tightfit.recompute.region import is_first_forward
+from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
+from tightfit.storage.saved import Kept, current_store, storing
+from tightfit.wrapping import Forward
+
+
+class Scope(Restoring):
+    """Each context that it opens is closed along with it."""
+
+    def __init__(self, steps: Steps, step: Step, entry: Entry, options: Options):
+        self._steps, self._step, self._entry, self._options = steps, step, entry, options
+        self._guard = steps.guard
+        self._tiling: LiveTiling | None = None
+        self._formulas: PlainFormulas | None = None
+        self._regions: frozenset[str] = frozenset()
+
+    def start(self) -> None:
+        step = self._step
+        self.defer(setattr, step, "calls_open", step.calls_open)
+        step.calls_open += 1
+        self._guard.check_now()
+        if not saved_tensor_hooks_are_allowed():  # as within torch.func
+            return
+        if torch.is_grad_enabled():
+            self._guard_what_is_saved()
+        if self._steps.heads.shapes:
+            self._tiling = LiveTiling(self._steps.heads, self._guard, self._is_short_of).__enter__()
+
+    def _guard_what_is_saved(self) -> None:
+        steps, guard, lossy = self._steps, self._guard, self._options.lossy
+        steps.lingering.close()
+        if current_store() is not Kept:  # the user's own hooks or checkpoint decide
+            return
+        share_cudnns_choices_with_the_backward(guard)
+        may_evict = self._step.advice.needs_tape or guard.has_evicted
+        may_evict &= not guard.has_room_for_the_plain_run
+        if may_evict and not self._entry.is_root and not steps.is_in_backward:
+            self.defer(steps.lingering.open)
+        storing(guard.save).__enter__()
+        self._regions = self._step.advice.regions
+        if may_evict or lossy is not None:
+            format = lossy and storage_format(lossy)
+            tape = OpenTape(guard, steps.findings, format, self._audits()).__enter__()
+            self._formulas = tape.formulas if tape.formulas.is_on else None
+
+    def _audits(self) -> bool:
+        module, audited = self._entry.module(), self._steps.timeline.audited
+        kind = self._entry.name, module is not None and module.training
+        is_new = kind not in audited
+        audited.add(kind)
+        return is_new
+
+    def _is_short_of(self, nbytes: int) -> bool:
+        needs_tiles = self._step.advice.needs_tiles
+        if needs_tiles is None or not torch.is_grad_enabled():
+            return self._guard.is_short_of(nbytes)
+        return needs_tiles or self._guard.has_evicted
+
+    @left_uncompiled
+    def call(self, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs the outermost module, or any within it."""
+        guard, module = self._guard, entry.module()
+        assert module is not None
+        outer, guard.module = guard.module, entry.name
+        if self._tiling is not None:
+            self._tiling.enter_module(module)
+        if self._formulas is not None:
+            self._formulas.enter_module(module, entry.is_compiled)
+        try:
+            if entry.name in self._regions and not is_first_forward():
+                return run_as_a_region(guard, module, entry.name, function, args, kwargs)
+            return function(*args, **kwargs)
+        finally:
+            guard.module = outer or entry.name
+            if self._tiling is not None:
+                self._tiling.leave_module(module)
+            if self._formulas is not None:
+                self._formulas.leave_module(module)
