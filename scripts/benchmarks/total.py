@@ -16,6 +16,7 @@ import tightfit
 from benchmarks.workloads import Context, Workload, llama
 from tightfit.lab.timing import time_ratio
 from tightfit.optim.needs import resident_state_bytes
+from tightfit.storage.gauge import peak_of
 
 MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
 eight_bit_adamw = functools.partial(tightfit.AdamW, state_format="8bit")
@@ -43,7 +44,9 @@ def whole_run(start: Callable[[], Training], device: torch.device) -> tuple[Trai
             made[0].iteration()
 
     gc.collect()
-    peak = tightfit.measure(train, device).peak_bytes
+    # The profiler would count state in mapped files. On a card, `fit` resets the allocator's peak.
+    is_cpu = device.type == "cpu"
+    peak = peak_of(train, device) if is_cpu else tightfit.measure(train, device).peak_bytes
     return made[0], peak
 
 
