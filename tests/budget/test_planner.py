@@ -370,6 +370,19 @@ def test_a_plan_for_the_plain_step_keeps_its_budget_on_a_larger_batch():
     assert peak_of(lambda: forward(x), plan) <= plan.budget_bytes
 
 
+def test_gradients_of_an_input_make_no_allowance_for_those_of_the_weights():
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(12)])
+
+    def penalised(rows):
+        x = torch.randn(rows, 256, requires_grad=True)
+        slopes = [torch.autograd.grad(model(x).sum(), x, create_graph=True)[0] for _ in range(2)]
+        return sum(slope.square().sum() for slope in slopes)
+
+    step_of(lambda: penalised(128))()
+    plan = tightfit.plan(lambda: penalised(128), "100%")
+    assert peak_of(lambda: penalised(256), plan) <= plan.budget_bytes
+
+
 def test_a_step_that_cannot_fit_is_refused_with_the_budget_that_would():
     model, forward = network()
     plan, x = shared_plan(), torch.randn(8192, 32)

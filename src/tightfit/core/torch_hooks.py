@@ -37,7 +37,7 @@ def saved_tensor_hooks_are_allowed() -> bool:
 class Backward(NamedTuple):
     roots: Sequence[object]
     creates_a_graph: bool
-    accumulates: bool  # into `.grad`, unlike `torch.autograd.grad`
+    returns_gradients_of: Sequence[object]  # empty unless it is `torch.autograd.grad`
 
 
 class BackwardListener(Protocol):
@@ -65,14 +65,14 @@ def _wrap_the_engine() -> None:
 
     @left_uncompiled
     def run_backward(
-        roots: Any, gradients: Any, keeps: bool, creates: bool, *rest: Any, **kw: Any
+        roots: Any, gradients: Any, keeps: bool, creates: bool, inputs: Any, *rest: Any, **kw: Any
     ) -> Any:
         with ExitStack() as contexts:
             if _listeners and running_node() is None:
-                backward = Backward(roots, creates, kw.get("accumulate_grad", False))
+                backward = Backward(roots, creates, () if kw.get("accumulate_grad") else inputs)
                 for listener in list(_listeners):
                     contexts.enter_context(listener.around_backward(backward))
-            return run(roots, gradients, keeps, creates, *rest, **kw)
+            return run(roots, gradients, keeps, creates, inputs, *rest, **kw)
 
     autograd._engine_run_backward = interruptible(run_backward)
 

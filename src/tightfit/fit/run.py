@@ -143,10 +143,8 @@ class Run:
         try:
             with Restoring() as restoring:
                 restoring.defer(vars(_current).clear)
-                _current.scope, _current.run = (
-                    (scope := Scope(steps, step, entry, self.options)),
-                    self,
-                )
+                scope = Scope(steps, step, entry, self.options)
+                _current.scope, _current.run = scope, self
                 with scope:
                     output = scope.call(entry, function, args, kwargs)
             guard.check_now()

@@ -146,24 +146,12 @@ class StepGuard(Guard):
         self.was_read = False
         self.is_alone &= not self.has_ended
         self.has_ended = False
-        self._roots = [root for root in backward.roots if isinstance(root, Tensor)]
-        if not self._leaves:
-            self._leaves += map(weakref.ref, ancestry(self._roots).leaves)
-        leaves = (reference() for reference in self._leaves)
-        for leaf in (each for each in leaves if each is not None):
-            if not backward.accumulates:
-                self._new_gradients += leaf.nbytes if isinstance(leaf, nn.Parameter) else 0
-            elif leaf.grad is None:
-                self._awaiting_gradients.append(leaf)
+        self._expect_gradients(backward)
         self.make_room(0)
+        saves = backward.creates_a_graph and not self.is_in_forward
+        saves = saves and saved_tensor_hooks_are_allowed()
         try:
-            with (
-                storing(self.save)
-                if backward.creates_a_graph
-                and not self.is_in_forward
-                and saved_tensor_hooks_are_allowed()
-                else nullcontext()
-            ):
+            with storing(self.save) if saves else nullcontext():
                 yield
             self.raise_any_failure()
             self.observe()
@@ -177,6 +165,17 @@ class StepGuard(Guard):
         is_judged = self.has_ended and self.is_alone and not is_trial()
         if is_judged and self._needed > self._budget + _SCALARS:
             raise BudgetError(self._refusal(), self._needed)
+
+    def _expect_gradients(self, backward: Backward) -> None:
+        self._roots = [root for root in backward.roots if isinstance(root, Tensor)]
+        if not self._leaves:
+            self._leaves += map(weakref.ref, ancestry(self._roots).leaves)
+        if returned := backward.returns_gradients_of:
+            self._new_gradients += sum(x.nbytes for x in returned if isinstance(x, nn.Parameter))
+            return
+        for reference in self._leaves:
+            if (leaf := reference()) is not None and leaf.grad is None:
+                self._awaiting_gradients.append(leaf)
 
     def _refusal(self) -> str:
         return (
