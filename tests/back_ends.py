@@ -124,6 +124,8 @@ def eight_bit_updates(kind, options, dtype, device="cpu"):
     torch.manual_seed(0)
     weight = torch.randn(2501).to(device, dtype).requires_grad_()
     optimizer = kind([weight], 0.01, state_format="8bit", **options)
+    if options.get("amsgrad"):  # its kernel serves only stored state, whose maximum is packed
+        optimizer.param_groups[0]["keeps_step_size"] = False
     for _ in range(3):
         gradient = torch.randn(2501) * torch.logspace(-44, 4, 2501) * torch.rand(2501) ** 8
         gradient[2000:2200], gradient[2300], gradient[2400] = 0, torch.inf, torch.nan

@@ -142,9 +142,8 @@ def test_a_mask_adds_no_host_wait():
 def test_an_allocator_that_counts_nothing_is_an_error(monkeypatch):
     model = Encoder()
     monkeypatch.setattr(torch.sim, "memory_stats_as_nested_dict", lambda _: {})
-    tightfit.fit(model)
     with pytest.raises(RuntimeError, match="counts no bytes"):
-        model(rows())
+        tightfit.fit(model)
 
 
 def test_a_profiler_that_sees_no_allocation_is_an_error(monkeypatch):

@@ -88,7 +88,8 @@ def test_every_way_to_checkpoint_trains_bit_for_bit_alike(run, precision):
     for strategy, reentrant in itertools.product(strategies, forms):
         if reentrant == "true" and strategy not in known_keys()["ckpt.reentrant"]:
             continue
-        found = outcome(strategy, f"ckpt.reentrant={reentrant}")
+        budget = ["ckpt.budget=min"] if strategy == "ckpt=fit" else []
+        found = outcome(strategy, f"ckpt.reentrant={reentrant}", *budget)
         assert found[0] == figures, strategy
         assert_same_bits(found[1], weights)
         # Beside so few narrow codes, the floats that a checkpoint keeps may outweigh what it drops.
