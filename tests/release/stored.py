@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import torch
+from release.programs import weights_of
 
 ROOT = Path(__file__).parents[2]
 ARCHIVE = Path(__file__).with_name("fixtures.tar.xz")
@@ -18,6 +19,18 @@ def load(name, weights_only=False):
     if name.endswith(".json"):
         return json.loads(FILES[name])
     return torch.load(io.BytesIO(FILES[name]), weights_only=weights_only)
+
+
+def load_optimizer(folder, name, form, programs):
+    """From its pickle, or else from its state, into a new one of that release's `programs`."""
+    if form == "pickle":
+        return load(f"{folder}/{name}.pt")
+    weights, state = load(f"{folder}/{name}.state_dict.pt", weights_only=True)
+    optimizer = programs.new_optimizer(name)
+    for weight, values in zip(weights_of(optimizer), weights, strict=True):
+        weight.detach().copy_(values)
+    optimizer.load_state_dict(state)
+    return optimizer
 
 
 def extract(name, folder):

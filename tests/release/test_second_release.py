@@ -24,14 +24,7 @@ def test_a_pickled_model(name):
 @pytest.mark.parametrize("form", ["pickle", "state_dict"])
 @pytest.mark.parametrize("name", second_programs.OPTIMIZERS)
 def test_8_bit_state_goes_on(name, form):
-    if form == "pickle":
-        optimizer = stored.load(f"second/optimizers/{name}.pt")
-    else:
-        weights, state = stored.load(f"second/optimizers/{name}.state_dict.pt", weights_only=True)
-        optimizer = second_programs.new_optimizer(name)
-        for weight, values in zip(programs.weights_of(optimizer), weights, strict=True):
-            weight.detach().copy_(values)
-        optimizer.load_state_dict(state)
+    optimizer = stored.load_optimizer("second/optimizers", name, form, second_programs)
     expected = stored.load(f"second/optimizers/{name}.next_steps.pt")
     # The update is computed in float32.
     torch.testing.assert_close(programs.update(optimizer, [3, 4]), expected, rtol=1e-5, atol=1e-6)

@@ -54,14 +54,7 @@ def test_a_pickled_model_of_the_lab(name):
 @pytest.mark.parametrize("form", ["pickle", "state_dict"])
 @pytest.mark.parametrize("name", programs.OPTIMIZERS)
 def test_an_optimizer_goes_on(name, form):
-    if form == "pickle":
-        optimizer = stored.load(f"optimizers/{name}.pt")
-    else:
-        weights, state = stored.load(f"optimizers/{name}.state_dict.pt", weights_only=True)
-        optimizer = programs.new_optimizer(name)
-        for weight, values in zip(programs.weights_of(optimizer), weights, strict=True):
-            weight.detach().copy_(values)
-        optimizer.load_state_dict(state)
+    optimizer = stored.load_optimizer("optimizers", name, form, programs)
     expected = stored.load(f"optimizers/{name}.next_steps.pt")
     torch.testing.assert_close(programs.update(optimizer, seeds=[3, 4]), expected)
 
