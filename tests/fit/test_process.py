@@ -4,8 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from tightfit.storage import system
+import tightfit
+from tightfit.storage import gauge, system
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 MIB = 2**20
@@ -63,6 +65,16 @@ def test_a_run_that_would_die_finishes_with_the_same_bits(plain, limit):
     weights, growth = done.stdout.split()
     assert weights == plain
     assert limit != "resident" or int(growth) <= 400 * MIB
+
+
+def test_the_heap_is_watched_however_soon_the_first_step_follows_fit(monkeypatch):
+    monkeypatch.setattr(gauge, "_SECONDS_BETWEEN_READINGS", 1000)
+    monkeypatch.setattr(system, "free_bytes", lambda: 200 * MIB)
+    monkeypatch.setattr(system, "stop_keeping_freed_blocks", lambda: calls.append("stop"))
+    calls, model = [], torch.nn.Linear(16, 4096)
+    tightfit.fit(model)
+    model(torch.zeros(4096, 16))  # 64 MiB
+    assert calls == ["stop"]
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,7 @@ class Counts:
 def counting(are_races_expected=False):
     """Yields counts, which are filled in at the end. Expected races are then forgotten."""
     library, counts = install(), Counts()
+    gc.collect()  # or an earlier test's pinned memory might be freed within
     before = [library.sim_counter(number) for number in range(len(_COUNTERS))]
 
     @ctypes.CFUNCTYPE(None)

@@ -86,8 +86,8 @@ class _CpuGauge(Gauge):
         self._counts = self._tally.counts
         self._older: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._older_bytes = 0
-        self._largest = system.Size(0, 0, 0)
-        self._read_at, self._capacity, self._near_from = -math.inf, NO_ALARM, NO_ALARM
+        self._can_read_the_system, self._largest = system.is_readable(), system.Size(0, 0, 0)
+        self._read_at, self._whole, self._near_from = -math.inf, NO_ALARM, NO_ALARM
 
     def live(self) -> int:
         return int(self._counts.live + self._older_bytes)
@@ -121,18 +121,17 @@ class _CpuGauge(Gauge):
         self._older_bytes += nbytes
 
     def capacity(self, budget: int) -> int:
-        if time.monotonic() > self._read_at + _SECONDS_BETWEEN_READINGS:
-            self._read_at = time.monotonic()
-            if not system.is_readable():
-                return NO_ALARM
-            self._largest = system.largest_size()
-        elif not self.is_near_capacity:
-            return self._capacity
-        whole = self.live() + self._room()
-        self._capacity = int(whole * (1 - _CPU_SHARE_LEFT)) - min(_CPU_BYTES_LEFT, whole // 4)
+        if not self._can_read_the_system:
+            return NO_ALARM
+        is_due = time.monotonic() > self._read_at + _SECONDS_BETWEEN_READINGS
+        if is_due:
+            self._read_at, self._largest = time.monotonic(), system.largest_size()
+        if is_due or self.is_near_capacity:
+            self._whole = self.live() + self._room()
+        whole = self._whole
         if _HEAP_GROWTH * budget > whole and not self.is_near_capacity:
             self._near_from = self._older_bytes + (whole - self._older_bytes) // _HEAP_GROWTH
-        return self._capacity
+        return int(whole * (1 - _CPU_SHARE_LEFT)) - min(_CPU_BYTES_LEFT, whole // 4)
 
     def _room(self) -> int:
         return min(
