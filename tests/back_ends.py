@@ -41,6 +41,9 @@ PLAIN = [
 ]
 SCALED = ["mxfp8", "mxfp6_ceil", "mxint8", "nvfp4", "int8", "int2_g5", "e5m2_scaled"]
 SCALED += ["nf4", "nvfp4_g16x16"]
+# Some of its values are so close that they share a cell of the index.
+tightfit.register_format("bunched", [-300, 0.001, *(1 + n * 2**-20 for n in range(-20, 20)), 9])
+TABLES = ["nf4_values", "posit9es1", "bunched"]
 # As (length, inner, size): regular, short at the end, longer than a row or a tile, and strided.
 BLOCKS = [(1000, 1, 20), (9, 1, 1), (1000, 1, 64), (3, 1, 32), (4500, 1, 1300), (9000, 1, 9000)]
 BLOCKS += [(50, 6, 32), (5, 1800, 16), (180, 50, 7)]
@@ -51,7 +54,7 @@ def results(rounding, dtype, device="cpu"):
     cases = [(name, hard_cases(name, dtype), -1) for name in PLAIN]
     cases = [(name, x[:: len(x) // 3000 * 2 + 1].clone(), axis) for name, x, axis in cases]
     cases.append(("e5m2_nosub", hard_cases("e5m2", dtype), -1))
-    cases += [(name, hard_cases("e5m2", dtype), -1) for name in ("nf4_values", "posit9es1")]
+    cases += [(name, hard_cases("e5m2", dtype), -1) for name in TABLES]
     for name, axis in itertools.product(SCALED, (1, 2)):
         x = (
             torch.randn(3, 35, 70) * torch.logspace(-44, 38, 70, dtype=torch.float64).roll(axis)

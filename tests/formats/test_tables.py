@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from oracle import MODES, assert_same_bits, hard_cases, rounded
 from torch import nn
 
 import tightfit
+from tightfit.formats import operators
+from tightfit.formats.kernels import reference
 from tightfit.formats.names import RECIPE_NAMES, parse_format
 from tightfit.precision.recipe import PRESETS
 
@@ -45,6 +48,41 @@ def test_a_table_of_a_floats_values_rounds_as_gfloat(rounding):
     assert_same_bits(
         tightfit.quantize(x, "listed_e2m1", rounding), rounded(x, "e2m1", rounding) + 0
     )
+
+
+def awkward_tables():
+    draw = torch.Generator().manual_seed(0)
+    one = torch.tensor(1.0).view(torch.int32)
+    neighbours = (one + torch.arange(-65_533, 1, dtype=torch.int32)).view(torch.float32)
+    yield "crowded", torch.cat([neighbours, torch.tensor([-1e30, 1e-30])])
+    yield "scattered", torch.randn(65_536, generator=draw).unique()
+    yield "widest", torch.tensor([-3.4e38, -1e-45, 0, 1e-45, 3.4e38])
+    yield "single", torch.zeros(1)
+
+
+for awkward_name, awkward_values in awkward_tables():
+    tightfit.register_format(awkward_name, awkward_values.tolist())
+
+
+@pytest.mark.parametrize("name", ["crowded", "scattered", "widest", "single", "posit16"])
+@pytest.mark.parametrize("rounding", ["nearest", "up", "stochastic"])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)], ids=str
+)
+def test_the_index_finds_what_a_search_of_the_whole_table_does(name, rounding, dtype):
+    values = torch.tensor(parse_format(name).values, dtype=dtype)
+    edges = torch.cat([values, values[1:] / 2 + values[:-1] / 2, every_bfloat16().to(dtype)])
+    x = torch.cat([edges, *(edges.nextafter(torch.tensor(to).to(dtype)) for to in (-1e38, 1e38))])
+
+    def results():
+        torch.manual_seed(0)
+        packed = tightfit.pack(x, name, rounding)
+        return tightfit.quantize(x, name, rounding, "infinity"), packed.unpack()
+
+    with mock.patch.object(operators, "_kernels", return_value=reference):
+        expected = results()
+    for found, wanted in zip(results(), expected, strict=True):
+        assert_same_bits(found, wanted)
 
 
 def test_stochastic_rounding_in_a_table_has_no_bias():

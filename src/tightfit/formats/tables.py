@@ -89,14 +89,13 @@ def posit_table(name: str, bits: int, exponent_bits: int) -> Table:
 
 
 THRESHOLDS, RESULTS, VALUES = range(3)
-LEAST_LENGTH = 32
 
 
 @functools.cache
 def search_rows(
     table: Table, rounding: str, overflow: str, dtype: torch.dtype, encodes: bool
 ) -> np.ndarray:
-    """What the kernels search, as three rows whose length is a power of two.
+    """What the kernels search, as three rows that end in infinity.
 
     An element's place is the number of thresholds that it exceeds, and its result is the value or
     the code at that place. Stochastic rounding finds the place below, and then draws between the
@@ -131,13 +130,15 @@ def search_rows(
     if overflow != "saturate" and not encodes:
         first, last = (np.nan, np.nan) if overflow == "nonfinite" else (-np.inf, np.inf)
 
-    rows = np.full((3, max(1 << len(values).bit_length(), LEAST_LENGTH)), np.inf, real)
+    rows = np.full((3, len(values) + 1), np.inf, real)
     with np.errstate(over="ignore"):
         near = edges.astype(real)
         is_too_high = (near > edges) | (near == edges) & goes_up
         rows[THRESHOLDS, : len(edges)] = np.where(is_too_high, np.nextafter(near, -np.inf), near)
         rows[RESULTS, : len(values)] = [first, *middle_results, last]
         rows[VALUES, : len(values)] = values
+        end = len(values) - 1  # a step too small for a float32 must still lead outside
+        rows[VALUES, end] = max(rows[VALUES, end], np.nextafter(rows[VALUES, end - 1], np.inf))
     return rows
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from tightfit.formats.kernels.constants import TABLE_LENGTH, power_rule, table_o
 from tightfit.formats.kernels.cpu import bit_loops, block_loops, element_loops, table_loops
 from tightfit.formats.kernels.cpu.launch import launch
 from tightfit.formats.layout import Blocks, Scaling
-from tightfit.formats.tables import Table, decoding_row, search_rows
+from tightfit.formats.tables import Table, decoding_row
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -46,10 +45,10 @@ def rounding_loop_and_table(
 ) -> tuple[int, int]:
     if isinstance(format, Table):
         encodes = out_dtype is not None and not out_dtype.is_floating_point
-        kind = rounding == "stochastic", len(format.values) <= table_loops.FEW_VALUES
-        loop = table_loops.rounding_loop(dtype, out_dtype, *kind, scale_dtype is not None)
+        is_stochastic, is_scaled = rounding == "stochastic", scale_dtype is not None
+        loop = table_loops.rounding_loop(dtype, out_dtype, is_stochastic, is_scaled)
         how = format, rounding, overflow, scale_dtype or dtype, encodes
-        return loop, _pointing_to(search_rows, *how)[1]
+        return loop, table_loops.rounding_table(*how)[0].ctypes.data
     variant = dtype, out_dtype, rounding, _is_unusual(format), scale_dtype is not None
     return element_loops.rounding_loop(*variant), _table(format, overflow, scale_dtype or dtype)[1]
 
@@ -57,7 +56,7 @@ def rounding_loop_and_table(
 def decode(out: Tensor, codes: Tensor, format: Element, scaling: Scaling | None) -> None:
     if isinstance(format, Table):
         loop = table_loops.decoding_loop(codes.dtype, out.dtype, scaling is not None)
-        table = _pointing_to(decoding_row, format, out.dtype)[1]
+        table = _table_of_values(format, out.dtype)[1]
     else:
         variant = codes.dtype, out.dtype, not format.has_negative_zero
         loop = element_loops.decoding_loop(*variant, scaling is not None)
@@ -136,11 +135,11 @@ def _table(format: Format, overflow: str, dtype: torch.dtype) -> tuple[object, i
 
 
 @functools.cache
-def _pointing_to(make: Callable[..., np.ndarray], *arguments: object) -> tuple[object, int]:
-    """As `_table`, for one that holds the address and the length of the rows that `make` gives."""
-    rows, array = make(*arguments), np.zeros(TABLE_LENGTH)
-    array[:2] = rows.ctypes.data, rows.shape[-1]
-    return (rows, array), array.ctypes.data
+def _table_of_values(format: Table, dtype: torch.dtype) -> tuple[object, int]:
+    """As `_table`, for one that holds only the address of the format's values."""
+    array = np.zeros(TABLE_LENGTH)
+    array[0] = decoding_row(format, dtype).ctypes.data
+    return array, array.ctypes.data
 
 
 @functools.cache

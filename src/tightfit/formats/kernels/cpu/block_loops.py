@@ -25,6 +25,7 @@ from tightfit.formats.kernels.cpu.scalars import (
     load,
     pointer_to,
     stack_buffer,
+    vector_at,
 )
 
 TILE = 1024  # elements, so that a tile stays in the fastest cache
@@ -35,10 +36,6 @@ VECTOR_SIZES = (16, 32, 64)  # of blocks that have loops of their own
 # Numba vectorises only long loops, so these two short ones are written as vector instructions.
 
 
-def _vector_at(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
-    return builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
-
-
 @intrinsic
 def _fill_lanes(_: Any, buffer: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -46,7 +43,7 @@ def _fill_lanes(_: Any, buffer: Any, index: Any, value: Any) -> Any:
         vector, lanes = ir.VectorType(value.type, _LANES), ir.VectorType(ir.IntType(32), _LANES)
         first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
         filled = builder.shuffle_vector(first, first, lanes(None))
-        builder.store(filled, _vector_at(builder, buffer, index, vector), align=1)
+        builder.store(filled, vector_at(builder, buffer, index, vector), align=1)
 
     return types.void(buffer, types.int64, buffer.dtype), generate
 
@@ -60,7 +57,7 @@ def maximum_of(_: Any, integers: Any, index: Any, count: Any) -> Any:
         reduce = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(element, [vector]), name
         )
-        address = _vector_at(builder, values[0], values[1], vector)
+        address = vector_at(builder, values[0], values[1], vector)
         return builder.call(reduce, [builder.load(address, align=1)])
 
     return integers.dtype(integers, types.int64, count), generate

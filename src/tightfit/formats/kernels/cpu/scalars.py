@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
@@ -70,6 +71,16 @@ wrapping_sum, wrapping_product = map(_in_own_width, ("add", "mul"))
 
 
 @intrinsic
+def choose(_: Any, condition: Any, first: Any, second: Any) -> Any:
+    """`first if condition else second`. A branch between two loads would vectorise as a gather."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(*values)
+
+    return first(types.boolean, first, first), generate
+
+
+@intrinsic
 def pointer_to(_: Any, address: Any, kind: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
@@ -93,6 +104,22 @@ def stack_buffer(_: Any, kind: Any) -> Any:
         return cgutils.alloca_once(builder, context.get_value_type(kind.dtype), size=2048)
 
     return types.CPointer(kind.dtype)(kind), generate
+
+
+@intrinsic(prefer_literal=True)
+def copy_vector(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -> Any:
+    """Copies `count` elements, which must be a constant, with one load and one store."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector = ir.VectorType(context.get_value_type(source.dtype), count.literal_value)
+        copied = builder.load(vector_at(builder, values[2], values[3], vector), align=1)
+        builder.store(copied, vector_at(builder, values[0], values[1], vector), align=1)
+
+    return types.void(target, types.int64, source, types.int64, count), generate
+
+
+def vector_at(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
 
 
 @intrinsic

@@ -19,6 +19,7 @@ from tightfit.formats.format import Element, Format, ScaledFormat
 from tightfit.formats.kernels.constants import power_rule, table_of
 from tightfit.formats.kernels.fallback import NotLaunchedError, is_out_of_memory
 from tightfit.formats.kernels.reference import on_device
+from tightfit.formats.kernels.table_index import index_of
 from tightfit.formats.kernels.triton.bits import mask_kernel, pack_kernel, unpack_kernel
 from tightfit.formats.kernels.triton.rounding import decode_kernel, round_kernel
 from tightfit.formats.kernels.triton.scales import maxima_kernel, power_scales_kernel, powers_kernel
@@ -75,13 +76,17 @@ def _words(format: Format, overflow: str, dtype: torch.dtype) -> np.ndarray:
     return np.stack([entries.astype(np.float32).view(np.int32), wholes], axis=1)
 
 
+def _starts(*how: Any) -> np.ndarray:
+    return index_of(*how).starts.view(np.int16)
+
+
 def _launch_elements(
     kernel: Any,
     out: Tensor,
     source: Tensor,
     table: Tensor,
     scaling: Scaling | None,
-    *more: int,
+    *more: Any,
     **constants: Any,
 ) -> None:
     dtype = source.dtype if source.is_floating_point() else out.dtype
@@ -109,18 +114,20 @@ def round_values(
     seed: int,
     scaling: Scaling | None,
 ) -> None:
-    halves, encodes = seed_halves(seed), not out.is_floating_point()
+    more: list[Any] = seed_halves(seed)
+    encodes = not out.is_floating_point()
     dtype = x.dtype if scaling is None else working_dtype(x.dtype)
     constants: dict[str, object]
     if isinstance(format, Table):
-        kernel = search_kernel
-        table = on_device(x.device, search_rows, format, rounding, overflow, dtype, encodes)
-        depth = table.shape[1].bit_length() - 1
-        constants = {"STOCHASTIC": rounding == "stochastic", "DEPTH": depth}
+        how = format, rounding, overflow, dtype, encodes
+        kernel, index = search_kernel, index_of(*how)
+        table, starts = (on_device(x.device, part, *how) for part in (search_rows, _starts))
+        more += [starts, *index.grid, table.shape[1]]
+        constants = {"STOCHASTIC": rounding == "stochastic", "DEPTH": index.depth}
     else:
         kernel, constants = round_kernel, {"ROUNDING": rounding}
         table = on_device(x.device, _words, format, overflow, dtype)
-    _launch_elements(kernel, out, x, table, scaling, *halves, ENCODES=encodes, **constants)
+    _launch_elements(kernel, out, x, table, scaling, *more, ENCODES=encodes, **constants)
 
 
 def decode(out: Tensor, codes: Tensor, format: Element, scaling: Scaling | None) -> None:

@@ -1,4 +1,4 @@
-"""The Triton kernels for formats that are a table. They follow `table_loops.py`."""
+"""The Triton kernels for formats that are a table. They search by `table_index.py`."""
 
 import triton
 import triton.language as tl
@@ -8,9 +8,10 @@ from tightfit.formats.kernels.triton.common import INFINITY, indices, load_float
 from tightfit.formats.kernels.triton.rounding import multiplied, scale_of, uniform
 
 _RESULTS, _VALUES = tl.constexpr(tables.RESULTS), tl.constexpr(tables.VALUES)
+_INDEX_NUMBERS = ["shift", "least", "side", "places"]
 
 
-@triton.jit(do_not_specialize=["length", "inner", "seed_low", "seed_high"])
+@triton.jit(do_not_specialize=["length", "inner", "seed_low", "seed_high", *_INDEX_NUMBERS])
 def search_kernel(
     out: tl.tensor,
     source: tl.tensor,
@@ -20,6 +21,11 @@ def search_kernel(
     inner: tl.tensor,
     seed_low: tl.tensor,
     seed_high: tl.tensor,
+    starts: tl.tensor,
+    shift: tl.tensor,
+    least: tl.tensor,
+    side: tl.tensor,
+    places: tl.tensor,
     count: tl.tensor,
     TILE: tl.constexpr,
     INDEX: tl.constexpr,
@@ -46,15 +52,19 @@ def search_kernel(
         quotient = tl.where(vanished, tl.where(value < 0, -tiny, tiny), quotient)
         value = tl.where(tl.abs(value) == INFINITY, float("nan"), quotient)
 
-    place = tl.zeros([TILE], tl.int32)
+    steps = (tl.abs(value).to(INTEGER, bitcast=True) >> shift) - least
+    steps = tl.minimum(tl.maximum(steps, 0), side - 1).to(tl.int32)
+    cell = tl.where(value < 0, side - 1 - steps, side + steps)
+    place = tl.load(starts + tl.where(value == value, cell, 0)).to(tl.int32) & 0xFFFF
+
     for level in tl.static_range(DEPTH):
-        step = 1 << (DEPTH - 1 - level)
-        place += tl.where(value > tl.load(rows + place + (step - 1)), step, 0)
+        probe = tl.minimum(place + ((1 << (DEPTH - 1 - level)) - 1), places - 1)
+        place = tl.where(value > tl.load(rows + probe), probe + 1, place)
     if STOCHASTIC:
-        below = tl.load(rows + (_VALUES << DEPTH) + place)
-        gap = tl.load(rows + (_VALUES << DEPTH) + place + 1) - below
+        below = tl.load(rows + _VALUES * places + place)
+        gap = tl.load(rows + _VALUES * places + place + 1) - below
         place += (value - below > uniform(index, seed_low, seed_high) * gap).to(tl.int32)
-    result = tl.load(rows + (_RESULTS << DEPTH) + place)
+    result = tl.load(rows + _RESULTS * places + place)
 
     if ENCODES:
         tl.store(out + index, result.to(tl.int32).to(out.dtype.element_ty), inside)
