@@ -14,7 +14,15 @@ from tightfit.lab.errors import exiting_in_one_line
 from tightfit.lab.files import write_atomically
 from tightfit.lab.parallel.ranks import usable_cores
 from tightfit.lab.report.sheet import Sheet
-from tightfit.lab.reproduce import checkpoints, formats, gpipe, networks, precision, truncation
+from tightfit.lab.reproduce import (
+    checkpoints,
+    formats,
+    gpipe,
+    networks,
+    posits,
+    precision,
+    truncation,
+)
 from tightfit.lab.reproduce.workspace import SCALES, Workspace
 from tightfit.lab.timing import keep_freed_memory
 from tightfit.lab.train.device import choose_device
@@ -30,6 +38,7 @@ TABLES: dict[str, Callable[[Workspace], list[Sheet]]] = {
     "truncation": truncation.truncation,
     "rounding": precision.rounding,
     "fp8": precision.fp8,
+    "posits": posits.posits,
     "nanogpt": networks.nanogpt,
 }
 _MOST_WORKERS = 8  # each holds torch and a data set
