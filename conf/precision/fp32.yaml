@@ -3,6 +3,7 @@ format: null # emulates a format such as e4m2, or a recipe such as fp8
 exponent_bits: null # with mantissa_bits, an IEEE-style format whose widths can be swept
 mantissa_bits: null
 rounding: null # for every role; by default the recipe's own
+roles: null # rounds only these of the format's roles, such as weights or weights+activations
 
 # For one role, in place of the recipe's: a format, a rounding, or both as in e5m2_stochastic.
 weights: null
@@ -11,6 +12,7 @@ activation_gradients: null
 weight_gradients: null
 
 products_only: null # true rounds only what products with a weight read
+six_operands: null # false has the backward reuse the forward's roundings; true has it round anew
 attention: null # true also rounds attention's two inner products
 residuals: null # true also rounds residual sums
 hadamard: null # the size of a transform before the weight's gradient; 0 for none

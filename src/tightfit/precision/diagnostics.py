@@ -29,6 +29,8 @@ _POINTS = [
 ]
 _SLACK = 1 + 2.0**-20  # a block's maximum over a float scale may land just above the limit
 
+Listener = Callable[[nn.Module, str, Tensor, Tensor, Rounder], None]
+
 
 class Row(NamedTuple):
     layer: str
@@ -63,6 +65,7 @@ class Diagnostics:
         self._sums: dict[tuple[nn.Module, str], tuple[str, Any]] = {}
         self._skipped: dict[tuple[nn.Module, str], None] = {}
         self._multiplying: dict[nn.Module, bool] = {}
+        self._listeners: list[Listener] = []
 
     @property
     def rows(self) -> list[Row]:
@@ -107,6 +110,8 @@ class Diagnostics:
         if x.numel() == 0:
             return
         with no_function_modes(), no_dispatch_modes(), torch.no_grad():
+            for listener in self._listeners:
+                listener(module, point, x, rounded, rounder)
             x, rounded = (flat(tensor).to(working_dtype(x.dtype)) for tensor in (x, rounded))
             scales, blocks = rounder.scales, rounder.blocks
             scaled = x if scales is None else x / scale_of_each(Scaling(scales, Blocks(*blocks)))
@@ -165,6 +170,11 @@ def observer_for(
     if not _active or module not in _active or (is_recomputing() and not is_in_backward):
         return None
     return functools.partial(_active[module]._add, module, point)
+
+
+def listen(found: Diagnostics, listener: Listener) -> None:
+    """`listener` hears each rounding as it runs: module, point, tensor, result and `Rounder`."""
+    found._listeners.append(listener)
 
 
 def forget_rows_of(module: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Recipes by role, layer and step, and users' own formats, from the config."""
 
+import copy
 import subprocess
 import sys
 import warnings
@@ -11,8 +12,9 @@ from bits import assert_same_bits
 from omegaconf import OmegaConf
 from run_files import assert_same_run, rows_of, snapshot_of, summary_of, weights_of
 
+import tightfit
 from tightfit.lab.errors import UsageError
-from tightfit.precision.recipe import NOTHING
+from tightfit.precision.recipe import NOTHING, ROLES
 from tightfit.precision.sites import recipe_of
 
 LAYERS = "model=custom model._target_=mine.Net data=text data.path=text.txt data.context=8"
@@ -71,6 +73,33 @@ def test_each_role_and_layer_gets_its_own_format_and_rounding(trainer_of):
     roles = recipe.weights, recipe.activations, recipe.activation_gradients
     expected = [("nf4", "nearest"), ("mxfp8", "up"), ("mxfp4_fit", "nearest")]
     assert [(role.format, role.rounding) for role in roles] == expected
+
+
+@pytest.mark.parametrize("format", ["nf4", "e4m3"])
+def test_weights_only_is_a_plain_model_whose_inner_matrices_are_rounded(trainer_of, format):
+    model = trainer_of(f"{NET} precision=weights_only precision.format={format}").model
+    plain = tightfit.undo(copy.deepcopy(model))
+    plain.middle.weight.data = tightfit.quantize(plain.middle.weight.data, format)
+    tokens = torch.arange(16).view(2, 8)
+
+    def output_and_gradients(model):
+        output = model(tokens)
+        return [output, *torch.autograd.grad(output.square().sum(), [*model.parameters()])]
+
+    torch.testing.assert_close(output_and_gradients(model), output_and_gradients(plain))
+
+
+@pytest.mark.parametrize(
+    ("settings", "roles"),
+    [
+        ("precision=nvfp4", "weights+activation_gradients"),
+        ("precision=bf8 precision.products_only=true", "weight_gradients"),
+        ("precision=bf8 precision.products_only=false", "activation_gradients"),
+    ],
+)
+def test_a_run_rounds_only_the_roles_that_it_names(trainer_of, settings, roles):
+    recipe = recipe_of(trainer_of(f"{NET} {settings} precision.roles={roles}").model.middle)
+    assert [role for role in ROLES if getattr(recipe, role)] == roles.split("+")
 
 
 @pytest.mark.parametrize("update", ["nearest", "kahan"])
@@ -203,6 +232,9 @@ def test_a_snapshot_of_the_first_release_keeps_its_recipe(start):
         ("precision=bf8 precision.layers.tail=fp32", "tail"),
         ("precision.formats.own=[1,1]", "twice"),
         ("precision.formats.bf16=[1,2]", "taken"),
+        ("precision=bf8 precision.roles=weight", "did you mean weights"),
+        ("precision=fp8 precision.roles=weight_gradients", "does not round weight_gradients"),
+        ("precision=weights_only precision.hadamard=16", "needs precision.six_operands=true"),
         ("precision.attention=true", "nothing to round"),
         ("precision.hadamard=16", "nothing to round"),
         ("precision=bf16 precision.layers.last=fp32", "nothing to round"),

@@ -11,13 +11,14 @@ import torch
 from omegaconf import OmegaConf
 
 import tightfit
-from tightfit.core.names import suggestion
+from tightfit.core.names import check_choice, suggestion
 from tightfit.formats.format import ROUNDINGS, Format
 from tightfit.formats.names import parse_format
 from tightfit.lab.errors import UsageError, blaming, first_line
 from tightfit.lab.schema import OneOf, Positive, Range, check_limits, keys_of
 from tightfit.optim.optimizers import UPDATES
 from tightfit.precision.recipe import (
+    BACKWARD_OPERANDS,
     FIRST_VERSION,
     NOTHING,
     ROLES,
@@ -44,11 +45,13 @@ class RecipeSettings:
     exponent_bits: Annotated[int | None, Range(most=8)] = None
     mantissa_bits: Annotated[int | None, Range(with_zero=True, most=23)] = None
     rounding: Annotated[str | None, OneOf(ROUNDINGS)] = None
+    roles: str | None = None
     weights: str | None = None
     activations: str | None = None
     activation_gradients: str | None = None
     weight_gradients: str | None = None
     products_only: bool | None = None
+    six_operands: bool | None = None
     attention: bool | None = None
     residuals: bool | None = None
     hadamard: int | None = None
@@ -152,6 +155,9 @@ def build_recipe(
         recipe = NOTHING if name is None else tightfit.Recipe.named(name.strip() + suffix)
         if settings.rounding is not None:
             recipe = with_each(recipe, rounding=settings.rounding)
+    if settings.roles is not None:
+        with blaming(f"{key}.roles"):
+            recipe = _only(recipe, settings.roles.split("+"))
     changes: dict[str, Any] = {}
     for role in ROLES:
         if (text := getattr(settings, role)) is not None:
@@ -162,6 +168,8 @@ def build_recipe(
             changes[option] = getattr(settings, option)
     if settings.weight_gradients is None and settings.products_only is not None:
         changes["weight_gradients"] = _weight_gradients(recipe, settings.products_only, version)
+        if settings.roles is not None:
+            changes["weight_gradients"] = _chosen(recipe.weight_gradients)
     if settings.accumulator is not None:
         with blaming(f"{key}.accumulator"):
             rounding = settings.rounding or "nearest"
@@ -171,14 +179,37 @@ def build_recipe(
     is_as_first_released = is_first_version or (name or "").strip().lower().endswith(FIRST_VERSION)
     if not (recipe.backward or is_as_first_released) and any(map(_has_blocks, changes.values())):
         recipe = dataclasses.replace(recipe, backward=tightfit.BackwardProducts())
+    if settings.six_operands is not None:
+        if settings.hadamard and not settings.six_operands:
+            raise UsageError(f"{key}.hadamard needs {key}.six_operands=true")
+        backward = recipe.backward or tightfit.BackwardProducts()
+        recipe = dataclasses.replace(recipe, backward=backward if settings.six_operands else None)
     if settings.hadamard or (settings.hadamard == 0 and recipe.backward):
         with blaming(f"{key}.hadamard"):
             backward = recipe.backward or tightfit.BackwardProducts()
             changes["backward"] = dataclasses.replace(backward, hadamard=settings.hadamard or None)
-    elif settings.history:  # such scales are the same along every axis
+    elif (
+        settings.history and not settings.six_operands
+    ):  # such scales are the same along every axis
         changes["backward"] = None
     with blaming(f"{key}.history"):
         return with_each(dataclasses.replace(recipe, **changes), history=settings.history)
+
+
+def _only(recipe: tightfit.Recipe, roles: list[str]) -> tightfit.Recipe:
+    for role in roles:
+        check_choice("role", role, ROLES)
+        if recipe != NOTHING and getattr(recipe, role) is None:
+            raise ValueError(f"this recipe does not round {role}; set precision.{role}")
+    others: dict[str, Any] = {role: None for role in ROLES if role not in roles}
+    operands: dict[str, Any] = {x: None for x, role in BACKWARD_OPERANDS.items() if role in others}
+    backward = recipe.backward and dataclasses.replace(recipe.backward, **operands)
+    return dataclasses.replace(recipe, backward=backward, **others)
+
+
+def _chosen(quantizer: tightfit.Quantizer | None) -> tightfit.Quantizer | None:
+    """As if the user had set it, so that `products_only` does not drop it."""
+    return quantizer and tightfit.Quantizer(**vars(quantizer))
 
 
 def _weight_gradients(
@@ -187,7 +218,7 @@ def _weight_gradients(
     """In every format, they are among "every point" and not among "products"."""
     own = named.weight_gradients
     if version < 3:
-        return own and tightfit.Quantizer(**vars(own))  # as if chosen, so that it is not dropped
+        return _chosen(own)
     return None if products_only else own or named.activation_gradients
 
 
