@@ -145,29 +145,19 @@ Element = Format | Table
 
 @dataclass(frozen=True, eq=False)
 class ComputedFormat:
-    """A user's function rounds, and its results are stored as the nearest values of `element`."""
+    """The user's code rounds, and its results are stored as the nearest values of `element`.
+
+    That is a `function`, or else an instance that `module` makes for each tensor of a model.
+    """
 
     name: str
-    function: Callable[[Tensor], Tensor]
+    function: Callable[[Tensor], Tensor] | None
     element: Element
+    module: Callable[[], torch.nn.Module] | None = None
 
     @property
     def precision(self) -> int:
         return self.element.precision
-
-    def apply(self, x: Tensor, axis: int) -> Tensor:
-        """The function's results, in the layout and dtype of `x`. It gets `axis` as the last."""
-        with torch.no_grad():
-            rows = x.movedim(axis, -1)
-            result = self.function(rows.clone())  # the function may work in place
-            if not isinstance(result, Tensor) or result.shape != rows.shape:
-                found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-                raise TypeError(
-                    f"the function of the format {self.name!r} must return a tensor of its "
-                    f"argument's shape {tuple(rows.shape)}, not {found}"
-                )
-            rounded = torch.empty_like(x).copy_(result.movedim(-1, axis))
-            return rounded.masked_fill_(x.isnan(), math.nan)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +165,7 @@ class ScaledFormat:
     """Elements of one format that share a scale: in blocks, or all of a tensor if `block` is None.
 
     With several `rows`, a block also spans that many places of a second axis. `scales.py` has the
-    rules.
+    rules. With a user's `scale`, the `rule` only says how a scale is rounded and stored.
     """
 
     name: str
@@ -183,6 +173,8 @@ class ScaledFormat:
     block: int | None
     rule: ScaleRule
     rows: int = 1
+    scale: Callable[[Tensor], Tensor] | None = None
+    like: str | None = None  # the format that has this one's layout, and its own scales
 
     @property
     def precision(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from typing import cast
@@ -124,6 +125,11 @@ def _scaled_format(name: str) -> ScaledFormat | None:
         if not 2 <= int(integer[1]) <= 24:
             raise _out_of_range(name, "intN takes 2 to 24 bits")
         element_name, block, rule = f"q{integer[1]}.0", 64, "absmax"
+    elif isinstance(own := _registered.get(base), ScaledFormat):
+        if named_rule is not None and own.rule != "floor":
+            return None
+        shape = {"block": length, "rows": rows} if length else {}
+        return dataclasses.replace(own, name=name, rule=named_rule or own.rule, **shape)  # type: ignore[arg-type]
     elif base in _BLOCK_FORMATS:
         element_name, block, rule = _BLOCK_FORMATS[base]
     else:

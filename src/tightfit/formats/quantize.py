@@ -15,9 +15,11 @@ from torch import Tensor
 
 from tightfit.core.torch_private import dispatcher_has_work, no_function_modes
 from tightfit.formats import operators
+from tightfit.formats.computed import own_rounding
 from tightfit.formats.format import (
     DTYPES,
     AnyFormat,
+    ComputedFormat,
     Format,
     ScaledFormat,
 )
@@ -25,7 +27,7 @@ from tightfit.formats.kernels.cpu import integer_groups, mx_blocks
 from tightfit.formats.layout import Blocks, dense, is_dense
 from tightfit.formats.names import parse_format
 from tightfit.formats.packed import Packed
-from tightfit.formats.rounder import Quantizer, Rounder, checked_quantizer, draw_seed
+from tightfit.formats.rounder import Quantizer, Rounder, checked_quantizer, draw_seed, stored_as
 from tightfit.formats.shards import is_dtensor, map_shards
 
 
@@ -33,7 +35,7 @@ def _in_one_pass(
     x: Tensor, format: AnyFormat, rounding: str, seed: Tensor | None, axis: int, as_codes: bool
 ) -> tuple[Blocks, tuple[Tensor, Tensor]] | None:
     """The blocks, and the result with its scales, if a CPU has a one-pass kernel for this case."""
-    if not isinstance(format, ScaledFormat) or format.rows > 1:
+    if not isinstance(format, ScaledFormat) or format.rows > 1 or format.scale is not None:
         return None
     if dispatcher_has_work(x) or not operators.runs_on_numba(x):
         return None
@@ -102,8 +104,9 @@ def quantize(
 ) -> Tensor:
     """Returns a copy of `x`, in the same dtype and layout, with values rounded to `format`.
 
-    The gradient passes straight through. NaN stays NaN, and -0 stays -0 if the format has it. In a
-    scaled format an infinity becomes NaN, and the other elements are scaled as if it were absent.
+    The gradient passes straight through, unless a format of your own has a backward. NaN stays NaN,
+    and -0 stays -0 if the format has it. In a scaled format an infinity becomes NaN, and the other
+    elements are scaled as if it were absent.
 
     Args:
         x: A float16, bfloat16, float32 or float64 tensor.
@@ -123,6 +126,10 @@ def quantize(
     """
     check_tensor(x, "x", axis)
     quantizer = checked_quantizer(format, rounding, overflow)
+    if isinstance(parsed := parse_format(format), ComputedFormat):
+        round_ = functools.partial(own_rounding, parsed, axis=axis)
+        x = map_shards(round_, x, True, is_random=False) if is_dtensor(x) else round_(x)
+        quantizer = stored_as(quantizer)
     return straight_through(x, lambda x: _rounded_copy(x, quantizer, axis))
 
 
@@ -174,6 +181,8 @@ def pack_vector(
     x: Tensor, quantizer: Quantizer, seed: Tensor | None, may_wait: bool
 ) -> list[Tensor]:
     """The tensors that pack a contiguous one-dimensional tensor, with the given seed."""
+    if getattr(parse_format(quantizer.format), "scale", None) and not may_wait:
+        raise ValueError(f"the scale rule of {quantizer.format!r} cannot pack a state in pieces")
     return list(pack_with_seed(x, quantizer, seed, -1, may_wait)._tensors)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tightfit.core.names import check_choice
 from tightfit.formats import operators
+from tightfit.formats.computed import own_rounding
 from tightfit.formats.format import (
     OVERFLOWS,
     ROUNDINGS,
@@ -18,6 +19,7 @@ from tightfit.formats.format import (
 )
 from tightfit.formats.layout import Blocks
 from tightfit.formats.names import parse_format
+from tightfit.formats.own_scales import wanted_scales
 from tightfit.formats.packed import Packed
 from tightfit.formats.scales import choose_scales, for_each_row, tensor_maximum
 
@@ -65,6 +67,12 @@ class Quantizer:
 checked_quantizer = functools.lru_cache(Quantizer)  # checks each combination once
 
 
+def stored_as(quantizer: Quantizer) -> Quantizer:
+    """What takes the results of a user's own rounding to the values that they are stored as."""
+    element = parse_format(quantizer.format).element
+    return checked_quantizer(element.name, "nearest", quantizer.overflow)
+
+
 def can_pack(quantizer: Quantizer) -> bool:
     """Whether each result has a code. The elements of a block always saturate."""
     format = parse_format(quantizer.format)
@@ -109,6 +117,7 @@ class Rounder:
         self._stored_scales: tuple[Tensor, ...] = ()
         self._signs: Tensor | None = None  # on a CPU, negative if any block is not finite
         if isinstance(format, ScaledFormat):
+            wanted = None
             self.blocks = Blocks.of(x.shape, x.stride(), axis, format.block)
             if format.block is None:
                 maxima = tensor_maximum(x) if maximum is None else maximum
@@ -121,25 +130,26 @@ class Rounder:
                 self._across = self.blocks.across(x.shape, x.stride(), axis, format.rows)
                 if self._across is not None:
                     maxima = operators.block_maxima(maxima, self._across)
-            self._stored_scales, scales = choose_scales(maxima, format)
+                if format.scale is not None:
+                    wanted = wanted_scales(format, x, self.blocks, self._across, maxima)
+            self._stored_scales, scales = choose_scales(maxima, format, wanted)
             self.scales = for_each_row(scales, self._across)
-        name = format.name if self.repeats else format.element.name
+        name = format.element.name if isinstance(format, ComputedFormat) else format.name
         self._how = name, quantizer.rounding, overflow, seed, self.scales, self.blocks
 
-    @property
-    def repeats(self) -> bool:
-        """Whether rounding a tensor again is sure to give the same bits."""
-        return not isinstance(self.format, ComputedFormat)
-
     def _computed(self, x: Tensor) -> Tensor:
-        return self.format.apply(x, self._axis) if isinstance(self.format, ComputedFormat) else x
+        if not isinstance(self.format, ComputedFormat):
+            return x
+        with torch.no_grad():
+            return own_rounding(self.format, x, self._axis)
 
     def values(self, x: Tensor) -> Tensor:
         rounded: Tensor = operators.round_values(self._computed(x), *self._how)
         return rounded
 
     def in_place(self, x: Tensor) -> Tensor:
-        operators.round_in_place(x if self.repeats else x.copy_(self._computed(x)), *self._how)
+        computed = self._computed(x)
+        operators.round_in_place(x if computed is x else x.copy_(computed), *self._how)
         return x
 
     def _may_give_nan(self, x: Tensor) -> bool:

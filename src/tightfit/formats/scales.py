@@ -10,6 +10,10 @@ is its largest value, and e the exponent of L, the rules are:
 - "two_level": m / L rounded to E4M3, under one float for the tensor, as NVFP4.
 
 A power of two is stored as one byte, from 2^-127 to 2^127.
+
+A user's rule gives each block a *wanted* scale, which takes the place of m / L. Under "two_level"
+the tensor's float is then doubled as often as the largest wanted scale needs, which keeps the grid
+of scales that the rule can count on.
 """
 
 from __future__ import annotations
@@ -25,6 +29,8 @@ from tightfit.formats.kernels.reference import scale_of_each
 from tightfit.formats.layout import Blocks, Scaling
 
 _E4M3_LARGEST, _E4M3_SMALLEST = 448.0, 2.0**-9
+_E4M3_STILL_LARGEST = 464.0  # half a step beyond
+_LEAST_POWER_ABOVE = "q2.0_scaled"  # its largest value is 1
 _PIECE = 4096  # a whole tensor's maximum is found in pieces, which threads can share
 
 
@@ -37,20 +43,28 @@ def tensor_maximum(x: Tensor) -> Tensor:
     return maximum
 
 
-def choose_scales(maxima: Tensor, format: ScaledFormat) -> tuple[tuple[Tensor, ...], Tensor]:
+def choose_scales(
+    maxima: Tensor, format: ScaledFormat, wanted: Tensor | None = None
+) -> tuple[tuple[Tensor, ...], Tensor]:
     """The scales as they are stored, and as floats. `maxima` may have signs, and lose them."""
+    largest = format.element.full_scale or 1
     if format.rule in POWER_RULES:
+        maxima = maxima if wanted is None else wanted * largest
         exponents, scales = operators.power_scales(maxima, format.name)
         return (exponents,), scales
 
-    largest = format.element.full_scale or 1
     # Constants are multiplied by, never divided by, which devices do in different ways.
+    scales = maxima.abs_() * (1 / largest) if wanted is None else wanted
     if format.rule == "absmax":
-        scales = (maxima.abs_() * (1 / largest)).clamp_(min=2.0**-149)
+        scales = scales.clamp_(min=2.0**-149)
         return (scales,), scales
-    overall = maxima.abs_().amax(0, keepdim=True) if len(maxima) else maxima.new_zeros(1)
+    overall = maxima.amax(0, keepdim=True) if len(maxima) else maxima.new_zeros(1)
     overall = (overall * (1 / (largest * _E4M3_LARGEST))).clamp_(min=2.0**-126 / _E4M3_SMALLEST)
-    relative = (maxima * (1 / largest) / overall).clamp_(min=_E4M3_SMALLEST)
+    if wanted is not None and len(wanted):
+        excess = wanted.amax() / overall * (1 / _E4M3_STILL_LARGEST)
+        _, doubling = operators.power_scales(excess.clamp_(min=1), _LEAST_POWER_ABOVE)
+        overall = overall * doubling
+    relative = (scales / overall).clamp_(min=_E4M3_SMALLEST)
     stored = operators.encode(relative, "e4m3", "nearest", "saturate", None, None, ()), overall
     return stored, scale_values(stored, format, maxima.dtype)
 

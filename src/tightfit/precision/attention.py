@@ -3,45 +3,58 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.precision.points import rounded_at
+from tightfit.precision.points import RoundingPoint, after_own, rounded_at
 from tightfit.precision.sites import Site
+
+_OPERAND, _GRADIENT = "attention operand", "attention gradient"
 
 
 class _RoundedMatmul(torch.autograd.Function):
-    """Each of the three products rounds its operands along the axis that it sums over."""
+    """Each of the three products rounds its operands along the axis that it sums over.
+
+    The forward reads `factors`, which have had any rounding of the user's own, and they get the
+    gradients. The backward reads `left` and `right`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, site: Site, left: Tensor, right: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        site: Site,
+        points: Sequence[RoundingPoint | None],
+        left: Tensor,
+        right: Tensor,
+        *factors: Tensor,
+    ) -> Tensor:
         activations, gradients = site.recipe.activations, site.recipe.activation_gradients
-        operand, gradient = "attention operand", "attention gradient"
-        ctx.gradient_points = [site.point(gradients, gradient, axis, True) for axis in (-1, -2)]
-        ctx.operand_points = [site.point(activations, operand, axis, True) for axis in (-1, -2)]
+        ctx.gradient_points = [site.point(gradients, _GRADIENT, axis, True) for axis in (-1, -2)]
+        ctx.operand_points = [site.point(activations, _OPERAND, axis, True) for axis in (-1, -2)]
         ctx.save_for_backward(left, right)
-        rows, columns = (site.point(activations, operand, axis, False) for axis in (-1, -2))
-        return rounded_at(rows, left) @ rounded_at(columns, right)
+        return torch.matmul(*map(rounded_at, points, factors))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         left, right = ctx.saved_tensors
         for_left = for_right = None
-        if ctx.needs_input_grad[1]:
+        if ctx.needs_input_grad[4]:
             right = rounded_at(ctx.operand_points[0], right).to(gradient.dtype)
             for_left = rounded_at(ctx.gradient_points[0], gradient) @ right.mT
-        if ctx.needs_input_grad[2]:
+        if ctx.needs_input_grad[5]:
             left = rounded_at(ctx.operand_points[1], left).to(gradient.dtype)
             for_right = left.mT @ rounded_at(ctx.gradient_points[1], gradient)
-        return None, for_left, for_right
+        return None, None, None, None, for_left, for_right
 
 
 def rounded_matmul(site: Site, left: Tensor, right: Tensor) -> Tensor:
-    product: Tensor = _RoundedMatmul.apply(site, left, right)
+    rows, columns = (site.point(site.recipe.activations, _OPERAND, a, False) for a in (-1, -2))
+    factors, points = zip(after_own(rows, left), after_own(columns, right), strict=True)
+    product: Tensor = _RoundedMatmul.apply(site, points, left, right, *factors)
     return product.clone()  # a custom Function's result may be a view, which may not be changed
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
+from tightfit.formats.format import ComputedFormat
 from tightfit.formats.kernels.reference import scale_of_each
 from tightfit.formats.layout import Blocks, Scaling, flat, working_dtype
 from tightfit.formats.rounder import Rounder
+from tightfit.formats.tables import Table
 from tightfit.recompute.region import is_recomputing
 from tightfit.wrapping import wrapper_of
 
@@ -27,6 +30,7 @@ _POINTS = [
     *("input, for the weight's gradient", "attention operand", "attention gradient"),
     *("sum", "sum gradient"),
 ]
+_OVERFLOWED = 2  # its place among a point's sums
 _SLACK = 1 + 2.0**-20  # a block's maximum over a float scale may land just above the limit
 
 Listener = Callable[[nn.Module, str, Tensor, Tensor, Rounder], None]
@@ -48,6 +52,7 @@ class Diagnostics:
 
     - `layer`, `point`, `format`: where the rounding was, such as "weight gradient", and to what.
     - `overflow`: the share of elements that were NaN, or beyond the format's range at their scale.
+      It is NaN, and printed blank, for a function or module of your own that has no `values`.
     - `underflow`: the share of nonzero elements that became zero.
     - `error`: the 2-norm of the rounding error, over that of the tensor.
 
@@ -97,7 +102,7 @@ class Diagnostics:
 
     def __str__(self) -> str:
         lines: list[tuple[str, ...]] = [Row._fields]
-        lines += [(*row[:3], *(f"{share:.2%}" for share in row[3:])) for row in self.rows]
+        lines += [(*row[:3], *map(_as_percent, row[3:])) for row in self.rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         layout = "  ".join(f"{{:{side}{w}}}" for side, w in zip("<<<>>>", widths, strict=True))
         table = "\n".join(layout.format(*line) for line in lines)
@@ -122,8 +127,14 @@ class Diagnostics:
             # On the host and in float64, where the square of a tiny gradient does not vanish.
             squares = [t[finite].cpu().double().square().sum() for t in (rounded - x, x)]
             sums = np.array([x.numel(), *map(float, (*counts, *squares))])
+        if isinstance(rounder.format, ComputedFormat) and not isinstance(element, Table):
+            sums[_OVERFLOWED] = math.nan  # only the user's code knows its range
         _, earlier = self._sums.get((module, point), ("", 0))
         self._sums[module, point] = rounder.format.name, sums + earlier
+
+
+def _as_percent(share: float) -> str:
+    return "" if math.isnan(share) else f"{share:.2%}"
 
 
 _active: dict[nn.Module, Diagnostics] = {}

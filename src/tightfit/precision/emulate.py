@@ -27,15 +27,17 @@ from tightfit.core.torch_private import (
     no_function_modes,
     set_function_modes,
 )
-from tightfit.precision import coverage, origins
+from tightfit.precision import coverage, origins, own_modules
 from tightfit.precision.diagnostics import forget_rows_of
 from tightfit.precision.functions import Emulation, convolve_with_padding
 from tightfit.precision.overrides import CONVOLUTIONS, Assignment, is_product_layer
-from tightfit.precision.recipe import NOTHING, Recipe
-from tightfit.precision.sites import HISTORY, add_history, recipe_of
+from tightfit.precision.own_modules import Place
+from tightfit.precision.recipe import NOTHING, Recipe, has_modules
+from tightfit.precision.sites import HISTORY, add_history, recipe_of, visit_usual_points
 from tightfit.recompute.region import is_first_forward
 from tightfit.recompute.selectors import Selector
 from tightfit.replay.state import ReplayState
+from tightfit.replay.trial import leaving_no_trace
 from tightfit.storage.shared_codes import running_forward
 from tightfit.wrapping import Forward, ModuleT, undo, wrap_forward, wrapper_of
 
@@ -46,14 +48,17 @@ def emulate(
     model: ModuleT,
     recipe: Recipe | str,
     overrides: Mapping[Selector, Recipe | str | None] | None = None,
+    *,
+    example: Callable[[], object] | None = None,
 ) -> ModuleT:
     """Makes `model` compute as if in a low-precision format, in place, and returns it.
 
     Every product with a weight rounds its operands, and saves codes in place of floats. Unless
     the recipe is `products_only`, so do normalisation and Embedding, all other weights are rounded
     too, and so are results and gradients. ReLU saves bits and max-pooling saves bytes. A layer that
-    cannot be rounded raises a ValueError when it runs. The parameters themselves do not change, and
-    `undo` restores the plain model.
+    cannot be rounded raises a ValueError when it runs. The parameters themselves do not change, but
+    a format that is a module adds its own, so make the optimiser afterwards. `undo` restores the
+    plain model.
 
     Args:
         model: Any module that is not TorchScript.
@@ -61,6 +66,9 @@ def emulate(
         overrides: Another recipe for some submodules, or None to leave them unrounded. A key is a
             class, a glob on names, a predicate, or "first" or "last" for the first or last
             convolution or Linear that runs. A later key wins over an earlier one.
+        example: Runs the model once, as in `lambda: model(batch)`. It is called only for a format
+            that is a module, to find each tensor that needs an instance, and leaves no trace.
+            Without it, they are made for torch's usual layers.
 
     Example:
         >>> import torch, tightfit
@@ -73,13 +81,25 @@ def emulate(
         raise TypeError(f"emulate takes an nn.Module, not {type(model).__name__}")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TypeError("emulate cannot see into TorchScript; pass the model before scripting it")
-    assignment = Assignment.of(model, recipe, overrides or {})
+    if example is not None and (isinstance(example, nn.Module) or not callable(example)):
+        raise TypeError(f"example is a function such as lambda: model(batch), not {type(example)}")
+    instances = own_modules.take_out(model)  # or they would be emulated too
+    try:
+        assignment = Assignment.of(model, recipe, overrides or {})
+        _wrap_all(model, assignment)
+        instances = own_modules.instances_for(_places_in(model, assignment, example), instances)
+    finally:
+        own_modules.put_in(instances)
+    return model
+
+
+def _wrap_all(model: nn.Module, assignment: Assignment) -> None:
     recipes = assignment.recipes(model)
     if replaced := _parts_emulated_otherwise(model, recipes):
         warnings.warn(
             f"emulate replaces the recipe that an earlier call gave to {', '.join(replaced)}. "
             "To keep it, pass it in overrides=, or emulate the part after the whole.",
-            stacklevel=2,
+            stacklevel=3,
         )
     # Each module is wrapped, so that it also rounds when it is called or recomputed on its own.
     for name, module in model.named_modules():
@@ -88,15 +108,34 @@ def emulate(
             module,
             _Emulated(recipes[module], name, module is model, pending, rounds_every_weight=True),
         )
-    return model
+
+
+def _places_in(
+    model: nn.Module, assignment: Assignment, example: Callable[[], object] | None
+) -> dict[Place, None]:
+    """Where the model rounds to a format that is a module."""
+    if not any(map(has_modules, [assignment.recipe, *(x for _, x in assignment.overrides)])):
+        return {}
+    with own_modules.finding_places() as places:
+        if example is None:
+            for layer in model.modules():
+                visit_usual_points(layer)
+            return places
+        for _ in range(2 if assignment.depends_on_order else 1):  # the first settles the order
+            places.clear()
+            with leaving_no_trace(model):
+                example()
+    return places
 
 
 def assign_recipes(model: nn.Module, recipes: Mapping[nn.Module, Recipe]) -> None:
     """Emulates with a recipe for each module. With no recipes at all, the model is left plain."""
+    instances = own_modules.take_out(model)
     undo(model, "emulate")
     for name, module in model.named_modules() if recipes else ():
         recipe = recipes.get(module, NOTHING)
         _wrap(module, _Emulated(recipe, name, module is model, rounds_every_weight=True))
+    own_modules.put_in(instances)
 
 
 def round_only_usual_layers(model: nn.Module) -> None:
@@ -107,8 +146,10 @@ def round_only_usual_layers(model: nn.Module) -> None:
 
 
 def _wrap(module: nn.Module, wrapper: _Emulated) -> None:
+    instances = own_modules.take_out(module, recurse=False)
     wrap_forward(module, "emulate", wrapper)
     add_history(module, wrapper.recipe)
+    own_modules.put_in(instances)
 
 
 def _parts_emulated_otherwise(model: nn.Module, recipes: dict[nn.Module, Recipe]) -> list[str]:
@@ -219,6 +260,7 @@ class _Emulated:
     def remove_from(module: nn.Module) -> None:
         if hasattr(module, HISTORY):
             delattr(module, HISTORY)
+        own_modules.take_out(module, recurse=False)
 
 
 @interruptible

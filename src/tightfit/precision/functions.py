@@ -28,7 +28,7 @@ from tightfit.precision.contraction import contract, grouped_product, weight_of
 from tightfit.precision.diagnostics import note_unrounded
 from tightfit.precision.elementwise import apply_weights
 from tightfit.precision.layer_calls import LINEAR, SCALING, Layer, OperandError
-from tightfit.precision.layers import RoundResult
+from tightfit.precision.layers import round_result
 from tightfit.precision.origins import Origin
 from tightfit.precision.points import PointPair
 from tightfit.precision.recipe import NOTHING, Recipe
@@ -287,7 +287,7 @@ def _add(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -
     forward = site.point(recipe.activations, "sum", -1, False)
     backward = site.point(recipe.activation_gradients, "sum gradient", -1, True)
     total = _with_weights(mode, torch.add, args, kwargs)
-    total = RoundResult.apply(PointPair(forward, backward, "output"), None, True, total)
+    total = round_result(total, PointPair(forward, backward, "output"), None, in_place=True)
     return args[0].copy_(total) if func in _ADDING_IN_PLACE else total
 
 

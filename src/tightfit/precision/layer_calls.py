@@ -14,9 +14,10 @@ from tightfit.core.views import is_plain
 from tightfit.formats.quantize import check_tensor
 from tightfit.formats.shards import is_dtensor
 from tightfit.precision.derivatives import ConvolutionDerivatives, Derivatives, LinearDerivatives
-from tightfit.precision.layers import run_rounded
+from tightfit.precision.layers import run_rounded, with_own_rounding
 from tightfit.precision.points import RoundingPoint
 from tightfit.precision.products import reusing_operands, rounding_again
+from tightfit.precision.recipe import follows_the_forward
 from tightfit.precision.sites import Site
 from tightfit.precision.tf32 import WithoutTF32, fits_tf32
 
@@ -41,14 +42,18 @@ class Layer:
     ) -> Tensor:
         """`operator` takes the `tensors`. `settings` are a convolution's other arguments."""
         axes, points = {"input": self.axis, "weight": self.weight_axis, "bias": -1}, []
+        operands = []
         for operand, tensor in tensors.items():
             check_operand(tensor, operand, site)
             # If a tensor lacks the axis, the operator will say what is wrong with its shape.
             has_axis = -tensor.dim() <= axes[operand] < tensor.dim()
-            points.append(site.points(operand, axes[operand] if has_axis else -1))
+            pair = site.points(operand, axes[operand] if has_axis else -1)
+            tensor, pair = with_own_rounding(tensor, pair)
+            operands.append(tensor)
+            points.append(pair)
         result = site.points("output", self.axis)
         if self.kind is None:
-            return run_rounded(operator, list(tensors.values()), points, result)
+            return run_rounded(operator, operands, points, result)
 
         x, weight, recipe = tensors["input"], tensors["weight"], site.recipe
         factors: list[RoundingPoint | None] = [points[0].forward, points[1].forward]
@@ -65,6 +70,8 @@ class Layer:
                 derivatives = ConvolutionDerivatives(x, weight, settings, self.kind == "transposed")
             if rounds_again:
                 again = site.backward_points(derivatives.output_axis)
+                x = operands[0] if follows_the_forward(recipe, "input") else x
+                weight = operands[1] if follows_the_forward(recipe, "weight") else weight
                 operator = partial(rounding_again, operator, derivatives, again, x, weight)
                 result, mixes = result._replace(backward=None), again.hadamard is not None
                 factors += again[:4]
@@ -75,7 +82,6 @@ class Layer:
         if not x.is_cpu:
             formats = [point.quantizer.format for point in (*factors, result.backward) if point]
             no_tf32 = WithoutTF32() if mixes or not all(map(fits_tf32, formats)) else None
-        operands = list(tensors.values())
         return run_rounded(operator, operands, points, result, no_tf32, not rounds_again)
 
     def _suits(self, x: Tensor, weight: Tensor) -> bool:

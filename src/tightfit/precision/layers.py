@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from tightfit.formats.quantize import straight_through
 from tightfit.precision.operand_store import Operand, OperandStore
-from tightfit.precision.points import PointPair, RoundingPoint
+from tightfit.precision.points import PointPair, RoundingPoint, after_own
 from tightfit.precision.tf32 import WithoutTF32
 from tightfit.storage.saved import savings_are_on, storing
 
@@ -109,8 +109,24 @@ def _like(rounded: Tensor, original: Tensor) -> Tensor:
     return rounded
 
 
+def with_own_rounding(tensor: Tensor, points: PointPair) -> tuple[Tensor, PointPair]:
+    """`after_own`, for a tensor of any class and the forward one of its points."""
+    if points.forward is None or points.forward.own is None:
+        return tensor, points
+    rounded, point = after_own(points.forward, _plain(tensor))
+    return _like(rounded, tensor), points._replace(forward=point)
+
+
+def round_result(
+    result: Tensor, points: PointPair, no_tf32: WithoutTF32 | None, in_place: bool
+) -> Tensor:
+    result, points = with_own_rounding(result, points)
+    return _like(RoundResult.apply(points, no_tf32, in_place, _plain(result)), result)
+
+
 def round_operand(tensor: Tensor, points: PointPair) -> Tensor:
     """For an operator whose other arguments, and whose result, are not rounded."""
+    tensor, points = with_own_rounding(tensor, points)
     (rounded,) = RoundOperands.apply([points], None, None, _plain(tensor))
     return _like(rounded, tensor)
 
@@ -123,7 +139,10 @@ def run_rounded(
     no_tf32: WithoutTF32 | None = None,
     saves_operands: bool = True,
 ) -> Tensor:
-    """`operator(*tensors)`, rounded at the points of each tensor and of the result."""
+    """`operator(*tensors)`, rounded at the points of each tensor and of the result.
+
+    The tensors have had any rounding of the user's own.
+    """
     store = OperandStore() if saves_operands and savings_are_on() else None
     rounded = RoundOperands.apply(points, store, no_tf32, *map(_plain, tensors))
     with storing(store) if store else nullcontext(), no_tf32 or nullcontext():
@@ -131,4 +150,4 @@ def run_rounded(
     del rounded, store
     # Torch's layer functions never save their result, but a subclass's own version may.
     in_place = not any(map(_has_torch_function, tensors))
-    return _like(RoundResult.apply(result, no_tf32, in_place, _plain(output)), output)
+    return round_result(output, result, no_tf32, in_place)

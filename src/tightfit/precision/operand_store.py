@@ -106,9 +106,9 @@ def _as_view_of(
 ) -> Stored:
     source, _, point, rounder, is_input = operand
     view = partial(_view, View.of(saved), layout)
-    if not is_input and rounder.repeats:  # a weight is rounded again, from the same seed and scales
+    if not is_input:  # a weight is rounded again, from the same seed and scales
         return Compact(lambda weight: view(rounder.values(weight)), source, beneath=beneath)
-    if not (can_pack(point.quantizer) and rounder.repeats and _is_narrower(rounder, saved)):
+    if not (can_pack(point.quantizer) and _is_narrower(rounder, saved)):
         return beneath(saved)
     repeats = point.history is None and point.quantizer.rounding != "stochastic"
     share = partial(shared, source, (point.quantizer, point.axis) if repeats else None)
@@ -119,7 +119,7 @@ def _as_view_of(
 def _as_padded(operand: Operand, saved: Tensor, beneath: Store) -> Stored:
     """A convolution pads with zeros or with the input's own values, which are all on the grid."""
     _, values, point, rounder, _ = operand
-    if rounder.scales is not None or not (rounder.repeats and _is_narrower(rounder, saved)):
+    if rounder.scales is not None or not _is_narrower(rounder, saved):
         return beneath(saved)
     is_known = point.quantizer.overflow == "saturate" and saved.dtype == values.dtype
     if saved.is_cpu or (is_known and _comes_from(values, saved, through=_PADDING_NODES)):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from tightfit.formats.layout import dense
 from tightfit.formats.quantize import round_with_seed, straight_through
-from tightfit.formats.rounder import Quantizer, Rounder, draw_seed
+from tightfit.formats.rounder import Quantizer, Rounder, draw_seed, stored_as
 from tightfit.formats.scales import tensor_maximum
 
 
@@ -41,6 +41,7 @@ class RoundingPoint:
     axis: int
     observe: Callable[[Tensor, Tensor, Rounder], None] | None
     history: History | None = None
+    own: Callable[[Tensor, int], Tensor] | None = None  # the user's rounding, along an axis
 
     def round(
         self, x: Tensor, in_place: bool = False, seed: Tensor | None = None
@@ -58,10 +59,34 @@ class RoundingPoint:
 
     def values(self, x: Tensor, in_place: bool = False) -> Tensor:
         """`x` rounded. With no `Rounder` to return, a CPU can do that in one pass."""
+        if self.own is not None:
+            with torch.no_grad():
+                x, point = after_own(self, x.detach())
+            return point.values(x, in_place=True)
         if in_place or self.observe is not None or self.history is not None:
             return self.round(x, in_place)[0]
         seed = draw_seed(self.quantizer)
         return round_with_seed(dense(x).detach(), self.quantizer, seed, self.axis)
+
+
+PointT = TypeVar("PointT", bound=RoundingPoint | None)
+
+
+def after_own(point: PointT, x: Tensor) -> tuple[Tensor, PointT]:
+    """Runs a point's own rounding, with its gradient, and gives the point that stores the result.
+
+    A custom Function of ours would hide that gradient, so this runs before any. Other points, and
+    their tensors, come back as they are.
+    """
+    if point is None or point.own is None:
+        return x, point
+    result = point.own(x, point.axis)
+    storing = RoundingPoint(stored_as(point.quantizer), point.axis, None)
+    if point.observe is not None:
+        values = dense(x).detach()
+        rounder = Rounder(values, point.quantizer, None, point.axis)
+        point.observe(values, storing.values(result), rounder)
+    return result, cast(PointT, storing)
 
 
 def rounded_at(point: RoundingPoint | None, x: Tensor) -> Tensor:

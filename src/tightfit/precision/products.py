@@ -21,7 +21,7 @@ from tightfit.formats.quantize import pack_with_seed, round_with_seed, straight_
 from tightfit.formats.rounder import can_pack, draw_seed
 from tightfit.precision.derivatives import Derivatives
 from tightfit.precision.hadamard import hadamard_transform
-from tightfit.precision.points import BackwardPoints, rounded_at
+from tightfit.precision.points import BackwardPoints, after_own, rounded_at
 from tightfit.storage.compact import from_packed
 from tightfit.storage.saved import Store, Stored, savings_are_on, storing
 from tightfit.storage.shared_codes import shared
@@ -102,7 +102,9 @@ def rounding_again(
     if point is None:
         return run(tokens, weight, *operands)  # type: ignore[no-any-return]
 
-    quantizer, values = point.quantizer, dense(tokens).detach()
+    with torch.no_grad():
+        values, point = after_own(point, dense(tokens).detach())
+    quantizer = point.quantizer
     if point.observe is not None:
         point.round(values, seed=seed)
     is_narrower = parse_format(quantizer.format).element.code_dtype.itemsize < values.itemsize
@@ -111,7 +113,8 @@ def rounding_again(
         return run(rounded, weight, *operands)  # type: ignore[no-any-return]
 
     pending = [pack_with_seed(values, quantizer, seed, 0, may_wait=False)]
-    share = partial(shared, x, (quantizer, points.hadamard, "tokens") if seed is None else None)
+    repeats = seed is None and point is points.input  # the user's own rounding may not
+    share = partial(shared, x, (quantizer, points.hadamard, "tokens") if repeats else None)
 
     def codes_for_tokens(saved: Tensor, beneath: Store) -> Stored:  # the tokens are saved first
         return from_packed(pending.pop(), beneath, share) if pending else beneath(saved)

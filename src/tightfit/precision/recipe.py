@@ -8,9 +8,10 @@ from typing import Any
 
 from tightfit.core.names import suggestion
 from tightfit.formats.format import ROUNDINGS, ScaledFormat
-from tightfit.formats.names import UnknownFormatError, known_names, parse_format
-from tightfit.formats.rounder import Quantizer
+from tightfit.formats.names import UnknownFormatError, known_names, parse_format, registered
+from tightfit.formats.rounder import Quantizer, stored_as
 from tightfit.precision.accumulation import Accumulator
+from tightfit.precision.own_modules import is_module
 
 ROLES = ("weights", "activations", "activation_gradients", "weight_gradients")
 # Each operand of the backward's two products, and the role that it takes after by default.
@@ -119,6 +120,14 @@ class Recipe:
         _check_types(self, dict.fromkeys(ROLES, Quantizer) | others)
         if self.products_only and isinstance(self.weight_gradients, _Implied):
             object.__setattr__(self, "weight_gradients", None)
+        if self.attention or self.residuals:
+            for quantizer in (self.activations, self.activation_gradients):
+                if quantizer is None or not is_module(quantizer):
+                    continue
+                raise ValueError(
+                    f"attention and residuals cannot round to {quantizer.format!r}: it is a "
+                    "module, and their tensors belong to no layer that could hold its state"
+                )
         if self.backward and any(q and q.history for q in backward_quantizers(self).values()):
             raise ValueError(
                 "history cannot be used with BackwardProducts. A scale for the whole tensor is "
@@ -131,8 +140,9 @@ class Recipe:
 
         Args:
             name: A preset such as "fp8", or a format. A rounding may follow, as in "bf8_truncate".
-                An unscaled format applies everywhere, and a scaled one to products only. A name
-                that ends in "_v1" gives the recipe whose backward reuses the forward's codes.
+                An unscaled format applies everywhere, and a scaled one to products only. A module
+                rounds the products' inputs and weights, and no gradient. A name that ends in "_v1"
+                gives the recipe whose backward reuses the forward's codes.
 
         Example:
             >>> import tightfit
@@ -155,10 +165,24 @@ NOTHING = Recipe()
 
 
 def backward_quantizers(recipe: Recipe) -> dict[str, Quantizer | None]:
-    return {
-        operand: getattr(recipe.backward, operand) or getattr(recipe, role)
-        for operand, role in BACKWARD_OPERANDS.items()
-    }
+    quantizers = {}
+    for operand, role in BACKWARD_OPERANDS.items():
+        quantizer = getattr(recipe.backward, operand) or getattr(recipe, role)
+        is_rounded_already = follows_the_forward(recipe, operand)
+        quantizers[operand] = stored_as(quantizer) if is_rounded_already else quantizer
+    return quantizers
+
+
+def follows_the_forward(recipe: Recipe, operand: str) -> bool:
+    """Whether the backward reads what a module made of the input or weight, as it learned to."""
+    if operand not in ("input", "weight") or getattr(recipe.backward, operand) is not None:
+        return False
+    return is_module(getattr(recipe, BACKWARD_OPERANDS[operand]))
+
+
+def has_modules(recipe: Recipe) -> bool:
+    own = [getattr(recipe.backward, operand, None) for operand in BACKWARD_OPERANDS]
+    return any(map(is_module, [*own, *(getattr(recipe, role) for role in ROLES)]))
 
 
 def gradient_quantizer(format: str, rounding: str = "nearest") -> Quantizer:
@@ -206,6 +230,10 @@ def _of_format(name: str) -> Recipe:
         raise ValueError(
             f"unknown format or recipe {name!r}{near}; use eXmY, qI.F or one of {', '.join(names)}"
         ) from None
+    if isinstance(format, ScaledFormat) and format.like in PRESETS and registered(name):
+        return _renamed(PRESETS[format.like], format.like, name)
+    if is_module(Quantizer(name)):  # its parameters could learn nothing from rounding gradients
+        return Recipe(weights=Quantizer(name), activations=Quantizer(name), products_only=True)
     if isinstance(format, ScaledFormat):
         return _for_products(name, name, backward=BackwardProducts() if format.block else None)
     forward, backward = Quantizer(name), gradient_quantizer(name)
@@ -215,6 +243,16 @@ def _of_format(name: str) -> Recipe:
         activation_gradients=backward,
         weight_gradients=_Implied(**vars(backward)),
     )
+
+
+def _renamed(preset: Recipe, old: str, new: str) -> Recipe:
+    """Each role's format keeps its suffix, as in nvfp4_g16x16."""
+    roles: dict[str, Any] = {
+        role: dataclasses.replace(quantizer, format=quantizer.format.replace(old, new))
+        for role in ROLES
+        if (quantizer := getattr(preset, role)) is not None
+    }
+    return dataclasses.replace(preset, **roles)
 
 
 def _for_products(

@@ -12,9 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.torch_private import base_of, module_tables
+from tightfit.formats.computed import own_rounding
+from tightfit.formats.format import ComputedFormat
+from tightfit.formats.names import parse_format
 from tightfit.formats.rounder import Quantizer
 from tightfit.precision.accumulation import Accumulator
 from tightfit.precision.diagnostics import OPERANDS, observer_for
+from tightfit.precision.overrides import is_product_layer
+from tightfit.precision.own_modules import Place, instance_at
 from tightfit.precision.points import BackwardPoints, History, PointPair, RoundingPoint
 from tightfit.precision.recipe import NOTHING, ROLES, Recipe, backward_quantizers
 from tightfit.wrapping import wrapper_of
@@ -42,6 +47,7 @@ class Site:
     module: nn.Module
     recipe: Recipe
     histories: Tensor | None  # by operand, then forward or backward
+    weight_name: str = "weight"  # a layer with several weights has a site for each
     _in_use: dict[tuple[str, int], History] = dataclasses.field(default_factory=dict)
 
     def rounds(self, is_product: bool) -> bool:
@@ -88,7 +94,16 @@ class Site:
             return None
         if quantizer.rounding == "stochastic" and not (is_in_backward or self.module.training):
             quantizer = _to_nearest(quantizer)  # as dropout is off in evaluation
-        return RoundingPoint(quantizer, axis, observer_for(self.module, name, is_in_backward))
+        point = RoundingPoint(quantizer, axis, observer_for(self.module, name, is_in_backward))
+        if isinstance(format := parse_format(quantizer.format), ComputedFormat):
+            instance = None if format.module is None else instance_at(self._place(format, name))
+            point.own = functools.partial(own_rounding, format, module=instance)
+        return point
+
+    def _place(self, format: ComputedFormat, point: str) -> Place:
+        is_named = self.weight_name not in ("weight", point)
+        tensor = f"{self.weight_name} {point}" if is_named else point
+        return Place(self.module, format.name, tensor, has_gradient=point in OPERANDS)
 
     @property
     def accumulator(self) -> Accumulator | None:
@@ -106,13 +121,33 @@ def recipe_of(module: nn.Module) -> Recipe | None:
     return getattr(wrapper_of(module, "emulate"), "recipe", None)
 
 
+def visit_usual_points(layer: nn.Module) -> None:
+    """Makes the rounding points that a call of one of torch's layers would, and runs nothing."""
+    recipe, is_product = recipe_of(layer) or NOTHING, is_product_layer(layer)
+    name = "in_proj_weight" if isinstance(layer, nn.MultiheadAttention) else "weight"
+    site = Site(layer, recipe, None, name)
+    has_weight = is_product or module_tables(layer)[0].get("weight") is not None
+    if not (has_weight and site.rounds(is_product)):
+        return
+    lacks = {
+        "input": isinstance(layer, nn.Embedding | nn.EmbeddingBag),
+        "bias": getattr(layer, name.replace("weight", "bias"), None) is None,
+    }
+    for operand in OPERANDS:
+        if not lacks.get(operand):
+            site.points(operand, -1)
+    if is_product and recipe.backward is not None:
+        site.backward_points(0)
+
+
 def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> Site:
     """The call belongs to the running module, or to a module within it whose weight it uses."""
-    module, slot = running, 0
+    module, slot, name = running, 0, "weight"
     if weight is not None:
         base = base_of(weight)
         for candidate in itertools.chain([running], running.children(), running.modules()):
-            places = list(map(id, module_tables(candidate)[0].values()))
+            parameters = module_tables(candidate)[0]
+            places = list(map(id, parameters.values()))
             if id(base) in places:
                 offset = (
                     int(weight.storage_offset() - base.storage_offset())
@@ -121,8 +156,10 @@ def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> Site:
                 )
                 part = _PARTS * offset // max(base.numel(), 1)
                 module, slot = candidate, places.index(id(base)) * _PARTS + part
+                name = list(parameters)[slot // _PARTS]
                 break
     histories = module_tables(module)[1].get(HISTORY)
     if module is not running:
         recipe = recipe_of(module) or recipe
-    return Site(module, recipe, None if histories is None else histories[slot % len(histories)])
+    histories = None if histories is None else histories[slot % len(histories)]
+    return Site(module, recipe, histories, name)

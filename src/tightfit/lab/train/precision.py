@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from tightfit.lab.train.recipes import (
     phases_of,
 )
 from tightfit.optim.moments import packing_of
+from tightfit.precision import own_modules
 from tightfit.precision.diagnostics import layers_with_products
 from tightfit.precision.emulate import assign_recipes, round_only_usual_layers
-from tightfit.precision.overrides import is_product_layer
+from tightfit.precision.overrides import Assignment, is_product_layer
 from tightfit.precision.recipe import NOTHING
 from tightfit.precision.sites import recipe_of
 from tightfit.replay.trial import leaving_no_trace
@@ -42,6 +43,8 @@ class Precision:
         self._settings, self._device, self.version = settings, device, version
         self._phases, self.phase = phases_of(settings, version), 0
         self._recipes: list[dict[nn.Module, tightfit.Recipe]] = []  # in each phase
+        self._quantizers: own_modules.Instances = {}  # of all phases, for the optimiser's sake
+        self._stored: dict[str, Any] = {}
         self._remarks = ["" for _ in self._phases]
         self.optimizer_formats = self._optimizer_formats()
         self.scaler = torch.amp.GradScaler(
@@ -107,8 +110,21 @@ class Precision:
                         f"precision.{key} has nothing to round; set precision.format too"
                     )
         self._recipes = [self._recipes_in(phase, model, forward) for phase in self._phases]
+        own_modules.put_in(self._quantizers)
+        self._load_quantizers(model)
         self._remarks = [self._remark_on(n, model, forward) for n in range(len(self._phases))]
         self._enter(self._phase_at(step), model)
+
+    def take_quantizers_from(self, weights: Mapping[str, Any]) -> None:
+        """Keeps their part of a run's `state_dict`, until `apply_to` has made them."""
+        self._stored = {k: x for k, x in weights.items() if own_modules.is_of_a_quantizer(k)}
+
+    def _load_quantizers(self, model: nn.Module) -> None:
+        """One that the run did not have starts anew."""
+        stored, self._stored = self._stored, {}
+        with blaming("precision.formats"):
+            if stored:
+                model.load_state_dict(stored, strict=False)
 
     def switches_at(self, step: int) -> bool:
         return self._phase_at(step) != self.phase
@@ -135,6 +151,9 @@ class Precision:
                 for weight in module.parameters(recurse=False):
                     if found.get(weight, "") is not None:  # a tied weight is kept if either is
                         found[weight] = None if recipe == NOTHING else self._held_in(recipe)
+        for quantizer in self._quantizers.values():
+            for found in formats:
+                found |= dict.fromkeys(quantizer.parameters())
         usual = [self._held_in(phase.recipe) for phase in self._phases]
         usual[1:] = [None] if self._ends_autocast else usual[1:]
         return lambda weight: tuple(
@@ -159,12 +178,15 @@ class Precision:
         if not phase.emulates:
             return {}
         with blaming("precision.layers" if self._settings.layers else "precision.keep_fp32"):
-            tightfit.emulate(model, *phase)
+            Assignment.of(model, *phase)  # refuses a name that matches no layer
+        with blaming("precision"):
+            tightfit.emulate(model, *phase, example=forward)
         if self.version < 3:
             round_only_usual_layers(model)
         if phase.overrides.keys() & {"first", "last"} and self.version > 1:
             with blaming("precision"), leaving_no_trace(model):
                 forward()  # shows which layers those are
+        self._quantizers |= own_modules.take_out(model)
         recipes = {module: recipe_of(module) or NOTHING for module in model.modules()}
         tightfit.undo(model, "emulate")
         return recipes

@@ -36,7 +36,7 @@ _TO_WHOLE = np.float32(1.5 * 2**23)  # adding it rounds, and leaves the integer 
 
 def encode(x: Tensor, format: AnyFormat) -> tuple[Tensor, Tensor] | None:
     """The codes and scales of a dense tensor, rounded to nearest; or None, if it does not suit."""
-    if not isinstance(format, ScaledFormat) or format.rule != "absmax":
+    if not isinstance(format, ScaledFormat) or format.rule != "absmax" or format.scale:
         return None
     count, size, bits = x.numel(), format.block, format.element.bits
     if format.element.name not in ("q8.0", "q4.0", "q2.0") or format.rows > 1:
