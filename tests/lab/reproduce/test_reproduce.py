@@ -1,17 +1,19 @@
 """The paper tables at smoke scale, and the recipes of the scales that are too long to run here."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from run_files import assert_same_run, files_of
 
 from tightfit.lab.config import composed, read_settings
 from tightfit.lab.report.runs import Group
 from tightfit.lab.report.tables import ACCURACY, cell
-from tightfit.lab.reproduce import cli, workspace
+from tightfit.lab.reproduce import cli, positnn, workspace
 from tightfit.lab.reproduce.gpipe import gpipe, idle_share
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "reproduce.py"
@@ -37,6 +39,9 @@ def test_every_table_at_smoke_scale_and_nothing_twice(tmp_path, monkeypatch):
     assert tables["resnet"][0][1:3] == ["269,722"] * 2
     assert tables["revnet"][0][1:3] == ["464,890"] * 2
     assert tables["resnet"][0][5] == tables["nanogpt"][2][4] == "not run"  # CIFAR, and a GPU
+    nearest, _, stochastic = tables["fp4_error"]
+    for row in (nearest, stochastic):
+        assert float(row[2]) == pytest.approx(float(row[3]), rel=0.02)
     for name in ("sublinear", "truncation"):
         assert (tmp_path / "smoke" / name / f"{name}.png").exists()
 
@@ -82,6 +87,7 @@ def test_a_run_that_cannot_start_is_not_run_and_workers_give_the_same_results(tm
         ("fp8", {"data": "shakespeare", "steps": 5000}),
         ("truncation", {"data": "fashion_mnist"}),
         ("rounding", {"data": "fashion_mnist"}),
+        ("posits", {"data": "fashion_mnist", "batch": 64}),
     ],
 )
 def test_the_paper_scale_has_the_papers_recipes(tmp_path, table, expected):
@@ -106,6 +112,33 @@ def test_the_paper_scale_has_the_papers_recipes(tmp_path, table, expected):
         assert settings.train.epochs * (50_000 // found["batch"]) >= found["steps"]
     if table == "nanogpt":
         assert (settings.model["width"], settings.data.context) == (384, 256)
+
+
+def test_without_rounding_the_loss_and_update_of_positnn_are_torchs():
+    torch.manual_seed(0)
+    ours = positnn.LeNet5(10)
+    theirs = copy.deepcopy(ours)
+    own = positnn.SGD(ours.parameters(), 0.1, 0.5, "fp32", "fp32", divisor=8)
+    torchs = torch.optim.SGD(theirs.parameters(), 0.1, 0.5)
+    for _ in range(3):
+        images, labels = torch.randn(8, 1, 28, 28), torch.randint(10, (8,))
+        losses = [
+            positnn.cross_entropy(ours(images), labels, "fp32"),
+            F.cross_entropy(theirs(images), labels),
+        ]
+        torch.testing.assert_close(*losses)
+        for loss, optimizer in zip(losses, (own, torchs), strict=True):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_narrow_loss_gives_no_gradient_to_a_target_that_is_nearly_sure():
+    logits = torch.tensor([[3.0, 0.0]], requires_grad=True)
+    positnn.cross_entropy(logits, torch.tensor([0]), "posit8").backward()
+    # e^-3 is 3/64 in posit8, and 1 + 3/64 is 1.
+    assert logits.grad.tolist() == [[0, 3 / 64]]
 
 
 def test_the_idle_share_shows_a_schedule_that_does_not_overlap():

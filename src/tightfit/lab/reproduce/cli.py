@@ -17,6 +17,7 @@ from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.reproduce import (
     checkpoints,
     formats,
+    fp4_error,
     gpipe,
     networks,
     posits,
@@ -38,6 +39,7 @@ TABLES: dict[str, Callable[[Workspace], list[Sheet]]] = {
     "truncation": truncation.truncation,
     "rounding": precision.rounding,
     "fp8": precision.fp8,
+    "fp4_error": fp4_error.fp4_error,
     "posits": posits.posits,
     "nanogpt": networks.nanogpt,
 }

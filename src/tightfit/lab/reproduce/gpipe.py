@@ -77,11 +77,11 @@ def gpipe(workspace: Workspace) -> list[Sheet]:
         memory = f"{found / MIB:.1f}", f"{found / plain:.1%}", f"{1 / (_STAGES * chunks):.1%}"
         rows.append([str(chunks), *(f"{share:.1%}" for share in shares), *memory])
     columns = [
-        *("Micro-batches M", "Idle, forward", "Idle, backward", "Published (K-1)/(M+K-1)"),
-        *("Step peak (MiB)", "Share of plain", "Published term 1/(KM)"),
+        *("Micro-batches M", "Idle, forward", "Idle, backward", "Formula (K-1)/(M+K-1)"),
+        *("Step peak (MiB)", "Share of plain", "Formula's term 1/(KM)"),
     ]
     note = (
-        f"Published: Huang et al. 2019 (arXiv 1811.06965), for K = {_STAGES} stages. Their peak "
+        f"Formulas: Huang et al. 2019 (arXiv 1811.06965), for K = {_STAGES} stages. Their peak "
         "activations are O(N + (L/K)(N/M)), of which the last column is the second term, over the "
         "plain NL. The setting differs: all our stages share one device. So the idle share is not "
         "timed: it is that of the order in which trivial stages ran, at one tick a task. The step "

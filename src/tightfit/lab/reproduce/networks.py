@@ -17,7 +17,7 @@ _MB = 10**6
 
 
 class _Published(NamedTuple):
-    parameters: int
+    parameters: int  # counted from the published layout
     accuracy: str
     activation_megabytes: str = ABSENT
 
@@ -98,14 +98,15 @@ def _family(
         scores = (accuracy, paper.accuracy) if is_cifar else (NOT_RUN, paper.accuracy, accuracy)
         rows.append([name, *counts, *memory, *scores])
     columns = [
-        *("Model", "Parameters", "Published"),
+        *("Model", "Parameters", "By the layout"),
         *(f"Step peak, {strategy} (MB)" for strategy in strategies),
         *("Published activations (MB)", "CIFAR-10 (%)", "Published"),
         *["Fashion sample (%)"] * (not is_cifar),
     ]
     note = (
-        f"Published: {source} Published parameters are counted from the paper's layout, for "
-        f"CIFAR-10. Memory is for {batch_size} images of that shape; ours includes scratch memory."
+        f"Published: {source} The second count of parameters is ours too, from the paper's "
+        f"layout for CIFAR-10. Memory is for {batch_size} images of that shape; ours includes "
+        "scratch memory."
     )
     return Sheet(columns, rows, title, [note, describe(f"{setting} model=MODEL", 1)])
 
@@ -162,12 +163,16 @@ def nanogpt(workspace: Workspace) -> list[Sheet]:
             last, best = cell(group, LOSS), _best_loss(group)
             size = f"{counted.mean:,}" if counted else NOT_RUN
             rows.append([recipe, model, size, parameters, last, best, loss, cell(group, PEAK)])
-    columns = ["experiment", "model", "Parameters", "Published", "Last loss", "Best", "Published"]
+    columns = [
+        *("experiment", "model", "Parameters", "By the layout"),
+        *("Last loss", "Best", "Published"),
+    ]
     notes = [
         "Published: nanoGPT's README, whose GPU figure is the best validation loss. The setting "
         "differs: our loss is over the whole validation split, after each epoch, and an epoch "
         "serves each window once. The warm-up is 5% of the steps, which is nanoGPT's 100 for "
-        "the CPU recipe and 250 for the other. `rev_gpt` has `ckpt=reversible`.",
+        "the CPU recipe and 250 for the other. `rev_gpt` has `ckpt=reversible`. The second count "
+        "of parameters is ours too, from nanoGPT's layout.",
         describe(f"{setting} experiment=EXPERIMENT model=MODEL", 1),
     ]
     return [Sheet([*columns, PEAK.name], rows, "Character-level Shakespeare", notes, labels=2)]
