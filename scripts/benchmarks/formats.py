@@ -12,6 +12,12 @@ import tightfit
 from tightfit.formats.format import ROUNDINGS
 from tightfit.lab.timing import time_ratio
 
+_KINDS = (
+    *("e5m2", "bf16", "e4m3fnuz", "q8.8", "e4m3_scaled", "mxfp8", "mxint8", "int8", "int4_g128"),
+    *("nvfp4", "nvfp4_g16x16", "nf4", "posit8", "posit12", "posit16", "posit16_g64"),
+    *("random_256", "even_65536", "random_65536"),
+)
+
 
 def _qtorch(x: Tensor) -> Callable[[], object]:
     return partial(importlib.import_module("qtorch.quant").float_quantize, x, 5, 2, "nearest")
@@ -54,6 +60,22 @@ def kernel_cases(x: Tensor) -> dict[str, Callable[[], object]]:
     return cases
 
 
+def _every_rounding(x: Tensor, device: torch.device, pairs: int) -> None:
+    draws = torch.randn(2**16, generator=torch.Generator().manual_seed(0))
+    tightfit.register_format("even_65536", torch.linspace(-4, 4, 2**16).tolist())
+    tightfit.register_format("random_65536", draws.unique().tolist())
+    tightfit.register_format("random_256", draws[:256].tolist())
+    baseline, rows = partial(tightfit.quantize, x, "e5m2"), []
+    for format in _KINDS:
+        cases = {r: partial(tightfit.quantize, x, format, r) for r in ROUNDINGS}
+        ratios = {r: time_ratio(case, baseline, pairs, device) for r, case in cases.items()}
+        worst = max(ratios, key=ratios.__getitem__)
+        rows.append((ratios[worst], worst, ratios["nearest"], format))
+    print("\nquantize, as multiples of e5m2 to nearest: the slowest rounding, and nearest")
+    for slowest, rounding, nearest, format in sorted(rows, reverse=True):
+        print(f"  {format:22}{rounding:14}{slowest:6.1f}x{nearest:6.1f}x", flush=True)
+
+
 def run(device: torch.device, pairs: int) -> None:
     x = torch.randn(1 << 12, 1 << 10, device=device)
     print("\n4M float32 elements, as multiples of x.clone()")
@@ -61,6 +83,7 @@ def run(device: torch.device, pairs: int) -> None:
         print(f"  {name:36}{time_ratio(case, x.clone, 10 * pairs, device):6.2f}x", flush=True)
     for name, case in _peers(x):
         print(f"  {name:36}{time_ratio(case, x.clone, pairs, device):6.2f}x", flush=True)
+    _every_rounding(x, device, pairs)
 
     print("\none call on 1,000 elements")
     for format in ("e5m2", "mxfp8"):
