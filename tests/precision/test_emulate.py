@@ -1,5 +1,6 @@
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from twin import assert_exact, batch, checkpointer, held_after, mlp
 
 import tightfit
+from tightfit.precision.sites import recipe_of
 
 
 class Calls(nn.Module):
@@ -300,3 +302,19 @@ def test_a_product_with_a_weight_rounds_as_linear_does():
     head, linear, x = Head(8, 5, bias=False), nn.Linear(8, 5, bias=False), torch.randn(2, 3, 8)
     linear.weight = head.weight
     assert same_bits(tightfit.emulate(head, "bf8")(x), tightfit.emulate(linear, "bf8")(x))
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_layer_keeps_its_recipe_when_a_library_takes_its_forward_away(replaces):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)), torch.randn(4, 8)
+    attributes = [set(vars(part)) for part in model]
+    expected = tightfit.emulate(model, "e2m1", {"2": "bf16"})(x)
+    del model[1].forward, model[2].forward  # as `kernels` does at each `eval`
+    if replaces:
+        model[2].forward = types.MethodType(nn.Linear.forward, model[2])
+    assert torch.equal(model(x), expected)
+    assert recipe_of(model[2]) == tightfit.Recipe.named("bf16")
+
+    del model[2].forward
+    tightfit.undo(model)
+    assert [set(vars(part)) for part in model] == attributes

@@ -10,7 +10,7 @@ import enum
 import numbers
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,7 @@ from tightfit.replay.trial import leaving_no_trace
 from tightfit.storage.shared_codes import running_forward
 from tightfit.wrapping import Forward, ModuleT, undo, wrap_forward, wrapper_of
 
+_WRAPPER = "tightfit_emulated"  # a second reference to it, beside the one in `forward`
 _STATELESS = (Tensor, numbers.Number, str, type(None), enum.Enum, torch.dtype, torch.device, slice)
 
 
@@ -148,8 +149,17 @@ def round_only_usual_layers(model: nn.Module) -> None:
 def _wrap(module: nn.Module, wrapper: _Emulated) -> None:
     instances = own_modules.take_out(module, recurse=False)
     wrap_forward(module, "emulate", wrapper)
+    vars(module)[_WRAPPER] = wrapper
     add_history(module, wrapper.recipe)
     own_modules.put_in(instances)
+
+
+def _wrap_again_where_lost(parts: Iterable[nn.Module]) -> None:
+    """The `kernels` library removes or replaces a layer's `forward` at each `train` and `eval`."""
+    for part in parts:
+        wrapper, forward = vars(part).get(_WRAPPER), vars(part).get("forward")
+        if wrapper is not None and not hasattr(forward, "__wrapped__"):
+            wrap_forward(part, "emulate", wrapper)
 
 
 def _parts_emulated_otherwise(model: nn.Module, recipes: dict[nn.Module, Recipe]) -> list[str]:
@@ -190,7 +200,9 @@ class _Emulated:
     def _checked(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        origins.note_state(module.modules())  # a module's hooks read its buffers before it runs
+        modules = list(module.modules())
+        _wrap_again_where_lost(modules[1:])
+        origins.note_state(modules)  # a module's hooks read its buffers before it runs
         with no_function_modes():
             inputs = {tensor.grad_fn for tensor in tensors_in((args, kwargs))}
         output = self(module, forward, args, kwargs)
@@ -261,6 +273,9 @@ class _Emulated:
         if hasattr(module, HISTORY):
             delattr(module, HISTORY)
         own_modules.take_out(module, recurse=False)
+        lost = [part for part in module.children() if "forward" not in vars(part)]
+        for part in (module, *lost):  # `undo` does not visit a part that has lost its wrapper
+            vars(part).pop(_WRAPPER, None)
 
 
 @interruptible
