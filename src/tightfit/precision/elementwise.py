@@ -25,10 +25,13 @@ _MULTIPLYING = frozenset({"mul", "multiply", "rmul", "imul"})
 _MASKING = frozenset({"add", "radd", "iadd", "masked_fill", "where"})
 # These need the parameter itself.
 _BOOKKEEPING = frozenset({"grad", "backward", "set", "equal", "allclose", "foreach_copy"})
+_NO_TENSORS = frozenset({int, float, bool, str, type(None), type(...), slice, torch.dtype})
 
 
 def apply_weights(scope: Scope, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`function(*args, **kwargs)`, with each weight rounded that it applies."""
+    if _has_one_operand(args, kwargs):
+        return function(*args, **kwargs)
     operands = origins.operands_of(function, args, kwargs)
     weights = origins.weights_among(operands) if len(operands) > 1 else []
     if not (weights and _applies_them(function, args, operands)):
@@ -46,6 +49,16 @@ def apply_weights(scope: Scope, function: Any, args: Sequence[Any], kwargs: dict
     if origins.deciding_origin(function, operands) is Origin.WEIGHT:
         origins.mark_output(result, operands)
     return result
+
+
+def _has_one_operand(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """A quick test for the usual call, such as a view or a slice. If false, it may have too."""
+    if not (args and type(args[0]) is Tensor):
+        return False
+    for value in (*args[1:], *kwargs.values()):
+        if not _NO_TENSORS.issuperset(map(type, value if type(value) is tuple else [value])):
+            return False
+    return True
 
 
 def _applies_them(function: Any, args: Sequence[Any], operands: list[Tensor]) -> bool:
