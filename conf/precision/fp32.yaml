@@ -3,6 +3,7 @@ format: null # emulates a format such as e4m2, or a recipe such as fp8
 exponent_bits: null # with mantissa_bits, an IEEE-style format whose widths can be swept
 mantissa_bits: null
 rounding: null # for every role; by default the recipe's own
+overflow: null # for every role; by default only unscaled gradients become infinite
 roles: null # rounds only these of the format's roles, such as weights or weights+activations
 
 # For one role, in place of the recipe's: a format, a rounding, or both as in e5m2_stochastic.

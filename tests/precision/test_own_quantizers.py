@@ -142,6 +142,19 @@ def test_a_recomputation_does_not_advance_the_state(saving, weights):
     assert_same_bits(train(saving), train(lambda model, _: model))
 
 
+@pytest.mark.parametrize("function", [Doubling.apply, torch.round])
+def test_a_functions_first_call_may_come_within_a_checkpoint(function):
+    name, x = f"first_{function.__name__}", torch.randn(4, 64)
+    tightfit.register_format(name, function=lambda x: function(8 * x + torch.rand_like(x)) / 8)
+    model = tightfit.emulate(stack(), name)
+
+    def gradients(loss_of):
+        torch.manual_seed(0)
+        return torch.autograd.grad(loss_of(x).sum(), [*model.parameters()])
+
+    assert_same_bits(gradients(lambda x: tightfit.checkpoint(model, x)), gradients(model))
+
+
 class Unusual(nn.Module):
     """Its head is defined first, and its recurrent layer has two weights."""
 

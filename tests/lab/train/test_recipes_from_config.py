@@ -102,6 +102,13 @@ def test_a_run_rounds_only_the_roles_that_it_names(trainer_of, settings, roles):
     assert [role for role in ROLES if getattr(recipe, role)] == roles.split("+")
 
 
+@pytest.mark.parametrize(("rule", "largest"), [("null", torch.inf), ("saturate", 6)])
+def test_a_run_chooses_what_an_overflowing_gradient_becomes(trainer_of, rule, largest):
+    layer = trainer_of(f"{NET} precision.format=e2m1 precision.overflow={rule}").model.middle
+    layer(torch.full((100, 32), 4.0)).sum().backward()
+    assert layer.weight.grad.max() == largest
+
+
 @pytest.mark.parametrize("update", ["nearest", "kahan"])
 def test_a_kept_layer_keeps_its_bits_without_master_weights(start, update):
     overrides = "precision=bf8 precision.master_weights=false precision.keep_fp32=[last]"

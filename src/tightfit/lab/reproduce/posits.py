@@ -22,7 +22,7 @@ _FLOAT32 = f"optim.momentum={_MOMENTUM} optim.weight_decay=0"
 _IN_POSITS = (
     f"loss=custom loss._target_={positnn.__name__}.cross_entropy optim=custom "
     f"optim._target_={positnn.__name__}.SGD +optim.momentum={_MOMENTUM} "
-    "+optim.layer_format=${precision.format}"
+    "+optim.layer_format=${precision.format} precision.overflow=saturate"
 )
 
 

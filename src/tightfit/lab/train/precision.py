@@ -31,7 +31,7 @@ __all__ = ["RECIPES_VERSION", "Precision"]
 # With torch's 2,000, a short run would keep the low scale that its first, large gradients force.
 _STEPS_BEFORE_SCALE_DOUBLES = 200
 _NEED_A_RECIPE = (
-    *("roles", "history", "products_only", "six_operands", "attention", "residuals"),
+    *("overflow", "roles", "history", "products_only", "six_operands", "attention", "residuals"),
     *("hadamard", "layers", "keep_fp32", "diagnostics"),
 )
 

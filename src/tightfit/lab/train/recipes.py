@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 import tightfit
 from tightfit.core.names import check_choice, suggestion
-from tightfit.formats.format import ROUNDINGS, Format
+from tightfit.formats.format import OVERFLOWS, ROUNDINGS, Format
 from tightfit.formats.names import parse_format
 from tightfit.lab.errors import UsageError, blaming, first_line
 from tightfit.lab.schema import OneOf, Positive, Range, check_limits, keys_of
@@ -45,6 +45,7 @@ class RecipeSettings:
     exponent_bits: Annotated[int | None, Range(most=8)] = None
     mantissa_bits: Annotated[int | None, Range(with_zero=True, most=23)] = None
     rounding: Annotated[str | None, OneOf(ROUNDINGS)] = None
+    overflow: Annotated[str | None, OneOf(OVERFLOWS)] = None
     roles: str | None = None
     weights: str | None = None
     activations: str | None = None
@@ -192,8 +193,10 @@ def build_recipe(
         settings.history and not settings.six_operands
     ):  # such scales are the same along every axis
         changes["backward"] = None
+    overflow = {} if settings.overflow is None else {"overflow": settings.overflow}
     with blaming(f"{key}.history"):
-        return with_each(dataclasses.replace(recipe, **changes), history=settings.history)
+        recipe = dataclasses.replace(recipe, **changes)
+        return with_each(recipe, history=settings.history, **overflow)
 
 
 def _only(recipe: tightfit.Recipe, roles: list[str]) -> tightfit.Recipe:
