@@ -224,7 +224,7 @@ def test_tf32_is_back_after_a_backward_that_fails(tf32_everywhere):
 @pytest.mark.parametrize("optimizer", [tightfit.SGD, tightfit.AdamW])
 def test_the_optimisers_train(optimizer):
     layer, x = tightfit.emulate(nn.Linear(32, 1), "bf8"), torch.randn(64, 32)
-    optimizer, losses = optimizer(layer.parameters(), lr=0.02, state_format="mxfp8_e5m2"), []
+    optimizer, losses = optimizer(layer.parameters(), lr=0.02, state_format="e5m6_g32"), []
     for _ in range(40):
         optimizer.zero_grad()
         losses.append(step_of(lambda: F.mse_loss(layer(x), x[:, :1]))())

@@ -206,7 +206,7 @@ def test_a_backward_notices_that_the_weight_has_changed():
 
 FORMATS = [
     {},
-    {"state_format": "mxfp8_e5m2", "update": "stochastic"},
+    {"state_format": "e5m6_g32", "update": "stochastic"},
     *(
         pytest.param(options, marks=pytest.mark.slow)
         for options in (
@@ -217,7 +217,7 @@ FORMATS = [
                 "weight_format": "e6m5",
                 "momentum": 0.9,
             },
-            {"state_format": "e5m2_scaled", "update": "stochastic"},
+            {"state_format": "e5m6_scaled", "update": "stochastic"},
             {"state_format": "int4_g48", "momentum": 0.9},
             {"state_format": "8bit", "amsgrad": True},
         )

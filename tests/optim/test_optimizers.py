@@ -80,7 +80,7 @@ def test_the_state_is_really_packed(format, bits):
 @pytest.mark.parametrize(("name", "options"), PAIRS[1:])
 @pytest.mark.parametrize(
     ("state_format", "update"),
-    [("mxfp8_e5m2", "stochastic"), ("e7m12", "kahan"), (None, "nearest")],
+    [("e5m6_g32", "stochastic"), ("e7m12", "kahan"), (None, "nearest")],
 )
 def test_a_saved_state_continues_bit_for_bit(name, options, state_format, update):
     model, build = mlp(), getattr(tightfit, name)

@@ -57,7 +57,7 @@ def a_change_of_format_keeps_the_state(mesh):
 
 
 def a_distributed_checkpoint_continues(mesh, folder):
-    for state_format in (None, "mxfp8_e5m2"):
+    for state_format in (None, "e5m6_g32"):
         models = build(mesh), build(mesh)
         first, second = (
             tightfit.AdamW(model.parameters(), 0.05, state_format=state_format, update="stochastic")

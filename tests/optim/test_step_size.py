@@ -33,7 +33,7 @@ def falling(step, noise):
     [
         ({"state_format": "bf16"}, 0.02),
         pytest.param({"state_format": "fp16_scaled"}, 0.02, marks=pytest.mark.slow),
-        pytest.param({"state_format": "mxfp8_e5m2"}, 0.12, marks=pytest.mark.slow),
+        pytest.param({"state_format": "e5m6_g32"}, 0.01, marks=pytest.mark.slow),
         pytest.param({"state_format": "8bit", "amsgrad": True}, 0.003, marks=pytest.mark.slow),
         pytest.param({"state_format": "bf16", "amsgrad": True}, 0.003, marks=pytest.mark.slow),
     ],
@@ -55,7 +55,7 @@ def test_a_momentum_reaches_its_limit(format):
     assert found.mean().item() / 100 == pytest.approx(0.19 / (1 - 0.9), rel=0.03)
 
 
-@pytest.mark.parametrize("format", ["mxfp8_e5m2", "e5m2_scaled"])
+@pytest.mark.parametrize("format", ["e5m6_g32", "e5m6_scaled"])
 def test_a_second_moment_below_its_scales_range_makes_no_huge_step(format):
     weight = nn.Parameter(torch.zeros(640))
     optimizer = tightfit.AdamW([weight], 1, eps=1e-20, weight_decay=0, state_format=format)
@@ -69,6 +69,7 @@ def test_a_second_moment_below_its_scales_range_makes_no_huge_step(format):
     ("name", "options", "cause"),
     [
         *(("AdamW", {"state_format": f}, "more range") for f in ("fp16", "int8", "mxfp8", "e8m1")),
+        ("AdamW", {"state_format": "mxfp8_e5m2"}, "or precision"),
         ("AdamW", {"state_format": "bf16", "update": "truncate"}, "stalls"),
         ("SGD", {"state_format": "e4m3", "update": "down", "momentum": 0.9}, "stalls"),
     ],

@@ -26,7 +26,7 @@ _Group = dict[str, Any]
 # was stored before them, and goes on as it began.
 _HAS_RULES = "keeps_step_size"
 _NEAREST = ("nearest", "nearest_away", "kahan")
-_LEAST_PRECISION = 3  # bits; AdamW's steps are then 5% to 10% larger than torch's
+_LEAST_PRECISION = 7  # bits. The noise makes steps 0.5% too large; with 6 bits 1.3%, with 4 bits 6%
 _LEAST_SPAN = 2.0**30  # of a scaled format, for gradients that differ by a factor of 30,000
 _LEAST_EXPONENT = -60  # of an unscaled one, whose values must reach below eps squared
 

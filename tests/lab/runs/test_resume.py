@@ -107,7 +107,7 @@ def slow(*values):
     "overrides",
     [
         f"{GPT} {ROUNDED} ckpt=block train.accumulate=2",
-        slow(f"{GPT} {ROUNDED} precision.state_format=mxfp8_e5m2"),
+        slow(f"{GPT} {ROUNDED} precision.state_format=e5m6_g32"),
         f"{GPT} precision=fp8 precision.history=8 train.log_every=2",
         slow(f"{GPT} precision=nvfp4 precision.master_weights=false"),
         slow(f"{GPT} precision=bf16 precision.master_weights=false precision.update=kahan"),
