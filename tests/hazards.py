@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from twin import Log, assert_exact, batch, mlp, observe, unwritten_memory_is_nan
+from twin import Log, Unseen, assert_exact, batch, mlp, observe, unwritten_memory_is_nan
 
 
 @dataclasses.dataclass
@@ -975,10 +975,17 @@ def popped_skip(run):
     return finish(y, model, x, len(skips))
 
 
+@hazard(error="changed the count 'steps'")
+def iterator_without_effect(run):
+    """The region takes a number from an iterator, for a label"""
+    steps = itertools.count()
+    return through(run, Lambda(lambda _, y: (next(steps), y)[1])), next(steps)
+
+
 @hazard(error="other values")
 def one_row_of_a_side_branch(run):
-    """One row of a side branch depends on an iterator"""
-    side, main, x, rows = mlp(), mlp(), batch(9000, 8), itertools.count(5)
+    """One row of a side branch depends on the world outside, such as a clock"""
+    side, main, x, rows = mlp(), mlp(), batch(9000, 8), Unseen(itertools.count(5))
 
     def function(x):
         shift = torch.zeros(len(x), 1)
@@ -990,8 +997,8 @@ def one_row_of_a_side_branch(run):
 
 @hazard(error="other values")
 def one_element_of_many(run):
-    """One element of a large tensor depends on an iterator"""
-    model, x, calls = mlp(), batch(9000, 8), itertools.count()
+    """One element of a large tensor depends on the world outside"""
+    model, x, calls = mlp(), batch(9000, 8), Unseen(itertools.count())
 
     def function(x):
         shift = torch.zeros_like(x)

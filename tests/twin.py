@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import queue
 import random
-import threading
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -21,11 +22,31 @@ needs_torchscript = pytest.mark.skipif(
 _assert_close = functools.partial(torch.testing.assert_close, equal_nan=True)
 
 
-class Log(list):
-    """A list that keeps what replays and trials append: an object with a lock is not rewound."""
+class Log(UserList):
+    """A list that keeps what replays and trials append: what goes into a queue has been sent."""
 
-    def __init__(self):
-        self.lock = threading.Lock()
+    def __init__(self, items=()):
+        self._sent = queue.Queue()
+        self._sent.queue = list(items)
+
+    @property
+    def data(self):
+        return self._sent.queue
+
+    @data.setter
+    def data(self, items):
+        self._sent.queue = items
+
+
+class Unseen:
+    """An iterator that stands for the world outside, such as a clock: no walk can reach it."""
+
+    def __init__(self, values):
+        self._outside = queue.Queue()
+        self._outside.queue = iter(values)
+
+    def __next__(self):
+        return next(self._outside.queue)
 
 
 def call(function, /, *args, **kwargs):

@@ -7,7 +7,7 @@ from hazards import Lambda, finish, through
 from plans import peak_of, step_of
 from steps import allocators_peak, counts_of, resnet20, scratch_of, torchs_checkpoint
 from torch import nn
-from twin import assert_exact, batch, call, checkpointer, mlp
+from twin import Unseen, assert_exact, batch, call, checkpointer, mlp
 
 import tightfit
 from tightfit import CheckpointError
@@ -114,7 +114,7 @@ class _Masking(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0], None
 
 
-_garbage = iter(range(10**9))
+_garbage = Unseen(range(10**9))
 _PLACES = {
     "before the last tensor": lambda masked, x: masked.sin(),
     "beside the last tensor": lambda masked, x: masked + x.sin(),
@@ -132,7 +132,7 @@ def test_a_workspace_may_differ_but_a_mask_may_not(place, rows, reentrant):
 
     assert_exact(step, checkpointer(reentrant))
     with pytest.raises(CheckpointError, match=r"other values.*discard its gradients"):
-        step(checkpointer(reentrant), iter([0, 0.5]).__next__)
+        step(checkpointer(reentrant), Unseen([0, 0.5]).__next__)
 
 
 @pytest.mark.usefixtures("by_default")
@@ -154,7 +154,7 @@ def test_noise_after_the_last_saved_tensor_is_no_error():
 
 @pytest.mark.usefixtures("by_default")
 def test_a_late_error_names_the_module_and_leaves_the_next_step_alone(reentrant):
-    noise = iter([1, 2, 3, 3])
+    noise = Unseen([1, 2, 3, 3])
     model = nn.Sequential(mlp(), Lambda(lambda _, y: y + next(noise)), mlp())
     with pytest.raises(CheckpointError, match=r"in Sequential\.1 \(Lambda\).*deterministic"):
         through(checkpointer(reentrant), model)

@@ -5,7 +5,7 @@ from plans import peak_of, step_of
 from stacks import Loop, couplings, noisy, reversing
 from steps import classifying, counts_of
 from torch import nn
-from twin import assert_exact, batch, call, mlp
+from twin import Unseen, assert_exact, batch, call, mlp
 
 import tightfit
 from tightfit import CheckpointError, Coupling, ReversibleSequential
@@ -96,7 +96,7 @@ def test_the_peak_does_not_grow_with_the_depth():
 @pytest.mark.parametrize("saves", [True, False])
 def test_a_branch_that_changes_is_an_error(saves):
     def backward(exact):
-        shifts, x = iter([1, 50]), batch(4096, 8)
+        shifts, x = Unseen([1, 50]), batch(4096, 8)
         changing = Coupling(torch.sin, lambda x: (x.sin() if saves else x) + next(shifts), exact)
         stack = ReversibleSequential(Coupling(mlp(), mlp(), exact), changing)
         sum(stack(x, x)).sum().backward()

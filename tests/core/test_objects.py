@@ -1,10 +1,12 @@
 import logging
+import threading
 import types
 
+import pytest
 from torch import nn
-from twin import Log
 
 from tightfit.core.objects import Walk
+from tightfit.core.shared_walk import SharedWalk
 
 
 def lists_behind(*values, **options):
@@ -36,6 +38,37 @@ def test_a_module_that_is_still_being_built_is_passed_over():
 
 
 def test_services_and_the_state_of_libraries_are_left_alone():
-    log, logger = Log(), logging.getLogger(__name__)
-    log.append(["within"])
-    assert lists_behind(lambda: (log, logger.handlers)) == []
+    service = types.SimpleNamespace(lock=threading.Lock(), rows=[])
+    logger = logging.getLogger(__name__)
+    assert lists_behind(lambda: (service.rows, logger.handlers)) == []
+
+
+def _shared_lists(module):
+    walk = SharedWalk(wanted=bool)
+    return walk, [value for _, value in walk.from_modules([module]) if type(value) is list]
+
+
+CHANGES = {
+    "a global": lambda patch: patch.setitem(globals(), "LOSSES", ["new"]),
+    "a global that was None": lambda patch: patch.setitem(globals(), "UNSET", ["new"]),
+    "a global that was missing": lambda patch: patch.setitem(globals(), "MISSING", ["new"]),
+    "an item": lambda patch: patch.setitem(TABLE, "key", ["new"]),
+    "a class's attribute": lambda patch: patch.setattr(Block, "kept", ["new"], raising=False),
+    "a function's attribute": lambda patch: patch.setattr(_helper, "kept", ["new"], raising=False),
+    "a closure": lambda patch: patch.setattr(_helper.__closure__[0], "cell_contents", ["new"]),
+}
+LOSSES, UNSET, TABLE = [], None, {"key": 0}
+_helper = (lambda held: lambda: held)([])
+
+
+class Block(nn.Module):
+    def forward(self):
+        return LOSSES, UNSET, MISSING, TABLE, self.kept, _helper()  # noqa: F821
+
+
+@pytest.mark.parametrize("what", CHANGES)
+def test_twins_share_the_walk_of_their_code_until_something_there_changes(what, monkeypatch):
+    first, _ = _shared_lists(Block())
+    assert _shared_lists(Block())[0].reaches == first.reaches
+    CHANGES[what](monkeypatch)
+    assert ["new"] in _shared_lists(Block())[1]

@@ -48,6 +48,13 @@ def test_a_backward_tells_its_roots_and_a_node_what_it_saves():
     assert list(map(private.result_bytes_of, nodes)) == [[48], [48], [4]]
 
 
+def test_a_nodes_tensors_are_found_without_unpacking():
+    x, frozen = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)
+    assert [id(each) for each in private.tensors_held_by((x @ frozen).grad_fn)] == [id(frozen)]
+    with torch.autograd.graph.saved_tensors_hooks(id, pytest.fail):
+        assert private.tensors_held_by((x @ frozen).grad_fn) == []
+
+
 def test_each_way_to_compile_a_module_is_recognised():
     plain, in_place, by_forward = (nn.Tanh() for _ in range(3))
     in_place.compile(backend="eager")

@@ -1,12 +1,16 @@
 """A saved tensor that is written to behind autograd's back, after its region has returned."""
 
+import weakref
+
 import pytest
 import torch
 from hazards import finish
 from torch import nn
 from twin import assert_exact, batch, checkpointer, held_after, mlp
 
+import tightfit
 from tightfit import CheckpointError
+from tightfit.core.torch_hooks import users_of
 
 WRITES = {
     "data": lambda y: y.data.clamp_(0.4, 0.6),
@@ -35,6 +39,45 @@ def test_so_is_one_to_an_activation_that_a_hook_has_collected(reentrant):
     WRITES["numpy"](features[0])
     with pytest.raises(CheckpointError, match=r"through \.data"):
         y.sum().backward()
+
+
+def test_so_is_one_through_an_alias_that_outlives_the_output(reentrant):
+    y = checkpointer(reentrant)(torch.sigmoid, batch())
+    loss = (y * 2).sum()
+    alias = y.data
+    del y
+    alias.clamp_(0.4, 0.6)
+    del alias
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        loss.backward()
+
+
+def test_so_is_one_to_a_collected_activation_that_is_then_dropped(reentrant):
+    model, features = nn.Sequential(mlp(), mlp()), []
+    model[0][1].register_forward_hook(lambda *call: features.append(call[-1].data))
+    y = checkpointer(reentrant)(model, batch())
+    features.pop().zero_()
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        y.sum().backward()
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_memory_whose_last_alias_is_gone_is_freed_by_the_next_region():
+    y = tightfit.checkpoint(torch.sigmoid, batch())
+    loss, alias, storage = y.sum(), y.data, weakref.ref(y.untyped_storage())
+    del y, alias
+    loss = loss + tightfit.checkpoint(torch.sigmoid, batch()).sum()
+    assert storage() is None
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_an_output_is_held_by_the_next_region_alone():
+    """Otherwise a budget could not evict it."""
+    y = tightfit.checkpoint(torch.sigmoid, batch())
+    loss, storage = tightfit.checkpoint(torch.sin, y).sum(), y.untyped_storage()
+    del y
+    assert users_of(storage) == 1
+    loss.backward()
 
 
 def test_so_is_one_to_a_mask_that_the_region_returns(reentrant):

@@ -1,7 +1,6 @@
 import collections
 import functools
 import math
-import threading
 import weakref
 
 import pytest
@@ -10,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torchvision.models.vgg import make_layers
-from twin import assert_exact, batch, call, checkpointer, held_after, mlp
+from twin import Log, assert_exact, batch, call, checkpointer, held_after, mlp
 
 import tightfit
 from tightfit import CheckpointOptions
@@ -26,15 +25,20 @@ class Tracker:
     """Blocks that count their calls, and how many of their inputs are alive at once."""
 
     def __init__(self):
-        self.calls = self.most_alive = 0
-        self.inputs = weakref.WeakSet()
-        self.lock = threading.Lock()  # so that replays count too
+        self.inputs, self._alive = weakref.WeakSet(), Log()
 
     def block(self, x):
-        self.calls += 1
         self.inputs.add(x.untyped_storage())
-        self.most_alive = max(self.most_alive, len(self.inputs))
+        self._alive.append(len(self.inputs))
         return x.sin()
+
+    @property
+    def calls(self):
+        return len(self._alive)
+
+    @property
+    def most_alive(self):
+        return max(self._alive)
 
 
 def test_the_closed_form_gives_the_published_figures():

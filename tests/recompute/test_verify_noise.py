@@ -6,7 +6,7 @@ import pytest
 import torch
 from hazards import Lambda
 from torch import nn
-from twin import batch, mlp
+from twin import Unseen, batch, mlp
 
 import tightfit
 from tightfit.storage.saved import savings_are_on
@@ -25,7 +25,7 @@ def model_with(in_backward=lambda: 0, in_forward=lambda: 0):
 
 
 def jitter(size=1e-6):
-    calls = itertools.count()
+    calls = Unseen(itertools.count())
     return lambda: size * torch.rand(4, 8, generator=torch.Generator().manual_seed(next(calls)))
 
 

@@ -2,8 +2,12 @@
 
 import collections
 import contextvars
+import ctypes
 import dataclasses
 import functools
+import itertools
+import queue
+import threading
 import types
 import weakref
 
@@ -12,11 +16,11 @@ import pytest
 import torch
 from hazards import finish
 from torch import nn
-from twin import assert_exact, batch, checkpointer, held_after, mlp, needs_torchscript
+from twin import Log, Unseen, assert_exact, batch, checkpointer, held_after, mlp, needs_torchscript
 
 import tightfit
 
-LOG, CALLS = [], 0
+LOG, CALLS, REGISTERED, REGISTRATIONS = [], 0, [], Log()
 COLLECTED = contextvars.ContextVar("collected")
 
 
@@ -56,6 +60,29 @@ def _count_globally():
     global CALLS
     CALLS += 1
     return CALLS
+
+
+def _distant_append(value):
+    return _first_step(value)
+
+
+def _first_step(value):
+    return _second_step(value)
+
+
+def _second_step(value):
+    return _third_step(value)
+
+
+def _third_step(value):
+    return _fourth_step(value)
+
+
+def _fourth_step(value):
+    LOG.append(value)
+    if not REGISTERED:
+        REGISTERED.append(True)
+        REGISTRATIONS.append(True)
 
 
 def _add(values, key):
@@ -249,6 +276,115 @@ def test_a_scripted_modules_attributes_move_once(reentrant):
         return results, model.calls, model.history, model.total
 
     assert_exact(step, checkpointer(reentrant), up_to_order=reentrant)
+
+
+def test_distant_code_appends_once_and_does_not_set_itself_up_again():
+    for each in LOG, REGISTERED, REGISTRATIONS:
+        each.clear()
+    y = batch()
+    for step in range(3):
+        y = tightfit.checkpoint(lambda x, step: _distant_append(step) or x.sin(), y, step)
+    y.sum().backward()
+    assert LOG == [0, 1, 2]
+    assert len(REGISTRATIONS) == 1
+
+
+class Guarded:
+    def __init__(self):
+        self.lock, self.total, self.rows = threading.Lock(), 0, []
+
+    def add(self):
+        self.total += 1
+
+    def note(self):
+        self.rows.append(None)
+
+    def fill_once(self):
+        self.rows = self.rows or [None]
+
+
+def _advancing(iterator):
+    return lambda: next(iterator)
+
+
+def _counting_in_c():
+    number = ctypes.c_int()
+    return lambda: setattr(number, "value", number.value + 1)
+
+
+SEALED = {
+    "list_iterator": lambda: _advancing(iter([0] * 9)),
+    "cycle": lambda: _advancing(itertools.cycle([0, 0, 0])),
+    "map": lambda: _advancing(map(abs, [0] * 9)),
+    "generator": lambda: _advancing(zero for zero in [0] * 9),
+    "DataLoaderIter": lambda: _advancing(iter(torch.utils.data.DataLoader([0] * 9))),
+    "c_int": _counting_in_c,
+    "which holds a lock": lambda: Guarded().add,
+    "Guarded": lambda: Guarded().note,
+}
+
+
+@pytest.mark.parametrize("name", SEALED)
+def test_a_second_change_that_cannot_be_undone_is_an_error(name, reentrant):
+    change = SEALED[name]()
+    y = checkpointer(reentrant)(lambda x: (change(), x.sin())[1], batch())
+    with pytest.raises(tightfit.CheckpointError, match=f"{name}.*cannot be undone.*is_recomputing"):
+        y.sum().backward()
+
+
+def test_one_change_that_cannot_be_undone_is_no_error():
+    cache, steps = Guarded(), itertools.count()
+    y = tightfit.checkpoint(lambda x: cache.fill_once() or x.sin(), batch())
+    y = tightfit.checkpoint(lambda x: (tightfit.is_recomputing() or next(steps), x.sin())[1], y)
+    y = tightfit.checkpoint(lambda x: (x.sin(), next(steps))[0], y)  # the replay stops before it
+    y.sum().backward()
+    assert (cache.rows, next(steps)) == ([None], 2)
+
+
+def test_a_trial_that_advances_an_iterator_is_an_error():
+    model, steps, x = mlp(), itertools.count(), batch()
+    hook = model.register_forward_hook(lambda *_: (next(steps), None)[1])
+    with pytest.raises(RuntimeError, match=r"changed the count 'steps'.*is_trial"):
+        tightfit.verify(model, lambda: model(x).sum())
+    hook.remove()
+    model.register_forward_hook(lambda *_: (tightfit.is_trial() or next(steps), None)[1])
+    assert tightfit.verify(model, lambda: model(x).sum())
+
+
+@pytest.fixture
+def filled_by_a_thread():
+    """A list, and a function that waits while the thread appends the next number."""
+    items, requests = [], queue.Queue()
+
+    def produce():
+        while requests.get():
+            items.append(len(items))
+            requests.task_done()
+
+    thread = threading.Thread(target=produce)
+    thread.start()
+    yield items, lambda: (requests.put(True), requests.join())
+    requests.put(False)
+    thread.join()
+
+
+@pytest.mark.parametrize("passes", [[True, False], [False, True], [True, True]])
+def test_a_list_that_another_thread_fills_loses_nothing(passes, filled_by_a_thread):
+    (items, produce), fills = filled_by_a_thread, Unseen(passes)
+
+    def block(x):
+        if next(fills):
+            produce()
+        return (x + items[0]).sin()
+
+    produce()
+    y = tightfit.checkpoint(block, batch())
+    if all(passes):  # the region might have appended them itself
+        with pytest.raises(tightfit.CheckpointError, match="'items', which another thread uses"):
+            y.sum().backward()
+    else:
+        y.sum().backward()
+    assert items == list(range(1 + sum(passes)))
 
 
 def test_a_trial_leaves_nothing_in_a_hooks_list():

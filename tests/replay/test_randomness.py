@@ -201,3 +201,24 @@ def test_stochastic_rounding_is_replayed_at_the_first_try_beside_a_thread(where,
     tightfit.emulate(model if where == "within" else outer, recipe)
     outer(batch(64, 8)).sum().backward()
     assert len(calls) == 2
+
+
+def test_hidden_code_that_draws_nothing_leaves_torchs_generator_to_a_loader(loader):
+    """A function mode hides its calls, as compiled code does."""
+
+    class Hiding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    drawn, x = Log(), batch()
+
+    def block(x):
+        if tightfit.is_recomputing():
+            loader(lambda: drawn.append(torch.rand(()).item()))
+        return x.sin()
+
+    with Hiding():
+        y = tightfit.checkpoint(block, x)
+    loader(lambda: drawn.append(torch.rand(()).item()))
+    y.sum().backward()
+    assert len(set(drawn)) == len(drawn) == 2

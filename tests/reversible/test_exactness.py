@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from stacks import Loop, assert_hazard_within_a_branch, couplings, noisy, reversing
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
-from twin import Log, assert_exact, batch, call, mlp, needs_torchscript
+from twin import Log, Unseen, assert_exact, batch, call, mlp, needs_torchscript
 
 import tightfit
 from tightfit import CheckpointError, CheckpointOptions, Coupling, ReversibleSequential
@@ -394,7 +394,7 @@ def test_without_rng_replay_a_draw_is_an_error_also_in_a_slice():
 
 
 def test_a_branch_that_saves_nothing_is_still_compared():
-    shifts = iter(range(9))
+    shifts = Unseen(range(9))
     stack = ReversibleSequential(Coupling(mlp(), lambda x: x + next(shifts)))
     with pytest.raises(CheckpointError, match=r"branch g of block 0 .* other values"):
         finish(sum(stack(batch(), batch())))

@@ -7,7 +7,7 @@ import torch
 from bits import same_bits
 from hazards import finish
 from torch import nn
-from twin import Log, assert_exact, batch, call, mlp
+from twin import Log, Unseen, assert_exact, batch, call, mlp
 
 import tightfit
 from tightfit import CheckpointError, Coupling, ReversibleSequential
@@ -186,7 +186,7 @@ def test_float_couplings_are_close_to_their_loop():
 
 
 def test_a_float_coupling_that_does_not_repeat_is_an_error():
-    signs = iter([1, -1])
+    signs = Unseen([1, -1])
     stack = ReversibleSequential(Coupling(mlp(), lambda x: x.sin() * next(signs), exact=False))
     with pytest.raises(CheckpointError, match=r"branch [fg] of block 0 .* very different"):
         finish(sum(stack(batch(), batch())))
@@ -220,7 +220,8 @@ def test_a_global_that_changes_before_the_backward_is_an_error(
         blocks = [Coupling(block.branch, torch.sin, exact=False) for block in blocks]
     loss = sum(ReversibleSequential(*blocks)(batch(), batch())).square().sum()
     monkeypatch.setitem(globals(), "SCHEDULE", later)
-    with pytest.raises(CheckpointError, match=rf"block {place} .* has changed since"):
+    cause = f"block {place} .*" if own_inverse else "the float 'SCHEDULE', which"
+    with pytest.raises(CheckpointError, match=f"{cause} has changed since"):
         loss.backward()
 
 
@@ -368,3 +369,24 @@ def test_a_wrong_inverse_of_complex_values_is_an_error():
 def test_a_coupling_refuses_sparse_tensors():
     with pytest.raises(TypeError, match="two dense tensors"):
         Coupling(torch.sin, torch.cos)(torch.eye(2).to_sparse(), torch.eye(2))
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.scale, self.scales, self.calls = 1.0, {"all": [1.0]}, 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x).tanh() * SCHEDULE * self.scale * self.scales["all"][0]
+
+
+@pytest.mark.parametrize("name", ["SCHEDULE", "scale", "all"])
+def test_the_least_change_to_what_a_float_coupling_reads_is_an_error(name, monkeypatch):
+    stack, x = ReversibleSequential(Coupling(Scaled(), branch := Scaled(), exact=False)), batch()
+    sum(stack(*stack(x, x))).sum().backward()  # a count of calls is rewound, and so is no change
+    loss = sum(stack(x, x)).sum()
+    owner = {"SCHEDULE": globals(), "scale": vars(branch), "all": branch.scales}[name]
+    monkeypatch.setitem(owner, name, [1.00001] if name == "all" else 1.00001)
+    with pytest.raises(tightfit.CheckpointError, match=f"the float '{name}', which has changed"):
+        loss.backward()

@@ -12,172 +12,84 @@ state, so it is searched only for the user's functions and modules that it wraps
 
 from __future__ import annotations
 
-import argparse
-import contextvars
-import dis
-import enum
-import functools
-import io
 import sys
-import threading
 import types
-import weakref
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from tightfit.core.code_names import CodeNames, names_in
+from tightfit.core.object_kinds import (
+    ATOMS,
+    CONTAINERS,
+    DISTRIBUTED,
+    are_of_a_service,
+    container_class,
+    is_a_library,
+    is_users_function,
+    kind_of,
+    open_attributes,
+)
+from tightfit.core.object_parts import (
+    CHANGING_PARTS,
+    FIXED_PARTS,
+    Globals,
+    Parts,
+    Variables,
+    attributes_of_module,
+    cells_of,
+    items_of,
+    value_in,
+    wrapped_by,
+)
 from tightfit.core.torch_private import (
-    MODULE_BOOKKEEPING,
     forward_hooks_of,
     is_set_up,
     module_tables,
     script_attributes,
 )
 
-_T = TypeVar("_T")
-Place = tuple[Any, Any]
-"""Where a value was found: the place of its holder, or None for a root, and its key there."""
+Found = Iterator[tuple["Place", Any]]
 
-# The attributes of DDP and FSDP describe their communication, which is not rewound.
-DISTRIBUTED = ("torch.distributed", "torch.nn.parallel")
-
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "numba", "tightfit"}
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local, UserDict, UserList)
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, Tensor, nn.Parameter, torch.dtype})
-_CONTAINERS = (tuple, list, dict, OrderedDict, set, deque)
-# An object that holds one of these talks to other threads or to files, and so cannot be put back.
-_SERVICES = type(threading.Lock()), type(threading.RLock()), threading.Thread, io.IOBase
-_CALLED_BY_SYNTAX = ("__call__", "__getitem__", "__setitem__", "__iadd__", "__enter__", "__exit__")
-_WRITTEN_IN_C = 1 << 8  # Python's flag for a class that cannot be changed
-_LIBRARY_STEPS = 3  # from one piece of the user's code to the next
-# Global names lead to all of a package, and every region takes a walk. So they are followed only
-# this far in search of code: to a helper's helper's helper, and then to the data that it names.
-_FARTHEST_CODE = 3
+_CALLED_BY_SYNTAX = frozenset(
+    {"__call__", "__getitem__", "__setitem__", "__iadd__", "__enter__", "__exit__"}
+)
+_NEAR = 3  # global names: as far as a helper's helper's helper
 
 
-def cached_by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    return functools.lru_cache(maxsize=1024)(function)
+class Place(NamedTuple):
+    """Where a value was found."""
+
+    holder: Place | None  # None for a root
+    key: Any
+    distance: int  # the number of global names on the way
+    is_distant: bool  # whether the way leads through code that is more than `_NEAR` away
+
+    def path(self) -> list[Any]:
+        """The keys, from the root's on."""
+        return [self.key] if self.holder is None else [*self.holder.path(), self.key]
+
+    def further(self, steps: int) -> Place:
+        return Place(self.holder, self.key, self.distance + steps, self.is_distant)
 
 
-def root_of(place: Place) -> Any:
-    while place[0] is not None:
-        place = place[0]
-    return place[1]
+ROOT = Place(None, None, 0, False)
 
 
-class Variables:
-    """Some attributes that code assigns, of an owner whose others are none of our business."""
+class Service(NamedTuple):
+    """Stands for an object that holds a lock, a thread or a file. The walk ends there."""
 
-    def __init__(self, owner: Any, names: Iterable[str]):
-        self.owner, self.names = owner, list(names)
-
-    def read(self) -> dict[str, Any]:
-        values = {}
-        for name in self.names:
-            with suppress(AttributeError, ValueError):  # not assigned yet
-                values[name] = getattr(self.owner, name)
-        return values
+    value: Any
 
 
-class _Globals:
-    def __init__(self, function: types.FunctionType):
-        self.__dict__ = function.__globals__
+class _GlobalsOf(NamedTuple):
+    """The global variables that one function reads and assigns."""
 
-
-class _Code(NamedTuple):
-    """What a function, with those that are defined within it, names and assigns."""
-
-    code: types.CodeType  # which keeps its `id` from being used again
-    names: frozenset[str]
-    read_globals: list[str]
-    set_attributes: frozenset[str]
-    set_globals: list[str]
-    set_cells: frozenset[str]
-
-
-_codes: dict[int, _Code] = {}
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
-def _read_code(code: types.CodeType) -> _Code:
-    if (known := _codes.get(id(code))) is not None:
-        return known
-    used: dict[str, set[str]] = {}
-    for instruction in _instructions(code):
-        if isinstance(instruction.argval, str):  # a string, too, may be meant for `getattr`
-            used.setdefault(instruction.opname, set()).add(instruction.argval)
-    named_by = "LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR LOAD_GLOBAL LOAD_CONST IMPORT_FROM".split()  # noqa: SIM905
-    names = {name for operation in named_by for name in used.get(operation, ())}
-    if len(_codes) > 8192:
-        _codes.clear()
-    known = _codes[id(code)] = _Code(
-        code,
-        names=frozenset(filter(str.isidentifier, names)) - {"__init__"},
-        read_globals=sorted(used.get("LOAD_GLOBAL", ())),
-        set_attributes=frozenset(used.get("STORE_ATTR", ())),
-        set_globals=sorted(used.get("STORE_GLOBAL", ())),
-        set_cells=frozenset(used.get("STORE_DEREF", ())),
-    )
-    return known
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_a_library(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES
-
-
-class _Kind(NamedTuple):
-    """What follows from a value's class alone."""
-
-    has_open_attributes: bool
-    own_classes: list[type]  # it and its bases, without the libraries'
-    slots: list[str]
-
-
-@cached_by_class
-def _kind_of(kind: type) -> _Kind:
-    bases = [base for base in kind.__mro__ if not base.__flags__ & _WRITTEN_IN_C]
-    own = [base for base in bases if not _is_a_library(base.__module__)]
-    slots = [
-        name
-        for base in own
-        if "__slots__" in vars(base)
-        for name, value in vars(base).items()
-        if type(value) is types.MemberDescriptorType
-    ]
-    is_open = bool(own) or issubclass(kind, _NAMESPACES)
-    return _Kind(
-        has_open_attributes=is_open and not issubclass(kind, (Tensor, enum.Enum, torch.Generator)),
-        own_classes=own,
-        slots=slots,
-    )
-
-
-@cached_by_class
-def container_class(kind: type) -> Any:
-    """The built-in container that `kind` is or derives from, or None."""
-    return next((base for base in kind.__mro__ if base in _CONTAINERS), None)
-
-
-def _is_a_service(value: Any) -> bool:
-    attributes = _attributes_of(value)
-    return attributes is not None and _has_a_service(frozenset(map(type, attributes.values())))
-
-
-def _attributes_of(value: Any) -> dict[str, Any] | None:
-    kind = type(value)
-    has_any = kind.__dictoffset__ or issubclass(kind, threading.local)
-    return vars(value) if has_any and _kind_of(kind).has_open_attributes else None
+    code: CodeNames
+    variables: dict[str, Any]
 
 
 class Walk:
@@ -193,259 +105,195 @@ class Walk:
         The items of a container with more than `most_items` are passed over.
         """
         self._enters_code, self._most_items = names is None, most_items
-        self.names = set(_CALLED_BY_SYNTAX if names is None else names)
+        self.names = _CALLED_BY_SYNTAX if names is None else frozenset(names)
         """Every name that the code found so far uses."""
-        self._assigned: set[str] = set()
+        self._assigned = frozenset[str]()
         self._new_names: set[str] = set()
         self._new_assigned: set[str] = set()
         self._seen: dict[int, object] = {}
-        # Each `int` is a distance: the number of global names on the way there.
-        self._pending: deque[tuple[Place, Any, int]] = deque()
-        self._tables: list[tuple[Place, Mapping[str, Any], int]] = []  # names may yet lead here
+        self._pending: deque[tuple[Place, Any]] = deque()
+        self._tables: list[tuple[Place, Mapping[str, Any]]] = []  # later names may lead here
         self._scopes: list[tuple[Place, Any]] = []  # classes and Python modules
 
-    def from_values(self, values: Iterable[object]) -> Iterator[tuple[Place, Any]]:
-        self._add(None, enumerate(values), 0)
+    def from_values(self, values: Iterable[object]) -> Found:
+        self._add(ROOT, enumerate(values))
         return self._run()
 
-    def from_modules(self, modules: Iterable[nn.Module]) -> Iterator[tuple[Place, Any]]:
-        """What calls of these modules can reach. A root's key is the `id` of its module."""
+    def from_modules(self, modules: Iterable[nn.Module]) -> Found:
+        """What calls of these modules can reach. The first key after the root is a module's id."""
+        places = {}  # one for each class
         for module in modules:
-            place = None, id(module)
+            place = places[type(module)] = Place(ROOT, id(module), 0, False)
             if id(module) not in self._seen:
                 self._seen[id(module)] = module
-                self._enter_module(place, module, 0)
+                self._enter_module(place, module)
             if hooks := forward_hooks_of(module):
-                self._add((place, "hooks"), enumerate(hooks), 0)
-            if classes := _kind_of(type(module)).own_classes:
-                forwards = [vars(each).get("forward") for each in classes]
-                self._add((place, "forwards"), enumerate(forwards), 0)
+                self._add(Place(place, "hooks", 0, False), enumerate(hooks))
+        for kind, place in places.items():
+            for each in kind_of(kind).own_classes:
+                self._add_code(place, (each, "forward"), vars(each).get("forward"))
         return self._run()
 
-    def _add(self, place: Place | None, parts: Iterable[tuple[Any, Any]], distance: int) -> None:
-        for key, part in parts:
-            if type(part) not in _ATOMS and id(part) not in self._seen:
-                self._pending.append(((place, key), part, distance))
-
-    def _run(self) -> Iterator[tuple[Place, Any]]:
+    def _run(self) -> Found:
         pending, seen = self._pending, self._seen
-        while pending or self._follow_new_names():
-            place, value, distance = pending.popleft()
-            kind = type(value)  # `isinstance` would ask the object, which may be a dead proxy
-            if id(value) in seen or (kind is types.FunctionType and distance > _FARTHEST_CODE):
+        while pending or ((self._new_names or self._new_assigned) and self._follow_new_names()):
+            place, value = pending.popleft()
+            if id(value) in seen:
                 continue
             seen[id(value)] = value
+            kind = type(value)  # `isinstance` would ask the object, which may be a dead proxy
             if kind is types.FunctionType:
-                self._enter_function(place, value, distance)
-            elif (enter := _ENTRANCES.get(kind)) is not None:
-                yield place, value
-                enter(self, place, value, distance)
+                self._enter_function(place, value)
+            elif kind is _GlobalsOf:
+                self._enter_globals(place, value)
             elif issubclass(kind, type):
-                self._enter_class(place, value, distance)
+                self._enter_class(place, value)
             elif issubclass(kind, nn.Module):
                 if is_set_up(value):  # its `__init__` may be running
                     yield place, value
-                    self._enter_module(place, value, distance)
-                    self._add_table(place, module_tables(value)[2], distance)
-            elif not _is_a_service(value):
+                    self._enter_module(place, value)
+                    self._add_table(place, module_tables(value)[2])
+            elif (attributes := open_attributes(value)) is None:
                 yield place, value
-                self._enter_object(place, value, distance)
-                if (attributes := _attributes_of(value)) is not None:
-                    seen[id(attributes)] = attributes
-                    yield (place, "vars"), attributes
-                    self._add_table(place, attributes, distance)
+                self._enter_object(place, value)
+            elif are_of_a_service(attributes):
+                yield place, Service(value)
+            else:
+                yield place, value
+                self._enter_object(place, value)
+                seen[id(attributes)] = attributes
+                yield Place(place, "vars", place.distance, place.is_distant), attributes
+                self._add_table(place, attributes)
+
+    # Whatever may hold something else later is read by one of the next four methods.
+
+    def _add_entries(self, place: Place, table: Mapping[str, Any], names: Iterable[str]) -> None:
+        self._add(place, [(name, table.get(name)) for name in names])
+
+    def _add_table(self, place: Place, table: Mapping[str, Any]) -> None:
+        self._tables.append((place, table))
+        self._add_entries(place, table, self.names.intersection(table))
+
+    def _add_cell(self, place: Place, name: str, cell: types.CellType) -> None:
+        self._add(place, [(name, value_in(cell))])
+
+    def _add_parts(self, place: Place, value: Any, read: Callable[[Any], Parts]) -> None:
+        self._add(place, read(value))
+
+    def _add_code(self, place: Place, key: object, code: object) -> None:
+        """For a class, a method or a function's globals. Other instances lead to them too."""
+        self._add(place, [(key, code)])
+
+    def _add(self, place: Place, parts: Iterable[tuple[Any, Any]]) -> None:
+        for key, part in parts:
+            if type(part) not in ATOMS and id(part) not in self._seen:
+                self._pending.append((Place(place, key, place.distance, place.is_distant), part))
 
     def _follow_new_names(self) -> bool:
         """Returns whether they lead anywhere."""
-        if names := self._new_names - self.names:
-            self.names |= names
-            for place, table, distance in self._tables:
-                if named := table.keys() & names:
-                    self._add(place, [(name, table[name]) for name in named], distance)
-        if assigned := self._new_assigned - self._assigned:
+        if names := frozenset(self._new_names - self.names):
+            self.names = self.names | names
+            self._follow(names)
+        if assigned := frozenset(self._new_assigned - self._assigned):
             self._assigned |= assigned
             for place, scope in self._scopes:
                 self._add_variables(place, scope, assigned)
-        self._new_names, self._new_assigned = set(), set()
+        self._new_names.clear()
+        self._new_assigned.clear()
         return bool(self._pending)
 
-    def _add_table(self, place: Place, table: Mapping[str, Any], distance: int) -> None:
-        self._tables.append((place, table, distance))
-        if named := table.keys() & self.names:
-            self._add(place, [(name, table[name]) for name in named], distance)
+    def _follow(self, names: frozenset[str]) -> None:
+        for place, table in self._tables:
+            if named := names.intersection(table):
+                self._add_entries(place, table, named)
 
-    def _add_variables(self, place: Place, scope: Any, assigned: set[str]) -> None:
+    def _add_variables(self, place: Place, scope: Any, assigned: frozenset[str]) -> None:
         for name in vars(scope).keys() & assigned:
             if not hasattr(type(vars(scope)[name]), "__get__"):
-                self._add(place, [(f"{name}=", Variables(scope, [name]))], 0)
+                self._add(place, [(f"{name}=", Variables(scope, [name]))])
 
-    def _enter_scope(self, place: Place, scope: Any, distance: int) -> None:
-        self._add_table(place, vars(scope), distance)
+    def _enter_scope(self, place: Place, scope: Any) -> None:
+        self._add_table(place, vars(scope))
         self._scopes.append((place, scope))
-        if self._assigned:
-            self._add_variables(place, scope, self._assigned)
+        self._add_variables(place, scope, self._assigned)
 
-    def _enter_python_module(self, place: Place, module: types.ModuleType, distance: int) -> None:
-        if not _is_a_library(vars(module).get("__name__")):
-            self._enter_scope(place, module, distance)
-
-    def _enter_class(self, place: Place, kind: type, distance: int) -> None:
-        if classes := _kind_of(kind).own_classes:
-            self._add(place, enumerate(classes), distance)
-            self._enter_scope(place, kind, distance + 1 if distance else 0)
+    def _enter_class(self, place: Place, kind: type) -> None:
+        if classes := kind_of(kind).own_classes:
+            self._add(place, enumerate(classes))
+            self._enter_scope(place.further(1) if place.distance else place, kind)
             if issubclass(kind, torch.autograd.Function):  # torch's `apply` calls it
-                self._add(place, [("forward", vars(kind).get("forward"))], distance)
+                self._add_entries(place, vars(kind), ["forward"])
 
-    def _enter_module(self, place: Place, module: nn.Module, distance: int) -> None:
+    def _enter_module(self, place: Place, module: nn.Module) -> None:
         kind = type(module)
-        if _kind_of(kind).own_classes:
-            self._add(place, [("class", kind)], distance)
+        if kind_of(kind).own_classes:
+            self._add_code(place, kind, kind)
         elif kind.__module__.startswith(DISTRIBUTED):
             return
         elif issubclass(kind, torch.jit.ScriptModule):
-            self._add(place, [("script", Variables(module, script_attributes(module)))], distance)
+            self._add(place, [("script", Variables(module, script_attributes(module)))])
             return
         # Whatever their names, since a forward may compute one.
-        for name, value in vars(module).items():
-            if name not in MODULE_BOOKKEEPING and type(value) not in _ATOMS:  # noqa: SIM102
-                if type(value) is not tuple or not _ATOMS.issuperset(map(type, value)):
-                    self._pending.append(((place, name), value, distance))
+        self._add_parts(place, module, attributes_of_module)
 
-    def _enter_object(self, place: Place, value: Any, distance: int) -> None:
+    def _enter_object(self, place: Place, value: Any) -> None:
+        kind = type(value)
+        if kind in CONTAINERS:
+            self._enter_container(place, value)
+        elif kind in FIXED_PARTS:
+            self._add(place, FIXED_PARTS[kind](value))
+        elif kind in CHANGING_PARTS:
+            self._add_parts(place, value, CHANGING_PARTS[kind])
+        elif kind is types.ModuleType:
+            if not is_a_library(vars(value).get("__name__")):
+                self._enter_scope(place, value)
+        else:
+            self._enter_instance(place, value)
+
+    def _enter_instance(self, place: Place, value: Any) -> None:
         if container_class(type(value)) is not None:
-            self._enter_container(place, value, distance)
-        kind = _kind_of(type(value))
+            self._enter_container(place, value)
+        kind = kind_of(type(value))
         if kind.has_open_attributes:
-            self._add(place, [("class", type(value))], distance)
+            self._add_code(place, type(value), type(value))
             if kind.slots:
-                self._add(place, [("slots", Variables(value, kind.slots))], distance)
+                self._add(place, [("slots", Variables(value, kind.slots))])
             if issubclass(type(value), (UserDict, UserList)):
-                self._add(place, [("data", vars(value).get("data"))], distance)
+                self._add_entries(place, vars(value), ["data"])
         elif self._enters_code and callable(value):
-            self._add(place, enumerate(_wrapped_by(value)), distance)
+            self._add(place, enumerate(wrapped_by(value)))
 
-    def _enter_container(self, place: Place, container: Any, distance: int) -> None:
+    def _enter_container(self, place: Place, container: Any) -> None:
         if container_class(type(container)).__len__(container) <= self._most_items:
             # A global table of functions is often a registry, of which few will run.
-            self._add(place, _items_of(container), distance + 2 if distance else 0)
+            self._add_parts(place.further(2) if place.distance else place, container, items_of)
 
-    def _enter_variables(self, place: Place, variables: Variables, distance: int) -> None:
-        self._add(place, variables.read().items(), distance)
-
-    def _enter_function(self, place: Place, function: types.FunctionType, distance: int) -> None:
+    def _enter_function(self, place: Place, function: types.FunctionType) -> None:
         if not self._enters_code:
             return
-        known = function.__globals__
-        if _is_a_library(known.get("__name__")):
-            self._add(place, enumerate(_wrapped_by(function)), distance)
+        if place.distance > _NEAR:
+            place = place._replace(is_distant=True)
+        if not is_users_function(function):
+            self._add(place, enumerate(wrapped_by(function)))
             return
-        code = _read_code(function.__code__)
+        code, variables = names_in(function.__code__), function.__globals__
         self._new_names |= code.names
         self._new_assigned |= code.set_attributes
-        self._add(place, [(name, known.get(name)) for name in code.read_globals], distance + 1)
-        parts: list[tuple[Any, Any]] = []
-        if function.__defaults__:
-            parts += enumerate(function.__defaults__)
-        if function.__kwdefaults__:
-            parts += function.__kwdefaults__.items()
-        if code.set_globals:
-            parts.append(("globals=", Variables(_Globals(function), code.set_globals)))
+        if code.read_globals or code.set_globals:
+            key = id(code.code), id(variables)
+            self._add_code(place, key, _GlobalsOf(code, variables))
+        self._add(place, enumerate(function.__defaults__ or ()))
+        self._add(place, (function.__kwdefaults__ or {}).items())
         if function.__dict__ and function.__dict__.keys() != {"__wrapped__"}:
-            parts.append(("vars", function.__dict__))
-        for name, cell in _cells_of(function) if function.__closure__ else ():
-            is_set = name in code.set_cells
-            parts.append((name, Variables(cell, ["cell_contents"]) if is_set else _within(cell)))
-        self._add(place, parts, distance)
+            self._add(place, [("vars", function.__dict__)])
+        for name, cell in cells_of(function).items():
+            if name in code.set_cells:
+                self._add(place, [(name, Variables(cell, ["cell_contents"]))])
+            else:
+                self._add_cell(place, name, cell)
 
-    def _enter_method(self, place: Place, method: Any, distance: int) -> None:
-        self._add(place, enumerate((getattr(method, "__func__", None), method.__self__)), distance)
-
-    def _enter_partial(self, place: Place, partial: functools.partial[Any], distance: int) -> None:
-        parts = [*partial.args, *partial.keywords.values()]
-        if type(partial.func) is types.FunctionType and not _is_users_code(partial.func):
-            parts = list(_code_among(parts))
-        self._add(place, enumerate([partial.func, *parts]), distance)
-
-
-def _items_of(container: Any) -> list[tuple[Any, Any]]:
-    """Its keys and items, unless all are atoms. Another thread may be changing it."""
-    plain = container_class(type(container))
-    is_dict = issubclass(plain, dict)
-    items = dict.values(container) if is_dict else plain.__iter__(container)
-    if _ATOMS.issuperset(map(type, items)):
-        return []
-    return list(dict.items(container) if is_dict else enumerate(plain.__iter__(container)))
-
-
-def _wrapped_by(value: Any, steps: int = _LIBRARY_STEPS) -> Iterator[Any]:
-    """The user's code within a library's function, container or callable object."""
-    kind = type(value)
-    if kind is types.FunctionType:
-        yield from _code_among(map(_within, value.__closure__ or ()), steps)
-    elif container_class(kind) is not None:
-        yield from _code_among([item for _, item in _items_of(value)], steps)
-    elif callable(value) and kind.__dictoffset__ and not issubclass(kind, type):
-        yield from _code_among(list(vars(value).values()), steps)
-
-
-def _code_among(values: Iterable[Any], steps: int = _LIBRARY_STEPS) -> Iterator[Any]:
-    for value in values:
-        if type(value) in _ATOMS:
-            continue
-        if issubclass(type(value), nn.Module) or _is_users_code(value):
-            yield value
-        elif steps > 1:
-            yield from _wrapped_by(value, steps - 1)
-
-
-def _is_users_code(value: Any) -> bool:
-    kind = type(value)
-    if kind is types.FunctionType:
-        return not _is_a_library(value.__globals__.get("__name__"))
-    if kind is types.MethodType or kind is functools.partial:
-        return True  # what it is made of decides
-    return callable(value) and _kind_of(kind).has_open_attributes
-
-
-@functools.lru_cache(maxsize=1024)
-def _has_a_service(kinds: frozenset[type]) -> bool:
-    return any(issubclass(kind, _SERVICES) for kind in kinds)
-
-
-def _cells_of(function: types.FunctionType) -> Iterable[tuple[str, types.CellType]]:
-    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-
-
-def _within(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None
-
-
-def _behind_proxy(proxy: Any) -> object:
-    try:
-        return proxy.__repr__.__self__
-    except (ReferenceError, AttributeError):
-        return None
-
-
-_Entrance = Callable[[Walk, Place, Any, int], None]
-
-
-def _leading_to(part: Callable[[Any], object]) -> _Entrance:
-    return lambda walk, place, value, distance: walk._add(place, [(None, part(value))], distance)
-
-
-_ENTRANCES: dict[type, _Entrance] = {
-    **dict.fromkeys(_CONTAINERS, Walk._enter_container),
-    **dict.fromkeys((types.MethodType, types.BuiltinMethodType), Walk._enter_method),
-    **dict.fromkeys((staticmethod, classmethod), _leading_to(lambda method: method.__func__)),
-    **dict.fromkeys(weakref.ProxyTypes, _leading_to(_behind_proxy)),
-    weakref.ref: _leading_to(lambda reference: reference()),
-    property: _leading_to(lambda accessors: (accessors.fget, accessors.fset)),
-    contextvars.ContextVar: _leading_to(lambda variable: variable.get(None)),
-    functools.partial: Walk._enter_partial,
-    types.ModuleType: Walk._enter_python_module,
-    Variables: Walk._enter_variables,
-}
+    def _enter_globals(self, place: Place, used: _GlobalsOf) -> None:
+        self._add_entries(place.further(1), used.variables, used.code.read_globals)
+        if used.code.set_globals:
+            assigned = Variables(Globals(used.variables), used.code.set_globals)
+            self._add(place, [("globals=", assigned)])

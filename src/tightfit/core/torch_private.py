@@ -10,6 +10,7 @@ import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -158,6 +159,16 @@ def saved_tensor_names(node: Node) -> set[str]:
     """What a node may save, such as "self" and "result". A custom Function's are "tensors"."""
     prefix = "_raw_saved_"
     return {name.removeprefix(prefix) for name in dir(type(node)) if name.startswith(prefix)}
+
+
+def tensors_held_by(node: Node) -> list[Tensor]:
+    """What a node has saved as it is. What hooks have stored is not unpacked, but left out."""
+    try:
+        saved = [getattr(node, raw_name) for _, raw_name in _saved_names(type(node)) if raw_name]
+    except RuntimeError:  # a backward has freed them
+        return []
+    singles = (each for raw in saved for each in (raw if type(raw) is tuple else [raw]))
+    return [each.data for each in singles if isinstance(getattr(each, "data", None), Tensor)]
 
 
 def result_bytes_of(node: Node) -> list[int]:
@@ -435,6 +446,11 @@ def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     return tables
 
 
+parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+child_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+"""Quicker than `module_tables`. Of a TorchScript module they give wrappers, and no dicts."""
+
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 """The attributes in which every module holds its tables and hooks."""
 
@@ -598,7 +614,8 @@ def backward_number() -> int:
 
 def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """Its own, before and after its forward."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    return [*before.values(), *after.values()] if before or after else []
 
 
 def has_call_hooks(module: nn.Module) -> bool:

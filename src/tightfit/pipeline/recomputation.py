@@ -51,12 +51,12 @@ class ScheduledRegion(Region):
         return True
 
     def _store_inputs(self, at_start: list[Tensor], given: list[Tensor], output: Any) -> None:
-        if self._slots or needing_gradients(output):
+        if self.slots or needing_gradients(output):
             super()._store_inputs(at_start, given, output)
         self.portals = {}
 
     def _store(self, tensor: Tensor) -> Stored:
-        if not self._slots:  # a stage such as Flatten hands on its input, which may then change
+        if not self.slots:  # a stage such as Flatten hands on its input, which may then change
             return super()._store(exact_copy(tensor))
         portal = self.portals.get(id(tensor))
         return _InPortal(portal) if portal and not self.options.offload else super()._store(tensor)

@@ -11,8 +11,8 @@ from torch import nn
 
 from tightfit.recompute.ledger import Mismatch
 from tightfit.recompute.options import CheckpointError
+from tightfit.replay.modules import path_of
 from tightfit.replay.readings import DISCARD_GRADIENTS
-from tightfit.replay.state import path_of
 
 _CHANGED_STATE = (
     "The region reads something that has changed since and cannot be rewound, such as a global, "
@@ -48,6 +48,12 @@ class Explainer(NamedTuple):
             _KERNELS if mismatch.of_values else "",
         ]
         return CheckpointError(" ".join(filter(None, sentences)))
+
+    def repeat_error(self, what: str) -> CheckpointError:
+        return CheckpointError(
+            f"Recomputing {self.name} changed {what}, as the first forward had, and that cannot be "
+            "undone. Do that outside the region, or only `if not tightfit.is_recomputing()`."
+        )
 
     def late_error(self, mismatch: Mismatch) -> CheckpointError:
         return CheckpointError(f"{self.error(mismatch)} {DISCARD_GRADIENTS}")

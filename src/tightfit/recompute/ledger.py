@@ -18,13 +18,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import Node
 
 from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private import next_node_number, node_number
 from tightfit.core.views import is_plain, is_weight, parts_of
 from tightfit.recompute.escapes import Escape
 from tightfit.recompute.tips import Tips
-from tightfit.replay import watch
 from tightfit.replay.device_checksums import ROW_BYTES, DeviceChecksums
 from tightfit.replay.fingerprint import (
     WHOLE_UP_TO,
@@ -36,9 +36,14 @@ from tightfit.replay.fingerprint import (
 )
 from tightfit.replay.graph import numbers_behind
 from tightfit.replay.readings import read_later
+from tightfit.replay.state import ReplayState
+from tightfit.replay.watch import Call
 
 # For each device, keys and their checksums. A key is an entry's position, or ~n for output n.
 _Taken = list[tuple[list[int], Tensor]]
+# A saved result's position, its memory, the tensor that owns that, and whether it is an operand of
+# the operator that saved it.
+_Result = tuple[int, weakref.ref[UntypedStorage], weakref.ref[Tensor], bool]
 
 
 class Mismatch(Exception):
@@ -71,6 +76,7 @@ class Ledger:
         """`output_is_used` if a replay's output will be computed with, or differentiated."""
         self.check, self._output_is_used = check, output_is_used
         self._whole_outputs = output_is_used or check == "all"
+        self._reads_all = check == "all"
         self.checks_values = check in ("sample", "all")
         self.entries: list[_Entry] = []
         self.outputs: list[Fingerprint] | None = None  # until the forward ends
@@ -78,47 +84,57 @@ class Ledger:
         self.tips = Tips()
         self.escapes: list[Escape] = []
         self._constants: list[weakref.ref[Tensor]] = []
-        self._operands: list[weakref.ref[Tensor]] = []  # results that a later operator saved
-        # By position, the saved results: their memory, and the tensors that own it.
-        self._results: dict[int, tuple[weakref.ref[UntypedStorage], weakref.ref[Tensor]]] = {}
+        self._results: list[_Result] = []
         self._has_large_activation = False
         # Quiet writes so far when the last large activation was saved, or else the last tensor.
         self._writes_at_last = 0
 
-    def add(self, tensor: Tensor, is_activation: bool, is_rewound: bool, writes: int) -> None:
-        """`writes` is the forward's count of quiet writes so far."""
-        form, whole = form_of(tensor), self.check == "all"
-        may_be_scratch = not tensor.requires_grad and not watch.is_argument(tensor)
-        entry = _Entry(form, watch.running_module(), None, whole, may_be_scratch)
-        is_large_activation = False
-        if self.checks_values and not is_rewound:
-            if not form.is_cpu and _is_on_accelerator(tensor):
-                entry.may_be_scratch &= not is_weight(tensor)
-                self.on_device.add(len(self.entries), tensor, entry, is_activation)
-                is_large_activation = is_activation and not whole and form.nbytes > WHOLE_UP_TO
-            else:
-                entry.values = form.fingerprint(tensor, whole)
-                if entry.values is not None and form.nbytes > WHOLE_UP_TO:
-                    self._whole_outputs |= may_be_scratch  # they may have to vouch for it
-                    is_large_activation = is_activation and not whole
-        if is_large_activation:
-            self.tips.add(len(self.entries), tensor)
+    def add(
+        self,
+        tensor: Tensor,
+        base: Tensor,
+        history: Node | None,
+        is_rewound: bool,
+        call: Call | None,
+        module: nn.Module | None,
+        state: ReplayState,
+    ) -> None:
+        """`tensor` is `base` or a view of it, and is being saved by `call`, within `module`."""
+        form, position = form_of(tensor), len(self.entries)
+        entry = _Entry(form, module, None, self._reads_all, False)
+        if not tensor.requires_grad:
+            entry.may_be_scratch = call is None or id(tensor) not in map(id, call[1])
         self.entries.append(entry)
-        self._has_large_activation |= is_large_activation
-        if is_large_activation or not self._has_large_activation:
-            self._writes_at_last = writes
+        if self.checks_values and not is_rewound:
+            if form.is_small_on_cpu:
+                entry.values = form.fingerprint(tensor, False)
+            elif self._add_other(tensor, not isinstance(base, nn.Parameter), entry):
+                self.tips.add(position, tensor)
+                self._has_large_activation, self._writes_at_last = True, state.quiet_writes
+            if history is None:  # the region may have made it even so
+                self._constants.append(weakref.ref(base))
+            elif (number := node_number(history)) >= state.start and (
+                form.whole_at is not None or is_plain(base)
+            ):
+                is_an_operand = base is tensor and number != next_node_number() - 1
+                memory = weakref.ref(base.untyped_storage())
+                self._results.append((position, memory, weakref.ref(base), is_an_operand))
+        if not self._has_large_activation:
+            self._writes_at_last = state.quiet_writes
 
-    def add_constant(self, base: Tensor) -> None:
-        """The tensor that was just added has no history. The region may have made it even so."""
-        self._constants.append(weakref.ref(base))
-
-    def add_result(self, base: Tensor, is_an_operand: bool) -> None:
-        """The tensor that was just added is the region's own result `base`, or a view of it."""
-        if self.checks_values and (self.entries[-1].form.whole_at is not None or is_plain(base)):
-            storage = base.untyped_storage()
-            self._results[len(self.entries) - 1] = weakref.ref(storage), weakref.ref(base)
-            if is_an_operand:
-                self._operands.append(weakref.ref(base))
+    def _add_other(self, tensor: Tensor, is_activation: bool, entry: _Entry) -> bool:
+        """Returns whether it is an activation of which only a sample has been taken."""
+        form = entry.form
+        if not form.is_cpu and _is_on_accelerator(tensor):
+            entry.may_be_scratch &= not is_weight(tensor)
+            self.on_device.add(len(self.entries) - 1, tensor, entry, is_activation)
+        else:
+            entry.values = form.fingerprint(tensor, entry.whole)
+            if entry.values is None:
+                return False
+            if form.nbytes > WHOLE_UP_TO:
+                self._whole_outputs |= entry.may_be_scratch  # they may have to vouch for it
+        return is_activation and not entry.whole and form.nbytes > WHOLE_UP_TO
 
     def is_current(self, writes: int) -> bool:
         """Whether no quiet write has followed the last tensors."""
@@ -144,21 +160,21 @@ class Ledger:
         return list(tips)
 
     def _find_escapes(self, whole_tips: list[int], outputs: list[Tensor]) -> None:
-        results, self._results = self._results, {}
+        alive = [result for result in self._results if result[1]() is not None]
         escaped: dict[UntypedStorage, Escape] = {}
-        for position, (memory, owner) in reversed(results.items()):
+        for position, memory, owner, _ in reversed(alive):
             if (storage := memory()) is not None and storage not in escaped:
                 entry = self.entries[position]
                 is_all_of_it = entry.form.whole_at and entry.form.nbytes == storage.nbytes()
                 known = entry.values if is_all_of_it and position in whole_tips else None
-                is_an_operand = any(each is owner for each in self._operands)
+                is_an_operand = any(other is owner and is_one for _, _, other, is_one in alive)
                 escaped[storage] = Escape(storage, owner(), known, is_an_operand)
         for output in outputs:
             is_saved = output.grad_fn is None and any(each() is output for each in self._constants)
             if is_saved and is_plain(output) and not is_weight(output):
                 storage = output.untyped_storage()
                 escaped[storage] = Escape(storage, output, None, is_an_operand=True)
-        self._constants, self._operands = [], []
+        self._constants, self._results = [], []
         self.escapes = list(escaped.values())
 
     def checked_outputs(self, output: Any) -> list[Tensor]:

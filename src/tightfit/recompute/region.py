@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,37 +19,39 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.devices import refuse_graph_capture
-from tightfit.core.identity import Identity
-from tightfit.core.nested import are_leaves, leaves, substitute
-from tightfit.core.nodes import attach
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private import (
     after_this_backward,
     anything_was_compiled,
-    backward_keeps_graph,
-    backward_number,
     base_of,
     early_stop_override,
     left_uncompiled,
     no_dispatch_modes,
     no_function_modes,
-    node_number,
     parametrizations_are_cached,
     remove_dispatch_mode,
     version_of,
+    versions_of,
 )
 from tightfit.core.views import exact_copy, is_plain
+from tightfit.recompute import escapes
+from tightfit.recompute.arguments import Arguments, Input
 from tightfit.recompute.explanation import Explainer
 from tightfit.recompute.ledger import Audit, Ledger, Mismatch
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
+from tightfit.recompute.phase import is_first_forward, is_recomputing, phase
+from tightfit.recompute.refill import Refill
 from tightfit.recompute.selective import Keeping, Reusing
+from tightfit.recompute.slots import Slot, current_reader, empty
 from tightfit.replay import watch
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
+from tightfit.replay.python_state import Snapshot
 from tightfit.replay.state import ReplayState
 from tightfit.storage.offload import offload
 from tightfit.storage.saved import (
     ChangeGuard,
     Kept,
+    Saver,
     Store,
     Stored,
     current_store,
@@ -58,73 +59,9 @@ from tightfit.storage.saved import (
     storing,
 )
 
+__all__ = ["Region", "is_first_forward", "is_recomputing"]
 
-class _Phase(threading.local):
-    recording = False
-    replaying = False
-
-
-_phase = _Phase()
 _NOTHING = nullcontext()
-
-
-def is_recomputing() -> bool:
-    """Whether the caller runs in a checkpoint's recomputation, where side effects would repeat.
-
-    Example:
-        >>> import torch, tightfit
-        >>> log = []
-        >>> def block(x):
-        ...     if not tightfit.is_recomputing():
-        ...         log.append("ran")
-        ...     return x.sin().cos()
-        >>> tightfit.checkpoint(block, torch.ones(3, requires_grad=True)).sum().backward()
-        >>> log
-        ['ran']
-    """
-    return _phase.replaying
-
-
-def is_first_forward() -> bool:
-    """Whether the caller runs in the first forward of a checkpoint, and so may run again.
-
-    Example:
-        >>> import torch, tightfit
-        >>> tightfit.is_first_forward(), tightfit.checkpoint(tightfit.is_first_forward)
-        (False, True)
-    """
-    return _phase.recording and not _phase.replaying
-
-
-class _StopRecomputing(Exception):
-    pass
-
-
-class _Slot:
-    """Stands for one saved tensor in the graph. Slots alone keep their region alive."""
-
-    __slots__ = ("__weakref__", "region", "values")
-
-    def __init__(self, region: Region):
-        self.region = region
-        self.values: dict[int, Stored] = {}  # by reader, since several threads may run backwards
-
-    def load(self) -> Tensor:
-        reader, region = _reader(), self.region
-        if reader not in self.values:
-            region.recompute()
-        tensor = self.values[reader].load()
-        if reader < 0:  # no backward will end and empty the other slots
-            _empty(region._slots, reader)
-        elif backward_keeps_graph():  # otherwise autograd frees the slot in a moment
-            del self.values[reader]
-        return tensor
-
-
-def _reader() -> int:
-    """The running backward's number, or a negative one for this thread if none is running."""
-    number = backward_number()
-    return -threading.get_ident() if number == -1 else number
 
 
 class _Unchecked:
@@ -132,31 +69,6 @@ class _Unchecked:
 
     def __init__(self, tensor: Tensor):
         self.load = tensor.detach
-
-
-def _empty(slots: list[weakref.ref[_Slot]], reader: int) -> None:
-    for reference in slots:
-        if (slot := reference()) is not None:
-            slot.values.pop(reader, None)
-
-
-class _Input:
-    """Stands for an input tensor in the stored arguments."""
-
-    def __init__(self, tensor: Tensor):
-        self.requires_grad, self.is_leaf = tensor.requires_grad, tensor.is_leaf
-        self.identity, self.is_changed = Identity(tensor), False
-
-    def rebuilt(self, values: Tensor) -> Tensor:
-        """The argument that a replay gets."""
-        tensor = exact_copy(values) if self.is_changed else values.detach()
-        tensor = tensor.requires_grad_() if self.requires_grad else tensor
-        if not self.is_leaf:  # autocast would cache a leaf's cast, and so sum in another order
-            if is_plain(tensor) and not self.is_changed:
-                tensor = tensor.view_as(tensor)
-            else:  # a leaf's view may not be changed in place, and a sparse tensor has none
-                (tensor,) = attach([tensor], [tensor], lambda gradient: [gradient])
-        return self.identity.give_to(tensor)
 
 
 class Region:
@@ -171,7 +83,7 @@ class Region:
             "all" if keeps_outputs and options.check == "sample" else options.check,
             output_is_used=options.reentrant or not options.early_stop,
         )
-        self._slots: list[weakref.ref[_Slot]] = []
+        self.slots: list[weakref.ref[Slot]] = []
         self._guards: list[ChangeGuard] = []
         self._older: dict[int, ChangeGuard] = {}  # by slot, saved tensors that have no history
         self._stored: list[Stored] = []
@@ -179,13 +91,13 @@ class Region:
         self._has_finished = False
         self._caches_parametrizations = parametrizations_are_cached()
         self._keeping = Keeping(options.keep) if options.keep else None
-        self._replay_context: AbstractContextManager[Any] | None = None
+        self._replay_context: AbstractContextManager[Any] = _NOTHING
         override = early_stop_override()
         self._early_stop = options.early_stop if override is None else override
 
     @property
     def saved_anything(self) -> bool:
-        return bool(self._slots)
+        return bool(self.slots)
 
     @property
     def needs_its_first_graph(self) -> bool:
@@ -214,28 +126,29 @@ class Region:
         refuse_graph_capture("A checkpoint", "the host rewinds and checks each recomputation")
         share_cudnns_choices_with_the_backward(self)
         with no_function_modes():
-            self._is_flat = not kwargs and are_leaves(args)
-            reachable = [self.function, *(args if self._is_flat else leaves((args, kwargs)))]
+            escapes.let_go_of_unused_memory()
+            arguments = Arguments.of(args, kwargs)
+            reachable = [self.function, *arguments.leaves()]
             tensors = list({id(x): x for x in reachable if isinstance(x, Tensor)}.values())
-            versions = [version_of(tensor) for tensor in tensors]
-            self._inputs = [_Input(tensor) for tensor in tensors]
-            self._arguments = self._substitute((args, kwargs), tensors, self._inputs)
+            versions = versions_of(tensors)
+            self._inputs = list(map(Input, tensors))
+            self._arguments = arguments.replaced(tensors, self._inputs)
         self._state = state = ReplayState()
         # Only a comparison of values could show that a draw has gone unheard.
-        state.random.may_draw_unheard = not self._ledger.checks_values
+        state.random.rewinds_all = not self._ledger.checks_values
         module = self.owner if isinstance(self.owner, nn.Module) else None
 
         with Restoring() as restoring:
             restoring.defer(setattr, self, "_running_inputs", None)
-            restoring.defer(setattr, _phase, "recording", _phase.recording)
+            restoring.defer(setattr, phase, "recording", phase.recording)
             if self._keeping is not None:
                 restoring.defer(remove_dispatch_mode, self._keeping)
             restoring.defer(self._ledger.tips.take)  # they hold the graph, which holds this region
-            self._running_inputs, _phase.recording = tensors, True
+            self._running_inputs, phase.recording = tensors, True
             with state.recording(tensors, reachable, module):
                 keeping = _NOTHING if self._keeping is None else self._keeping
                 with storing(self._drop), self._first_context(), keeping:
-                    output = self.function(*args, **kwargs)
+                    output = self._call(args, kwargs)
                     self._running_inputs = None
                 if self._running_inputs is not None:
                     raise CheckpointError(f"the context_fn of {self.name} swallowed an exception")
@@ -251,6 +164,10 @@ class Region:
         self._has_finished = True
         return output
 
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Both passes run the function through this."""
+        return self.function(*args, **kwargs)
+
     def _first_context(self) -> AbstractContextManager[Any]:
         if self.options.context_fn is None:
             return _NOTHING
@@ -262,31 +179,31 @@ class Region:
 
     @left_uncompiled
     def _drop(self, tensor: Tensor, beneath: Store) -> Stored:
-        if self._state.has_lazy_module:  # its first call initialises it, which cannot be repeated
+        state = self._state
+        if state.has_lazy_module:  # its first call initialises it, which cannot be repeated
             return beneath(tensor)
+        call, module = watch.running()
         with no_function_modes():
             base = base_of(tensor)
-            # What the region made itself is made again, so a later change to it does no harm.
             history = base.grad_fn
-            is_older = history is None
-            is_rewound = (
-                is_older and not tensor.requires_grad and self._state.writes.rewinds(tensor)
-            )
-            if is_older:
-                guard = self._older[len(self._slots)] = ChangeGuard(tensor)
-                if not is_rewound and tensor not in self._state.writes:
-                    self._guards.append(guard)
-            is_weight = type(base) is not Tensor and isinstance(base, nn.Parameter)
-            self._ledger.add(tensor, not is_weight, is_rewound, self._state.quiet_writes)
-            if history is None and not is_rewound:
-                self._ledger.add_constant(base)
-            elif history is not None and node_number(history) >= self._state.start:
-                self._ledger.add_result(base, base is tensor and not is_saved_as_output(tensor))
-        if watch.running_call() is None and anything_was_compiled():  # compiled code may be saving
-            self._state.random.may_draw_unheard = True
-        slot = _Slot(self)
-        self._slots.append(weakref.ref(slot))
+            # What the region made itself is made again, so a later change to it does no harm.
+            is_rewound = history is None and self._guard(tensor)
+            self._ledger.add(tensor, base, history, is_rewound, call, module, state)
+        if call is None and anything_was_compiled():  # compiled code may be saving
+            state.random.may_draw_unheard = True
+        slot = Slot()
+        slot.region = self
+        self.slots.append(weakref.ref(slot))
         return slot
+
+    def _guard(self, tensor: Tensor) -> bool:
+        """For a saved tensor with no history. Returns whether a replay is sure to rewind it."""
+        writes = self._state.writes
+        guard = self._older[len(self.slots)] = ChangeGuard(tensor)
+        if tensor not in writes:
+            self._guards.append(guard)
+            return False
+        return not tensor.requires_grad and writes.rewinds(tensor)
 
     def _check_repeatable(self) -> None:
         if not self.saved_anything:
@@ -326,7 +243,7 @@ class Region:
     def _store(self, tensor: Tensor) -> Stored:
         target = self.options.offload
         if target is None:
-            return current_store()(tensor)
+            return escapes.store_input(tensor, current_store())
         assert isinstance(target, (str, Path))
         with no_dispatch_modes():
             return offload(target, tensor, current_store())
@@ -352,65 +269,61 @@ class Region:
 
         If it ran `whole`, it also returns the output, which has a graph of its own.
         """
-        self._state.check_unchanged()
-        for guard in self._guards:
-            guard.check()
-        for escape in self._ledger.escapes:
-            escape.check(self.name)
-        audit, output, reader = Audit(self._ledger), None, _reader()
-        intact = {position for position, guard in self._older.items() if guard.is_intact()}
+        self._check_unchanged()
         stops_at_once = not self._writes_after_saving
-        may_stop = (stops_at_once and not whole) or self._running_inputs is not None
-        failures: list[Mismatch] = []  # in case the function swallows the exception
-
-        @left_uncompiled
-        def keep(tensor: Tensor, _: Store) -> Stored:
-            if audit.is_settled and may_stop:
-                raise _StopRecomputing
-            with no_function_modes():
-                try:
-                    audit.add(tensor)
-                except Mismatch as mismatch:
-                    failures.append(mismatch.with_traceback(None))
-                    raise _StopRecomputing from None
-                kept = self._hold(tensor, is_intact=audit.count - 1 in intact)
-            if fill_slots and (slot := self._slots[audit.count - 1]()) is not None:
-                slot.values[reader] = kept
-            if may_stop and stops_at_once and audit.is_settled:
-                raise _StopRecomputing
-            return kept
-
+        refill = Refill(
+            Audit(self._ledger),
+            self._hold,
+            intact={position for position, guard in self._older.items() if guard.is_intact()},
+            slots=self.slots if fill_slots else None,
+            may_stop=(stops_at_once and not whole) or self._running_inputs is not None,
+            stops_at_once=stops_at_once,
+        )
         try:
-            with torch.inference_mode(False), torch.enable_grad():
-                with no_function_modes():
-                    stand_ins = [i.rebuilt(t) for i, t in zip(self._inputs, inputs, strict=True)]
-                args, kwargs = self._substitute(self._arguments, self._inputs, stand_ins)
-                with self._replaying(keep):
-                    try:
-                        output = self.function(*args, **kwargs)
-                    except Exception:
-                        # By the state and not by the type, which TorchScript would change.
-                        if not failures and not (may_stop and audit.is_settled):
-                            raise
-                    if not failures and not (may_stop and audit.is_settled):
-                        with no_function_modes():
-                            audit.close(output)
-                    if not failures and audit.has_device_values:
-                        refuse = self._explainer().late_error
-                        with no_function_modes():
-                            audit.compare_later(not may_stop, refuse)
-            if failures:
-                raise failures.pop(0)
+            stand_ins, output = self._run_again(inputs, refill)
         except BaseException as error:
             if isinstance(error, Mismatch):
                 if self._state.random.rewind_more_next_time():
                     return self.replay(inputs, fill_slots, whole)
                 raise self._refuse(error) from None
-            _empty(self._slots, reader)
+            empty(self.slots, refill.reader)
             error.add_note(f"This happened while tightfit recomputed {self.name} for the backward.")
             raise
-        if fill_slots and reader >= 0:  # a backward need not reach every slot
-            after_this_backward(functools.partial(_empty, self._slots, reader))
+        if fill_slots and refill.reader >= 0:  # a backward need not reach every slot
+            after_this_backward(functools.partial(empty, self.slots, refill.reader))
+        return stand_ins, output
+
+    def _check_unchanged(self) -> None:
+        self._state.check_unchanged()
+        for guard in self._guards:
+            guard.check()
+        for escape in self._ledger.escapes:
+            escape.check(self.name)
+        escapes.let_go_of_unused_memory()
+
+    def _run_again(self, inputs: list[Tensor], refill: Refill) -> tuple[list[Tensor], Any]:
+        audit, output = refill.audit, None
+        with torch.inference_mode(False), torch.enable_grad():
+            with no_function_modes():
+                stand_ins = [i.rebuilt(t) for i, t in zip(self._inputs, inputs, strict=True)]
+            args, kwargs = self._arguments.replaced(self._inputs, stand_ins).for_a_call()
+            with Restoring() as restoring:
+                python_state = self._enter_replay(refill.save, until=restoring)
+                with self._replay_context, self._reusing():
+                    try:
+                        output = self._call(args, kwargs)
+                    except Exception:
+                        if not refill.has_stopped:
+                            raise
+                with no_function_modes():
+                    if not refill.has_stopped:
+                        audit.close(output)
+                    if not refill.failures and audit.has_device_values:
+                        audit.compare_later(not refill.may_stop, self._explainer().late_error)
+        if refill.failures:
+            raise refill.failures.pop(0)
+        if python_state.repeated is not None:
+            raise self._explainer().repeat_error(python_state.repeated)
         return stand_ins, output
 
     def _hold(self, tensor: Tensor, is_intact: bool) -> Stored:
@@ -425,28 +338,19 @@ class Region:
         with no_dispatch_modes():
             return Kept(exact_copy(tensor))
 
-    def _substitute(self, arguments: Any, old: Sequence[object], new: Sequence[object]) -> Any:
-        if not self._is_flat:
-            return substitute(arguments, old, new)
-        partners = dict(zip(map(id, old), new, strict=True))
-        return tuple(map(partners.get, map(id, arguments[0]), arguments[0])), {}
+    def _enter_replay(self, saver: Saver, until: Restoring) -> Snapshot:
+        until.defer(setattr, phase, "replaying", phase.replaying)
+        phase.replaying = True
+        python_state = self._state.enter_replay(until)
+        storing(saver).__enter__()  # it is closed along with `until`
+        return python_state
 
-    @contextmanager
-    def _replaying(self, keep: Callable[[Tensor, Store], Stored]) -> Iterator[None]:
-        with Restoring() as restoring:
-            restoring.defer(setattr, _phase, "replaying", _phase.replaying)
-            _phase.replaying = True
-            with (
-                self._state.rewound(),
-                storing(keep),
-                _NOTHING if self._replay_context is None else self._replay_context,
-                _NOTHING if self._keeping is None else Reusing(self._keeping),
-            ):
-                yield
+    def _reusing(self) -> AbstractContextManager[Any]:
+        return _NOTHING if self._keeping is None else Reusing(self._keeping)
 
     def _refuse(self, mismatch: Mismatch) -> CheckpointError:
         """Drops what the replay gave, so that no later backward uses it, and says why."""
-        _empty(self._slots, _reader())
+        empty(self.slots, current_reader())
         return self._explainer().error(mismatch)
 
     def _explainer(self) -> Explainer:

@@ -8,6 +8,7 @@ saved tensor. A side branch has a tip of its own.
 from __future__ import annotations
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from tightfit.core.torch_private import next_node_number, node_number, version_of
 
@@ -19,18 +20,25 @@ class Tips:
 
     def add(self, key: int, tensor: Tensor) -> None:
         """Call this while autograd saves `tensor`."""
-        end = next_node_number()
+        saver = next_node_number() - 1
         if self._tips and (history := tensor.grad_fn) is not None:
-            oldest = next(iter(self._tips.values()))[0]
-            behind, pending = set(), [history]
-            while pending:
-                node = pending.pop()
-                if oldest <= (number := node_number(node)) < end and number not in behind:
-                    behind.add(number)
-                    if number > oldest:
-                        pending += [edge for edge, _ in node.next_functions if edge is not None]
-            self._tips = {key: tip for key, tip in self._tips.items() if tip[0] not in behind}
-        self._tips[key] = end - 1, tensor, version_of(tensor)
+            self._drop_those_behind(history, saver)
+        self._tips[key] = saver, tensor, version_of(tensor)
+
+    def _drop_those_behind(self, history: Node, newest: int) -> None:
+        unrelated = {saver for saver, _, _ in self._tips.values()}
+        oldest, visited, pending = min(unrelated), set(), [history]
+        while pending:
+            node = pending.pop()
+            if oldest <= (number := node_number(node)) <= newest and number not in visited:
+                visited.add(number)
+                unrelated.discard(number)
+                if not unrelated:  # as in a chain of layers
+                    self._tips.clear()
+                    return
+                if number > oldest:
+                    pending += [edge for edge, _ in node.next_functions if edge is not None]
+        self._tips = {key: tip for key, tip in self._tips.items() if tip[0] in unrelated}
 
     def take(self) -> dict[int, Tensor]:
         """Lets go of the tips, and returns those that have not been changed in place."""

@@ -10,15 +10,24 @@ items that its forward displaced, by the place where their container is found.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from itertools import chain
+from operator import is_
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from tightfit.core.nested import leaves, map_leaves
 from tightfit.core.objects import Place
-from tightfit.replay.contents import MISSING, Contents, are_same, common_start, contents_of, fill
+from tightfit.replay.contents import (
+    MISSING,
+    Contents,
+    are_same,
+    common_start,
+    contents_of,
+    fill,
+    hold_the_same,
+)
 from tightfit.replay.module_state import PLAIN_DATA, for_replay, without_history
 
 
@@ -93,45 +102,74 @@ Changes = dict[tuple[Place, type], _ArrayChange | _ListChange | _DictChange]
 """What a forward did, by the place of each container and the class of its contents."""
 
 
+class Changed(NamedTuple):
+    place: Place
+    container: Any
+    before: Contents
+    now: Contents
+
+    @property
+    def key(self) -> tuple[Place, type]:
+        return self.place, type(self.before)
+
+    def as_change(self) -> _ArrayChange | _ListChange | _DictChange:
+        return _CHANGES[type(self.before)](self.before, self.now)  # type: ignore[no-any-return]
+
+    def undo(self) -> None:
+        fill(self.container, self.before)
+
+    def undo_repeats(self, changes: Changes) -> None:
+        """Puts back only what a replay did that its first forward had done too."""
+        if (change := changes.get(self.key)) is not None:
+            fill(self.container, change.without_repeats(self.before, self.now))
+
+
 class Containers:
     """The contents that containers had when they were added."""
 
     def __init__(self) -> None:
-        self._copies: list[tuple[Place, Any, Contents]] = []
+        # Most are plain dicts that never change, so those are compared all at once.
+        self._dict_places: list[Place] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._dict_copies: list[dict[Any, Any]] = []
+        self._others: list[tuple[Place, Any, Contents]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._copies)
-
-    def add(self, place: Place, value: Any, undoing: Changes | None = None) -> None:
-        """Does nothing unless `value` is a container. Then it undoes any change at this place."""
+    def add(self, place: Place, value: Any) -> Contents | None:
+        """Returns the copy. Does nothing unless `value` is a container."""
+        if type(value) is dict:
+            self._dict_places.append(place)
+            self._dicts.append(value)
+            self._dict_copies.append(copy := value.copy())
+            return copy
         if (contents := contents_of(value)) is not None:
-            self._copies.append((place, value, contents))
-            if undoing and (change := undoing.get((place, type(contents)))) is not None:
-                fill(value, change.undone(contents))  # type: ignore[arg-type]
+            self._others.append((place, value, contents))
+        return contents
 
-    def found(self) -> list[tuple[Place, Any]]:
-        return [(place, container) for place, container, _ in self._copies]
+    def add_those_of(self, other: Containers) -> None:
+        """With the contents that they have now."""
+        self._dict_places += other._dict_places
+        self._dicts += other._dicts
+        self._dict_copies += map(dict.copy, other._dicts)
+        for place, container, _ in other._others:
+            self.add(place, container)
 
-    def _changed(self) -> list[tuple[Place, Any, Contents, Contents]]:
+    def forget_contents(self) -> None:
+        """After this, it serves only `add_those_of`."""
+        self._dict_copies = []
+        self._others = [(place, container, []) for place, container, _ in self._others]
+
+    def changed(self) -> list[Changed]:
+        suspects = self._others
+        if not self._dicts_are_unchanged():
+            dicts = zip(self._dict_places, self._dicts, self._dict_copies, strict=True)
+            suspects = [*dicts, *suspects]
         return [
-            (place, container, before, now)
-            for place, container, before in self._copies
+            Changed(place, container, before, now)
+            for place, container, before in suspects
             if (now := contents_of(container)) is not None and not are_same(before, now)
         ]
 
-    def changes(self) -> Changes:
-        return {
-            (place, type(before)): _CHANGES[type(before)](before, now)
-            for place, _, before, now in self._changed()
-        }
-
-    def restore(self, where: Callable[[Place], bool] = lambda _: True) -> None:
-        for place, container, before, _ in self._changed():
-            if where(place):
-                fill(container, before)
-
-    def undo_repeats(self, changes: Changes) -> None:
-        """Puts back only what a replay did that its first forward had done too."""
-        for place, container, present, replayed in self._changed():
-            if (change := changes.get((place, type(present)))) is not None:
-                fill(container, change.without_repeats(present, replayed))
+    def _dicts_are_unchanged(self) -> bool:
+        if not hold_the_same(self._dicts, self._dict_copies):
+            return False
+        return all(map(is_, chain(*self._dicts), chain(*self._dict_copies)))

@@ -7,16 +7,24 @@ from __future__ import annotations
 
 import array
 from collections import OrderedDict, deque
-from itertools import takewhile
+from collections.abc import Iterable, Iterator
+from itertools import chain, takewhile
 from operator import is_
 from typing import Any
 
 import numpy as np
 
-from tightfit.core.objects import Variables, container_class
+from tightfit.core.object_kinds import cached_by_class, container_class
+from tightfit.core.object_parts import Variables
 
 Contents = list[Any] | dict[Any, Any] | np.ndarray
 MISSING = object()
+
+
+@cached_by_class
+def has_contents(kind: type) -> bool:
+    is_built_in = kind in (Variables, np.ndarray, bytearray, array.array)
+    return is_built_in or container_class(kind) not in (None, tuple)
 
 
 def contents_of(value: Any) -> Contents | None:
@@ -45,6 +53,17 @@ def are_same(first: Any, second: Any) -> bool:
     if len(first) != len(second) or not all(map(is_, first, second)):
         return False
     return type(first) is list or all(map(is_, first.values(), second.values()))
+
+
+def hold_the_same(first: list[dict[Any, Any]], second: list[dict[Any, Any]]) -> bool:
+    """Whether each dict holds the very values of its partner, in one loop that runs in C."""
+    if list(map(len, first)) != list(map(len, second)):
+        return False
+    return all(map(is_, values_of(first), values_of(second)))
+
+
+def values_of(dicts: Iterable[dict[Any, Any]]) -> Iterator[Any]:
+    return chain.from_iterable(map(dict.values, dicts))
 
 
 def common_start(first: Any, second: Any) -> int:

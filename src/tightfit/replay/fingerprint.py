@@ -56,6 +56,7 @@ class Form:
     # These take a fingerprint at an address, if the tensor's memory can be read in place.
     sample_at: Callable[[int], int] | None = field(default=None, compare=False)
     whole_at: Callable[[int], int] | None = field(default=None, compare=False)
+    is_small_on_cpu: bool = field(default=False, compare=False)  # so a sample reads all of it
 
     def __str__(self) -> str:
         return f"a {self.dtype} tensor of shape {tuple(self.shape or ())} on {self.device}"
@@ -84,13 +85,15 @@ def _strided_form(
     shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Form:
     size, is_cpu = shape.numel() * dtype.itemsize, device.type == "cpu"
-    checksums = []
+    sample_at = whole_at = None
     if is_cpu and not str(dtype).startswith("torch.q"):  # quantized elements may share a byte
         if not size or fills_its_span(shape, strides):
-            checksums = [partial(_sampled_checksum, size), partial(_whole_checksum, size)]
+            sample_at = partial(_sampled_checksum, size)
+            whole_at = sample_at if size <= WHOLE_UP_TO else partial(_whole_checksum, size)
         elif size > WHOLE_UP_TO:
-            checksums = [partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))]
-    return Form(shape, dtype, device, is_cpu, size, *checksums)
+            sample_at = partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))
+    is_small = is_cpu and size <= WHOLE_UP_TO
+    return Form(shape, dtype, device, is_cpu, size, sample_at, whole_at, is_small)
 
 
 def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:

@@ -1,8 +1,4 @@
-"""Rewinds one module: its mode, which tensors it holds, and the attributes that a forward sets.
-
-This runs for every module of every region, so the usual case, in which nothing has changed, is
-settled by loops that run in C.
-"""
+"""Rewinds one module: its mode, which tensors it holds, and the attributes that a forward sets."""
 
 from __future__ import annotations
 
@@ -10,9 +6,9 @@ import enum
 import functools
 import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +16,7 @@ from torch import Tensor, nn
 
 from tightfit.core.identity import Identity
 from tightfit.core.nested import leaves
-from tightfit.core.objects import DISTRIBUTED
+from tightfit.core.object_kinds import DISTRIBUTED, cached_by_class
 from tightfit.core.torch_private import module_tables, script_attributes
 from tightfit.core.views import storage_id
 from tightfit.replay.randomness import Undos
@@ -43,9 +39,18 @@ PLAIN_DATA = (
 _ever_set: dict[int, dict[str, Any]] = {}
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _is_tensor(kind: type) -> bool:
     return issubclass(kind, Tensor)
+
+
+def holds_a_tensor(values: Iterable[object]) -> bool:
+    return any(map(_is_tensor, set(map(type, values))))
+
+
+def have_set_attributes(modules: list[nn.Module]) -> bool:
+    """Whether any forward so far has set an attribute of one of them."""
+    return bool(_ever_set) and not _ever_set.keys().isdisjoint(map(id, modules))
 
 
 def _same_values(first: dict[str, Any], second: dict[str, Any]) -> bool:
@@ -86,20 +91,25 @@ def _for_replay(values: dict[str, Any]) -> dict[str, Any]:
     return {name: for_replay(value) for name, value in values.items()}
 
 
+class Tables(NamedTuple):
+    """Copies of a module's dicts."""
+
+    attributes: dict[str, Any]
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+
+
 class ModuleState:
     """A module's attributes at one moment. `Writes` holds the contents of its tensors."""
 
-    def __init__(self, module: nn.Module):
+    def __init__(self, module: nn.Module, tables: Tables):
         self.module, self.is_scripted = module, isinstance(module, torch.jit.ScriptModule)
-        parameters, buffers, children = module_tables(module)
-        self._children = children.copy()
-        self._parameters, self._buffers = (
-            parameters.copy(),
-            {name: without_history(value) for name, value in buffers.items()},
-        )
-        self._attributes = attributes = vars(module).copy()
+        self._children, self._parameters = tables.children, tables.parameters
+        self._buffers = {name: without_history(value) for name, value in tables.buffers.items()}
+        self._attributes = attributes = tables.attributes
         self._rewound: dict[str, Any] = {"training": attributes.get("training", _MISSING)}
-        if any(map(_is_tensor, set(map(type, attributes.values())))):
+        if holds_a_tensor(attributes.values()):
             for name, value in attributes.items():
                 if isinstance(value, Tensor):
                     self._rewound[name] = without_history(value)

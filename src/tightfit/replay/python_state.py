@@ -1,19 +1,34 @@
-"""Finds the containers that a forward can reach, and rewinds them for each replay."""
+"""Finds the Python state that a forward can reach, and sees to it that a replay changes none twice.
+
+- A container is rewound for the replay, and afterwards put back.
+- One that only distant code reaches is often a package's cache or registry, which must not be
+  filled a second time. It is not rewound, but what the replay repeats in it is undone.
+- What is sealed, or in another thread's use, is left alone. If both passes change it, that is an
+  error.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
-from tightfit.core.objects import Place, Walk
+from tightfit.core.object_kinds import cached_by_class
+from tightfit.core.objects import Found, Place, Walk
+from tightfit.core.shared_walk import Reach, SharedWalk
 from tightfit.core.torch_private import next_hook_number, no_dispatch_modes, no_function_modes
-from tightfit.replay.containers import Changes, Containers
+from tightfit.replay.containers import Changed, Changes, Containers
+from tightfit.replay.contents import fill, has_contents
+from tightfit.replay.randomness import GENERATOR_TYPES
+from tightfit.replay.repeats import Sealed, describe, is_sealed
+from tightfit.replay.threads import has_other_threads, held_by_other_threads
 
-Found = Iterator[tuple[Place, Any]]
 _Start = Callable[[Walk, Any], Found]
 
+SCRIPT_TYPES = torch.ScriptFunction, torch.ScriptMethod
 # Code that asks which pass is running may hand things from one to the other, and means to.
 _KNOWING_OF_REPLAYS = frozenset({"is_recomputing", "is_first_forward"})
 # Code that sets a generator may leave it as it found it, and then seems not to have used it.
@@ -22,13 +37,41 @@ _SEEDING = frozenset(
 )
 
 
-class PythonState:
+@cached_by_class
+def _is_for_the_caller(kind: type) -> bool:
+    return issubclass(kind, (nn.Module, *GENERATOR_TYPES, *SCRIPT_TYPES))
+
+
+@cached_by_class
+def _matters(kind: type) -> bool:
+    return has_contents(kind) or is_sealed(kind) or _is_for_the_caller(kind)
+
+
+class Snapshot:
+    """The Python state at the start of one pass."""
+
     def __init__(self) -> None:
-        self._walk, self._containers = Walk(), Containers()  # until `let_go`
+        self.containers = Containers()
+        self.sealed: list[Sealed] = []
+        self.repeated: str | None = None
+        """After a replay: something that it has changed for a second time, and for good."""
+
+    def may_have_changed(self) -> bool:
+        return bool(self.sealed or self.containers.changed())
+
+
+class PythonState:
+    def __init__(self, is_a_trial: bool) -> None:
+        # These two are held until `let_go`. A trial tells by its places whose a container is.
+        self._walk = Walk() if is_a_trial else SharedWalk(_matters)
+        self._first = Snapshot()
         self._starts: list[tuple[_Start, Any]] = []
+        self._thread = threading.get_ident()
         self._changes: Changes = {}
+        self._lasting: set[Place] = set()  # of what the forward changed, but cannot be put back
         self._can_rewind = self._knows_of_replays = False
-        self._unchanged: list[tuple[Place, Any]] | None = None  # all containers, if none changed
+        self._unchanged: Containers | None = None  # all containers, if nothing changed
+        self._reaches: list[Reach] = []  # likewise, held for the regions that follow
         self._last_hook = 0
 
     @property
@@ -39,53 +82,102 @@ class PythonState:
     def may_seed_a_generator(self) -> bool:
         return not _SEEDING.isdisjoint(self._walk.names)
 
-    def add_modules(self, modules: list[nn.Module]) -> Found:
-        """Copies the containers that they reach, and yields everything that it finds."""
+    def add_modules(self, modules: list[nn.Module]) -> list[Any]:
+        """Copies the containers that they reach. Returns the modules, generators and scripts."""
         return self._add(Walk.from_modules, modules)
 
-    def add_values(self, values: list[object]) -> Found:
+    def add_values(self, values: list[object]) -> list[Any]:
         """As `add_modules` does, for a function and its arguments."""
         return self._add(Walk.from_values, values)
 
-    def _add(self, start: _Start, roots: Any) -> Found:
+    def _add(self, start: _Start, roots: Any) -> list[Any]:
         self._starts.append((start, roots))
+        others, first = [], self._first
         for place, value in start(self._walk, roots):
-            self._containers.add(place, value)
-            yield place, value
+            kind = type(value)
+            if has_contents(kind):
+                first.containers.add(place, value)
+            elif _is_for_the_caller(kind):
+                others.append(value)
+            elif is_sealed(kind):
+                first.sealed.append(Sealed(place, value))
+        return others
+
+    def _changed_since(self, snapshot: Snapshot) -> tuple[list[Changed], dict[Place, str]]:
+        """The containers that can be put back, and a description of all else that has changed."""
+        changed = snapshot.containers.changed()
+        lasting = {each.place: str(each) for each in snapshot.sealed if each.has_changed()}
+        if changed and has_other_threads():
+            held = held_by_other_threads(besides=[self._thread])
+            for each in changed:
+                if id(each.container) in held:
+                    what = describe(each.place, type(each.container))
+                    lasting[each.place] = f"{what}, which another thread uses"
+            changed = [each for each in changed if id(each.container) not in held]
+        return changed, lasting
 
     def note_changes(self, anything_was_set_up: Callable[[], bool]) -> None:
-        self._changes = self._containers.changes()
+        changed, lasting = self._changed_since(self._first)
+        self._changes = {each.key: each.as_change() for each in changed}
         self._knows_of_replays = not _KNOWING_OF_REPLAYS.isdisjoint(self._walk.names)
+        self._lasting = set() if self._knows_of_replays else set(lasting)
         # Without its flags, code that has given a module new layers or hooks would do so again.
         self._can_rewind = self.has_changed and not (
             self._knows_of_replays or anything_was_set_up()
         )
-        self._unchanged = None if self._changes else self._containers.found()
         self._last_hook = next_hook_number()
+        self._unchanged, self._reaches = None, []
+        if not (changed or lasting) and isinstance(self._walk, SharedWalk):
+            self._unchanged, self._reaches = self._first.containers, self._walk.reaches
 
     def restore(self, where: Callable[[Place], bool]) -> None:
-        """Goes back for good, which is possible until `let_go`."""
-        self._containers.restore(where)
+        """Takes a trial back for good, which is possible until `let_go`."""
+        for each in self._changed_since(self._first)[0]:
+            if where(each.place) and not each.place.is_distant:
+                each.undo()
+
+    def advanced_by_a_trial(self) -> str | None:
+        """Describes an iterator or the like that has moved, though its code asks for no trial."""
+        if "is_trial" in self._walk.names:
+            return None
+        moved = (each for each in self._first.sealed if not each.is_a_service)
+        return next((str(each) for each in moved if each.has_changed()), None)
 
     def let_go(self) -> None:
         """A container that a forward has changed may hold its graph, which holds this object."""
-        self._walk, self._containers = Walk(), Containers()
+        self._first.containers.forget_contents()
+        del self._walk, self._first
 
-    def rewind(self, present: Containers) -> None:
+    def rewind(self, present: Snapshot) -> None:
         """Adds each container to `present`, and then undoes what the forward did to it."""
-        found: Iterable[tuple[Place, Any]] | None = self._unchanged
-        if found is None or next_hook_number() != self._last_hook:
-            # In the forward's order, so that a container with two names gets the same place.
-            walk = Walk()
-            found = (each for start, roots in self._starts for each in start(walk, roots))
+        if self._unchanged is not None and next_hook_number() == self._last_hook:
+            present.containers.add_those_of(self._unchanged)
+            return
+        # In the forward's order, so that a container with two names gets the same place.
+        walk = SharedWalk(_matters, changes_values=self._can_rewind)
         with no_function_modes(), no_dispatch_modes():
-            for place, value in found:
-                present.add(place, value, self._changes if self._can_rewind else None)
+            for start, roots in self._starts:
+                for place, value in start(walk, roots):
+                    self._rewind(place, value, present)
 
-    def return_to(self, present: Containers) -> None:
+    def _rewind(self, place: Place, value: Any, present: Snapshot) -> None:
+        contents = present.containers.add(place, value)
+        if contents is None:
+            if place in self._lasting:
+                present.sealed.append(Sealed(place, value))
+        elif self._can_rewind and not place.is_distant:
+            change: Any = self._changes.get((place, type(contents)))
+            if change is not None:
+                fill(value, change.undone(contents))
+
+    def return_to(self, present: Snapshot) -> None:
         """Undoes `rewind`, and what the replay has changed since."""
         with no_function_modes():
-            if self._knows_of_replays:
-                present.undo_repeats(self._changes)
-            else:
-                present.restore()
+            changed, lasting = self._changed_since(present)
+            for each in changed:
+                if self._knows_of_replays or each.place.is_distant:
+                    each.undo_repeats(self._changes)
+                else:
+                    each.undo()
+        for place in self._lasting.intersection(lasting):
+            present.repeated = lasting[place]

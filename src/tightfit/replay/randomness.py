@@ -18,6 +18,8 @@ from torch import Tensor
 from tightfit.core.devices import accelerator_type
 from tightfit.core.restoring import Restoring
 from tightfit.replay.own_draws import GLOBAL_GENERATORS, Listening
+from tightfit.replay.raw_memory import fields_of, read_bytes
+from tightfit.replay.threads import has_other_threads
 from tightfit.replay.watch import announce_draw
 
 Undos = list[Callable[[], object]]
@@ -63,13 +65,18 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_rng_state(state)
 
 
+def _bytes_of(state: Tensor) -> object:
+    """A generator's state is a vector on the host, whatever its device."""
+    return read_bytes(state.data_ptr(), state.nbytes)
+
+
 def same_state(first: Any, second: Any) -> bool:
     if first is second:
         return True
     if type(first) is not type(second):
         return False
     if isinstance(first, Tensor):
-        return torch.equal(first, second)
+        return _bytes_of(first) == _bytes_of(second)
     if isinstance(first, np.ndarray):
         return bool(first.tobytes() == second.tobytes())
     if isinstance(first, dict):
@@ -93,8 +100,11 @@ class _Reading:
 
     state: Any
     count: int = 1
+    fields: object = None  # as `_fields_of` last found them
 
 
+_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPYS: Any = np.random.rand.__self__  # type: ignore[attr-defined]
 _latest_readings: dict[Any, _Reading] = {}
 _latest_states: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -109,19 +119,27 @@ class _Replay(threading.local):
 _replay = _Replay()
 
 
+def _fields_of(generator: Any) -> object:
+    """Differs once a global generator has moved. Its state takes thirty times as long to read."""
+    if generator is random:
+        return fields_of(_PYTHONS), _PYTHONS.gauss_next
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if not type(bits).__module__.startswith("numpy."):  # its state may lie elsewhere
+        return object()
+    return fields_of(_NUMPYS), fields_of(bits)
+
+
 def _read(generator: Any) -> _Reading:
     if generator in _replay.listening.unheard:
         return _Reading(_replay.states[generator])
-    state, latest = get_state(generator), _latest_readings.get(generator)
+    latest, fields = _latest_readings.get(generator), _fields_of(generator)
+    state = latest.state if latest and latest.fields == fields else get_state(generator)
     if latest is not None and same_state(latest.state, state):
         latest.count += 1
     else:
         latest = _latest_readings[generator] = _Reading(state)
+    latest.fields = fields
     return latest
-
-
-def has_other_threads() -> bool:
-    return threading.active_count() > 1
 
 
 class RandomState:
@@ -137,6 +155,8 @@ class RandomState:
         """The types of device on which the forward called a function of torch's that draws."""
         self.may_draw_unheard = False
         """Whether it ran code whose draws would not show there."""
+        self.rewinds_all = False
+        """Whether a replay must rewind torch's generators even if they seem unused."""
         for generator in default_generators():
             self.add(generator)
 
@@ -147,7 +167,7 @@ class RandomState:
         if isinstance(state, Tensor):
             # A CPU state is 5 KB, so regions with no draw between them share one.
             latest = _latest_states.get(id(generator))
-            if latest is not None and torch.equal(latest, state):
+            if latest is not None and same_state(latest, state):
                 state = latest
             _latest_states[id(generator)] = state
         self._states[generator] = state
@@ -177,7 +197,7 @@ class RandomState:
         If any `was_seeded`, an unchanged state proves nothing.
         """
         if was_seeded:
-            self.may_draw_unheard = True
+            self.rewinds_all = True
             return
         for generator, state in list(self._states.items()):
             if generator in self._readings:
@@ -209,17 +229,18 @@ class RandomState:
         Rewinding one would make a loader's thread repeat its draws. Such a thread may also have
         moved the CPU's generator during the forward.
         """
-        if self.may_draw_unheard or not has_other_threads():
+        if self.rewinds_all or not has_other_threads():
             return []
         on_cpu, *on_devices = default_generators()
-        left = [] if "cpu" in self.heard_on else [on_cpu]
+        may_have_drawn = self.may_draw_unheard and on_cpu not in self._undrawn
+        left = [] if "cpu" in self.heard_on or may_have_drawn else [on_cpu]
         if self.heard_on <= {"cpu"}:
             left += self._undrawn.intersection(on_devices)
         return left
 
     def rewind_more_next_time(self) -> bool:
         """For a replay that has differed: an extension may have drawn. False if all was rewound."""
-        left, self._left, self.may_draw_unheard = self._left, {}, True
+        left, self._left, self.rewinds_all = self._left, {}, True
         for generator, state in left.items():
             set_state(generator, state)
         return bool(left)
@@ -227,7 +248,7 @@ class RandomState:
     def rewind(self, undos: Undos | None = None, for_a_replay: bool = False) -> None:
         """First appends to `undos` what will put the generators back to where they are now.
 
-        A replay's global generators are left to `rewinding_globals`.
+        A replay's global generators are left to `rewind_globals_when_used`.
         """
         self.moved_globals()
         left: Container[Any] = ()
@@ -245,24 +266,24 @@ class RandomState:
             undos.append(functools.partial(set_state, generator, present))
             set_state(generator, earlier)
 
-    @contextmanager
-    def rewinding_globals(self, generators: list[Any]) -> Iterator[None]:
+    def rewind_globals_when_used(self, generators: list[Any], until: Restoring) -> None:
         """Rewinds each global generator only once this thread is about to draw from it.
 
         Otherwise a loader's thread would repeat its draws, because of a region that made none.
         """
-        alone = {} if has_other_threads() else {g: get_state(g) for g in generators}
-        with Restoring() as restoring:
-            listening = Listening(generators, lambda heard: self._rewind(heard, restoring.undos))
-            restoring.defer(setattr, _replay, "listening", _replay.listening)
-            restoring.defer(setattr, _replay, "states", _replay.states)
-            _replay.states, _replay.listening = self._states, listening
-            try:
-                with listening:
-                    yield
-            finally:  # a draw that went unheard must not move its generator a second time
-                for generator in () if listening.started_a_thread else alone.keys():
-                    set_state(generator, alone[generator])
+        listening = Listening(generators, lambda heard: self._rewind(heard, until.undos))
+        if not has_other_threads():
+            until.defer(_undo_unheard_draws, listening, {g: get_state(g) for g in generators})
+        until.defer(setattr, _replay, "listening", _replay.listening)
+        until.defer(setattr, _replay, "states", _replay.states)
+        _replay.states, _replay.listening = self._states, listening
+        listening.__enter__()  # it is closed along with `until`
+
+
+def _undo_unheard_draws(listening: Listening, states: dict[Any, Any]) -> None:
+    if not listening.started_a_thread:
+        for generator, state in states.items():
+            set_state(generator, state)
 
 
 class RandomStreams:

@@ -17,8 +17,8 @@ from tightfit.core.torch_private import BackwardLocal, no_function_modes
 from tightfit.core.views import storage_id
 from tightfit.replay import watch
 from tightfit.replay.own_draws import GLOBAL_GENERATORS, Listening
-from tightfit.replay.randomness import has_other_threads
 from tightfit.replay.state import ReplayState
+from tightfit.replay.threads import has_other_threads
 
 _trials = BackwardLocal("open trials", 0)
 
@@ -72,7 +72,14 @@ class Trial(watch.Observer):
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self.exits.__exit__(*error)
+        with self.exits:
+            if error[0] is not None:
+                self.exits.__exit__(*error)
+            elif (what := self.state.python.advanced_by_a_trial()) is not None:
+                raise RuntimeError(
+                    f"tightfit ran the model for a trial, which changed {what}, and that cannot be "
+                    "undone. Do that outside the model, or only `if not tightfit.is_trial()`."
+                )
 
     @contextmanager
     def run(self) -> Iterator[None]:

@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from tightfit.core.restoring import Restoring
@@ -75,7 +75,7 @@ _STATISTICS = {
 _HOOKING = frozenset({Tensor.register_hook, Tensor.retain_grad})
 _BACKWARDS = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
 _LENDING = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})  # may be written any time
-_RAW_ACCESS = _LENDING | {Tensor.data_ptr}
+RAW_ACCESS = _LENDING | {Tensor.data_ptr}
 # Autograd saves their random slopes before the kernel draws them.
 _SAVING_EARLY = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
 _TELLING_KEYWORDS = frozenset({"inplace", "out", "generator", "max_norm"})
@@ -84,7 +84,7 @@ _MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transfo
 
 
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
-_NO_ARGUMENT = slice(0)  # is written to, but there is something else to announce
+_SPECIAL = _HOOKING | RAW_ACCESS | _BACKWARDS | {_SET_DATA}
 
 
 def _name_of(function: Any) -> str:
@@ -93,14 +93,21 @@ def _name_of(function: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _changed_arguments(function: Any) -> slice | None:
-    """None if there is nothing to announce."""
     name = _name_of(function)
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    if function == _SET_DATA or function in _HOOKING | _RAW_ACCESS | _BACKWARDS:
-        return _NO_ARGUMENT
-    if in_place or name in _IN_PLACE_OPERATORS:
-        return slice(1)
-    return _NO_ARGUMENT if name in _SAVING_EARLY else _STATISTICS.get(function)
+    return slice(1) if in_place or name in _IN_PLACE_OPERATORS else _STATISTICS.get(function)
+
+
+@functools.lru_cache(maxsize=4096)
+def _writes_later(function: Any) -> bool:
+    return function in _LENDING or _name_of(function) in _SAVING_EARLY
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_notable(function: Any) -> bool:
+    """Whether observers may have to hear of a call that has no telling keyword."""
+    writes = _changed_arguments(function) is not None or _writes_later(function)
+    return writes or function in _SPECIAL or may_draw(function)
 
 
 def _announce_writes(targets: Any) -> None:
@@ -117,6 +124,39 @@ def announce_draw(generator: torch.Generator) -> None:
         observer.before_draw(generator)
 
 
+def _announce_special(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    for observer in _watching.observers:
+        if function in _HOOKING:
+            observer.before_hook()
+        elif function in _BACKWARDS:
+            observer.before_backward(args[0], None if function is torch.autograd.grad else kwargs)
+        elif function in RAW_ACCESS:
+            observer.before_raw_access(args[0])
+        else:
+            observer.before_new_data(args[0])
+
+
+def _announce(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if function in _SPECIAL:
+        _announce_special(function, args, kwargs)
+    elif changed := slice(1) if kwargs.get("inplace") else _changed_arguments(function):
+        _announce_writes(args[changed] or [*kwargs.values()][:1])
+    if _writes_later(function):
+        for observer in _watching.observers:
+            observer.before_deferred_write()
+    if "out" in kwargs:
+        _announce_writes([kwargs["out"]])
+    if function is F.instance_norm:
+        _announce_writes([kwargs.get("running_mean"), kwargs.get("running_var")])
+    if function is F.embedding and kwargs.get("max_norm") is not None:
+        _announce_writes(args[1:2])
+    if kwargs.get("generator") is not None:
+        announce_draw(kwargs["generator"])
+    if may_draw(function) and (device := device_drawn_on(function, args, kwargs)) is not None:
+        for observer in _watching.observers:
+            observer.before_default_draw(device)
+
+
 class _Watcher(TorchFunctionMode):
     # Where the compiler passes over torch's own forwards, it would otherwise take this function
     # for the user's, and compile each operator that the plain step runs eagerly.
@@ -124,64 +164,31 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return func(*args, **(kwargs or {}))
-        changed = _changed_arguments(func)
-        if changed is not None or (kwargs and not _TELLING_KEYWORDS.isdisjoint(kwargs)):
-            self._announce(func, changed, args, kwargs or {})
+        if _is_notable(func) or (kwargs and not _TELLING_KEYWORDS.isdisjoint(kwargs)):
+            with no_function_modes():
+                _announce(func, args, kwargs or {})
             if kwargs and kwargs.get("create_graph"):
                 return adopting_new_nodes(func, args, kwargs)
-        if may_draw(func) and (device := device_drawn_on(func, args, kwargs or {})) is not None:
-            for observer in _watching.observers:
-                observer.before_default_draw(device)
         _watching.call = func, args, kwargs
         try:
             return func(*args, **kwargs) if kwargs else func(*args)
         finally:
             _watching.call = None
 
-    @staticmethod
-    def _announce(func: Any, changed: slice | None, args: Any, kwargs: dict[str, Any]) -> None:
-        with no_function_modes():
-            if func == _SET_DATA:
-                for observer in _watching.observers:
-                    observer.before_new_data(args[0])
-            elif func in _HOOKING:
-                for observer in _watching.observers:
-                    observer.before_hook()
-            elif func in _BACKWARDS:
-                for observer in _watching.observers:
-                    observer.before_backward(
-                        args[0], None if func is torch.autograd.grad else kwargs
-                    )
-            elif func in _RAW_ACCESS:
-                for observer in _watching.observers:
-                    observer.before_raw_access(args[0])
-            elif kwargs.get("inplace"):
-                _announce_writes(args[:1] or [*kwargs.values()][:1])
-            elif changed not in (None, _NO_ARGUMENT):
-                _announce_writes(args[changed] or [*kwargs.values()][:1])
-            if func in _LENDING or _name_of(func) in _SAVING_EARLY:
-                for observer in _watching.observers:
-                    observer.before_deferred_write()
-            if "out" in kwargs:
-                _announce_writes([kwargs["out"]])
-            if func is F.instance_norm:
-                _announce_writes([kwargs.get("running_mean"), kwargs.get("running_var")])
-            if func is F.embedding and kwargs.get("max_norm") is not None:
-                _announce_writes(args[1:2])
-            if kwargs.get("generator") is not None:
-                announce_draw(kwargs["generator"])
+
+_WATCHER = _Watcher()
 
 
 def unwatched_modes() -> list[TorchFunctionMode]:
     """The active function modes, except the watcher."""
-    return [mode for mode in function_modes() if not isinstance(mode, _Watcher)]
+    return [mode for mode in function_modes() if mode is not _WATCHER]
 
 
 @left_uncompiled
 def _enter_module(module: nn.Module, _: object) -> None:
-    if torch.compiler.is_compiling() or not _watching.is_on:
+    if is_compiling() or not _watching.is_on:
         return
     for observer in _watching.observers:
         observer.before_module(module)
@@ -194,7 +201,7 @@ def _enter_module(module: nn.Module, _: object) -> None:
 
 @left_uncompiled
 def _leave_module(module: nn.Module, *_: object) -> None:
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return
     running = _watching.modules
     if running and running[-1][0] is module and (modes := running.pop()[1]) is not None:
@@ -211,35 +218,35 @@ def _use_global_hooks(user: object, needs_them: bool) -> None:
         set_global_module_hooks("tightfit", (_enter_module, _leave_module) if _hook_users else None)
 
 
-class _Switched(Restoring):
+def _switch(until: Restoring, observers: list[Observer], modes: list[TorchFunctionMode]) -> None:
     """Runs under just these modes. If the last is the watcher, `observers` hear what runs."""
+    is_on = bool(modes) and modes[-1] is _WATCHER
+    if is_on:
+        until.defer(_use_global_hooks, until, False)
+        _use_global_hooks(until, True)
+    until.defer(vars(_watching).update, vars(_watching).copy())
+    until.defer(set_function_modes, function_modes())
+    _watching.is_on, _watching.observers, _watching.modules = is_on, observers, []
+    set_function_modes(modes)
 
-    def __init__(self, observers: list[Observer], modes: list[TorchFunctionMode]):
-        self._observers, self._modes = observers, modes
+
+class watching(Restoring):
+    """Tells `observer`, and those of enclosing forwards, what runs within."""
+
+    def __init__(self, observer: Observer):
+        self._observer = observer
 
     def start(self) -> None:
-        is_on = bool(self._modes) and isinstance(self._modes[-1], _Watcher)
-        if is_on:
-            self.defer(_use_global_hooks, self, False)
-            _use_global_hooks(self, True)
-        self.defer(vars(_watching).update, vars(_watching).copy())
-        self.defer(set_function_modes, function_modes())
-        _watching.is_on, _watching.observers, _watching.modules = is_on, self._observers, []
-        set_function_modes(self._modes)
+        _switch(self, [*_watching.observers, self._observer], [*unwatched_modes(), _WATCHER])
 
 
-def watching(observer: Observer) -> AbstractContextManager[Any]:
-    """Tells `observer`, and those of enclosing forwards, what runs within."""
-    return _Switched([*_watching.observers, observer], [*unwatched_modes(), _Watcher()])
-
-
-def unwatched(
-    modes: list[TorchFunctionMode], observers: Sequence[Observer] = ()
-) -> AbstractContextManager[Any]:
+def stop_watching(
+    until: Restoring, modes: list[TorchFunctionMode], observers: list[Observer]
+) -> None:
     """Runs under just these function modes, unseen by the observers of enclosing forwards."""
     # Under other modes or hooks, compiled code is compiled again, and may save in another order.
     needs_watcher = observers or anything_was_compiled()
-    return _Switched(list(observers), [*modes, _Watcher()] if needs_watcher else modes)
+    _switch(until, observers, [*modes, _WATCHER] if needs_watcher else modes)
 
 
 def running_module() -> nn.Module | None:
@@ -251,6 +258,7 @@ def running_call() -> Call | None:
     return _watching.call
 
 
-def is_argument(tensor: Tensor) -> bool:
-    """Whether the running torch function was handed this tensor, rather than making it."""
-    return _watching.call is not None and id(tensor) in map(id, _watching.call[1])
+def running() -> tuple[Call | None, nn.Module | None]:
+    """Both of the above."""
+    modules = _watching.modules
+    return _watching.call, modules[-1][0] if modules else None

@@ -17,7 +17,6 @@ from torch import Tensor
 from tightfit.core.torch_private import (
     base_of,
     copy_each,
-    no_dispatch_modes,
     set_versions,
     version_of,
     versions_of,
@@ -26,10 +25,12 @@ from tightfit.core.views import (
     PLAIN_TYPES,
     bytes_of,
     inner_tensors,
+    is_plain,
     is_sparse,
     parts_of,
     storage_id,
 )
+from tightfit.replay.backups import Backup
 from tightfit.replay.randomness import Undos
 
 _SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
@@ -43,7 +44,7 @@ class _Written:
     before: Tensor | None
 
 
-def _key(tensor: Tensor) -> int:
+def storage_key(tensor: Tensor) -> int:
     """A tensor's `storage_id`, in fewer calls if it is plain."""
     try:
         return id(tensor.untyped_storage()) if type(tensor) in PLAIN_TYPES else storage_id(tensor)
@@ -61,22 +62,14 @@ def _restorer(tensor: Tensor) -> Callable[[], object]:
     return functools.partial(setattr, tensor, "data", tensor.data)
 
 
-def _copies(memories: list[Tensor]) -> list[Tensor]:
-    """Copies of vectors of bytes, which takes one launch if they share a device."""
-    if len(memories) > 1 and len({memory.device for memory in memories}) == 1:
-        return list(torch.cat(memories).split_with_sizes([m.numel() for m in memories]))
-    return [memory.clone() for memory in memories]
-
-
 class Writes:
     """Memory that a replay may change, most of it with its earlier contents."""
 
     def __init__(self) -> None:
         self.copies_only_state = False
         self._buffers: dict[int, Tensor] = {}  # by the storage of each of their parts
-        self._parts: list[Tensor] = []
-        self._aliases: list[Tensor] = []  # as bytes, so that one launch can write to them all
-        self._before: list[Tensor] = []
+        self._new_storages: list[torch.UntypedStorage] = []
+        self._before: list[Backup] = []
         self._versions: list[int] = []  # of the buffers, at the start
         self._written: dict[int, _Written] = {}
         self._earlier_data: dict[int, tuple[Tensor, Callable[[], object]]] = {}
@@ -84,42 +77,43 @@ class Writes:
     def __contains__(self, tensor: Tensor) -> bool:
         if not self._buffers and not self._written:
             return False
-        return self._has(_key(tensor)) or (id(tensor) in self._earlier_data and is_sparse(tensor))
+        return self.has_storage(storage_key(tensor)) or (
+            id(tensor) in self._earlier_data and is_sparse(tensor)
+        )
 
-    def _has(self, key: int) -> bool:
+    def has_storage(self, key: int) -> bool:
         return key in self._buffers or (
             key in self._written and self._written[key].storage() is not None
         )
 
     def rewinds(self, tensor: Tensor) -> bool:
         """Whether this is a small buffer, and so is sure to get its earlier contents back."""
-        return bool(self._buffers) and _key(tensor) in self._buffers
+        return bool(self._buffers) and storage_key(tensor) in self._buffers
 
     def add_buffer(self, buffer: Tensor) -> bool:
         """Takes a small buffer on suspicion, since some kernels change one unseen.
 
         `copy_new_buffers` must follow.
         """
-        parts = [] if buffer.requires_grad or buffer.is_inference() else parts_of(buffer)
+        if buffer.requires_grad or buffer.is_inference():
+            return False
+        parts = [buffer] if is_plain(buffer) else parts_of(buffer)
         if not parts or (parts[0] is not buffer and is_sparse(buffer)):
             return False
         for part in parts:
             storage = part.untyped_storage()
             if not part.is_contiguous() or not part.nbytes == storage.nbytes() <= _SMALL:
                 return False
-            if not self._has(id(storage)):
+            if not self.has_storage(id(storage)):
                 self._buffers[id(storage)] = buffer
-                self._parts.append(part)
+                self._new_storages.append(storage)
                 self._versions.append(version_of(buffer))
         return True
 
     def copy_new_buffers(self) -> None:
-        if self._parts:
-            with no_dispatch_modes():
-                aliases = [bytes_of(part.untyped_storage()) for part in self._parts]
-                self._before += _copies(aliases)
-            self._aliases += aliases
-            self._parts = []
+        if self._new_storages:
+            self._before.append(Backup(self._new_storages))
+            self._new_storages = []
 
     def add(self, tensor: Tensor, is_state: Callable[[Tensor], bool]) -> None:
         """Notes a tensor that is about to change.
@@ -131,7 +125,7 @@ class Writes:
             return
         parts = parts_of(tensor)
         for part in parts:
-            if not self._has(id(storage := part.untyped_storage())):
+            if not self.has_storage(id(storage := part.untyped_storage())):
                 is_small = storage.nbytes() <= _SMALL and not self.copies_only_state
                 is_copied = is_small or is_state(tensor)
                 self._add(storage, tensor, bytes_of(storage).clone() if is_copied else None)
@@ -161,21 +155,24 @@ class Writes:
         """First appends to `undos` what will restore the present contents and version counters."""
         if not (self._buffers or self._written or self._earlier_data):
             return
-        memory, tensors = list(self._aliases), list(self._buffers.values())
-        targets, sources = list(self._aliases), list(self._before)
+        storages = [storage for backup in self._before for storage in backup.storages]
+        tensors = list(self._buffers.values())
+        targets, sources = [], []
         for written in self._written.values():
             if (storage := written.storage()) is not None:
-                memory.append(bytes_of(storage))
+                storages.append(storage)
                 if written.before is not None and len(written.before) == storage.nbytes():
-                    targets.append(memory[-1])
+                    targets.append(bytes_of(storage))
                     sources.append(written.before)
                 if (tensor := written.tensor()) is not None:
                     tensors.append(tensor)
         tensors += [tensor for tensor, _ in self._earlier_data.values() if is_sparse(tensor)]
         undos.append(functools.partial(set_versions, tensors, versions_of(tensors)))
         undos += [_restorer(tensor) for tensor, _ in self._earlier_data.values()]
-        undos.append(functools.partial(copy_each, memory, _copies(memory)))
+        undos.append(Backup(storages).restore)
 
+        for backup in self._before:
+            backup.restore()
         copy_each(targets, sources)
         # A region recorded within the replay must not take the earlier contents for the present.
         set_versions(list(self._buffers.values()), self._versions)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.nested import substitute, tensors_in
-from tightfit.core.restoring import interruptible
+from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private import left_uncompiled, no_function_modes
 from tightfit.core.views import exact_copy, inner_tensors, storage_id
 from tightfit.formats.layout import flat
@@ -162,14 +162,15 @@ class BlockRegion(ReversibleRegion):
     def _invert(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         self._state.check_unchanged()
         shared = substitute(self._shared, self._loaders, [load() for load in self._loaders])
-        replaying = self._replaying(lambda tensor, _: Kept(tensor))
         # A replay rewinds a global generator at its first draw, which would overrule `Draws`.
         # While someone else listens, it rewinds them at the start instead.
         listening = Listening(self._state.random.moved_globals(), lambda _: None)
         # With gradients on, because some layers take other kernels without them.
-        with torch.enable_grad(), listening, replaying, self._draws.replaying():
+        with torch.enable_grad(), listening, Restoring() as restoring:
+            self._enter_replay(lambda tensor, _: Kept(tensor), until=restoring)
             copies = [output.detach().clone() for output in outputs]  # `inverse` may write to them
-            inputs = as_hidden(shared.call(self.owner.inverse, *copies))
+            with self._draws.replaying():
+                inputs = as_hidden(shared.call(self.owner.inverse, *copies))
         shapes = [tuple(shape) for shape, _ in self._forms]
         if [getattr(input, "shape", None) for input in inputs] != shapes:
             raise CheckpointError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from tightfit.core.views import is_plain
 from tightfit.recompute.ledger import other_output
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.replay.fingerprint import Fingerprint, differing
+from tightfit.replay.plain_values import PlainValues
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.branch import Branch
 from tightfit.reversible.grid import add_and_inspect, largest_magnitude, subtract_on_grid
@@ -40,6 +42,24 @@ class BranchRegion(ReversibleRegion):
         self._checks_values = options.check in ("sample", "all")
         self._update: Fingerprint = None
         self._sample: Sample | None = None
+        self._plain_values: list[PlainValues] = []  # from before and after the first forward
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A float branch's replay drifts, which would hide a small change in what it reads."""
+        if self.exact or not self._checks_values:
+            return super()._call(args, kwargs)
+        read = functools.partial(PlainValues, self._branch.function, [*args, *kwargs.values()])
+        if not self._plain_values:
+            before = read()
+            output = super()._call(args, kwargs)
+            self._plain_values = [before, read()]
+            return output
+        if (what := read().first_difference(*self._plain_values)) is not None:
+            raise CheckpointError(
+                f"{self.name} may read {what}, which has changed since the forward. Change it "
+                "after the backward, or pass it as an argument."
+            )
+        return super()._call(args, kwargs)
 
     def call(self, hidden: list[Tensor], shared: Shared) -> list[Tensor]:
         branch = self._branch

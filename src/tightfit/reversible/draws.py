@@ -11,7 +11,8 @@ from torch import nn
 
 from tightfit.replay import watch
 from tightfit.replay.own_draws import GLOBAL_GENERATORS, Listening
-from tightfit.replay.randomness import RandomState, has_other_threads
+from tightfit.replay.randomness import RandomState
+from tightfit.replay.threads import has_other_threads
 
 
 class Draws(watch.Observer):
@@ -37,7 +38,7 @@ class Draws(watch.Observer):
             if not any(state.advanced() for state in states):
                 del self._states[module]
 
-    def replaying(self) -> AbstractContextManager[None]:
+    def replaying(self) -> AbstractContextManager[object]:
         self._left = {module: list(states) for module, states in self._states.items()}
         return watch.watching(self)
 

@@ -100,7 +100,7 @@ class ReversibleRegion(Region):
         dtypes = {entry.form.dtype for entry in self._ledger.entries} | {x.dtype for x in hidden}
         is_narrow = any(dtype.itemsize < 4 for dtype in dtypes - {torch.bool})
         is_emulated = any(wrapper_of(module, "emulate") for module in self._state.modules())
-        return is_narrow or is_emulated or self._state.has_modes
+        return is_narrow or is_emulated or self._state.settings.has_modes
 
     def _store_inputs(self, at_start: list[Tensor], given: list[Tensor], output: Any) -> None:
         self._given, self._at_start = given, at_start

@@ -1,0 +1,97 @@
+"""What follows from a Python object's class: whose it is, and where it keeps its state."""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import functools
+import io
+import sys
+import threading
+import types
+from collections import OrderedDict, UserDict, UserList, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+_T = TypeVar("_T")
+
+ATOMS = frozenset({type(None), bool, int, float, str, bytes, Tensor, nn.Parameter, torch.dtype})
+"""The usual classes of values that hold no Python state."""
+CONTAINERS = (tuple, list, dict, OrderedDict, set, deque)
+# The attributes of DDP and FSDP describe their communication, which is not rewound.
+DISTRIBUTED = ("torch.distributed", "torch.nn.parallel")
+
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "numba", "triton", "tightfit"}
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local, UserDict, UserList)
+_SERVICES = type(threading.Lock()), type(threading.RLock()), threading.Thread, io.IOBase
+_IMMUTABLE_TYPE = 1 << 8  # one of Python's flags, which only a class from C can have
+
+
+def cached_by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    return functools.lru_cache(maxsize=1024)(function)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_a_library(module_name: object) -> bool:
+    """Whether it is part of Python, torch or their like, which look after their own state."""
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def is_users_function(value: object) -> bool:
+    """By its globals, since a library's decorator copies `__module__` from what it wraps."""
+    return type(value) is types.FunctionType and not is_a_library(value.__globals__.get("__name__"))
+
+
+def is_written_in_c(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+class Kind(NamedTuple):
+    has_open_attributes: bool  # whether they are state that we may read and put back
+    own_classes: list[type]  # it and its bases, without the libraries'
+    slots: list[str]
+
+
+@cached_by_class
+def kind_of(kind: type) -> Kind:
+    bases = [base for base in kind.__mro__ if not is_written_in_c(base)]
+    own = [base for base in bases if not is_a_library(base.__module__)]
+    slots = [
+        name
+        for base in own
+        if "__slots__" in vars(base)
+        for name, value in vars(base).items()
+        if type(value) is types.MemberDescriptorType
+    ]
+    is_open = bool(own) or issubclass(kind, _NAMESPACES)
+    return Kind(
+        has_open_attributes=is_open and not issubclass(kind, (Tensor, enum.Enum, torch.Generator)),
+        own_classes=own,
+        slots=slots,
+    )
+
+
+@cached_by_class
+def container_class(kind: type) -> Any:
+    """The built-in container that `kind` is or derives from, or None."""
+    return next((base for base in kind.__mro__ if base in CONTAINERS), None)
+
+
+def open_attributes(value: Any) -> dict[str, Any] | None:
+    """Its `vars`, unless it has none or they are a library's business."""
+    kind = type(value)
+    has_any = kind.__dictoffset__ or issubclass(kind, threading.local)
+    return vars(value) if has_any and kind_of(kind).has_open_attributes else None
+
+
+def are_of_a_service(attributes: dict[str, Any]) -> bool:
+    """Whether they hold a lock, a thread or a file. Others may then have seen their changes."""
+    return _has_a_service(frozenset(map(type, attributes.values())))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_a_service(kinds: frozenset[type]) -> bool:
+    return any(issubclass(kind, _SERVICES) for kind in kinds)
