@@ -20,10 +20,8 @@ from tightfit.core.torch_hooks import hooks_on
 from tightfit.lab.own_code import Definition
 from tightfit.lab.train.own_objects import is_a_librarys
 from tightfit.lab.train.own_restore import StateRestorer
-from tightfit.lab.train.own_state import StateStorer, checksum_of_stored
+from tightfit.lab.train.own_state import OF_EVERY_MODULE, StateStorer, checksum_of_stored
 from tightfit.replay.randomness import GENERATOR_TYPES
-
-_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 
 
 class Place(NamedTuple):
@@ -56,7 +54,7 @@ def attributes_of(model: nn.Module) -> Iterator[tuple[str, Place]]:
     for path, module in model.named_modules():
         is_own = _is_own(module)
         for name in vars(module):
-            is_ours = name in _OF_EVERY_MODULE or "tightfit" in name or name.startswith("__")
+            is_ours = name in OF_EVERY_MODULE or "tightfit" in name or name.startswith("__")
             if not is_ours and (is_own or not name.startswith("_")):
                 yield f"{path}.{name}".lstrip("."), Place(module, name)
 

@@ -1,20 +1,18 @@
-"""Tells the user's objects from a library's, and finds where each keeps its state."""
+"""Which of the user's objects a snapshot can store, and how it names their classes."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import io
 import sys
 import types
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
 from tightfit import Packed, RandomStreams
+from tightfit.core.object_kinds import is_a_library
 
 _STATELESS = (PurePath, io.IOBase, RemovableHandle, types.ModuleType)
 # What these hold decides no number of a run: they record, wait, or run what they are given.
@@ -37,41 +35,12 @@ def is_stateless(value: object) -> bool:
 
 def is_a_librarys(definition: Any) -> bool:
     """Whether a class or method comes with Python, torch or another package that the lab uses."""
-    return _is_a_library(definition.__module__)
-
-
-def _is_a_library(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("torch", "numpy", "tightfit")
+    return is_a_library(definition.__module__)
 
 
 def hides_its_state(kind: type) -> bool:
     """A library's attributes need not be all of an object's state, nor stay as they are."""
     return is_a_librarys(kind) and kind not in (Packed, RandomStreams, types.SimpleNamespace)
-
-
-def cells_of(function: Any) -> dict[str, types.CellType]:
-    if not inspect.isfunction(function) or _is_a_library(function.__globals__.get("__name__", "")):
-        return {}
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-def held_by(function: Any) -> Iterator[tuple[str, Any]]:
-    """The values in which a function may keep state. Of a library's decorator, what it wraps."""
-    if isinstance(function, functools.partial):
-        yield from {"func": function.func, "args": function.args}.items()
-        yield "keywords", function.keywords
-    elif inspect.ismethod(function):
-        yield "__self__", function.__self__
-    elif inspect.isfunction(function) and not _is_a_library(
-        function.__globals__.get("__name__", "")
-    ):
-        yield from {"__dict__": vars(function), "__defaults__": function.__defaults__}.items()
-        for name, cell in cells_of(function).items():
-            with suppress(ValueError):  # the variable has no value yet
-                yield name, cell.cell_contents
-    elif hasattr(function, "__wrapped__"):
-        yield "__wrapped__", function.__wrapped__
 
 
 def name_of(definition: Any) -> str:

@@ -18,16 +18,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tightfit import Packed
+from tightfit.core.object_kinds import CONTAINERS
+from tightfit.core.object_parts import cells_of, held_by
 from tightfit.core.views import storage_id
 from tightfit.lab.errors import UsageError
 from tightfit.lab.train.own_objects import (
-    cells_of,
     definition_named,
-    held_by,
     is_a_librarys,
     name_of,
 )
-from tightfit.lab.train.own_state import KIND, USUAL_CONTAINERS, storages_in
+from tightfit.lab.train.own_state import KIND, storages_in
 from tightfit.replay.randomness import GENERATOR_TYPES, set_state
 
 _NEW_GENERATORS = torch.Generator, random.Random, np.random.default_rng, np.random.RandomState
@@ -210,7 +210,7 @@ def _class_in(stored: dict[str, Any], name: str) -> Any:
 def _new(stored: dict[str, Any], name: str) -> Any:
     """An empty object of the stored class, made as pickle would make it."""
     kind = _class_in(stored, name)
-    built_in = (*USUAL_CONTAINERS, collections.defaultdict, types.SimpleNamespace, object)
+    built_in = (*CONTAINERS, collections.defaultdict, types.SimpleNamespace, object)
     base: Any = next(each for each in kind.__mro__ if each in built_in)
     new = base.__new__(kind)
     if stored.get("factory"):

@@ -9,7 +9,6 @@ then building the object again restores it.
 
 from __future__ import annotations
 
-import collections
 import enum
 import functools
 import inspect
@@ -27,11 +26,13 @@ from torch.optim import Optimizer
 from torch.serialization import get_safe_globals
 
 from tightfit import Packed
+from tightfit.core.object_kinds import CONTAINERS
+from tightfit.core.object_parts import held_by
+from tightfit.core.torch_private import MODULE_BOOKKEEPING
 from tightfit.core.views import is_plain, storage_id
 from tightfit.lab.train.own_objects import (
     definition_named,
     has_state_dict,
-    held_by,
     hides_its_state,
     is_a_librarys,
     is_stateless,
@@ -42,9 +43,8 @@ from tightfit.replay.randomness import GENERATOR_TYPES, get_state
 KIND = "tightfit.kind"  # the key that marks a dict as standing for something else
 _LEFT_ALONE = {KIND: "left alone"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
-USUAL_CONTAINERS = (dict, list, tuple, set, collections.deque, collections.OrderedDict)
-_TORCHS_ATTRIBUTES = {*vars(nn.Module()), "state", "param_groups", "defaults", "_opt_called"}
-_TORCHS_ATTRIBUTES.remove("training")
+OF_EVERY_MODULE = MODULE_BOOKKEEPING - {"training"}
+_TORCHS_ATTRIBUTES = OF_EVERY_MODULE | {"state", "param_groups", "defaults", "_opt_called"}
 _DEEPEST_TOKEN = 3  # objects within objects that cannot be stored
 
 
@@ -100,7 +100,7 @@ class StateStorer:
             return {KIND: "enum", "class": name_of(type(value)), "value": member}
         if inspect.isroutine(value) or isinstance(value, functools.partial):
             return self._of_function(value, name, parents)
-        if isinstance(value, USUAL_CONTAINERS):
+        if isinstance(value, CONTAINERS):
             return self._of_container(value, name, parents)
         if has_state_dict(value):
             state = self.of_state_dict(value, name, parents)
@@ -173,7 +173,7 @@ class StateStorer:
             else:
                 kind = "set" if isinstance(values, set) else "deque"
                 stored = {KIND: kind, "items": items, "length": getattr(values, "maxlen", None)}
-        if type(values) in USUAL_CONTAINERS or stored is _LEFT_ALONE:
+        if type(values) in CONTAINERS or stored is _LEFT_ALONE:
             return stored
         factory = getattr(values, "default_factory", None)
         if (
