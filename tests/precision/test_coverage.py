@@ -82,6 +82,21 @@ def test_a_weight_that_only_a_script_reads_is_found_in_the_graph():
     tightfit.emulate(model, "fp8", {"1": None})(batch() @ model.unused)
 
 
+class InNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x, weight):
+        return torch.from_numpy(x.detach().numpy() @ weight.detach().numpy())
+
+
+@pytest.mark.parametrize("product", [traced, InNumpy.apply, REFUSED["numpy"][0]])
+def test_a_frozen_weight_in_a_kernel_of_the_users_own_is_found(product):
+    model = nn.Sequential(nn.Linear(8, 8), Calls(lambda x: product(x, model[1].weight)))
+    model[1].weight, model.unused = (nn.Parameter(torch.randn(8, 8), False) for _ in range(2))
+    with pytest.raises(ValueError, match=r"1 \(Calls\): .*cannot see into"):
+        tightfit.emulate(model, "fp8")(batch())
+    tightfit.emulate(model, "fp8", {"1": None})(batch())
+
+
 def test_an_operand_that_cannot_be_rounded_is_named_even_within_an_operator():
     layer = tightfit.emulate(Multiplying(lambda x, w: x @ w), "bf8")
     with pytest.raises(ValueError, match=r"emulated Multiplying .*complex64.*overrides="):

@@ -17,12 +17,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import module_tables, no_function_modes
+from tightfit.core.torch_private import base_of, module_tables, no_function_modes, tensors_held_by
 from tightfit.precision import diagnostics, origins
 from tightfit.precision.origins import Origin
 from tightfit.precision.recipe import NOTHING
 from tightfit.precision.sites import recipe_of
 from tightfit.recompute.region import is_recomputing
+from tightfit.replay.graph import nodes_behind
+from tightfit.replay.watch import RAW_ACCESS
 from tightfit.wrapping import wrapper_of
 
 _PRODUCT_NAMES = re.compile(r"mm|mv$|matmul|dot|einsum|inner|linear|conv(?!ert)|lstm|gru|rnn_")
@@ -37,6 +39,8 @@ class _Forward(threading.local):
         """The layer of each product so far, in the order in which they ran."""
         self.scores = weakref.WeakValueDictionary[int, Tensor]()
         """By id: attention's scores, and what is computed from them until the second product."""
+        self.lent: set[int] = set()
+        """The ids of the weights whose memory has been handed to code outside torch."""
 
 
 this_forward = _Forward()
@@ -45,6 +49,7 @@ this_forward = _Forward()
 def reset() -> None:
     this_forward.products = []
     this_forward.scores.clear()
+    this_forward.lent.clear()
 
 
 def note_product(layer: nn.Module) -> None:
@@ -83,6 +88,8 @@ def note_inner_product(operands: Iterable[object], result: Tensor) -> Tensor:
 
 def follow(running: nn.Module, function: Any, args: Any, kwargs: Any, result: Any) -> None:
     """Hears of each call that was not rounded as a product."""
+    if function in RAW_ACCESS:
+        this_forward.lent.update(id(source()) for source in origins.mark_of(args[0]).sources)
     if not is_product(function):
         if isinstance(result, Tensor) and this_forward.scores and has_scores(args):
             this_forward.scores[id(result)] = result
@@ -125,28 +132,27 @@ def refuse(layer: nn.Module, how: str) -> None:
 
 
 def refuse_unseen_weights(model: nn.Module, inputs: set[Node | None], output: object) -> None:
-    """Refuses a matrix that the output depends on, though no call was seen to apply it.
+    """Refuses a matrix that the forward has read, though no call was seen to apply it.
 
-    That is the trace which TorchScript, or a kernel of the user's own, leaves in the graph.
-    `inputs` are the nodes at which this forward began.
+    TorchScript and kernels of the user's own leave such traces: the weight's address was asked
+    for, or the graph leads to it, or has saved it. `inputs` are the nodes where the forward began.
     """
     with no_function_modes():
         unseen = {
             id(weight): module
             for module in model.modules()
             for weight in module_tables(module)[0].values()
-            if weight is not None and weight.requires_grad and not origins.was_used(weight)
+            if weight is not None and not origins.was_used(weight)
             if not nn.parameter.is_lazy(weight) and weight.dim() > 1
             if recipe_of(module) != NOTHING
         }
-        results = tensors_in(output) if unseen else []
-        pending = [x.grad_fn for x in results if origins.origin_of(x) is not Origin.WEIGHT]
-    visited = set(inputs)
-    while pending:
-        node = pending.pop()
-        if node is None or node in visited:
-            continue
-        visited.add(node)
-        if (layer := unseen.get(id(getattr(node, "variable", None)))) is not None:
+        if not unseen:
+            return
+        results = [x for x in tensors_in(output) if origins.origin_of(x) is not Origin.WEIGHT]
+        read = set(this_forward.lent)
+        for node in nodes_behind(results, inputs):
+            read.add(id(getattr(node, "variable", None)))
+            read.update(id(base_of(x)) for x in tensors_held_by(node) if x.is_floating_point())
+    for key, layer in unseen.items():
+        if key in read:
             refuse(layer, "it applies its weight in code that emulate cannot see into")
-        pending += (earlier for earlier, _ in node.next_functions)
