@@ -30,8 +30,10 @@ class Variables:
     def read(self) -> dict[str, Any]:
         values = {}
         for name in self.names:
-            with suppress(AttributeError, ValueError):  # not assigned yet
+            try:
                 values[name] = getattr(self.owner, name)
+            except (AttributeError, ValueError):  # not assigned yet
+                continue
         return values
 
 

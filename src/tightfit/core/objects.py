@@ -284,7 +284,9 @@ class Walk:
             self._add_code(place, key, _GlobalsOf(code, variables))
         self._add(place, enumerate(function.__defaults__ or ()))
         self._add(place, (function.__kwdefaults__ or {}).items())
-        if function.__dict__ and function.__dict__.keys() != {"__wrapped__"}:
+        # Decorators leave attributes on many functions. A distant one must name its own.
+        attributes = vars(function).keys() - {"__wrapped__"}
+        if attributes and not (place.is_distant and attributes.isdisjoint(code.names)):
             self._add(place, [("vars", function.__dict__)])
         for name, cell in cells_of(function).items():
             if name in code.set_cells:

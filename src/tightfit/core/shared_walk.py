@@ -19,7 +19,7 @@ from tightfit.core.object_parts import Parts, value_in
 from tightfit.core.objects import ROOT, Found, Place, Walk
 
 Wanted = Callable[[type], object]
-_CODE = frozenset({types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type})
+_CONSTANTS = ATOMS | {types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type}
 
 
 def _objects_among(parts: Parts) -> list[object]:
@@ -78,7 +78,8 @@ class Reach(Walk):
         return True
 
     def _note(self, place: Place, read: Callable[[], object], value: object) -> None:
-        if place.is_distant and type(value) in _CODE:  # most reads, and they never change in a step
+        # These are most reads. If that code assigns one, its `Variables` show it.
+        if place.is_distant and type(value) in _CONSTANTS:
             return
         if type(value) in ATOMS:  # which atom does not matter, and a tensor must not be held
             self._atom_reads.append(read)
