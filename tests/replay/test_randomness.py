@@ -222,3 +222,15 @@ def test_hidden_code_that_draws_nothing_leaves_torchs_generator_to_a_loader(load
     loader(lambda: drawn.append(torch.rand(()).item()))
     y.sum().backward()
     assert len(set(drawn)) == len(drawn) == 2
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_dropout_within_cudnn_is_refused(kind, is_packed, monkeypatch):
+    layer, x = kind(8, 8, num_layers=2, dropout=0.5), batch(3, 2, 8)
+    x = torch.nn.utils.rnn.pack_padded_sequence(x, [3, 2]) if is_packed else x
+    tightfit.checkpoint(layer, x)
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda _: True)
+    with pytest.raises(tightfit.CheckpointError, match=r"dropout in cuDNN.*nn\.Dropout"):
+        tightfit.checkpoint(layer, x)
+    tightfit.checkpoint(layer.eval(), x)

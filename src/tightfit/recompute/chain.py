@@ -71,7 +71,7 @@ class Link(Region):
         return output
 
     def _store_inputs(self, at_start: list[Tensor], given: list[Tensor], output: Any) -> None:
-        self._can_replay = not (self._state.has_lazy_module or self._state.changed_older_result)
+        self._can_replay = self._state.can_be_rewound
         # A block such as Flatten hands its input on, and the next may change that in place.
         handed_on = set() if self.saved_anything else set(map(storage_id, tensors_in(output)))
         for tensor, original in zip(at_start, given, strict=True):

@@ -25,6 +25,7 @@ from tightfit.core.torch_private import next_node_number, node_number
 from tightfit.core.views import is_plain, is_weight, parts_of
 from tightfit.recompute.escapes import Escape
 from tightfit.recompute.tips import Tips
+from tightfit.replay import watch
 from tightfit.replay.device_checksums import ROW_BYTES, DeviceChecksums
 from tightfit.replay.fingerprint import (
     WHOLE_UP_TO,
@@ -37,7 +38,6 @@ from tightfit.replay.fingerprint import (
 from tightfit.replay.graph import numbers_behind
 from tightfit.replay.readings import read_later
 from tightfit.replay.state import ReplayState
-from tightfit.replay.watch import Call
 
 # For each device, keys and their checksums. A key is an entry's position, or ~n for output n.
 _Taken = list[tuple[list[int], Tensor]]
@@ -95,15 +95,12 @@ class Ledger:
         base: Tensor,
         history: Node | None,
         is_rewound: bool,
-        call: Call | None,
-        module: nn.Module | None,
         state: ReplayState,
     ) -> None:
-        """`tensor` is `base` or a view of it, and is being saved by `call`, within `module`."""
+        """Autograd is saving `tensor`, which is `base` or its view. `history` is the base's."""
         form, position = form_of(tensor), len(self.entries)
-        entry = _Entry(form, module, None, self._reads_all, False)
-        if not tensor.requires_grad:
-            entry.may_be_scratch = call is None or id(tensor) not in map(id, call[1])
+        may_be_scratch = not tensor.requires_grad and not watch.is_argument(tensor)
+        entry = _Entry(form, watch.running_module(), None, self._reads_all, may_be_scratch)
         self.entries.append(entry)
         if self.checks_values and not is_rewound:
             if form.is_small_on_cpu:

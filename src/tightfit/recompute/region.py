@@ -182,14 +182,13 @@ class Region:
         state = self._state
         if state.has_lazy_module:  # its first call initialises it, which cannot be repeated
             return beneath(tensor)
-        call, module = watch.running()
         with no_function_modes():
             base = base_of(tensor)
             history = base.grad_fn
             # What the region made itself is made again, so a later change to it does no harm.
             is_rewound = history is None and self._guard(tensor)
-            self._ledger.add(tensor, base, history, is_rewound, call, module, state)
-        if call is None and anything_was_compiled():  # compiled code may be saving
+            self._ledger.add(tensor, base, history, is_rewound, state)
+        if watch.running_call() is None and anything_was_compiled():  # compiled code may be saving
             state.random.may_draw_unheard = True
         slot = Slot()
         slot.region = self
@@ -216,6 +215,11 @@ class Region:
             raise CheckpointError(
                 f"{self.name} changed in place a tensor from outside it that needs a gradient, and "
                 "would do so twice. Pass that tensor as an argument, or return the new value."
+            )
+        if self._state.drew_within_cudnn:
+            raise CheckpointError(
+                f"{self.name} ran a recurrent layer with dropout in cuDNN, whose random state "
+                "cannot be rewound. Put nn.Dropout between single layers."
             )
         if not self.options.preserve_rng_state and (
             drawn := self._state.random.advanced(by_this_thread=True)

@@ -18,6 +18,7 @@ _ALWAYS = (
     *("gumbel_softmax", "fractional_max_pool", "kaiming"),
 )
 _WITH_DROPOUT = ("dropout", "attention", "lstm", "gru", "rnn_")
+_RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,3 +47,15 @@ def device_drawn_on(
         return torch.device(kwargs["device"])
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     return tensors[0].device if tensors else torch.get_default_device()
+
+
+def draws_within_cudnn(function: Any, args: Sequence[Any]) -> bool:
+    """Whether it is a recurrent layer whose dropout draws from a state that only cuDNN holds."""
+    if function not in _RECURRENT:
+        return False
+    at = next((at for at, value in enumerate(args) if type(value) is float), None)
+    if at is None:
+        return False
+    layers, rate, is_training = args[at - 1 : at + 2]
+    has_dropout = layers > 1 and rate > 0 and is_training
+    return bool(has_dropout and torch.backends.cudnn.is_acceptable(args[0]))

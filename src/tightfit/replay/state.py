@@ -49,7 +49,7 @@ class ReplayState(watch.Observer):
         self.inputs_before_write: dict[int, Tensor] = {}
         """Copies of the inputs that the forward changed in place, by their position."""
         self.added_hooks = self.has_lazy_module = self.changed_older_result = False
-        self.assigned_data = False
+        self.assigned_data = self.drew_within_cudnn = False
         self.quiet_writes = 0
         """Counts the writes that may get past autograd's check, as one through `.data` does."""
         self.has_deferred_write = False
@@ -58,6 +58,10 @@ class ReplayState(watch.Observer):
         self._reached: ReachedLeaves | None = None  # until the forward runs a backward
         self._inputs: dict[int, dict[int, Tensor]] = {}  # while recording; by storage and position
         self._written_storages: set[int] = set()
+
+    @property
+    def can_be_rewound(self) -> bool:
+        return not (self.has_lazy_module or self.changed_older_result or self.drew_within_cudnn)
 
     def modules(self) -> list[nn.Module]:
         return list(self._modules.by_id.values())
@@ -126,6 +130,9 @@ class ReplayState(watch.Observer):
 
     def before_draw(self, generator: torch.Generator) -> None:
         self.random.add(generator)
+
+    def before_draw_within_cudnn(self) -> None:
+        self.drew_within_cudnn = True
 
     def before_write(self, tensor: Tensor) -> None:
         if self.has_lazy_module:

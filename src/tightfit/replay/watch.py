@@ -26,7 +26,7 @@ from tightfit.core.torch_private import (
     set_function_modes,
     set_global_module_hooks,
 )
-from tightfit.replay.drawing import device_drawn_on, may_draw
+from tightfit.replay.drawing import device_drawn_on, draws_within_cudnn, may_draw
 from tightfit.replay.graph import adopting_new_nodes
 
 
@@ -36,6 +36,7 @@ class Observer:
     def before_module(self, module: nn.Module) -> None: ...
     def before_draw(self, generator: torch.Generator) -> None: ...
     def before_default_draw(self, device: torch.device) -> None: ...
+    def before_draw_within_cudnn(self) -> None: ...
     def before_write(self, tensor: Tensor) -> None: ...
     def before_new_data(self, tensor: Tensor) -> None: ...
     def before_backward(self, roots: Any, keywords: dict[str, Any] | None) -> None:
@@ -155,6 +156,8 @@ def _announce(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     if may_draw(function) and (device := device_drawn_on(function, args, kwargs)) is not None:
         for observer in _watching.observers:
             observer.before_default_draw(device)
+            if draws_within_cudnn(function, args):
+                observer.before_draw_within_cudnn()
 
 
 class _Watcher(TorchFunctionMode):
@@ -258,7 +261,6 @@ def running_call() -> Call | None:
     return _watching.call
 
 
-def running() -> tuple[Call | None, nn.Module | None]:
-    """Both of the above."""
-    modules = _watching.modules
-    return _watching.call, modules[-1][0] if modules else None
+def is_argument(tensor: Tensor) -> bool:
+    """Whether the running torch function was handed this tensor, rather than making it."""
+    return _watching.call is not None and id(tensor) in map(id, _watching.call[1])

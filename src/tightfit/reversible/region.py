@@ -89,7 +89,7 @@ class ReversibleRegion(Region):
 
     @property
     def can_replay(self) -> bool:
-        if self._state.has_lazy_module or self._state.changed_older_result:
+        if not self._state.can_be_rewound:
             return False
         return self.options.preserve_rng_state or not self._state.random.advanced(
             by_this_thread=True
