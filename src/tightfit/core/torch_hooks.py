@@ -89,6 +89,33 @@ def hooks_on(owner: object) -> Iterator[Any]:
         yield from (getattr(owner, table, None) or {}).values()
 
 
+def remove_gradient_hook(weight: torch.Tensor, hook: object) -> None:
+    """One from `register_post_accumulate_grad_hook`. Its handle would have to be kept."""
+    hooks = weight._post_accumulate_grad_hooks or {}
+    for number in [number for number, each in hooks.items() if each is hook]:
+        del hooks[number]
+
+
+def after_reading_each_storage(
+    replace: Callable[[torch.UntypedStorage], torch.UntypedStorage],
+) -> None:
+    """For `torch.load`. Its public registry is passed over when `map_location` is a function."""
+    serialization: Any = torch.serialization
+    choose = serialization._get_restore_location
+
+    def restore_location(map_location: object) -> Callable[..., Any]:
+        restore = choose(map_location)
+
+        def restore_and_replace(storage: Any, location: str) -> Any:
+            restored = restore(storage, location)
+            # The format of torch before 1.6 fills a storage only afterwards, which works too.
+            return replace(restored) if type(restored) is torch.UntypedStorage else restored
+
+        return restore_and_replace
+
+    serialization._get_restore_location = restore_location
+
+
 def has_first_buckets(replica: nn.parallel.DistributedDataParallel) -> bool:
     """DDP replaces its buckets once, after its first backward."""
     return not replica._has_rebuilt_buckets

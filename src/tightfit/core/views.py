@@ -14,12 +14,21 @@ from tightfit.core.torch_private import (
     no_function_modes,
     sparse_parts,
 )
+from tightfit.core.torch_subclasses import storage_of
 
 # Some kernels round differently at another alignment, so a copy keeps its place in a cache line.
-_ALIGNMENT = 64
+CACHE_LINE = 64  # bytes
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 # Their results share memory with their input, but have version counters of their own.
 UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+
+
+class PagedTensor(Tensor):
+    """Its bytes may be away from its device. `storage/paging/` has the rest."""
+
+
+def is_paged(value: object) -> bool:
+    return isinstance(value, PagedTensor)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -44,7 +53,7 @@ def _is_wrapper(tensor: Tensor) -> bool:
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
     """The tensors that a wrapper subclass, such as DTensor, is made of, by attribute."""
     # A collective's result may still be arriving, so it cannot be read or copied.
-    if not _is_wrapper(tensor) or hasattr(tensor, "trigger_wait"):
+    if not _is_wrapper(tensor) or is_paged(tensor) or hasattr(tensor, "trigger_wait"):
         return {}
     flatten = getattr(tensor, "__tensor_flatten__", None)
     names = vars(tensor) if flatten is None else flatten()[0]
@@ -81,6 +90,8 @@ def storage_id(tensor: Tensor) -> int:
     if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and has_memory(tensor):
         return id(tensor.untyped_storage())
     with no_function_modes():
+        if is_paged(tensor):
+            return id(storage_of(tensor))
         # A sparse tensor's parts are replaced when it is changed in place.
         parts = [] if is_sparse(tensor) else parts_of(tensor)
         return id(parts[0].untyped_storage() if parts else base_of(tensor))
@@ -91,7 +102,7 @@ def byte_range(tensor: Tensor) -> range:
     first = int(tensor.storage_offset())
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     stop = first + (reach + 1 if tensor.numel() else 0)
-    return range(first * tensor.itemsize // _ALIGNMENT * _ALIGNMENT, stop * tensor.itemsize)
+    return range(first * tensor.itemsize // CACHE_LINE * CACHE_LINE, stop * tensor.itemsize)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:

@@ -69,6 +69,17 @@ def _entry_of(module: nn.Module) -> Entry | None:
     return found if isinstance(found, Entry) else None
 
 
+def is_compiled(module: nn.Module) -> bool:
+    if (entry := _entry_of(module)) is None:
+        return compiled_attribute(module) is not None
+    return entry.is_compiled or ("forward" in vars(module) and _compiles_forward(module))
+
+
+def listener_of(module: nn.Module) -> Listener | None:
+    entry = _entry_of(module)
+    return None if entry is None else entry.listener
+
+
 class Entries:
     """Those of one model. The modules hold them, and this does not."""
 

@@ -16,13 +16,15 @@ from tightfit.budget.report import table
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.core.torch_private import uncompiled
 from tightfit.fit import wording
-from tightfit.fit.optimizers import check_offload, innermost, trains
+from tightfit.fit.entries import listener_of
+from tightfit.fit.optimizers import innermost, trains
 from tightfit.fit.options import Options
 from tightfit.fit.run import Run, refuse_what_cannot_be_fitted
 from tightfit.fit.steps import Steps
 from tightfit.fit.timeline import Fates
 from tightfit.storage.meter import format_bytes
-from tightfit.storage.places import offload_target
+from tightfit.storage.paging.pager import Pager
+from tightfit.storage.places import offload_target, place_for
 from tightfit.wrapping import undo, wrap_forward
 
 
@@ -49,8 +51,8 @@ def fit(
             a trainer makes for itself.
         reorder: As for `plan`: lets the head and the loss run in tiles, with sums in another order.
         lossy: As for `plan`: a format such as "int8", in which activations are stored.
-        offload: "host" or a folder, where the state of one of torch's optimisers may wait between
-            updates, and where saved tensors are parked. That is exact.
+        offload: "host" or a folder, where weights, gradients, optimiser state and saved tensors
+            wait when the budget has no room for them. That is exact.
 
     Raises:
         BudgetError: If even the least way to run a step does not fit. It comes from that step's
@@ -82,13 +84,26 @@ def fit(
         optimizer = innermost(optimizer)
         if not trains(optimizer, model):
             raise ValueError("the optimiser holds none of this model's weights")
-        if target is not None:
-            check_offload(optimizer)
     if isinstance(target, Path):
         _check_folder(target)
+    pager = None if target is None else _pager_for(model, target)
     undo(model, "fit")
-    wrap_forward(model, "fit", run := Run(model, options, optimizer))
+    wrap_forward(model, "fit", run := Run(model, options, optimizer, pager))
+    try:
+        run.start_paging(model)
+    except OSError:
+        undo(model, "fit")
+        raise
     return Fit(run)
+
+
+def _pager_for(model: nn.Module, target: str | Path) -> Pager:
+    """A second `fit` takes the pages over, since the model may not fit on its device whole."""
+    earlier = listener_of(model)
+    if isinstance(earlier, Run) and earlier.pager is not None and earlier.options.offload == target:
+        earlier.keeps_pages = True
+        return earlier.pager
+    return Pager(place_for(target))
 
 
 def _check_folder(folder: Path) -> None:
@@ -142,6 +157,13 @@ class Fit:
         if self._steps is None:
             return None
         return "\n".join(table(self._steps.timeline.fates, Fates()))
+
+    @property
+    def moved_bytes(self) -> int | None:
+        """What the latest iteration has read and written, in host memory or in files."""
+        if self._steps is None:
+            return None
+        return self._steps.timeline.traffic.read + self._steps.timeline.traffic.written
 
     @property
     def plannings(self) -> int:

@@ -9,11 +9,14 @@ from typing import NamedTuple, Protocol
 
 from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL, Guard
 from tightfit.budget.guard.holdings import Holding
+from tightfit.budget.guard.pages import PageAccount
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.fit.options import Options
 from tightfit.fit.timeline import Fates, Timeline
 from tightfit.storage.gauge import Gauge
-from tightfit.storage.places import Place
+from tightfit.storage.paging.page import Role
+from tightfit.storage.paging.pager import Pager
+from tightfit.storage.places import place_for
 
 # Left free for what the count cannot foresee, such as the scratch of a kernel's other threads.
 _SLACK_SHARE, _SLACK_BYTES, _MOST_SLACK_SHARE = 1 / 200, 2**19, 1 / 20
@@ -32,19 +35,19 @@ class _Rise(NamedTuple):
 
 
 class Owner(Protocol):
-    def free_something_else(self) -> bool: ...
     def on_new_least(self) -> None: ...
 
 
 class RunGuard(Guard):
-    def __init__(self, gauge: Gauge, place: Place, options: Options, timeline: Timeline):
-        super().__init__(gauge, place)
+    def __init__(self, gauge: Gauge, pager: Pager | None, options: Options, timeline: Timeline):
+        super().__init__(gauge, place_for(None) if pager is None else pager.place)
         self._budget, self._timeline = options.budget, timeline
         self.owner: Callable[[], Owner | None] = lambda: None
         self.unmade_state = 0  # bytes that the first update is yet to make,
         self.unallocated = 0  # and how many of them will be on the device
-        self.at_start = 0  # the count as the step began
-        self.gradients_to_come = 0
+        # As the step began: the count without pages, what the plain run held, and the state away.
+        self.at_start = self.plain_at_start = self._away_state = 0
+        self._gradients_to_come = 0  # that will stay on the device
         self.saved: Counter[str] = Counter()  # these three by module, in this step
         self._dropped: Counter[str] = Counter()
         self._parked: Counter[str] = Counter()
@@ -54,11 +57,20 @@ class RunGuard(Guard):
         self._kind: Hashable = None
         self._size, self._is_studying = 1, False
         self.is_in_step = False
+        self._is_updating = self._place_has_failed = False
+        self.pages: PageAccount | None = None
+        if pager is not None and pager.place.takes_from(gauge.device):
+            self._lock = pager.lock  # each calls the other
+            self.pages = PageAccount(self, pager)
 
     def begin_step(self, kind: Hashable, size: int, gradients_to_come: int) -> None:
         self._kind, self._size, self._has_checked = kind, size, False
         self.forget_the_dead()
-        self.at_start, self.gradients_to_come = self.gauge.live(), gradients_to_come
+        self.at_start, self._gradients_to_come = self.unpaged_bytes(), gradients_to_come
+        self.plain_at_start = self.gauge.live()
+        if self.pages is not None:
+            self.plain_at_start += self.pages.away_bytes()
+            self._away_state = self.pages.away_bytes(Role.STATE)
         self.has_evicted, self.largest_tensor, self.is_in_step = False, 0, True
         for counts in (self.saved, self._dropped, self._parked, self._evicted):
             counts.clear()
@@ -93,8 +105,36 @@ class RunGuard(Guard):
         if (owner := self.owner()) is not None:
             owner.on_new_least()
 
-    def free_something_else(self) -> bool:
-        return (owner := self.owner()) is not None and owner.free_something_else()
+    def evict_one(self, limit: int, most: float = math.inf) -> bool:
+        if self.pages is None:
+            return super().evict_one(limit)
+        is_cheaper_to_drop = super().evict_one(limit, most=self.pages.price(limit))
+        return is_cheaper_to_drop or self.pages.evict_one() or super().evict_one(limit)
+
+    def fail_later(self, error: BaseException) -> None:
+        """Between steps a full disk raises nothing, so that the run can be saved."""
+        self._place_has_failed |= isinstance(error, OSError)
+        if self.is_in_step or not isinstance(error, OSError):
+            super().fail_later(error)
+
+    def recover_from_a_full_disk(self) -> bool:
+        """Returns whether it had failed, and so passed the limit. It raises if it fails again."""
+        if not self._place_has_failed:
+            return False
+        self._failure = None
+        self.make_room(0)
+        self._place_has_failed = False
+        return True
+
+    def note_update(self, is_running: bool) -> None:
+        """Its pieces are no part of the plain run."""
+        self.observe()
+        self._own_work += is_running - self._is_updating
+        self._is_updating = is_running
+
+    def unpaged_bytes(self) -> int:
+        """The count, but for the pages that are on the device just now."""
+        return self.gauge.live() - (0 if self.pages is None else self.pages.resident_bytes)
 
     def budget_bytes(self, plain_peak: int = 0) -> int:
         """What the user asked for. A share grows with the plain peak, and "min" with the least."""
@@ -120,15 +160,17 @@ class RunGuard(Guard):
         return budget - math.ceil(slack) - self.unallocated
 
     def room(self) -> int:
-        """For all that a step adds."""
-        return min(self.limit(0), self.ceiling) - self.at_start
+        """For all that a step adds, if no weight has to leave."""
+        return min(self.limit(0), self.ceiling) - self.plain_at_start + self._away_state
 
     def room_to_rebuild(self, limit: int) -> int:
-        return limit - self.at_start - self.gradients_to_come
+        for_pages = 0 if self.pages is None else self.pages.protected_bytes(limit)
+        return limit - self.at_start - self._gradients_to_come - for_pages
 
     def is_short_of(self, nbytes: int) -> bool:
         """Whether so many more bytes would have to be made room for."""
-        return self.gauge.live() + self.absent.total + nbytes > min(self.limit(0), self.ceiling)
+        all_kept = self.gauge.live() + self.absent.total - self._away_state
+        return all_kept + nbytes > min(self.limit(0), self.ceiling)
 
     def on_peak(self, peak: int) -> None:
         if self._has_checked and self.is_in_step and not self.has_skipped_checks:
@@ -145,6 +187,6 @@ class RunGuard(Guard):
         # Attention and contrastive losses grow with the square of their input.
         expected = 0 if known is None else int(_RESERVE * known.scaled(self._size, power=2))
         if self._is_studying or known is None:
-            added = max(self.gauge.live() - self.at_start, self.largest_tensor)
+            added = max(self.unpaged_bytes() - self.at_start, self.largest_tensor)
             return max(expected, _RESERVE_IN_A_NEW_STEP * added)
         return max(expected, TENSORS_IN_A_KERNEL * self.largest_tensor)

@@ -6,7 +6,6 @@ import functools
 import operator
 import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,13 +16,16 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from tightfit.core.nested import tensors_in
+from tightfit.core.views import is_paged
+from tightfit.fit.paging import page_the_state, state_of
 from tightfit.fit.timeline import storages_on
-from tightfit.optim.needs import Needs, is_resident, needs_of, resident_state_bytes
+from tightfit.optim.needs import Needs, bytes_on, needs_of
 from tightfit.optim.piecewise import Piecewise
 from tightfit.optim.samples import is_elementwise
 from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge
+from tightfit.storage.paging.pager import Pager
+from tightfit.storage.paging.tensor import bring_back
 
 # One for each optimiser, though several fitted models may share it.
 _pieces: weakref.WeakKeyDictionary[Optimizer, Piecewise] = weakref.WeakKeyDictionary()
@@ -49,15 +51,6 @@ def _weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 def trains(optimizer: Optimizer, model: nn.Module) -> bool:
     return not set(map(id, model.parameters())).isdisjoint(map(id, _weights_of(optimizer)))
-
-
-def check_offload(optimizer: Optimizer) -> None:
-    if not is_elementwise(optimizer):
-        raise ValueError(
-            f"offload cannot move the state of {type(optimizer).__module__}."
-            f"{type(optimizer).__name__}. It takes torch's own AdamW, Adam, SGD, RMSprop and their "
-            "like, and no subclass of them. Use one of those, or leave offload out"
-        )
 
 
 class Listener(Protocol):
@@ -89,30 +82,29 @@ def _listen_to_all_optimizers() -> None:
 
 
 class StateBytes(NamedTuple):
-    resident: int = 0
-    away: int = 0
+    unpaged: int = 0
+    paged: int = 0
     unmade: int = 0  # by the first update
-    unallocated: int = 0  # the part of that which will be on the device
+    unallocated: int = 0  # the part of that which will stay on the device
 
 
 class Optimizers:
     """It holds them weakly, since a trainer that starts again makes new ones."""
 
-    def __init__(self, offload: str | Path | None, given: Optimizer | None, listener: Listener):
+    def __init__(self, pager: Pager | None, given: Optimizer | None, listener: Listener):
         """The `listener` hears of every optimiser in the process."""
-        self._offload, self._is_given = offload, given is not None
+        self._pager, self._is_given = pager, given is not None
         self._listener = weakref.ref(listener)
         self._all: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._others: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # of other models
         self.needs, self.state = Needs(), StateBytes()
-        self.is_away = self.may_gain_state = False
+        self.is_paged = self.may_gain_state = False
         self._counted_weights: object = None
         self._counted_state: object = None
         _listen_to_all_optimizers()
         _listening.add(listener)
         if given is not None:
             self._adopt(given)
-            self.keep_state_away(offload is not None)  # so that a resume loads it straight there
 
     def __iter__(self) -> Iterator[Optimizer]:
         return iter(list(self._all))
@@ -134,13 +126,15 @@ class Optimizers:
         return optimizer in self._all
 
     def _adopt(self, optimizer: Optimizer) -> None:
-        if self._offload is not None:
-            check_offload(optimizer)
         if is_elementwise(optimizer) and optimizer not in _pieces:
-            _pieces[optimizer] = Piecewise(optimizer)
+            _pieces[optimizer] = Piecewise(optimizer, self._pager)
         self._all.add(optimizer)
-        if self.is_away:
-            self.keep_state_away(True)
+        self.page_new_state()
+
+    def page_new_state(self) -> None:
+        if self._pager is not None:
+            for optimizer in self:
+                page_the_state(self._pager, optimizer)
 
     def weights(self) -> list[Tensor]:
         return [weight for optimizer in self for weight in _weights_of(optimizer)]
@@ -156,23 +150,22 @@ class Optimizers:
         if state == self._counted_state and self.needs.is_predicted:
             return False
         if weights != self._counted_weights or not self.needs.is_predicted:
-            each = (needs_of(optimizer, device, self._offload) for optimizer in self)
+            each = (needs_of(optimizer, device) for optimizer in self)
             self.needs = functools.reduce(operator.or_, each, Needs())
         self._counted_weights, self._counted_state = weights, state
         self.count_state(device)
         return True
 
     def count_state(self, device: torch.device, after_a_backward: bool = False) -> None:
-        resident = sum(resident_state_bytes(optimizer, device) for optimizer in self)
-        away = trained = stateless = 0
+        self.is_paged = self._pager is not None and self._pager.place.takes_from(device)
+        paged = bytes_on(device, filter(is_paged, self.state_tensors()))
+        unpaged = bytes_on(device, self.state_tensors()) - paged
+        trained = stateless = 0
         for optimizer in self:
             for weight in (w for w in _weights_of(optimizer) if w.device == device):
                 state = optimizer.state.get(weight)
                 trained += weight.numel() if weight.requires_grad or state else 0
-                if state:
-                    tensors = (each for each in tensors_in(state) if each.dim())
-                    away += sum(each.nbytes for each in tensors if not is_resident(each, device))
-                elif weight.requires_grad:
+                if weight.requires_grad and not state:
                     # A weight that a backward has passed over may be unused for good.
                     is_expected = (
                         weight.grad is not None if after_a_backward else not optimizer.state
@@ -180,40 +173,33 @@ class Optimizers:
                     stateless += weight.numel() if is_expected else 0
         self.may_gain_state = stateless > 0 or not after_a_backward
         share = stateless / max(trained, 1)
-        on_the_device = self.needs.state_that_stays if self.is_away else self.needs.state
+        on_the_device = self.needs.state_that_stays if self.is_paged else self.needs.state
         unmade, unallocated = int(share * self.needs.state), int(share * on_the_device)
-        self.state = StateBytes(resident, away, unmade, unallocated)
+        self.state = StateBytes(unpaged, paged, unmade, unallocated)
 
-    def resident_state(self, device: torch.device) -> list[Tensor]:
-        state = tensors_in([list(optimizer.state.values()) for optimizer in self])
-        return [tensor for tensor in state if is_resident(tensor, device)]
+    def state_tensors(self) -> list[Tensor]:
+        return [tensor for optimizer in self for tensor in state_of(optimizer)]
 
     def other_models_bytes(self, gauge: Gauge) -> int:
         """The gradients and the state of the other models that the process trains."""
         tensors: list[Tensor] = []
         for optimizer in list(self._others):
             tensors += [w.grad for w in _weights_of(optimizer) if w.grad is not None]
-            tensors += tensors_in(list(optimizer.state.values()))
+            tensors += state_of(optimizer)
         storages = storages_on(gauge.device, tensors)
         return sum(storage.nbytes() for storage in storages if not gauge.has_missed(storage))
 
     @property
     def scratch(self) -> int:
-        return self.needs.scratch_with_offload if self.is_away else self.needs.scratch
+        return self.needs.scratch_with_offload if self.is_paged else self.needs.scratch
 
-    @property
-    def can_send_state_away(self) -> bool:
-        return self._offload is not None and self.needs.state_that_stays < self.needs.state
-
-    def keep_state_away(self, is_away: bool) -> None:
-        self.is_away = is_away
-        for optimizer in self if self._offload is not None else ():
-            _pieces[optimizer].keep_state_in(optimizer, self._offload if is_away else None)
-
-    def release(self) -> None:
+    def release(self, keeps_pages: bool) -> None:
         if (listener := self._listener()) is not None:
             _listening.discard(listener)
         for optimizer in self:
             if (pieces := _pieces.pop(optimizer, None)) is not None:
-                pieces.remove(optimizer)
+                pieces.remove()
+            if not keeps_pages:
+                for tensor in state_of(optimizer):
+                    bring_back(tensor)
         self._all.clear()

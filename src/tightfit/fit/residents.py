@@ -1,18 +1,22 @@
-"""What a run holds whatever its steps do: weights, optimiser state, and where that state waits."""
+"""What a run holds whatever its steps do: its weights and its optimisers' state."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import filterfalse
 
 from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Peaks
-from tightfit.core.views import is_plain, is_weight
+from tightfit.core.views import is_paged, is_plain, is_weight
 from tightfit.fit.limits import RunGuard
 from tightfit.fit.optimizers import Optimizers
-from tightfit.fit.timeline import Timeline, storages_on, tensors_held_by
+from tightfit.fit.paging import check_room
+from tightfit.fit.timeline import Timeline, gradient_bytes, storages_on, tensors_held_by
 from tightfit.optim.needs import bytes_on
 from tightfit.storage.gauge import allocated
+from tightfit.storage.paging.page import Role
 
 
 class Residents:
@@ -21,22 +25,24 @@ class Residents:
     def __init__(self, guard: RunGuard, optimizers: Optimizers, timeline: Timeline):
         self._guard, self._optimizers, self._timeline = guard, optimizers, timeline
         self._device = guard.gauge.device
-        self._away = guard.stand_in(self, 0)
         self._older_bytes = 0  # that count in this step only
         self._older_batches: set[int] = set()  # the identities of their storages
-
-    @property
-    def away_state(self) -> int:
-        return self._away.nbytes
 
     def include_older_memory(self, model: nn.Module) -> None:
         weights = [*tensors_held_by(model), *self._optimizers.weights()]
         gradients = [w.grad for w in weights if w.is_leaf and w.grad is not None]
-        held = [*weights, *gradients, *self._optimizers.resident_state(self._device)]
+        held = [*weights, *gradients, *self._optimizers.state_tensors()]
+        storages = storages_on(self._device, held)
+        if self._guard.pages is not None:
+            storages |= self._guard.pages.memories()
         self._guard.observe()
         self._guard.model_storages |= storages_on(self._device, weights)
-        self._guard.gauge.include(storages_on(self._device, held))
+        self._guard.gauge.include(storages)
         self._timeline.weights = bytes_on(self._device, weights)
+        self._timeline.unpaged_weights = bytes_on(self._device, filterfalse(is_paged, weights))
+        self._timeline.largest_weight = max(
+            (bytes_on(self._device, [w]) for w in weights), default=0
+        )
 
     def begin_step(self, older_buckets: int) -> None:
         """`older_buckets` is the bytes of those of DDP's that the gauge has missed."""
@@ -66,6 +72,7 @@ class Residents:
         if has_changed:
             self.include_older_memory(model)
             self._note_state()
+            self.check_room_to_page(model)
         return has_changed
 
     def leave_out_unused_weights(self) -> None:
@@ -77,14 +84,12 @@ class Residents:
     def _note_state(self) -> None:
         state, guard = self._optimizers.state, self._guard
         guard.unmade_state, guard.unallocated = state.unmade, state.unallocated
-        guard.observe()
-        guard.stood_in.change(self._away, state.away)
-        self._timeline.state = state.resident + state.away + state.unmade
-        self._timeline.resident_state = state.resident + state.unallocated
+        self._timeline.state = state.unpaged + state.paged + state.unmade
+        self._timeline.unpaged_state = state.unpaged + state.unallocated
 
     def update_bytes(self) -> int:
         """What an update would now take, with all that is held."""
-        return self._guard.gauge.live() + self._guard.unallocated + self._optimizers.scratch
+        return self._guard.unpaged_bytes() + self._guard.unallocated + self._optimizers.scratch
 
     def plain_peak(self, peaks: Peaks) -> int:
         """Of the step that has just ended and its update, once all the state has been made."""
@@ -92,30 +97,16 @@ class Residents:
         held = guard.plain_now()
         return max(peaks.plain, held + self._optimizers.needs.plain_scratch) + guard.unmade_state
 
-    def send_state_away(self) -> bool:
-        """Returns whether there was any to send."""
-        if self._optimizers.is_away or not self._optimizers.can_send_state_away:
-            return False
-        self._keep_state_away(True)
-        return True
+    def note_what_is_paged(self) -> None:
+        """For the report: the most bytes of each role that have had to leave the device."""
+        if (pages := self._guard.pages) is not None:
+            now = Counter[Role]()
+            for page in pages.pages():
+                now[page.role] += 0 if page.home is None else page.nbytes
+            self._timeline.paged |= now
 
-    def choose_the_states_place(self, peaks: Peaks) -> None:
-        """Moving a byte of state costs about what recomputing one does, but all of it has to go."""
-        guard, optimizers = self._guard, self._optimizers
-        if not optimizers.can_send_state_away:
-            return
-        needs, budget = optimizers.needs, guard.budget_bytes(self.plain_peak(peaks))
-        to_bring_home = self._timeline.state - optimizers.state.resident
-        update = guard.gauge.live() + to_bring_home + needs.scratch
-        shortfall = peaks.all_kept + to_bring_home - budget
-        is_quicker_to_recompute = 2 * shortfall <= min(needs.state, guard.saved.total())
-        must_go = update > budget or not is_quicker_to_recompute
-        if must_go or self._timeline.steps == 0:  # later it stays away, so as not to go to and fro
-            self._keep_state_away(must_go)
-
-    def _keep_state_away(self, is_away: bool) -> None:
-        if is_away != self._optimizers.is_away:
-            with self._guard.own_work():
-                self._optimizers.keep_state_away(is_away)
-                self._optimizers.count_state(self._device)
-                self._note_state()
+    def check_room_to_page(self, model: nn.Module) -> None:
+        if (pages := self._guard.pages) is not None:
+            trained = [w for w in model.parameters() if w.requires_grad and is_paged(w)]
+            total = self._timeline.weights + gradient_bytes(trained, self._device)
+            check_room(pages.pager, total + self._timeline.state - self._guard.limit(0))

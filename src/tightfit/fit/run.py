@@ -35,6 +35,8 @@ from tightfit.core.torch_private import (
 from tightfit.fit.entries import Entries, Entry, data_parallel_error
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
+from tightfit.fit.paging import PagedWeights, release
+from tightfit.fit.resuming import keep_resumes_within_the_budget, leave_resumes_alone
 from tightfit.fit.scope import Scope
 from tightfit.fit.steps import Step, Steps
 from tightfit.fit.surroundings import Surroundings
@@ -43,6 +45,7 @@ from tightfit.fit.wording import larger_than_the_device
 from tightfit.formats.shards import is_dtensor
 from tightfit.recompute.region import is_recomputing
 from tightfit.storage.gauge import Gauge, gauge_for, is_out_of_memory
+from tightfit.storage.paging.pager import Pager
 from tightfit.storage.saved import savings_are_on, storing
 from tightfit.wrapping import Forward
 
@@ -58,27 +61,48 @@ _current = _InThisThread()
 class Run:
     """It also wraps the model's `forward`, for a loop that calls that, and for the compiler."""
 
-    def __init__(self, model: nn.Module, options: Options, optimizer: Optimizer | None):
+    def __init__(
+        self, model: nn.Module, options: Options, optimizer: Optimizer | None, pager: Pager | None
+    ):
         self._model, self.options = weakref.ref(model), options
-        self.optimizers = Optimizers(options.offload, optimizer, self)
+        self._paged = None if pager is None else PagedWeights(pager)
+        self.keeps_pages = False  # when it is removed, since another run takes them over
         self._gauges = _open_gauges(model)
+        self.optimizers = Optimizers(pager, optimizer, self)
         self.steps: Steps | None = None
         self._surroundings: Surroundings | None = None
         self._entries = Entries()
         self._entries.install(model, self)
         self._entries.is_stale = True  # a trainer may yet move or wrap the model
-        self._has_warned = self._has_seen_a_backward = False
+        self._has_warned = self._has_seen_a_backward = self._has_seen_a_call = False
         self._thread = threading.current_thread()  # that trains
         listen_to_backwards(self)
 
+    @property
+    def pager(self) -> Pager | None:
+        return None if self._paged is None else self._paged.pager
+
+    def start_paging(self, model: nn.Module) -> None:
+        """Sends away what the budget has no room for, though the model has not been called."""
+        if self._paged is not None:
+            self._paged.take(model, may_yet_move=True)
+            keep_resumes_within_the_budget(self._paged.pager)
+            steps = self._start_counting(model)
+            steps.residents.check_room_to_page(model)
+            steps.guard.make_room(0)
+
     def remove_from(self, _: nn.Module) -> None:
         self._entries.remove()
-        self.optimizers.release()
         stop_listening_to_backwards(self)
+        model = self._model()
         self._model = lambda: None  # type: ignore[assignment]
         if self.steps is not None:
             self.steps.lingering.close()
             self.steps.guard.stop()
+        self.optimizers.release(self.keeps_pages)
+        if self.pager is not None and model is not None and not self.keeps_pages:
+            leave_resumes_alone(self.pager)
+            release(model.parameters())
 
     # Calls.
 
@@ -90,7 +114,7 @@ class Run:
             if _current.scope is not None:
                 return forward(*args, **kwargs)
             return self.call(Entry(model, type(model).__name__, self), forward, args, kwargs)
-        if is_exporting() or not torch.is_grad_enabled():
+        if is_exporting() or not (torch.is_grad_enabled() or self._paged):
             return forward(*args, **kwargs)
         return torch.compiler.disable(self._run_eagerly)(model, forward, args, kwargs)
 
@@ -171,7 +195,7 @@ class Run:
                 steps.note_call(kind, batch)
                 return steps, steps.step
             steps.end(has_trained=False)  # its graph was dropped
-        steps = self._ready_steps(model)
+        steps, self._has_seen_a_call = self._ready_steps(model), True
         size = max(sum(tensor.numel() for tensor in batch), 1)
         step = steps.begin(model, kind, size)
         steps.note_call(kind, batch)
@@ -184,6 +208,7 @@ class Run:
         if has_moved and (steps is None or main_device(model) != steps.device):
             steps = self._start_counting(model)
         assert steps is not None
+        self._gauges.clear()
         if not self._entries.are_in_place():
             self._entries.install(model, self)
             self._look_around(model, steps)
@@ -198,8 +223,7 @@ class Run:
             self.steps.guard.stop()
         device = main_device(model)
         gauge = self._gauges.get(device) or gauge_for(device)
-        self.steps = Steps(model, self.options, gauge, self.optimizers)
-        self._gauges.clear()
+        self.steps = Steps(model, self.options, gauge, self.optimizers, self._paged)
         self._entries.is_stale = True
         self.steps.residents.include_older_memory(model)
         budget, capacity = self.options.budget, gauge.capacity(0)
@@ -210,6 +234,8 @@ class Run:
     def _look_around(self, model: nn.Module, steps: Steps) -> None:
         self._entries.is_stale = True  # in case this raises
         refuse_what_cannot_be_fitted(model)
+        if self._paged is not None:
+            self._paged.take(model)
         self._surroundings = around = Surroundings(model)
         self.optimizers.adopt_found(around.optimizers)
         around.optimizers.clear()
@@ -226,7 +252,8 @@ class Run:
     def around_backward(self, backward: Backward) -> Iterator[None]:
         steps, model = self.steps, self._model()
         self._has_seen_a_backward = True
-        if steps is None or model is None or _current.scope is not None or not self._owns_the_run():
+        is_ours = self._has_seen_a_call and _current.scope is None and self._owns_the_run()
+        if steps is None or model is None or not is_ours:
             yield
             return
         steps.lingering.close()
@@ -236,7 +263,7 @@ class Run:
             steps.begin(model, "a further backward", 1)
         saves = backward.creates_a_graph and steps.step and saved_tensor_hooks_are_allowed()
         try:
-            steps.is_in_backward = True
+            steps.note_backward(is_running=True)
             guard.check_now()
             with storing(guard.save) if saves else nullcontext():
                 yield
@@ -247,7 +274,7 @@ class Run:
             steps.abandon()
             raise
         finally:
-            steps.is_in_backward = False
+            steps.note_backward(is_running=False)
         if steps.step is None or not (was_in_a_step or guard.was_read):
             steps.set_aside_another_models_step()
         elif not backward.creates_a_graph and (guard.was_read or not guard.holdings):
@@ -262,7 +289,7 @@ class Run:
             if self.steps is not None:
                 self.steps.before_another_models_update()
             return
-        if self.steps is not None:
+        if self.steps is not None and self._has_seen_a_call:
             self.steps.before_update(model, has_closure)
         elif self._has_seen_a_backward and not has_closure and self._needs_to_see_calls(model):
             raise RuntimeError(
@@ -284,7 +311,8 @@ class Run:
 
     def after_update(self, optimizer: Optimizer) -> None:
         model = self._model()
-        if self.steps is not None and model is not None and self._owns_the_run():
+        is_ours = self._has_seen_a_call and self._owns_the_run()
+        if self.steps is not None and model is not None and is_ours:
             if optimizer in self.optimizers:
                 self.steps.after_update(model)
             else:

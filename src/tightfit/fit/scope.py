@@ -37,6 +37,9 @@ class Scope(Restoring):
         step = self._step
         self.defer(setattr, step, "calls_open", step.calls_open)
         step.calls_open += 1
+        if (pager := self._steps.pager) is not None:
+            self.defer(setattr, pager, "is_in_step", pager.is_in_step)
+            pager.is_in_step = True
         self._guard.check_now()
         if not saved_tensor_hooks_are_allowed():  # as within torch.func
             return
@@ -81,6 +84,8 @@ class Scope(Restoring):
         guard, module = self._guard, entry.module()
         assert module is not None
         outer, guard.module = guard.module, entry.name
+        pins = [] if self._steps.pager is None else self._steps.pager.pins
+        outer_pins = len(pins)
         if self._tiling is not None:
             self._tiling.enter_module(module)
         if self._formulas is not None:
@@ -91,6 +96,7 @@ class Scope(Restoring):
             return function(*args, **kwargs)
         finally:
             guard.module = outer or entry.name
+            del pins[outer_pins:]
             if self._tiling is not None:
                 self._tiling.leave_module(module)
             if self._formulas is not None:

@@ -14,6 +14,7 @@ from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
 from tightfit.budget.runtime.open_tape import Findings
 from tightfit.core.torch_private import running_node
+from tightfit.core.views import is_paged
 from tightfit.fit import wording
 from tightfit.fit.advice import Advice, History, Record
 from tightfit.fit.heads import Heads
@@ -21,11 +22,13 @@ from tightfit.fit.limits import RunGuard
 from tightfit.fit.lingering import Lingering
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
+from tightfit.fit.paging import PagedWeights
 from tightfit.fit.residents import Residents
 from tightfit.fit.timeline import Timeline, gradient_bytes
 from tightfit.fit.verdict import Judge
 from tightfit.storage.gauge import Gauge
-from tightfit.storage.places import place_for
+from tightfit.storage.homes import Traffic
+from tightfit.storage.paging.pager import Phase
 
 
 @dataclass
@@ -48,10 +51,18 @@ class _Update(enum.Enum):
 class Steps:
     """The count of one run on one device."""
 
-    def __init__(self, model: nn.Module, options: Options, gauge: Gauge, optimizers: Optimizers):
-        self._options, self._optimizers = options, optimizers
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        gauge: Gauge,
+        optimizers: Optimizers,
+        paged: PagedWeights | None,
+    ):
+        self._options, self._optimizers, self._paged = options, optimizers, paged
+        self.pager = None if paged is None else paged.pager
         self.device, self.timeline = gauge.device, Timeline()
-        self.guard = guard = RunGuard(gauge, place_for(options.offload), options, self.timeline)
+        self.guard = guard = RunGuard(gauge, self.pager, options, self.timeline)
         guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
         self.heads, self.findings, self._history = Heads(options.reorder), Findings(), History()
         self.residents = Residents(guard, optimizers, self.timeline)
@@ -76,12 +87,6 @@ class Steps:
         """A loader's thread must not touch gradients or state, which the loop may be replacing."""
         return threading.get_ident() == self._thread or running_node() is not None
 
-    def free_something_else(self) -> bool:
-        if not self._is_in_the_loop():
-            return False
-        in_a_closure = self._update is _Update.WITH_A_CLOSURE and self.step is not None
-        return (self._update is _Update.NONE or in_a_closure) and self.residents.send_state_away()
-
     def on_new_least(self) -> None:
         if self._is_in_the_loop():
             self._judge.note_moment(self._place())
@@ -100,18 +105,40 @@ class Steps:
     def begin(self, model: nn.Module, kind: Hashable, size: int) -> Step:
         guard = self.guard
         self._thread, self._set_aside = threading.get_ident(), Peaks()
+        guard.note_update(is_running=False)  # it may have raised
+        self.begin_phase(Phase.FORWARD)
+        if guard.recover_from_a_full_disk():
+            self._between, self.is_disturbed = Peaks(), True
         self._collect_between()
+        if self._paged is not None:
+            self._paged.follow(model.parameters())
         weights = [w for w in model.parameters() if w.requires_grad and not nn.parameter.is_lazy(w)]
         self._trained = len(weights)
         self.residents.follow_the_optimizers(model, self._trained)
         without_gradient = [weight for weight in weights if weight.grad is None]
         buckets = gradient_bytes(weights, self.device) if self.older_buckets else 0
         self.residents.begin_step(self.older_buckets * buckets)
-        guard.begin_step(kind, size, gradient_bytes(without_gradient, self.device))
+        unpaged = [weight for weight in without_gradient if not is_paged(weight)]
+        guard.begin_step(kind, size, gradient_bytes(unpaged, self.device))
         advice = self._history.advice(kind, size, guard.room())
         self.step = Step(kind, size, advice, weights, without_gradient)
         guard.make_room(0)
         return self.step
+
+    def begin_phase(self, phase: Phase) -> None:
+        if self.pager is not None:
+            self.pager.begin(phase)
+
+    def note_backward(self, is_running: bool) -> None:
+        self.is_in_backward = is_running
+        if self.pager is not None:
+            self.pager.is_in_step = is_running
+            if is_running and self.step is not None:
+                self.pager.begin(Phase.BACKWARD)
+
+    def _end_step(self) -> None:
+        self.guard.end_step()
+        self.begin_phase(Phase.BETWEEN)
 
     def note_call(self, kind: Hashable, batch: list[Tensor]) -> None:
         assert self.step is not None
@@ -131,13 +158,15 @@ class Steps:
         step, guard = self.step, self.guard
         assert step is not None
         peaks, self.step = guard.take_peaks(), None
-        guard.end_step()
+        self._end_step()
         self._learn_from(step, peaks)
         try:
             if has_trained:
                 peaks, self._between = peaks | self._between, Peaks()
                 self._judge.check_training(peaks)
                 self.timeline.steps += 1
+                if self._update is _Update.WITH_A_CLOSURE and guard.pages is not None:
+                    self._begin_update()
             elif self._options.limits_bytes or self.timeline.steps:
                 self._judge.check(peaks)
             else:  # a share is not known until a step has trained
@@ -160,11 +189,12 @@ class Steps:
     def set_aside_another_models_step(self) -> None:
         """Its memory does not count, unless this model's optimiser is the next to update."""
         self._set_aside, self.step = self._set_aside | self.guard.take_peaks(), None
-        self.guard.end_step()
+        self._end_step()
 
     def _learn_from(self, step: Step, peaks: Peaks) -> None:
         guard, timeline, regions = self.guard, self.timeline, step.advice.regions
         self.heads.end_step()
+        self.residents.note_what_is_paged()
         self._calls_studied |= step.calls
         if not timeline.steps:
             with_gradient = [weight for weight in step.weights if weight.grad is not None]
@@ -176,9 +206,9 @@ class Steps:
             timeline.fates = guard.fates()
         record = Record(
             size=step.size,
-            plain=peaks.plain - guard.at_start - self.residents.away_state,
-            all_kept=peaks.all_kept - guard.at_start,
-            gradients=guard.gradients_to_come,
+            plain=peaks.plain - guard.plain_at_start,
+            all_kept=peaks.all_kept - guard.plain_at_start,
+            gradients=gradient_bytes(step.without_gradient, self.device),
             opaque_blocks=self._opaque_blocks(),
         )
         self._history.add(step.kind, record)
@@ -204,7 +234,7 @@ class Steps:
         """After an error, whose step says nothing about the next."""
         self.step, self.is_disturbed = None, True
         self.lingering.close()
-        self.guard.end_step()
+        self._end_step()
         self.heads.this_step.clear()
 
     # Updates.
@@ -222,9 +252,17 @@ class Steps:
             if self.timeline.steps and self._between.real > self.guard.budget_bytes():
                 peaks, self._between = self._between, Peaks()
                 self._judge.check(peaks)
-        self.guard.make_room(self._optimizers.scratch)
-        self.guard.unallocated = 0  # the update is about to allocate it
+        self._begin_update()
         self._update = _Update.RUNNING
+
+    def _begin_update(self) -> None:
+        guard, scratch = self.guard, self._optimizers.scratch
+        guard.make_room(scratch)
+        guard.unallocated = guard.unmade_state = 0  # the update is about to allocate it
+        if guard.pages is not None:
+            guard.pages.kept_free = scratch
+            guard.note_update(is_running=self._optimizers.needs.is_in_pieces)
+        self.begin_phase(Phase.UPDATE)
 
     def before_another_models_update(self) -> None:
         self._set_aside = Peaks()
@@ -237,10 +275,19 @@ class Steps:
 
     def after_update(self, model: nn.Module) -> None:
         self._update = _Update.NONE
+        self.guard.note_update(is_running=False)
+        self._optimizers.page_new_state()
+        self.begin_phase(Phase.BETWEEN)
+        self.residents.note_what_is_paged()
+        self._note_traffic()
         if self.step is None:
             self._collect_between()
             self.timeline.real_peak = max(self.timeline.real_peak, self._between.real)
         self.residents.follow_the_optimizers(model, self._trained)
+
+    def _note_traffic(self) -> None:
+        place = self.guard.place
+        self.timeline.traffic, place.traffic = place.traffic, Traffic()
 
 
 def _within(block: str, names: Iterable[str]) -> list[str]:

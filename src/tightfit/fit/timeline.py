@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from tightfit.core.views import parts_of
 from tightfit.storage.gauge import allocated
+from tightfit.storage.homes import Traffic
+from tightfit.storage.paging.page import Role
 
 
 def main_device(model: nn.Module) -> torch.device:
@@ -60,6 +62,7 @@ class Moment:
     place: str  # in words
     gradients: int = 0
     logits: int = 0
+    pages: int = 0  # that are in use
     in_use: Counter[str] = field(default_factory=Counter)  # saved tensors, by module
 
 
@@ -73,7 +76,11 @@ class Timeline:
     weights: int = 0
     gradients: int = 0
     state: int = 0
-    resident_state: int = 0
+    largest_weight: int = 0
+    unpaged_weights: int = 0
+    unpaged_state: int = 0
+    paged: Counter[Role] = field(default_factory=Counter)  # the bytes that have had to leave
+    traffic: Traffic = field(default_factory=Traffic)  # in the latest iteration
     fates: dict[str, Fates] = field(default_factory=dict)
     regions: int = 0
     steps: int = 0  # that had a backward

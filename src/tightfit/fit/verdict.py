@@ -10,6 +10,7 @@ from torch import nn
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
 from tightfit.core.cpu_allocator import NO_ALARM
+from tightfit.core.views import is_paged
 from tightfit.fit import wording
 from tightfit.fit.heads import Heads
 from tightfit.fit.limits import RunGuard
@@ -44,8 +45,9 @@ class Judge:
             self._moment = self._moment_now(self._guard.peaks.least, place)
 
     def _moment_now(self, total: int, place: str) -> Moment:
-        model, gauge = self._model(), self._guard.gauge
-        weights = [w for w in (model.parameters() if model else ()) if w.grad is not None]
+        model, guard, gauge = self._model(), self._guard, self._guard.gauge
+        gradients = (weight.grad for weight in (model.parameters() if model else ()))
+        unpaged = [each for each in gradients if each is not None and not is_paged(each)]
         in_use = Counter[str]()
         for holding in self._guard.live_holdings():
             if holding.is_saved and not (holding.is_away or gauge.has_missed(holding.storage)):
@@ -53,7 +55,8 @@ class Judge:
         return Moment(
             total,
             place,
-            gradients=gradient_bytes(weights, gauge.device),
+            gradients=gradient_bytes(unpaged, gauge.device),
+            pages=0 if place == wording.IN_THE_UPDATE else gauge.live() - guard.unpaged_bytes(),
             logits=sum(storage.nbytes() for storage in self._heads.logits),
             in_use=in_use,
         )
@@ -61,7 +64,6 @@ class Judge:
     def check_training(self, peaks: Peaks) -> None:
         """Allows for the update that follows, and for the state that later steps will hold."""
         self._residents.leave_out_unused_weights()
-        self._residents.choose_the_states_place(peaks)
         update = self._residents.update_bytes()
         least = peaks.least + self._guard.unallocated if peaks.least else 0
         if update > least:

@@ -14,6 +14,7 @@ from tightfit.fit.options import Options
 from tightfit.fit.timeline import Fates, Moment, Timeline
 from tightfit.optim.needs import Needs, bytes_on
 from tightfit.storage.meter import format_bytes
+from tightfit.storage.paging.page import Role
 from tightfit.storage.places import HOST
 
 IN_THE_UPDATE = "in the update"
@@ -31,24 +32,32 @@ def report(timeline: Timeline, options: Options, optimizers: Optimizers, heads: 
     if heads.were_tiled:
         done.append("logits in tiles")
     share = timeline.real_peak / max(timeline.plain_peak, 1)
+    place = "host memory" if options.offload == HOST else options.offload
+
+    def row(name: str, total: int, role: Role, if_kept: str) -> tuple[str, int, int, str]:
+        paged = min(timeline.paged[role], total)
+        text = f"{format_bytes(paged)} paged to {place}" if paged else if_kept
+        return name, total, total - paged, text
+
     rows = [
-        ("weights and buffers", timeline.weights, timeline.weights, "kept"),
-        ("gradients", timeline.gradients, timeline.gradients, "kept, while they exist"),
-        ("optimiser state", timeline.state, timeline.resident_state, _state(options, optimizers)),
+        row("weights and buffers", timeline.weights, Role.WEIGHT, "kept"),
+        row("gradients", timeline.gradients, Role.GRADIENT, "kept, while they exist"),
+        row("optimiser state", timeline.state, Role.STATE, _state(optimizers)),
         ("saved tensors", sum(fates), fates.kept, ", ".join(done) or "kept"),
         ("peak", timeline.plain_peak, timeline.real_peak, f"{share:.0%}"),
     ]
     lines = [f"  {'':20}{'plain':>11}{'with fit':>12}"]
     for name, plain, fitted, text in rows:
         lines.append(f"  {name:20}{format_bytes(plain):>11}{format_bytes(fitted):>12}  {text}")
+    if (traffic := timeline.traffic).read or traffic.written:
+        read, written = format_bytes(traffic.read), format_bytes(traffic.written)
+        lines.append(f"  The latest iteration read {read} and wrote {written}.")
     return lines
 
 
-def _state(options: Options, optimizers: Optimizers) -> str:
+def _state(optimizers: Optimizers) -> str:
     if not optimizers.needs.state:
         return "there is none"
-    if optimizers.is_away and optimizers.can_send_state_away:
-        return f"waits in {'host memory' if options.offload == HOST else options.offload}"
     if not optimizers.needs.is_predicted:
         return "kept, and counted as it appears"
     return "kept, and updated in pieces" if optimizers.needs.is_in_pieces else "kept"
@@ -108,7 +117,7 @@ def refusal(facts: Refusal) -> str:
     lines = [f"{opening}.", f"No weight has changed. The run holds this {facts.moment.place}:"]
     lines += _rows(_holders(facts))
     missing = facts.timeline.gradients - facts.moment.gradients
-    if facts.plain and missing > 0:
+    if facts.plain and missing > 0 and not facts.timeline.paged[Role.GRADIENT]:
         lines.append(f"Gradients that accumulate over steps would add {format_bytes(missing)}.")
     if options := _options(facts):
         lines += ["The least budget would be about:", *_rows(options)]
@@ -123,11 +132,15 @@ def _holders(facts: Refusal) -> dict[str, int]:
     moment, worth = facts.moment, _WORTH_A_ROW * facts.least
     parts = facts.weights.most_common(_MOST_MODULES)
     largest = [f"{format_bytes(size)} in {name}" for name, size in parts if size >= worth]
+    weights = f"weights: {', '.join(largest)}" if largest else "weights"
+    if facts.timeline.unpaged_weights < facts.timeline.weights:
+        weights = "buffers, and weights that are small, compiled or recurrent, and so not paged"
     sizes = Counter(
         {
-            "weights" + (f": {', '.join(largest)}" if largest else ""): facts.timeline.weights,
+            weights: facts.timeline.unpaged_weights,
+            "paged weights, gradients and state that are in use": moment.pages,
             "gradients": moment.gradients,
-            "optimiser state": facts.timeline.resident_state,
+            "optimiser state": facts.timeline.unpaged_state,
             "logits": moment.logits,
         }
     )
@@ -142,11 +155,19 @@ def _holders(facts: Refusal) -> dict[str, int]:
 def _options(facts: Refusal) -> dict[str, int]:
     """Only those that help."""
     least, moment, needs, options = facts.least, facts.moment, facts.needs, facts.options
-    state, gradients = facts.timeline.resident_state, facts.timeline.gradients
+    state, gradients = facts.timeline.unpaged_state, facts.timeline.gradients
     found = {}
-    if needs.can_wait and options.offload is None:
+    weights = facts.timeline.unpaged_weights
+    with_the_batch = least - weights - moment.gradients - moment.pages - state
+    is_on_the_host = options.offload == HOST and facts.device.type == "cpu"
+    if options.offload is None or is_on_the_host:
         place = "a folder" if facts.device.type == "cpu" else f"{HOST!r} or a folder"
-        found[f"offload={place}, which is exact"] = least - state + needs.scratch
+        in_a_step = facts.timeline.largest_weight * (2 if gradients > weights / 2 else 1)
+        if moment.place != IN_THE_UPDATE:
+            in_a_step = max(in_a_step, with_the_batch)
+        found[f"offload={place}, which is exact"] = needs.state_that_stays + max(
+            in_a_step, needs.scratch_with_offload
+        )
     if state > gradients / 2:
         eight_bit = 'tightfit.AdamW or SGD with state_format="8bit"'
         found[eight_bit] = least - int(state * (1 - _EIGHT_BIT_SHARE))
@@ -157,7 +178,6 @@ def _options(facts: Refusal) -> dict[str, int]:
         )
     if gradients > facts.timeline.weights / 2:
         found["most weights frozen, as by LoRA"] = least - moment.gradients - state
-    with_the_batch = least - facts.timeline.weights - moment.gradients - state
     if moment.place != IN_THE_UPDATE:
         found["half the batch"] = max(least - with_the_batch // 2, facts.update)
     helpful = {text: size for text, size in found.items() if size <= (1 - _WORTH_A_ROW) * least}

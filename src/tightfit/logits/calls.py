@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.core.views import is_plain
+from tightfit.core.views import is_paged, is_plain
 
 _EINSUM = re.compile(r"([a-zA-Z.]+)([a-zA-Z]),([a-zA-Z]{2})->\1([a-zA-Z])")
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -80,9 +80,13 @@ PRODUCTS: dict[Any, Any] = {
 }
 
 
+def _holds_floats(tensor: Tensor) -> bool:
+    return (is_plain(tensor) or is_paged(tensor)) and tensor.dtype in _FLOATS
+
+
 def has_rows(tensor: Any) -> bool:
     """Whether it is a plain tensor of floats, with several rows to make tiles of."""
-    is_usual = isinstance(tensor, Tensor) and is_plain(tensor) and tensor.dtype in _FLOATS
+    is_usual = isinstance(tensor, Tensor) and _holds_floats(tensor)
     return is_usual and tensor.dim() >= 2 and tensor.numel() > tensor.shape[-1]
 
 
@@ -97,8 +101,6 @@ def head_of(function: Any, args: Any, kwargs: dict[str, Any]) -> Head | None:
     hidden, weight, bias, is_transposed = head
     if weight.dim() != 2 or weight.shape[not is_transposed] != hidden.shape[-1]:
         return None
-    if bias is not None and not (
-        is_plain(bias) and bias.shape == (head.width,) and bias.dtype in _FLOATS
-    ):
+    if bias is not None and not (_holds_floats(bias) and bias.shape == (head.width,)):
         return None
     return head if len({each.device for each in head.tensors}) == 1 and head.dtype() else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,60 +12,57 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tightfit.core.nested import leaves, tensors_in
-from tightfit.core.views import is_plain, parts_of
+from tightfit.core.torch_subclasses import storage_of
+from tightfit.core.views import is_paged, parts_of
 from tightfit.optim.optimizers import SGD, AdamW
-from tightfit.optim.piecewise import can_be_cut, elements_at_a_time
+from tightfit.optim.pieces import can_be_cut
+from tightfit.optim.piecewise import elements_at_a_time
 from tightfit.optim.samples import Sample, is_elementwise
 from tightfit.optim.spans import piece_size
-from tightfit.optim.waiting import can_wait
 from tightfit.optim.weights import Weight
 from tightfit.replay.trial import Trial
 from tightfit.storage.gauge import allocated, peak_of
+from tightfit.storage.paging.tensor import SMALL, page_of
 
-_BATCHES_ON_THE_WAY = 3  # one is coming, one is being updated, and one is leaving
+# Of paged pieces. One batch is coming, one is being updated, and on a card one is leaving.
+_BATCHES_ON_A_CPU, _BATCHES_ON_A_CARD = 2, 3
 _PLAIN_DATA = int, float, str, type(None), torch.dtype, torch.device
 
 
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
-    """Each storage counts once and whole."""
-    parts = (part for tensor in tensors for part in parts_of(tensor) if part.device == device)
-    storages = {part.untyped_storage() for part in parts}
+    """Each storage counts once and whole, even while it is paged out."""
+    parts = (part for t in tensors for part in ([t] if is_paged(t) else parts_of(t)))
+    storages = {storage_of(part) for part in parts if part.device == device}
     return sum(allocated(storage.nbytes(), device) for storage in storages)
 
 
-def is_resident(tensor: Tensor, device: torch.device) -> bool:
-    """False for what waits in a file or on another device."""
-    is_in_a_file = type(tensor) is Tensor and is_plain(tensor) and tensor.untyped_storage().filename
-    return tensor.device == device and not is_in_a_file
-
-
 def resident_state_bytes(optimizer: Optimizer, device: torch.device) -> int:
+    """Of the state that is not paged out just now."""
     state = tensors_in(list(optimizer.state.values()))
-    return bytes_on(device, (tensor for tensor in state if is_resident(tensor, device)))
+    return bytes_on(device, (t for t in state if (page := page_of(t)) is None or page.takes_room))
 
 
 class Needs(NamedTuple):
     """Bytes on one device."""
 
     state: int = 0
-    state_that_stays: int = 0  # if the rest waits elsewhere
+    state_that_stays: int = 0  # if the rest is paged
     plain_scratch: int = 0
     scratch: int = 0  # of an update in pieces, for the optimisers that allow one
     scratch_with_offload: int = 0
-    can_wait: bool = False  # whether offload could take its state
     is_in_pieces: bool = False
     is_predicted: bool = True  # or else it is just the state that exists by now
 
     def __or__(self, other: Needs) -> Needs:
         """Both states are held at once, and the updates come one after the other."""
         states = map(operator.add, self[:2], other[:2])
-        rest = map(max, self[2:7], other[2:7])
+        rest = map(max, self[2:6], other[2:6])
         return Needs(*states, *rest, self.is_predicted and other.is_predicted)  # type: ignore[call-arg]
 
 
-def needs_of(optimizer: Optimizer, device: torch.device, offload: str | Path | None) -> Needs:
+def needs_of(optimizer: Optimizer, device: torch.device) -> Needs:
     existing = bytes_on(device, tensors_in(list(optimizer.state.values())))
-    unknown = Needs(existing, existing, is_predicted=False)
+    unknown = Needs(existing, is_predicted=False)
     is_known = is_elementwise(optimizer) or type(optimizer) in (SGD, AdamW)
     if not (is_known or _holds_only_options(optimizer)):
         return unknown
@@ -80,7 +76,7 @@ def needs_of(optimizer: Optimizer, device: torch.device, offload: str | Path | N
                     alike[weight.dtype].append(weight)
             for weights in alike.values():
                 if is_known:
-                    needs |= _scaled_up(optimizer, group, weights, offload)
+                    needs |= _scaled_up(optimizer, group, weights)
                     continue
                 try:
                     needs |= _by_shape(optimizer, group, weights)
@@ -88,11 +84,7 @@ def needs_of(optimizer: Optimizer, device: torch.device, offload: str | Path | N
                     raise
                 except Exception:  # it needs a closure, sparse gradients, or the like
                     return unknown
-    return (
-        needs
-        if is_known or existing <= needs.state
-        else needs._replace(state=existing, state_that_stays=existing)
-    )
+    return needs if is_known or existing <= needs.state else needs._replace(state=existing)
 
 
 def _holds_only_options(optimizer: Optimizer) -> bool:
@@ -124,13 +116,11 @@ def _scratch_for_the_rest(
     return bytes_for_each * (sum(counts) - max(counts))
 
 
-def _scaled_up(
-    optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor], offload: str | Path | None
-) -> Needs:
+def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> Needs:
     """For an optimiser whose needs grow in step with the number of elements."""
     device, largest = weights[0].device, max(weight.numel() for weight in weights)
     is_torchs = is_elementwise(optimizer)
-    size = elements_at_a_time(optimizer, device) if is_torchs else piece_size(device)
+    size = elements_at_a_time(optimizer, device, is_paged=False) if is_torchs else piece_size(device)
     count = min(largest + -largest % 4096, size - size % 4096)  # whole blocks of any format
     # The 8-bit kernels update only contiguous weights in place.
     is_strided = not (is_torchs or all(weight.is_contiguous() for weight in weights))
@@ -157,21 +147,43 @@ def _scaled_up(
         plain = scratch * at_a_time // count
     # Half as much again: a piece's last result is still held while the next piece starts.
     in_pieces = 3 * scratch * at_a_time // (2 * count) + wide_bytes(at_a_time) * (scratch > 0)
-    staying = [w for w in weights if not (is_torchs and offload and can_wait(w, offload))]
-    on_the_way = _BATCHES_ON_THE_WAY * wide_bytes(at_a_time) * (len(staying) < len(weights))
-    scratches = plain, in_pieces, in_pieces + on_the_way
-    return Needs(state_of(weights), state_of(staying), *scratches, is_torchs, is_in_pieces=True)
+    staying = [weight for weight in weights if weight.nbytes <= SMALL or weight.is_complex()]
+    if is_torchs:
+        paged_size = elements_at_a_time(optimizer, device, is_paged=True)
+        piece = max([min(paged_size, at_a_time), *whole])
+        on_the_device = piece * (_BATCHES_ON_A_CPU if device.type == "cpu" else _BATCHES_ON_A_CARD)
+    else:
+        piece, on_the_device = at_a_time, largest
+    with_offload = in_pieces * piece // at_a_time + wide_bytes(on_the_device)
+    with_offload += 2 * weights[0].itemsize * on_the_device  # the weight's and the gradient's
+    return Needs(
+        state=state_of(weights),
+        state_that_stays=state_of(staying),
+        plain_scratch=plain,
+        scratch=in_pieces,
+        scratch_with_offload=with_offload,
+        is_in_pieces=True,
+    )
 
 
 def _by_shape(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> Needs:
     """For any other optimiser, which is tried on one weight of each shape."""
     device, sizes, scratch = weights[0].device, dict[torch.Size, int](), 0
+    staying, with_one_weight = dict[torch.Size, int](), 0
     for shape in {weight.shape for weight in weights}:
         state, peak = _measure(optimizer, group, weights[0], [shape])
         sizes[shape], scratch = bytes_on(device, state), max(scratch, peak)
+        staying[shape] = bytes_on(device, (tensor for tensor in state if tensor.nbytes <= SMALL))
+        weight_and_gradient = 2 * weights[0].itemsize * shape.numel()
+        with_one_weight = max(with_one_weight, weight_and_gradient + sizes[shape] + peak)
         del state
     small = [shape for shape in sizes if shape.numel() <= piece_size(device)]
     shape = max(small, key=torch.Size.numel) if small else min(sizes, key=torch.Size.numel)
     rest = _scratch_for_the_rest(optimizer, group, weights, shape)
-    total, bound = sum(sizes[weight.shape] for weight in weights), 3 * scratch // 2 + rest
-    return Needs(total, total, scratch + rest, bound, bound)
+    return Needs(
+        state=sum(sizes[weight.shape] for weight in weights),
+        state_that_stays=sum(staying[weight.shape] for weight in weights),
+        plain_scratch=scratch + rest,
+        scratch=3 * scratch // 2 + rest,
+        scratch_with_offload=with_one_weight,
+    )

@@ -29,6 +29,7 @@ from tightfit.optim.weights import (
     elements_of,
     shard_suffix,
 )
+from tightfit.storage.paging.tensor import updating_in_memory
 
 UPDATES = (*ROUNDINGS, "kahan")
 # These choose among torch's kernels for one and the same update, so any value will do.
@@ -132,7 +133,9 @@ class _LowPrecision(torch.optim.Optimizer):
             check_gradient(parameter)
         for parameter, group, packing in work:
             may_draw = self._may_draw(parameter, group)
-            self._update(Weight(parameter, self.state[parameter], group, packing, may_draw), group)
+            state = self.state[parameter]
+            with updating_in_memory(parameter, state):
+                self._update(Weight(parameter, state, group, packing, may_draw), group)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,148 +1,50 @@
 """Runs one of torch's own optimisers on a piece of the weights at a time, with the same bits.
 
-Its scratch is then a few pieces and not a few weights, and its state can wait elsewhere. Torch's
+Its scratch is then a few pieces and not a few weights, and what is paged is never whole. Torch's
 own `step` does all the arithmetic, on a twin of the optimiser that holds views of the weights.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.torch_private import optimizer_like, step_without_hooks
-from tightfit.core.views import is_plain
-from tightfit.formats.layout import is_dense
+from tightfit.optim.pieces import Piece, can_be_cut
 from tightfit.optim.samples import is_per_element
 from tightfit.optim.spans import equal_spans, piece_size, spans_with_torchs_tails
-from tightfit.optim.waiting import WaitingState, in_memory_order
-from tightfit.storage.places import Arrival
+from tightfit.storage.homes import Finish
+from tightfit.storage.paging.page import Page
+from tightfit.storage.paging.pager import Pager
+from tightfit.storage.paging.tensor import page_of
 
 _Group = dict[str, Any]
 _PIECES, _LEAST_PIECE = 32, 1 << 12  # a small model gets smaller pieces, down to so many elements
+_PIECES_IF_PAGED = 128  # since each then takes room for its weights, gradients and state too
 
 
-def elements_at_a_time(optimizer: Optimizer, device: torch.device) -> int:
+def elements_at_a_time(optimizer: Optimizer, device: torch.device, is_paged: bool) -> int:
     total = sum(w.numel() for g in optimizer.param_groups for w in g["params"] if w.requires_grad)
-    return min(piece_size(device), max(total // _PIECES, _LEAST_PIECE))
-
-
-def can_be_cut(weight: Tensor, *others: Tensor) -> bool:
-    """Whether the weight, and others such as its gradient, are vectors in one order."""
-    if weight.is_complex() or not (all(map(is_plain, (weight, *others))) and is_dense(weight)):
-        return False
-    return all(
-        other.shape == weight.shape
-        and (
-            other.stride() == weight.stride() or (other.is_contiguous() and weight.is_contiguous())
-        )
-        for other in others
-    )
-
-
-class _Piece:
-    """A span of a weight, in memory order. The pieces of one weight share `wide`."""
-
-    def __init__(
-        self,
-        weight: Tensor,
-        span: range,
-        state: dict[str, Any],
-        wide: dict[str, Tensor],
-        waiting: WaitingState | None,
-    ):
-        """`wide` holds the state that has a value for each element, or room that is kept for it."""
-        self._weight, self.span, self._state, self._wide = weight, span, state, wide
-        self._waiting, self._is_whole = waiting, len(span) == weight.numel()
-        self._arrivals: dict[str, Arrival] = {}
-        self._views: dict[str, Tensor] = {}
-
-    def _is_away(self, value: object) -> bool:
-        return self._waiting is not None and self._waiting.is_away(value, self._weight)
-
-    def _part(self, tensor: Any) -> Any:
-        return (
-            tensor if self._is_whole else in_memory_order(tensor)[self.span.start : self.span.stop]
-        )
-
-    def prefetch(self) -> None:
-        for name, value in self._state.items():
-            if self._waiting is not None and self._is_away(value):
-                self._arrivals[name] = self._waiting.fetch(value, self.span, self._weight.device)
-
-    def open(self) -> tuple[Tensor, dict[str, Any]]:
-        """The weight and the state for the twin. Each piece advances its own copy of a count."""
-        weight, state = self._weight, dict(self._state)
-        for name, value in self._state.items():
-            if name in self._arrivals:
-                state[name] = self._arrivals.pop(name)()
-                if self._is_whole:
-                    state[name] = state[name].as_strided(value.shape, value.stride())
-            elif is_per_element(value):
-                state[name] = self._views[name] = self._part(self._wide[name])
-            elif isinstance(value, Tensor) and self.span.stop < weight.numel():
-                state[name] = value.clone()
-        if not self._is_whole:
-            weight = self._part(weight.detach())
-            weight.grad = self._part(self._weight.grad)
-        return weight, state
-
-    def close(self, state: dict[str, Any]) -> None:
-        """The optimiser sees new state only after the last piece, so that each piece starts it."""
-        wide = self._wide
-        for name, value in state.items():
-            if not is_per_element(value) or value is self._views.get(name):
-                continue
-            if self._waiting is not None and self._is_away(wide.get(name)):
-                wide[name] = self._waiting.store(wide[name], self.span, value)
-            elif self._is_whole:
-                wide[name] = value
-            else:
-                if name not in wide:
-                    wide[name] = torch.empty_like(self._weight, dtype=value.dtype)
-                self._part(wide[name]).copy_(value)
-        if self.span.stop == self._weight.numel():
-            self._state.update({name: wide.get(name, value) for name, value in state.items()})
-        self._views.clear()
+    pieces = _PIECES_IF_PAGED if is_paged else _PIECES
+    return min(piece_size(device), max(total // pieces, _LEAST_PIECE))
 
 
 class Piecewise:
     """It works through hooks, which the wrappers of schedulers and trainers leave in place."""
 
-    def __init__(self, optimizer: Optimizer):
-        self.waiting: WaitingState | None = None
-        self._hooks = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_load_state_dict_pre_hook(self._before_loading),
-            optimizer.register_load_state_dict_post_hook(self._after_loading, prepend=True),
-        ]
+    def __init__(self, optimizer: Optimizer, pager: Pager | None = None):
+        """The `pager` takes the state that an update makes."""
+        self.pager = pager
+        self._hook = optimizer.register_step_pre_hook(self._before_step)
 
-    def keep_state_in(self, optimizer: Optimizer, target: str | Path | None) -> None:
-        """With None, the state comes back to its weights' device."""
-        if self.waiting is not None and self.waiting.target != target:
-            self.waiting.bring_home(optimizer)
-            self.waiting = None
-        if target is not None:
-            self.waiting = self.waiting or WaitingState(target)
-            self.waiting.send_away(optimizer)
-
-    def remove(self, optimizer: Optimizer) -> None:
-        self.keep_state_in(optimizer, None)
-        for hook in self._hooks:
-            hook.remove()
-
-    def _before_loading(self, optimizer: Optimizer, saved: dict[str, Any]) -> Any:
-        return self.waiting and self.waiting.before_loading(optimizer, saved)
-
-    def _after_loading(self, optimizer: Optimizer) -> None:
-        if self.waiting is not None:
-            self.waiting.after_loading(optimizer)
+    def remove(self) -> None:
+        self._hook.remove()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """Hands `step` a twin with no weights, and a closure that does the update.
@@ -151,7 +53,7 @@ class Piecewise:
         """
         if len(args) + len(kwargs) > 2 or kwargs.keys() - {"closure"}:
             return None  # for torch to refuse
-        if torch.compiler.is_compiling() and self.waiting is None:
+        if torch.compiler.is_compiling() and self.pager is None:
             return None  # in pieces it would run eagerly, with other bits
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
 
@@ -164,33 +66,38 @@ class Piecewise:
         return (optimizer_like(optimizer, [], {}), update), {}
 
     def _update(self, optimizer: Optimizer) -> None:
-        if (waiting := self.waiting) is not None:
-            refuse_graph_capture("An update with offload", "the host fetches the state")
-            waiting.send_away(optimizer)
+        shared = set() if self.pager is None else _get_pages_ready(optimizer, self.pager)
         batches = [
-            (g, batch) for g in optimizer.param_groups for batch in self._batches(optimizer, g)
+            (group, batch)
+            for group in optimizer.param_groups
+            for batch in self._batches(optimizer, group, shared)
         ]
         for piece in batches[0][1] if batches else ():
             piece.prefetch()
-        for (group, batch), (_, following) in itertools.pairwise([*batches, ({}, [])]):
-            for piece in following:
-                piece.prefetch()
-            _step(optimizer, group, batch)
-            if waiting is not None:
-                waiting.place.end_batch()
+        leaving: list[Finish] = []
+        try:
+            for (group, batch), (_, following) in itertools.pairwise([*batches, ({}, [])]):
+                for piece in following:
+                    piece.prefetch()
+                earlier, leaving = leaving, _step(optimizer, group, batch)
+                _finish(earlier)
+        finally:
+            _finish(leaving)
         for weight in [weight for weight, state in optimizer.state.items() if not state]:
             del optimizer.state[weight]  # as for SGD without momentum, which makes no entry
-        if waiting is not None:
-            waiting.end_step()
+        if self.pager is not None:
+            _raise_any_failure(self.pager)
 
-    def _batches(self, optimizer: Optimizer, group: _Group) -> Iterator[list[_Piece]]:
+    def _batches(
+        self, optimizer: Optimizer, group: _Group, shared: set[Page]
+    ) -> Iterator[list[Piece]]:
         """Small weights go together, since each call of `step` has a cost of its own."""
         weights = [weight for weight in group["params"] if weight.grad is not None]
-        size = elements_at_a_time(optimizer, weights[0].device) if weights else 0
-        batch: list[_Piece] = []
+        size = elements_at_a_time(optimizer, weights[0].device, bool(self.pager)) if weights else 0
+        batch: list[Piece] = []
         elements = 0
         for weight in weights:
-            for piece in self._pieces(weight, optimizer.state[weight], group, size):
+            for piece in self._pieces(weight, optimizer.state[weight], group, size, shared):
                 # Two pieces of one weight would advance its counts before both had read them.
                 if batch and (elements + len(piece.span) > size or piece.span.start):
                     yield batch
@@ -200,28 +107,61 @@ class Piecewise:
         if batch:
             yield batch
 
-    def _pieces(self, weight: Any, state: dict[str, Any], group: _Group, size: int) -> list[_Piece]:
+    def _pieces(
+        self, weight: Any, state: dict[str, Any], group: _Group, size: int, shared: set[Page]
+    ) -> list[Piece]:
         wide = {name: value for name, value in state.items() if is_per_element(value)}
-        if self.waiting is not None and not state and weight.grad.layout is torch.strided:
-            wide = self.waiting.take_reserved(weight)
+        if not can_be_cut(weight, weight.grad, *wide.values()) or page_of(weight) in shared:
+            return [Piece(weight, range(weight.numel()), state, wide, pager=None)]
         count, is_fused = weight.numel(), group.get("fused")
-        has_nothing_to_gain = is_fused and self.waiting is None  # a fused kernel takes no scratch
-        if (
-            count <= size
-            or has_nothing_to_gain
-            or not can_be_cut(weight, weight.grad, *wide.values())
-        ):
+        has_nothing_to_gain = is_fused and self.pager is None  # a fused kernel takes no scratch
+        if count <= size or has_nothing_to_gain:
             spans = [range(count)]
         elif weight.is_cpu and not is_fused:
             spans = list(spans_with_torchs_tails(count, size))
         else:
             spans = equal_spans(count, size)
-        return [_Piece(weight, span, state, wide, self.waiting) for span in spans]
+        return [Piece(weight, span, state, wide, self.pager) for span in spans]
 
 
-def _step(optimizer: Optimizer, group: _Group, batch: list[_Piece]) -> None:
+def _step(optimizer: Optimizer, group: _Group, batch: list[Piece]) -> list[Finish]:
+    """Returns the copies that are still on their way."""
     opened = [piece.open() for piece in batch]
     twin = optimizer_like(optimizer, [{**group, "params": [w for w, _ in opened]}], dict(opened))
     step_without_hooks(twin)
+    unscales = getattr(optimizer, "grad_scale", None) is not None  # as a fused kernel does
+    leaving = []
     for piece, (weight, _) in zip(batch, opened, strict=True):
-        piece.close(twin.state[weight])
+        leaving += piece.close(weight, twin.state[weight], unscales)
+    return leaving
+
+
+def _finish(copies: list[Finish]) -> None:
+    while copies:
+        copies.pop()()
+
+
+def _get_pages_ready(optimizer: Optimizer, pager: Pager) -> set[Page]:
+    """Takes the room that the update writes to. Returns the pages that several weights share."""
+    refuse_graph_capture("An update with offload", "the host fetches the state")
+    weights = [w for group in optimizer.param_groups for w in group["params"] if w.grad is not None]
+    state = [value for weight in weights for value in optimizer.state.get(weight, {}).values()]
+    pages = Counter(filter(None, map(page_of, [*weights, *state])))
+    try:
+        with pager.working():
+            for page in pages:
+                if page.memory is None:
+                    page.make_home_writable()
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror}. No weight or state has changed") from None
+    return {page for page, count in pages.items() if count > 1}
+
+
+def _raise_any_failure(pager: Pager) -> None:
+    if (error := pager.failure) is not None:
+        pager.failure = None
+        raise OSError(
+            error.errno,
+            f"cannot offload to {pager.place}: {error.strerror}. The update is complete, and what "
+            "did not fit is in host memory. Save the run, or free some space there and go on",
+        )

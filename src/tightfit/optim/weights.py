@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightfit.core.views import is_paged
 from tightfit.formats.kernels.reference import seed_from
 from tightfit.formats.layout import working_dtype
 from tightfit.formats.names import parse_format
@@ -126,7 +127,8 @@ class Weight:
 
     def spans(self) -> list[range]:
         size, format = piece_size(self.device), self.group["weight_format"]
-        is_plain = type(self.elements) is Tensor and not self._parameter.is_conj()
+        is_plain = type(self.elements) is Tensor or is_paged(self.elements)
+        is_plain &= not self._parameter.is_conj()
         if self.count <= size or not is_plain or has_tensor_scale(format):
             return [range(self.count)]
         packed = [held[0] for held in self.state.values() if isinstance(held, list)]

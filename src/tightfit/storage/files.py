@@ -25,6 +25,7 @@ def temporary_folder() -> Path:
 class SpillFile:
     def __init__(self, file: IO[bytes]):
         self._file: Any = file
+        self.descriptor = file.fileno()
         weakref.finalize(self, file.close)
         self._lock = threading.RLock()
         self.copies = 0
@@ -37,25 +38,60 @@ class SpillFile:
         return position
 
     def write(self, bytes_: Tensor, position: int) -> None:
-        with self._lock:
-            self._file.seek(position)
-            rest = _memory_of(bytes_)
-            while rest:
-                rest = rest[self._file.write(rest) :]
+        rest = _memory_of(bytes_)
+        while rest:
+            count = self._write_at(rest, position)
+            rest, position = rest[count:], position + count
 
     def read_into(self, bytes_: Tensor, position: int) -> None:
+        rest = _memory_of(bytes_)
+        while rest:
+            if not (count := self._read_at(rest, position)):
+                raise OSError("an offloaded tensor's file has been cut short")
+            rest, position = rest[count:], position + count
+
+    # A forked worker shares the file's position, so these use none. Windows has no fork.
+
+    def _write_at(self, memory: memoryview, position: int) -> int:
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self.descriptor, memory, position)
         with self._lock:
             self._file.seek(position)
-            rest = _memory_of(bytes_)
-            while rest:
-                count = self._file.readinto(rest)
-                if not count:
-                    raise OSError("an offloaded tensor's file has been cut short")
-                rest = rest[count:]
+            return int(self._file.write(memory))
+
+    def _read_at(self, memory: memoryview, position: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.descriptor, [memory], position)
+        with self._lock:
+            self._file.seek(position)
+            return int(self._file.readinto(memory))
+
+    def read_ahead(self, position: int, nbytes: int) -> None:
+        """The system starts to read these bytes into its cache, and this returns at once."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.descriptor, position, nbytes, os.POSIX_FADV_WILLNEED)
+
+    def reserve(self, position: int, nbytes: int) -> None:
+        """Takes the room on the disk now, so that a later write finds it."""
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.descriptor, position, nbytes)
 
 
 def _memory_of(bytes_: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * bytes_.numel()).from_address(bytes_.data_ptr())).cast("B")
+
+
+def nameless_file(directory: Path) -> SpillFile:
+    directory.mkdir(parents=True, exist_ok=True)
+    return SpillFile(tempfile.TemporaryFile(dir=directory, buffering=0))
+
+
+def cannot_offload(error: OSError, nbytes: int, directory: object, way_out: str) -> OSError:
+    return OSError(
+        error.errno,
+        f"cannot offload {nbytes:,} bytes to {directory}: {error.strerror}. "
+        f"Free some space there, or {way_out}",
+    )
 
 
 _newest_files: weakref.WeakValueDictionary[Path, SpillFile] = weakref.WeakValueDictionary()
@@ -67,16 +103,10 @@ class InFile:
         try:
             file = _newest_files.get(directory)
             if file is None or file.copies >= _COPIES_PER_FILE:
-                directory.mkdir(parents=True, exist_ok=True)
-                nameless = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
-                file = _newest_files[directory] = SpillFile(nameless)
+                file = _newest_files[directory] = nameless_file(directory)
             self._file, self._position = file, file.append(bytes_.cpu())
         except OSError as error:
-            raise OSError(
-                error.errno,
-                f"cannot offload {bytes_.numel():,} bytes to {directory}: {error.strerror}. "
-                f"Free some space there, or {way_out}",
-            ) from None
+            raise cannot_offload(error, bytes_.numel(), directory, way_out) from None
 
     def read_into(self, bytes_: Tensor) -> None:
         on_host = bytes_ if bytes_.is_cpu else torch.empty_like(bytes_, device="cpu")

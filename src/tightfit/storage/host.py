@@ -47,6 +47,14 @@ class Transfer:
         self._compute.wait_event(self._done)
         return self.bytes
 
+    def wait_on_the_host(self) -> None:
+        self._done.synchronize()
+
+
+def wait_for_transfers(device: torch.device) -> None:
+    """After this, the host may read and write pinned memory itself."""
+    _route_of(device).stream.synchronize()
+
 
 class InPinnedMemory:
     def __init__(self, bytes_: Tensor, source: Tensor, extents: list[Extent]):

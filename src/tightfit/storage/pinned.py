@@ -76,13 +76,13 @@ class PinnedPool:
                 size -= length
             return extents
 
-    def take_vector(self, count: int, dtype: torch.dtype) -> Tensor | None:
+    def take_vector(self, nbytes: int) -> Tensor | None:
         """A tensor of its own, for data that stays. None if that would pass the limit."""
-        size = 1 << (count * dtype.itemsize - 1).bit_length()  # as torch's allocator rounds it
+        size = 1 << (nbytes - 1).bit_length()  # as torch's allocator rounds it
         with self._lock:
             if size > self._room():
                 return None
-            vector = torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+            vector = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
             self._vectors[vector.untyped_storage()] = size
             return vector
 

@@ -1,34 +1,39 @@
 """Where bytes wait when their device has no room for them: in host memory, or in a folder.
 
-A saved tensor is *parked* there, and read back whole. An optimiser's state gets vectors that it
-keeps, and that are ordinary CPU tensors, so `state_dict` and `torch.save` need no help.
+A saved tensor is *parked* there once, and read back whole. A weight, a gradient or an optimiser's
+state gets a home there, which it keeps.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
+import mmap
 import os
-import tempfile
+import shutil
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from tightfit.core.views import CACHE_LINE
 from tightfit.storage import system
-from tightfit.storage.files import InFile, SpillFile, temporary_folder
+from tightfit.storage.files import (
+    InFile,
+    SpillFile,
+    cannot_offload,
+    nameless_file,
+    temporary_folder,
+)
+from tightfit.storage.homes import FileHome, Home, HostHome, Traffic
 from tightfit.storage.host import Transfer, pool_of
 from tightfit.storage.pinned import LIMIT_VARIABLE, Extent
 
 HOST = "host"
-Arrival = Callable[[], Tensor]  # waits for a copy that is on its way
-_ALIGNMENT = 64  # elements
-_LEFT_TO_THE_HOST = 2**30  # bytes that parked tensors leave free, for loaders and the system
+ANOTHER_FOLDER = "offload to another directory"
+_LEFT_TO_THE_HOST = 2**30  # bytes that stay free, for loaders and the system
 
 
 def offload_target(offload: object) -> str | Path:
@@ -45,30 +50,23 @@ class Parked(Protocol):
 
 
 class Place:
-    """`fetch` and `store` take contiguous vectors that lie within what `allocate` returned."""
+    def __init__(self) -> None:
+        self.traffic = Traffic()  # whoever copies bytes adds them
 
     def park(self, bytes_: Tensor) -> Parked:
         """The caller may free the bytes at once."""
         raise NotImplementedError
 
-    def allocate(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        """A vector with as many elements as each weight."""
+    def new_home(self, nbytes: int, device: torch.device, lead: int = 0) -> Home:
+        """For bytes of that device. On a CPU they start `lead` bytes into a cache line."""
         raise NotImplementedError
 
-    def holds(self, tensor: Tensor) -> bool:
+    def takes_from(self, device: torch.device) -> bool:
+        """False if it is that device's own memory."""
+        return True
+
+    def free_bytes(self) -> int:
         raise NotImplementedError
-
-    def fetch(self, away: Tensor, device: torch.device) -> Arrival:
-        raise NotImplementedError
-
-    def store(self, away: Tensor, values: Tensor) -> None:
-        raise NotImplementedError
-
-    def end_batch(self) -> None:
-        """Lets go of the device's copies of the batch before this one."""
-
-    def end_step(self) -> None:
-        """Returns once all that was stored has arrived."""
 
 
 def place_for(target: str | Path | None) -> Place:
@@ -118,110 +116,70 @@ def _host_has_room_for(bytes_: Tensor) -> bool:
 
 
 class HostMemory(Place):
-    """Pinned memory, with copies on the side stream while the device updates another piece."""
+    """Pinned memory, with copies on the side stream."""
 
-    def __init__(self) -> None:
-        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._leaving: list[Transfer] = []
-        self._leaving_earlier: list[Transfer] = []
+    def __str__(self) -> str:
+        return "host memory"
 
     def park(self, bytes_: Tensor) -> Parked:
         if _host_has_room_for(bytes_) and (extents := pool_of(bytes_.device).take(bytes_.numel())):
             return _InExtents(bytes_, extents)
         return park_unpinned(bytes_)
 
-    def allocate(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        vectors = []
-        for weight in weights:
-            if (vector := pool_of(weight.device).take_vector(weight.numel(), dtype)) is None:
-                warn_of_a_full_pool()
-                vector = torch.empty(weight.numel(), dtype=dtype, device="cpu")
-            self._storages.add(vector.untyped_storage())
-            vectors.append(vector)
-        return vectors
+    def new_home(self, nbytes: int, device: torch.device, lead: int = 0) -> Home:
+        if (memory := pool_of(device).take_vector(nbytes)) is None:
+            warn_of_a_full_pool()
+            memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        return HostHome(memory, device)
 
-    def holds(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._storages
+    def takes_from(self, device: torch.device) -> bool:
+        return device.type != "cpu"
 
-    def fetch(self, away: Tensor, device: torch.device) -> Arrival:
-        bytes_ = torch.empty(away.nbytes, dtype=torch.uint8, device=device)
-        transfer = Transfer(bytes_, [away.view(torch.uint8)], is_upload=True)
-        return lambda: transfer.finish().view(away.dtype)
-
-    def store(self, away: Tensor, values: Tensor) -> None:
-        if values.is_cpu:
-            away.copy_(values)
-        else:
-            pinned = [away.view(torch.uint8)]
-            self._leaving.append(Transfer(values.view(torch.uint8), pinned, is_upload=False))
-
-    def end_batch(self) -> None:
-        self._leaving_earlier, self._leaving = self._leaving, []
-
-    def end_step(self) -> None:
-        transfers = self._leaving_earlier + self._leaving
-        for device in {transfer.finish().device for transfer in transfers}:
-            torch.accelerator.current_stream(device).synchronize()
-        self._leaving_earlier, self._leaving = [], []
+    def free_bytes(self) -> int:
+        return max(system.free_bytes() - _LEFT_TO_THE_HOST, 0)
 
 
 class Folder(Place):
-    """Nameless files, which the state's tensors map into memory.
+    """Nameless files. Each is as large as all before it, so that few are open.
 
-    An update goes through the file and not the mapping. So the state is no part of the process's
-    resident memory, and a disk that fails gives an error instead of killing the process.
+    Gradients come and go with each iteration, so a home that has died is used again.
     """
 
     def __init__(self, directory: Path):
+        super().__init__()
         self.directory = directory
-        self._files: weakref.WeakKeyDictionary[torch.UntypedStorage, SpillFile]
-        self._files = weakref.WeakKeyDictionary()
+        self._unused: dict[int, list[tuple[SpillFile, int]]] = defaultdict(list)  # by size
+        self._newest: SpillFile | None = None
+        self._rest = range(0)  # of the newest file
+        self._taken = 0  # bytes, in all files
 
-    @functools.cached_property
-    def _reader(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, "tightfit.prefetch")
+    def __str__(self) -> str:
+        return str(self.directory)
 
     def park(self, bytes_: Tensor) -> Parked:
-        return InFile(bytes_, self.directory, way_out="offload to another directory")
+        return InFile(bytes_, self.directory, ANOTHER_FOLDER)
 
-    def allocate(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        counts = [weight.numel() for weight in weights]
-        starts = [0, *itertools.accumulate(count + -count % _ALIGNMENT for count in counts)]
-        size = starts[-1] * dtype.itemsize
-        self.directory.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=self.directory, prefix="tightfit-state-")
+    def new_home(self, nbytes: int, device: torch.device, lead: int = 0) -> Home:
+        size = nbytes + CACHE_LINE + -(nbytes + CACHE_LINE) % mmap.PAGESIZE
+        unused = self._unused[size]
         try:
-            file = SpillFile(open(descriptor, "r+b", buffering=0))  # noqa: SIM115, PTH123
-            zeros = torch.zeros(min(size, 1 << 16), dtype=torch.uint8, device="cpu")
-            file.write(zeros[:1], size - 1)
-            whole = torch.from_file(name, shared=True, size=starts[-1], dtype=dtype, device="cpu")
-        finally:
-            Path(name).unlink()
-        for position in range(0, size, len(zeros)):  # takes the room now, before any update
-            file.write(zeros[: size - position], position)
-        self._files[whole.untyped_storage()] = file
-        return [whole[start : start + count] for start, count in zip(starts, counts, strict=False)]
+            file, position = unused.pop() if unused else self._take(size)
+        except OSError as error:
+            raise cannot_offload(error, nbytes, self.directory, ANOTHER_FOLDER) from None
+        home = FileHome(file, position + lead, nbytes)
+        weakref.finalize(home, unused.append, (file, position)).atexit = False
+        return home
 
-    def holds(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._files
+    def free_bytes(self) -> int:
+        unused = sum(size * len(homes) for size, homes in self._unused.items())
+        return shutil.disk_usage(self.directory).free + unused
 
-    def _locate(self, away: Tensor) -> tuple[SpillFile, int]:
-        return self._files[away.untyped_storage()], int(away.storage_offset()) * away.itemsize
-
-    def fetch(self, away: Tensor, device: torch.device) -> Arrival:
-        file, position = self._locate(away)
-        # The thread takes its reference out of the list. So once it has finished it holds none,
-        # and the memory is freed here, where the meter sees it.
-        bytes_ = torch.empty(away.nbytes, dtype=torch.uint8, device="cpu")
-        lent = [bytes_]
-        reading = self._reader.submit(lambda: file.read_into(lent.pop(), position))
-
-        def arrival() -> Tensor:
-            reading.result()
-            return bytes_.view(away.dtype).to(device)
-
-        return arrival
-
-    def store(self, away: Tensor, values: Tensor) -> None:
-        file, position = self._locate(away)
-        file.write(values.cpu().view(torch.uint8), position)
+    def _take(self, size: int) -> tuple[SpillFile, int]:
+        if self._newest is None or size > len(self._rest):
+            file, length = nameless_file(self.directory), max(size, self._taken)
+            os.ftruncate(file.descriptor, length)  # which takes no room, and lets it be mapped once
+            self._newest, self._rest = file, range(length)
+        position = self._rest.start
+        self._newest.reserve(position, size)
+        self._rest, self._taken = self._rest[size:], self._taken + size
+        return self._newest, position

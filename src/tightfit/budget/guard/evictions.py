@@ -10,6 +10,7 @@ from tightfit.budget.guard.holdings import Holding
 
 # Prices are in seconds for each byte. These two only put parking last, and small tensors after it.
 _PARKING, _PARKING_A_SMALL_ONE = 1.0, 2.0
+BEFORE_PARKING = 0.75  # and this comes after anything that can be dropped
 _SMALL = 1 << 14  # bytes
 
 _Entry = tuple[float, int, int, weakref.ref[Holding]]
@@ -33,24 +34,24 @@ class Evictions:
         self._in_use = []
         heapq.heapify(self._heap)
 
-    def evict_one(self, room: int) -> Holding | None:
-        """`room` is how many bytes a rebuild can count on."""
+    def evict_one(self, room: int, most: float = math.inf) -> Holding | None:
+        """`room` is how many bytes a rebuild can count on, and `most` the highest price to pay."""
         has_tried_all = not self._in_use
         while True:
             is_down_to_parking = not self._heap or self._heap[0][0] >= _PARKING
+            is_down_to_parking &= most > _PARKING / 2
             is_due = self._since_in_use_were_tried > len(self._in_use)
             if not has_tried_all and (is_down_to_parking or is_due):
                 self._try_those_in_use_again()
                 has_tried_all = True
-            if not self._heap:
+            if not self._heap or self._heap[0][0] > most:
                 return None
             entry = heapq.heappop(self._heap)
             if (holding := entry[-1]()) is None or holding.is_away:
                 continue
             price = _price_of(holding, room)
-            if (self._heap and price > max(entry[0], self._heap[0][0])) or (
-                price >= _PARKING and not has_tried_all
-            ):
+            is_no_longer_first = bool(self._heap) and price > max(entry[0], self._heap[0][0])
+            if is_no_longer_first or price > most or (price >= _PARKING and not has_tried_all):
                 heapq.heappush(self._heap, (price, *entry[1:]))
             elif not holding.storage.resizable():  # as when NumPy has its memory
                 continue

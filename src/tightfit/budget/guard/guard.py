@@ -11,6 +11,7 @@ refuses the step once it has ended, and can name the budget that would have work
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -273,6 +274,11 @@ class Guard:
         self._checks_to_skip = 0
         self.control_point()
 
+    def fail_later(self, error: BaseException) -> None:
+        self._failure = error
+        if isinstance(error, OSError):  # its frames would keep tensors from being evicted
+            error.__traceback__ = error.__context__ = None
+
     def raise_any_failure(self) -> None:
         if self._failure is not None:
             failure, self._failure = self._failure, None
@@ -305,7 +311,7 @@ class Guard:
         excess = self.gauge.live() + wanted - limit
         if excess > 0:
             with no_function_modes(), no_subclass_dispatch():
-                excess = self._evict(limit - wanted, self.room_to_rebuild(limit))
+                excess = self._evict(limit - wanted, limit)
                 if excess > 0 and is_needed and self.free_something_else():
                     excess = self.gauge.live() + wanted - limit
                 if excess > 0 and is_needed and is_exact:
@@ -316,17 +322,24 @@ class Guard:
         self.gauge.set_alarm(max(limit, self.peaks.least))
         return excess <= 0
 
-    def _evict(self, target: int, room: int) -> int:
+    def _evict(self, target: int, limit: int) -> int:
         """Returns by how many bytes the count is still above the `target`."""
         has_evicted = False
         while (excess := self.gauge.live() - target) > 0:
-            if (holding := self._evictions.evict_one(room)) is None:
+            if not self.evict_one(limit):
                 break
-            has_evicted = self.has_evicted = True
-            self.on_eviction(holding)
+            has_evicted = True
         if has_evicted:
             self.gauge.after_freeing()
         return excess
+
+    def evict_one(self, limit: int, most: float = math.inf) -> bool:
+        """False if no saved tensor can go, at a price of `most` seconds for each byte."""
+        if (holding := self._evictions.evict_one(self.room_to_rebuild(limit), most)) is None:
+            return False
+        self.has_evicted = True
+        self.on_eviction(holding)
+        return True
 
     def _note_least(self, nbytes: int) -> None:
         if nbytes > self.peaks.least:
@@ -342,7 +355,7 @@ class Guard:
             elif not (self.make_room(nbytes) or self.gauge.can_give(nbytes)):
                 return _NO_MEMORY
         except (Exception, SystemExit) as error:  # such as a full disk; a control point raises it
-            self._failure = error
+            self.fail_later(error)
             self.gauge.set_alarm(NO_ALARM)
         return None
 

@@ -134,6 +134,7 @@ class Holding:
 
     def park(self) -> None:
         self.parked = self.guard.place.park(bytes_of(self.storage))
+        self.guard.place.traffic.written += self.nbytes
         self._empty()
 
     def _empty(self) -> None:
@@ -144,6 +145,7 @@ class Holding:
         assert self.parked is not None
         self.storage.resize_(self.nbytes)
         self.parked.read_into(bytes_of(self.storage))
+        self.guard.place.traffic.read += self.nbytes
         self.parked = None
         self._recount()
 

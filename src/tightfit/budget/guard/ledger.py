@@ -21,10 +21,13 @@ class GuardedLedger(Ledger):
         nbytes = storage.nbytes()
         if device != self._guard.gauge.device or self._guard.try_to_make_room(nbytes):
             return None
-        parked = self._guard.place.park(bytes_of(storage))
+        place = self._guard.place
+        parked = place.park(bytes_of(storage))
+        place.traffic.written += nbytes
 
         def read() -> Tensor:
             parked.read_into(bytes_ := torch.empty(nbytes, dtype=torch.uint8, device=device))
+            place.traffic.read += nbytes
             return view.over(bytes_)
 
         return read

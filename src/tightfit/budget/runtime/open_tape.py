@@ -6,6 +6,7 @@ no earlier run of the step, and a batch of a new size costs nothing.
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
 from tightfit.core.torch_private import inside_torchs_checkpoint, version_of
-from tightfit.core.views import View, bytes_of, exact_copy, is_plain, is_weight
+from tightfit.core.views import View, bytes_of, exact_copy, is_paged, is_plain, is_weight
 from tightfit.formats.format import DTYPES
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
@@ -104,7 +105,8 @@ class OpenTape(Recorder):
         overwritten = self._findings.overwritten
         if overwritten and (self._guard.module, operator) in overwritten:
             return False
-        return operator.can_repeat(args, inputs)
+        # A paged tensor gives its values again, as a plain one of its device would.
+        return operator.can_repeat(args, [_empty(t.device) if is_paged(t) else t for t in inputs])
 
     def _may_change(self, tensor: Tensor) -> bool:
         """Whether the loop is free to change it before the backward, as to load the next batch."""
@@ -216,6 +218,11 @@ class OpenTape(Recorder):
             weakref.finalize(storage, _stand_in, guard, weakref.ref(codes), storage.nbytes())
         self._guard.stand_in(codes, -codes.nbytes)
         return _Packed(tensor, codes)
+
+
+@functools.cache
+def _empty(device: torch.device) -> Tensor:
+    return torch.empty(0, device=device)
 
 
 def _stand_in(guard: Guard, reference: weakref.ref[Compact], nbytes: int) -> None:

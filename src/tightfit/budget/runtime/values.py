@@ -30,7 +30,7 @@ from tightfit.core.torch_private import (
     version_counter_of,
     version_of,
 )
-from tightfit.core.views import View, bytes_of
+from tightfit.core.views import View, bytes_of, is_paged
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import Fingerprint, fingerprint, sample_of_storage
 from tightfit.replay.kernel_settings import KernelSettings, current_settings, switch_to
@@ -38,6 +38,7 @@ from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.replay.randomness import get_state, set_state
 from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
 from tightfit.replay.turns import turn
+from tightfit.storage.paging.tensor import lend
 from tightfit.storage.saved import Stored, changed_in_place, describe
 
 NEVER = 100  # as a number of builds: the value is rebuilt each time that it is needed
@@ -124,7 +125,8 @@ class Call:
 
 
 def _copy_of_storage(tensor: Tensor) -> Tensor:
-    return bytes_of(tensor.untyped_storage()).clone()
+    plain = lend(tensor) if is_paged(tensor) else tensor
+    return bytes_of(plain.untyped_storage()).clone()
 
 
 def _held_memory(value: Value) -> Tensor:

@@ -1,0 +1,107 @@
+"""Chooses which of a run's tensors are paged, under `offload=`."""
+
+from __future__ import annotations
+
+import errno
+import functools
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tightfit.core.nested import tensors_in
+from tightfit.core.torch_hooks import hooks_on, remove_gradient_hook, users_of
+from tightfit.core.torch_subclasses import storage_of
+from tightfit.core.views import is_paged
+from tightfit.fit.entries import is_compiled
+from tightfit.storage.homes import home_behind
+from tightfit.storage.mappings import private_mappings
+from tightfit.storage.meter import format_bytes
+from tightfit.storage.paging.page import Role
+from tightfit.storage.paging.pager import Pager
+from tightfit.storage.paging.tensor import adopt, bring_back, can_be_paged, page_of
+from tightfit.storage.places import Folder
+
+
+class PagedWeights:
+    """Being paged costs a weight nothing but some Python, until the guard needs its room."""
+
+    def __init__(self, pager: Pager):
+        self.pager = pager
+        self._staying: set[int] = set()  # the identities of weights that are not to be paged
+
+    def take(self, model: nn.Module, may_yet_move: bool = False) -> None:
+        """A model that `may_yet_move` to an accelerator is paged even if it waits where it is."""
+        staying = list(_read_by_address(model))
+        if not (may_yet_move and torch.accelerator.is_available()):
+            staying += (w for w in model.parameters() if not self.pager.place.takes_from(w.device))
+        self._staying = set(map(id, staying))
+        release(staying)
+        self.follow(model.parameters())
+
+    def follow(self, weights: Iterable[nn.Parameter]) -> None:
+        """Weights may be new, or be trained from now on."""
+        mappings = functools.cache(private_mappings)
+        for weight in weights:
+            if not is_paged(weight):
+                if id(weight) in self._staying or not can_be_paged(weight):
+                    continue
+                storage = storage_of(weight)
+                home = home_behind(storage, mappings) if users_of(storage) == 1 else None
+                del storage
+                adopt(self.pager, weight, Role.WEIGHT, home=home)
+                _page_the_gradient(weight)
+            if weight.requires_grad and _page_the_gradient not in hooks_on(weight):
+                weight.register_post_accumulate_grad_hook(_page_the_gradient)
+
+
+def _read_by_address(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Compiled code and cuDNN's recurrent kernels take their weights' addresses."""
+    if is_compiled(module) or isinstance(module, (nn.RNNBase, torch.jit.ScriptModule)):
+        yield from module.parameters()
+    else:
+        for child in module.children():
+            yield from _read_by_address(child)
+
+
+def _page_the_gradient(weight: Tensor) -> None:
+    page, gradient = page_of(weight), weight.grad
+    if page is not None and gradient is not None and not gradient.requires_grad:
+        adopt(page.pager, gradient, Role.GRADIENT, key=("gradient", page.key))
+
+
+def release(weights: Iterable[nn.Parameter]) -> None:
+    """Brings them back for good, with their gradients."""
+    for weight in filter(is_paged, weights):
+        remove_gradient_hook(weight, _page_the_gradient)
+        bring_back(weight)
+        if weight.grad is not None:
+            bring_back(weight.grad)
+
+
+def state_of(optimizer: Optimizer) -> list[Tensor]:
+    return tensors_in(list(optimizer.state.values()))
+
+
+def page_the_state(pager: Pager, optimizer: Optimizer) -> None:
+    for tensor in state_of(optimizer):
+        if pager.place.takes_from(tensor.device) and tensor.grad_fn is None:
+            adopt(pager, tensor, Role.STATE)
+            if (page := page_of(tensor)) is not None and page.role is Role.COPY:
+                page.role = Role.STATE
+
+
+def check_room(pager: Pager, nbytes: int) -> None:
+    """Before so many bytes in all have to wait in the pager's place."""
+    place = pager.place
+    placed = sum(page.nbytes for page in list(pager.pages) if page.home is not None)
+    if (missing := nbytes - placed) <= (free := place.free_bytes()):
+        return
+    is_a_folder = isinstance(place, Folder)
+    way_out = "Free some space there, or name another" if is_a_folder else "Give offload= a folder"
+    raise OSError(
+        errno.ENOSPC if is_a_folder else errno.ENOMEM,
+        f"offload needs {format_bytes(missing)} more in {place} for weights, gradients and "
+        f"optimiser state, but {format_bytes(free)} is free. {way_out}. Nothing has changed",
+    )
