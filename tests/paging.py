@@ -274,7 +274,7 @@ for _name, _kind in {"adamw": torch.optim.AdamW, **OPTIMIZERS}.items():
 
 
 def assert_holds(name, device, offload, peak_after):
-    """`peak_after(run)` gives the peak on a meter of its own, from when `run` calls its argument."""
+    """`peak_after(run)` gives the peak on another meter, from when `run` calls its argument."""
     run, share = CASES[name]
 
     def measured(fit):

@@ -396,23 +396,6 @@ def test_undo_works_after_a_trainer_has_replaced_the_forward():
     assert [set(vars(module)) - {"forward"} for module in run.model.modules()] == before
 
 
-def test_state_waits_in_a_folder_and_comes_home_on_undo(tmp_path):
-    options = {"offload": tmp_path / "new"}
-    fit, run = assert_fits("50%", options=options, sizes={"rows": 2}, build=heavy)
-    state = run.optimizer.state[run.model.head.weight]
-    assert state["exp_avg"].untyped_storage().filename
-    lines = str(fit).splitlines()
-    assert [line[2:22].strip() for line in lines[2:]] == [
-        *("weights and buffers", "gradients", "optimiser state", "saved tensors", "peak"),
-    ]
-    assert lines[4].endswith(f"waits in {tmp_path / 'new'}")
-    expected = state["exp_avg"].clone()
-    tightfit.undo(run.model)
-    assert state["exp_avg"].untyped_storage().filename is None
-    assert_same_bits(state["exp_avg"], expected)
-    assert "forward" not in vars(run.model)
-
-
 @slow
 def test_a_run_with_offload_resumes_bit_for_bit(tmp_path):
     plain, first, second = (Run(build=heavy) for _ in range(3))
@@ -428,13 +411,6 @@ def test_a_run_with_offload_resumes_bit_for_bit(tmp_path):
     second.steps, second.losses = first.steps, first.losses
     second.iteration(rows=2)
     assert_same_runs(second, plain)
-
-
-def test_offload_is_left_unused_if_the_plain_run_fits(tmp_path):
-    run = Run(build=tiny)
-    tightfit.fit(run.model, "1GiB", run.optimizer, offload=tmp_path)
-    run.iteration()
-    assert run.optimizer.state[run.model.head.weight]["exp_avg"].untyped_storage().filename is None
 
 
 def test_evaluation_copies_and_pickles_are_those_of_the_plain_model():
@@ -606,9 +582,3 @@ def test_bad_arguments_are_explained_and_change_nothing(arguments, error, messag
     with pytest.raises(error, match=message):
         tightfit.fit(**{"model": model, "budget": "1GiB", **arguments})
     assert "forward" not in vars(model)
-
-
-def test_offload_names_an_optimiser_whose_state_it_cannot_move(tmp_path):
-    model = nn.Linear(1, 1)
-    with pytest.raises(ValueError, match=r"cannot move the state of .*Adafactor"):
-        tightfit.fit(model, "1GiB", torch.optim.Adafactor(model.parameters()), offload=tmp_path)

@@ -172,7 +172,8 @@ def test_files_copies_and_pickles_are_plain(tmp_path):
         train(model, steps=[0])
 
     plain, model, _ = pair(tmp_path / "pages", tied)
-    assert b"tightfit" not in (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert b"tightfit" not in pickled
     for twin in (pickle.loads(pickled), copy.deepcopy(model)):
         assert {type(weight) for weight in twin.parameters()} == {nn.Parameter}
         assert twin.head.weight is twin.embedding.weight
@@ -300,6 +301,13 @@ def test_the_least_budget_of_a_refusal_works(tmp_path):
     model, fit = fitted(tmp_path, raised.value.minimum)
     train(model)
     assert fit.total_bytes <= raised.value.minimum
+
+
+def test_the_report_has_a_row_for_each_role(tmp_path):
+    *_, fit = pair(tmp_path)
+    assert [line[2:22].strip() for line in str(fit).splitlines()[2:-1]] == [
+        *("weights and buffers", "gradients", "optimiser state", "saved tensors", "peak"),
+    ]
 
 
 def test_recurrent_weights_stay(tmp_path):

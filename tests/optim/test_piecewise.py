@@ -1,10 +1,6 @@
 """Torch's optimisers in pieces, with their state at home or in a folder, against themselves."""
 
-import copy
 import errno
-import io
-import resource
-import signal
 
 import pytest
 import torch
@@ -13,9 +9,15 @@ from torch import nn
 
 import tightfit
 from tightfit.core.nested import tensors_in
+from tightfit.fit.paging import page_the_state
 from tightfit.optim.needs import bytes_on, needs_of
 from tightfit.optim.piecewise import Piecewise
+from tightfit.optim.samples import is_elementwise
 from tightfit.storage.files import SpillFile
+from tightfit.storage.paging.page import Role
+from tightfit.storage.paging.pager import Pager
+from tightfit.storage.paging.tensor import adopt
+from tightfit.storage.places import Folder
 
 CPU = torch.device("cpu")
 OPTIMIZERS = [
@@ -40,11 +42,21 @@ def weights_of_each_kind(dtype=torch.float32, odd=True):
     return [nn.Parameter(tensor) for tensor in tensors]
 
 
+def in_pieces_with(optimizer, folder):
+    """With a folder, the weights and the state are paged. No budget keeps them on the device."""
+    pager = folder and Pager(Folder(folder))
+    for weight in weights_of(optimizer) if pager else ():
+        adopt(pager, weight, Role.WEIGHT)
+    if pager:
+        pager.evict_all(CPU)
+    return Piecewise(optimizer, pager)
+
+
 def build(name, options, weights, target=None, in_pieces=True):
     groups = [{"params": weights[:2]}, {"params": weights[2:], "lr": 0.02}]
     optimizer = getattr(torch.optim, name)(groups[: 1 + (len(weights) > 2)], lr=0.01, **options)
     if in_pieces:
-        Piecewise(optimizer).keep_state_in(optimizer, target)
+        in_pieces_with(optimizer, target)
     return optimizer
 
 
@@ -97,7 +109,7 @@ def test_closures_hooks_schedulers_and_sparse_or_missing_gradients(tmp_path):
         optimizer = torch.optim.SGD([table.weight, late], 0.1, 0.9)
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         if in_pieces:
-            Piecewise(optimizer).keep_state_in(optimizer, tmp_path)
+            in_pieces_with(optimizer, tmp_path)
         optimizer.register_step_pre_hook(lambda *_: seen.append(late.sum().item()))
         optimizer.register_step_post_hook(lambda *_: seen.append(late.sum().item()))
 
@@ -113,38 +125,6 @@ def test_closures_hooks_schedulers_and_sparse_or_missing_gradients(tmp_path):
         return seen, table.weight, late
 
     assert_same_bits(train(True), train(False))
-
-
-@pytest.mark.parametrize("resumes_in_folder", [False, True])
-def test_a_saved_state_resumes_with_or_without_the_folder(resumes_in_folder, tmp_path):
-    expected = run(build("AdamW", {}, weights_of_each_kind(), in_pieces=False), range(4))
-    first = build("AdamW", {}, weights_of_each_kind(odd=False), tmp_path)
-    weights, _ = run(first, range(2))
-    torch.save(first.state_dict(), file := io.BytesIO())
-    second = build("AdamW", {}, copy.deepcopy(weights), tmp_path, resumes_in_folder)
-    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    in_a_file = second.state[weights_of(second)[0]]["exp_avg"].untyped_storage().filename
-    assert bool(in_a_file) == resumes_in_folder
-    assert_same_bits(run(second, range(2, 4))[0], expected[0][: len(weights)])
-
-
-def test_a_full_disk_changes_nothing_and_the_step_can_be_repeated(tmp_path):
-    expected = run(build("AdamW", {}, weights_of_each_kind(), in_pieces=False))
-    optimizer = build("AdamW", {}, weights_of_each_kind(), in_pieces=False)
-    before = copy.deepcopy(run(optimizer, range(1)))
-    pieces, limits = Piecewise(optimizer), resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        for attempt in (lambda: pieces.keep_state_in(optimizer, tmp_path), optimizer.step):
-            with pytest.raises(OSError, match=f"{tmp_path}.*No weight or state has changed"):
-                attempt()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-    assert_same_bits(run(optimizer, ()), before)
-    assert not list(tmp_path.iterdir())
-    assert_same_bits(run(optimizer, range(1, 3)), expected)
 
 
 def test_a_disk_that_fails_during_an_update_loses_no_state(tmp_path, monkeypatch):
@@ -169,16 +149,6 @@ def test_a_disk_that_fails_during_an_update_loses_no_state(tmp_path, monkeypatch
     assert_same_bits(run(optimizer, range(2, 3)), expected)
 
 
-def test_removing_brings_the_state_home(tmp_path):
-    optimizer = build("AdamW", {}, weights_of_each_kind(), in_pieces=False)
-    (pieces := Piecewise(optimizer)).keep_state_in(optimizer, tmp_path)
-    run(optimizer, range(1))
-    pieces.remove(optimizer)
-    assert not any(t.untyped_storage().filename for t in tensors_in(dict(optimizer.state)))
-    expected = run(build("AdamW", {}, weights_of_each_kind(), in_pieces=False))
-    assert_same_bits(run(optimizer, range(1, 3)), expected)
-
-
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -194,18 +164,20 @@ def test_removing_brings_the_state_home(tmp_path):
 def test_state_and_scratch_are_predicted_before_the_first_update(kind, options, tmp_path):
     weights = [nn.Parameter(torch.ones(rows, 300)) for rows in (1500, 1, 200, 200)]
     optimizer, random_state = kind(weights, **options), torch.get_rng_state()
-    needs = needs_of(optimizer, CPU, tmp_path)
+    needs = needs_of(optimizer, CPU)
     assert torch.equal(torch.get_rng_state(), random_state)
     run(optimizer, range(1))
     assert needs.state == bytes_on(CPU, tensors_in(dict(optimizer.state)))
     plain = tightfit.measure(optimizer.step).peak_bytes
     assert needs.plain_scratch == pytest.approx(plain, rel=0.3, abs=10_000)
-    if needs.state_that_stays == needs.state:
+    if not is_elementwise(optimizer):
         assert plain <= needs.scratch
         return
     pieces = Piecewise(optimizer)
     assert tightfit.measure(optimizer.step).peak_bytes <= needs.scratch < plain / 5
-    pieces.keep_state_in(optimizer, tmp_path)
+    pieces.remove()
+    page_the_state(pager := in_pieces_with(optimizer, tmp_path).pager, optimizer)
+    pager.evict_all(CPU)
     assert tightfit.measure(optimizer.step).peak_bytes <= needs.scratch_with_offload < plain / 2
 
 
@@ -220,6 +192,6 @@ def test_an_optimiser_that_wraps_another_is_not_tried():
 
     weight = nn.Parameter(torch.ones(3))
     weight.grad = torch.ones(3)
-    assert not needs_of(Wrapping(torch.optim.SGD([weight])), CPU, None).is_predicted
-    assert not needs_of(torch.optim.LBFGS([weight]), CPU, None).is_predicted
+    assert not needs_of(Wrapping(torch.optim.SGD([weight])), CPU).is_predicted
+    assert not needs_of(torch.optim.LBFGS([weight]), CPU).is_predicted
     assert weight.tolist() == [1, 1, 1]

@@ -53,6 +53,7 @@ class RunGuard(Guard):
         self._parked: Counter[str] = Counter()
         self._evicted: set[int] = set()
         self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
+        self._rise_between = 0  # steps
         self._has_checked = False  # in this step
         self._kind: Hashable = None
         self._size, self._is_studying = 1, False
@@ -62,6 +63,7 @@ class RunGuard(Guard):
         if pager is not None and pager.place.takes_from(gauge.device):
             self._lock = pager.lock  # each calls the other
             self.pages = PageAccount(self, pager)
+            self._evictions.allowance = self.pages.allowance
 
     def begin_step(self, kind: Hashable, size: int, gradients_to_come: int) -> None:
         self._kind, self._size, self._has_checked = kind, size, False
@@ -109,7 +111,7 @@ class RunGuard(Guard):
         if self.pages is None:
             return super().evict_one(limit)
         is_cheaper_to_drop = super().evict_one(limit, most=self.pages.price(limit))
-        return is_cheaper_to_drop or self.pages.evict_one() or super().evict_one(limit)
+        return is_cheaper_to_drop or self.pages.evict_one(limit) or super().evict_one(limit)
 
     def fail_later(self, error: BaseException) -> None:
         """Between steps a full disk raises nothing, so that the run can be saved."""
@@ -131,6 +133,10 @@ class RunGuard(Guard):
         self.observe()
         self._own_work += is_running - self._is_updating
         self._is_updating = is_running
+
+    def make_room_for_the_loop(self) -> None:
+        is_told_in_time = self.pages is None or self.gauge.sees_each_allocation
+        self.make_room(0 if is_told_in_time else self.reserve())
 
     def unpaged_bytes(self) -> int:
         """The count, but for the pages that are on the device just now."""
@@ -173,16 +179,24 @@ class RunGuard(Guard):
         return all_kept + nbytes > min(self.limit(0), self.ceiling)
 
     def on_peak(self, peak: int) -> None:
-        if self._has_checked and self.is_in_step and not self.has_skipped_checks:
+        if self.has_skipped_checks or not self._has_checked:
+            return
+        if not self.is_in_step:
+            self._rise_between = max(self._rise_between, peak - self.count_at_last_check)
+        else:
             rise, known = peak - self.count_at_last_check, self._rises.get(self._kind)
             if known is None or rise > known.scaled(self._size, power=1):
                 self._rises[self._kind] = _Rise(max(rise, 0), self._size)
 
     def may_skip_checks(self) -> bool:
-        return not self._is_studying
+        return self.is_in_step and not self._is_studying
 
     def reserve(self) -> int:
         self._has_checked = True
+        if self.pages is not None and not self.is_in_step:
+            # Pages would fill the device, and the loop may allocate at any time, as for a batch.
+            unforeseen = self.pages.protected_bytes(min(self.limit(0), self.ceiling))
+            return max(unforeseen, int(_RESERVE * self._rise_between), self.pages.kept_free)
         known = self._rises.get(self._kind)
         # Attention and contrastive losses grow with the square of their input.
         expected = 0 if known is None else int(_RESERVE * known.scaled(self._size, power=2))

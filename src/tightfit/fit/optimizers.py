@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -139,10 +139,13 @@ class Optimizers:
     def weights(self) -> list[Tensor]:
         return [weight for optimizer in self for weight in _weights_of(optimizer)]
 
-    def count_again(self, device: torch.device, trained: int) -> bool:
+    def count_again(
+        self, device: torch.device, trained: int, make_room: Callable[[], object]
+    ) -> bool:
         """Brings `needs` and `state` up to date. Returns whether anything had changed.
 
-        `trained` is how many of the model's weights need a gradient.
+        `trained` is how many of the model's weights need a gradient. It calls `make_room` before
+        it tries the optimisers on samples.
         """
         groups = {id(each): [len(g["params"]) for g in each.param_groups] for each in self}
         weights = device, trained, groups
@@ -150,6 +153,7 @@ class Optimizers:
         if state == self._counted_state and self.needs.is_predicted:
             return False
         if weights != self._counted_weights or not self.needs.is_predicted:
+            make_room()
             each = (needs_of(optimizer, device) for optimizer in self)
             self.needs = functools.reduce(operator.or_, each, Needs())
         self._counted_weights, self._counted_state = weights, state

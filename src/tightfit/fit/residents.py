@@ -18,6 +18,8 @@ from tightfit.optim.needs import bytes_on
 from tightfit.storage.gauge import allocated
 from tightfit.storage.paging.page import Role
 
+_SAMPLES = 32  # tensors of a weight's size, that trying an optimiser on three weights may take
+
 
 class Residents:
     """Tells the guard of what its gauge cannot see: memory that is older, or is yet to come."""
@@ -68,12 +70,19 @@ class Residents:
 
     def follow_the_optimizers(self, model: nn.Module, trained: int) -> bool:
         """Returns whether they have changed, or the number of `trained` weights has."""
-        has_changed = self._optimizers.count_again(self._device, trained)
+        has_changed = self._optimizers.count_again(
+            self._device, trained, self._make_room_for_samples
+        )
         if has_changed:
             self.include_older_memory(model)
             self._note_state()
             self.check_room_to_page(model)
         return has_changed
+
+    def _make_room_for_samples(self) -> None:
+        guard = self._guard
+        if guard.pages is not None and not guard.gauge.sees_each_allocation:
+            guard.try_to_make_room(_SAMPLES * self._timeline.largest_weight)
 
     def leave_out_unused_weights(self) -> None:
         """Call it after a backward. Only the weights that have a gradient will get state."""

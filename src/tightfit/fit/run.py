@@ -89,7 +89,7 @@ class Run:
             keep_resumes_within_the_budget(self._paged.pager)
             steps = self._start_counting(model)
             steps.residents.check_room_to_page(model)
-            steps.guard.make_room(0)
+            steps.guard.make_room_for_the_loop()
 
     def remove_from(self, _: nn.Module) -> None:
         self._entries.remove()

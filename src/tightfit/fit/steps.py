@@ -175,7 +175,7 @@ class Steps:
             _discard_new_gradients(step)
             raise
         finally:
-            guard.make_room(0)
+            guard.make_room_for_the_loop()
 
     def after_a_call_without_gradients(self) -> None:
         if not self.guard.holdings:
@@ -280,6 +280,9 @@ class Steps:
         self.begin_phase(Phase.BETWEEN)
         self.residents.note_what_is_paged()
         self._note_traffic()
+        if self.guard.pages is not None:
+            self.guard.pages.kept_free = 0
+            self.guard.pages.make_room(0)
         if self.step is None:
             self._collect_between()
             self.timeline.real_peak = max(self.timeline.real_peak, self._between.real)
@@ -288,6 +291,8 @@ class Steps:
     def _note_traffic(self) -> None:
         place = self.guard.place
         self.timeline.traffic, place.traffic = place.traffic, Traffic()
+        if self.guard.pages is not None:
+            self.guard.pages.allowance.end_iteration(self.timeline.traffic, self.timeline.weights)
 
 
 def _within(block: str, names: Iterable[str]) -> list[str]:

@@ -120,7 +120,9 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
     """For an optimiser whose needs grow in step with the number of elements."""
     device, largest = weights[0].device, max(weight.numel() for weight in weights)
     is_torchs = is_elementwise(optimizer)
-    size = elements_at_a_time(optimizer, device, is_paged=False) if is_torchs else piece_size(device)
+    size = (
+        elements_at_a_time(optimizer, device, is_paged=False) if is_torchs else piece_size(device)
+    )
     count = min(largest + -largest % 4096, size - size % 4096)  # whole blocks of any format
     # The 8-bit kernels update only contiguous weights in place.
     is_strided = not (is_torchs or all(weight.is_contiguous() for weight in weights))

@@ -13,7 +13,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-_COPIES_PER_FILE = 32  # few open files, yet disk space comes back while steps overlap
+_MOST_DEAD_COPIES = 32
 
 
 def temporary_folder() -> Path:
@@ -28,14 +28,6 @@ class SpillFile:
         self.descriptor = file.fileno()
         weakref.finalize(self, file.close)
         self._lock = threading.RLock()
-        self.copies = 0
-
-    def append(self, bytes_: Tensor) -> int:
-        with self._lock:
-            self.copies += 1
-            position: int = self._file.seek(0, 2)
-            self.write(bytes_, position)
-        return position
 
     def write(self, bytes_: Tensor, position: int) -> None:
         rest = _memory_of(bytes_)
@@ -94,22 +86,54 @@ def cannot_offload(error: OSError, nbytes: int, directory: object, way_out: str)
     )
 
 
-_newest_files: weakref.WeakValueDictionary[Path, SpillFile] = weakref.WeakValueDictionary()
-
-
 class InFile:
-    def __init__(self, bytes_: Tensor, directory: Path, way_out: str):
-        """`way_out` tells the user how to choose another directory."""
-        try:
-            file = _newest_files.get(directory)
-            if file is None or file.copies >= _COPIES_PER_FILE:
-                file = _newest_files[directory] = nameless_file(directory)
-            self._file, self._position = file, file.append(bytes_.cpu())
-        except OSError as error:
-            raise cannot_offload(error, bytes_.numel(), directory, way_out) from None
+    def __init__(self, bytes_: Tensor, file: SpillFile, position: int, spool: Spool):
+        file.write(bytes_.cpu(), position)
+        self._file, self._position, self._spool = file, position, spool
 
     def read_into(self, bytes_: Tensor) -> None:
         on_host = bytes_ if bytes_.is_cpu else torch.empty_like(bytes_, device="cpu")
         self._file.read_into(on_host, self._position)
         if on_host is not bytes_:
             bytes_.copy_(on_host)
+
+
+class Spool:
+    """Writes copies one after another. Writing over those of an earlier step is the fastest."""
+
+    def __init__(self, directory: Path, way_out: str):
+        """`way_out` tells the user how to choose another directory."""
+        self._directory, self._way_out = directory, way_out
+        self._lock = threading.RLock()
+        self._file: SpillFile | None = None
+        self._copies: weakref.WeakSet[InFile] = weakref.WeakSet()  # in that file
+        self._written = self._position = 0  # copies, and bytes
+
+    def write(self, bytes_: Tensor) -> InFile:
+        with self._lock:
+            try:
+                if not self._copies:
+                    self._written = self._position = 0
+                elif self._written > _MOST_DEAD_COPIES + 2 * len(self._copies):
+                    # Steps overlap, or one copy is kept for good. Its file goes when it does.
+                    self._file, self._copies = None, weakref.WeakSet()
+                    self._written = self._position = 0
+                self._file = self._file or nameless_file(self._directory)
+                position, self._position = self._position, self._position + bytes_.numel()
+                copy = InFile(bytes_, self._file, position, self)
+            except OSError as error:
+                nbytes = bytes_.numel()
+                raise cannot_offload(error, nbytes, self._directory, self._way_out) from None
+            self._copies.add(copy)
+            self._written += 1
+            return copy
+
+
+_spools: weakref.WeakValueDictionary[Path, Spool] = weakref.WeakValueDictionary()
+
+
+def spool_in(directory: Path, way_out: str) -> Spool:
+    """It lives for as long as one of its copies does, unless the caller holds it."""
+    if (spool := _spools.get(directory)) is None:
+        spool = _spools[directory] = Spool(directory, way_out)
+    return spool

@@ -21,10 +21,10 @@ from torch import Tensor
 from tightfit.core.views import CACHE_LINE
 from tightfit.storage import system
 from tightfit.storage.files import (
-    InFile,
     SpillFile,
     cannot_offload,
     nameless_file,
+    spool_in,
     temporary_folder,
 )
 from tightfit.storage.homes import FileHome, Home, HostHome, Traffic
@@ -108,7 +108,7 @@ def park_unpinned(bytes_: Tensor) -> Parked:
     """In host memory while that has room, and then on disk. A CPU's own bytes go to disk."""
     if _host_has_room_for(bytes_):
         return _InPageableMemory(bytes_)
-    return InFile(bytes_, temporary_folder(), way_out="set TMPDIR to a directory with room")
+    return spool_in(temporary_folder(), "set TMPDIR to a directory with room").write(bytes_)
 
 
 def _host_has_room_for(bytes_: Tensor) -> bool:
@@ -147,7 +147,7 @@ class Folder(Place):
 
     def __init__(self, directory: Path):
         super().__init__()
-        self.directory = directory
+        self.directory, self._spool = directory, spool_in(directory, ANOTHER_FOLDER)
         self._unused: dict[int, list[tuple[SpillFile, int]]] = defaultdict(list)  # by size
         self._newest: SpillFile | None = None
         self._rest = range(0)  # of the newest file
@@ -157,7 +157,7 @@ class Folder(Place):
         return str(self.directory)
 
     def park(self, bytes_: Tensor) -> Parked:
-        return InFile(bytes_, self.directory, ANOTHER_FOLDER)
+        return self._spool.write(bytes_)
 
     def new_home(self, nbytes: int, device: torch.device, lead: int = 0) -> Home:
         size = nbytes + CACHE_LINE + -(nbytes + CACHE_LINE) % mmap.PAGESIZE

@@ -6,6 +6,7 @@ import heapq
 import math
 import weakref
 
+from tightfit.budget.guard.allowance import ParkingAllowance
 from tightfit.budget.guard.holdings import Holding
 
 # Prices are in seconds for each byte. These two only put parking last, and small tensors after it.
@@ -20,6 +21,7 @@ class Evictions:
     """A heap of the holdings in memory. Prices change, so each is checked when it comes first."""
 
     def __init__(self) -> None:
+        self.allowance: ParkingAllowance | None = None
         self._heap: list[_Entry] = []
         self._in_use: list[_Entry] = []
         self._since_in_use_were_tried = 0
@@ -59,10 +61,13 @@ class Evictions:
                 self._in_use.append(entry)
             else:
                 self._since_in_use_were_tried += 1
-                self._evict(holding, entry, may_drop=price < _PARKING)
+                self._evict(holding, entry, price)
                 return holding
 
-    def _evict(self, holding: Holding, entry: _Entry, may_drop: bool) -> None:
+    def _evict(self, holding: Holding, entry: _Entry, price: float) -> None:
+        may_drop = price < _PARKING
+        if may_drop and self.allowance is not None:
+            may_drop = not self.allowance.takes(price, holding.nbytes)
         if may_drop and holding.source is not None and holding.source.drop():
             holding.drop()
             return

@@ -8,6 +8,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from tightfit.budget.guard.allowance import ParkingAllowance
 from tightfit.budget.guard.balance import Amount, Balance
 from tightfit.budget.guard.evictions import BEFORE_PARKING
 from tightfit.budget.guard.guard import Guard
@@ -35,6 +36,7 @@ class PageAccount:
         is_a_folder = isinstance(pager.place, Folder)
         speed = _FOLDER_BYTES_PER_SECOND if is_a_folder else _HOST_BYTES_PER_SECOND
         self._price = _COPIES_FOR_AN_EVICTION / speed
+        self.allowance = ParkingAllowance(self._price)
         pager.account = weakref.ref(self)
         for page in self.pages():
             self.note(page, page.takes_room)
@@ -64,8 +66,8 @@ class PageAccount:
             return math.inf
         return self._price if resident > self.protected_bytes(limit) else BEFORE_PARKING
 
-    def evict_one(self) -> bool:
-        return self.pager.evict_one(self.device)
+    def evict_one(self, limit: int) -> bool:
+        return self.pager.evict_one(self.device, self.protected_bytes(limit))
 
     def is_half_full(self) -> bool:
         """With all that no page could make room for."""

@@ -18,6 +18,7 @@ from tightfit.core.torch_private import no_function_modes, no_subclass_dispatch,
 from tightfit.storage.paging.page import Page, Role
 from tightfit.storage.places import Place
 
+_Queue = OrderedDict[int, weakref.ref[Page]]
 _MOST_AHEAD = 32  # pages that are prefetched
 
 
@@ -57,9 +58,11 @@ class Pager:
         self.has_evicted = False
         self.failure: OSError | None = None  # of the place, in an update that went on to its end
         self.pins: list[tuple[object, Tensor]] = []  # lent by address, in which autograd node
-        # Those that take room, by identity, in the order in which they leave.
-        self._idle: OrderedDict[int, weakref.ref[Page]] = OrderedDict()
-        self._used: OrderedDict[int, weakref.ref[Page]] = OrderedDict()
+        # Each page that takes room is in one of these, by its identity. The first leaves first.
+        self._idle: _Queue = OrderedDict()  # not needed before the update
+        self._used: _Queue = OrderedDict()
+        self._gradients: _Queue = OrderedDict()  # that are never written, if they can stay
+        self._coming: _Queue = OrderedDict()  # prefetched, and not used yet
         self._by_key: weakref.WeakValueDictionary[Hashable, Page] = weakref.WeakValueDictionary()
         self._keys = itertools.count()
         self._orders: dict[Phase, list[Hashable]] = {}  # of first uses, as each phase last had it
@@ -98,14 +101,26 @@ class Pager:
 
     def note(self, page: Page) -> None:
         """It has come or gone."""
-        self._used.pop(id(page), None)
-        self._idle.pop(id(page), None)
-        if page.takes_room:
-            # A new gradient, or the state, is not needed again before the weights are.
-            is_idle = page.role in (Role.GRADIENT, Role.STATE) and page.is_dirty
-            (self._idle if is_idle else self._used)[id(page)] = weakref.ref(page)
+        self._enqueue(page)
         if account := self.account_of(page.device):
             account.note(page, page.takes_room)
+
+    def _dequeue(self, page: Page) -> None:
+        for queue in (self._idle, self._used, self._gradients, self._coming):
+            queue.pop(id(page), None)
+
+    def _enqueue(self, page: Page) -> None:
+        self._dequeue(page)
+        if not page.takes_room:
+            return
+        if page.role is Role.GRADIENT and page.is_dirty:
+            self._gradients[id(page)] = weakref.ref(page)
+        elif self.phase is Phase.BETWEEN and not page.is_dirty:
+            # A pass over all pages, as for a norm, must not push out those that need a write.
+            self._idle[id(page)] = weakref.ref(page)
+            self._idle.move_to_end(id(page), last=False)
+        else:
+            self._used[id(page)] = weakref.ref(page)
 
     def allocate(self, page: Page, nbytes: int) -> Tensor:
         if account := self.account_of(page.device):
@@ -120,9 +135,14 @@ class Pager:
 
     # Leaving.
 
-    def evict_one(self, device: torch.device) -> bool:
-        """The least recently used. A backward retraces its forward, so that is needed last."""
-        for queue in (self._idle, self._used):
+    def evict_one(self, device: torch.device, protected: int = 0) -> bool:
+        """The least recently used. A backward retraces its forward, so that is needed last.
+
+        The latest `protected` bytes of those go after the gradients.
+        """
+        used = sum(page.nbytes for each in list(self._used.values()) if (page := each()))
+        rest = (self._used, self._gradients) if used > protected else (self._gradients, self._used)
+        for queue in (self._idle, *rest, self._coming):
             for number, reference in list(queue.items()):
                 if (page := reference()) is None:
                     queue.pop(number, None)
@@ -154,6 +174,8 @@ class Pager:
                 return
             if self._seen:
                 self._orders[self.phase] = list(self._seen)
+            self._idle.update(self._coming)
+            self._coming.clear()
             if phase is Phase.FORWARD:
                 self._tidy_up()
             self._expected = self._orders.get(phase) or self._guess(phase)
@@ -180,10 +202,7 @@ class Pager:
         """An operator has borrowed it."""
         if self.pins and self.pins[-1][0] is not (node := running_node()):
             self.pins[:] = [pin for pin in self.pins if pin[0] in (None, node)]
-        if page.takes_room:
-            self._idle.pop(id(page), None)
-            self._used[id(page)] = weakref.ref(page)
-            self._used.move_to_end(id(page))
+        self._enqueue(page)
         if page.key not in self._seen and page.role is not Role.COPY:
             self._seen[page.key] = None
             position, account = self._positions.get(page.key), self.account_of(page.device)
@@ -204,6 +223,9 @@ class Pager:
                 page.home.expect_a_fetch(0, page.nbytes)
             elif page.device == account.device and account.try_to_make_room(page.nbytes):
                 page.prefetch()
+                self._dequeue(page)
+                self._coming[id(page)] = weakref.ref(page)
+                self._coming.move_to_end(id(page), last=False)
 
     def pin(self, lent: Tensor) -> None:
         """Until the running module or autograd node returns, or else the phase ends."""
