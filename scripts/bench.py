@@ -11,8 +11,10 @@ import torch
 from benchmarks import (
     checkpoints,
     formats,
+    larger,
     lengths,
     logits,
+    paging,
     plans,
     recipes,
     resident,
@@ -31,11 +33,14 @@ SECTIONS = {
     "plans": plans.run,
     "logits": logits.run,
     "total": total.run,
+    "paging": paging.run,
     "lengths": lengths.run,
     "optimizers": total.optimizers,
     "resident": resident.run,
     "reversible": reversible.run,
+    "larger": larger.run,
 }
+ON_REQUEST = {"larger"}  # it takes 45 GB of disk
 
 
 def main() -> None:
@@ -52,7 +57,7 @@ def main() -> None:
     print(f"torch {torch.__version__} on {name}, {torch.get_num_threads()} threads")
     timing.keep_freed_memory()
     torch.backends.cudnn.deterministic = True
-    for section in arguments.sections or SECTIONS:
+    for section in arguments.sections or [name for name in SECTIONS if name not in ON_REQUEST]:
         torch.manual_seed(0)
         SECTIONS[section](device, arguments.pairs)
 

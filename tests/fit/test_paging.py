@@ -105,7 +105,7 @@ def test_an_iteration_reads_the_weights_seven_times_and_writes_them_four(tmp_pat
         train(model, optimizer, [step], lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
     assert 5 * WEIGHTS < traffic["preadv"] <= 7 * WEIGHTS
     assert 3 * WEIGHTS < traffic["pwrite"] <= 4 * WEIGHTS
-    assert fit.moved_bytes == sum(traffic.values())
+    assert (fit.read_bytes, fit.written_bytes) == (traffic["preadv"], traffic["pwrite"])
     report = str(fit)
     assert report.count(f"paged to {tmp_path}") == 3
     assert "The latest iteration read" in report

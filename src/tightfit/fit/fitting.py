@@ -159,11 +159,14 @@ class Fit:
         return "\n".join(table(self._steps.timeline.fates, Fates()))
 
     @property
-    def moved_bytes(self) -> int | None:
-        """What the latest iteration has read and written, in host memory or in files."""
-        if self._steps is None:
-            return None
-        return self._steps.timeline.traffic.read + self._steps.timeline.traffic.written
+    def read_bytes(self) -> int | None:
+        """What the latest iteration has read from host memory or from files."""
+        return None if self._steps is None else self._steps.timeline.traffic.read
+
+    @property
+    def written_bytes(self) -> int | None:
+        """What it has written there."""
+        return None if self._steps is None else self._steps.timeline.traffic.written
 
     @property
     def plannings(self) -> int:

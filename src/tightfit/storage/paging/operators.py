@@ -21,7 +21,6 @@ from tightfit.storage.mappings import private_mappings
 from tightfit.storage.paging.page import Page, Role
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import (
-    Pageable,
     adopt,
     fills_its_page,
     lend,
@@ -80,9 +79,6 @@ def dispatch(overload: Any, args: Arguments, kwargs: Keywords) -> Any:
         if operator.is_for_each and len(args[0]) > 1:
             return _one_at_a_time(operator, args, kwargs)
         return _run(operator, args, kwargs)
-
-
-Pageable.dispatch = staticmethod(dispatch)
 
 
 def _tensors_in(values: Any) -> list[Tensor]:

@@ -52,7 +52,7 @@ class Pageable(PagedTensor):
     """What `Paged` shares with the paged forms of libraries' own classes of parameter."""
 
     plain_class: ClassVar[type[Tensor]] = Tensor
-    dispatch: ClassVar[Callable[..., Any]]  # `operators.py` sets it
+    dispatch: ClassVar[Callable[..., Any]]  # from `operators.py`, which imports this file
 
     @classmethod
     @left_uncompiled
