@@ -6,7 +6,9 @@ its device. A loop returns what must be bit-equal, apart from the weights.
 
 import copy
 import functools
+import gc
 import io
+import mmap
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from bits import assert_same_bits
 from torch import nn
 
 import tightfit
+from tightfit.core.torch_private import Range, profiler_events
 
 WIDTH, WORDS, DEPTH = 96, 160, 12
 
@@ -271,6 +274,30 @@ def _resumed(kind, prepare):
 
 for _name, _kind in {"adamw": torch.optim.AdamW, **OPTIMIZERS}.items():
     CASES[f"resumed_with_{_name}"] = Case(functools.partial(_resumed, _kind), 0.3)
+
+
+def peak_after(run):
+    """On a CPU, by the profiler. It counts from the last time that `run` calls its argument."""
+
+    def start_counting():
+        with torch.profiler.record_function("start counting"):
+            pass
+
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as trace:
+        run(start_counting)
+    blocks, live, peak = {}, 0, 0
+    for event in sorted(profiler_events(trace), key=lambda event: event.time):
+        if isinstance(event, Range):
+            peak = live if event.name == "start counting" else peak
+        elif event.size >= 2**20 and event.address % mmap.PAGESIZE == 0:
+            continue  # a mapped file
+        elif event.size > 0:
+            blocks[event.address] = event.size
+            peak = max(peak, live := live + event.size)
+        else:
+            live -= blocks.pop(event.address, 0)
+    return peak
 
 
 def assert_holds(name, device, offload, peak_after):

@@ -59,10 +59,8 @@ def test_all_of_it_runs_on_a_cpu_without_hydra(tmp_path):
     done = run_without_the_lab(tmp_path, "--device", "cpu")
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert done.returncode == 0, report
-    assert (
-        "Skipped: tests. Passed: checkpoints, plans, fit, trainer, reversible, emulate, formats."
-        in report
-    )
+    passed = "checkpoints, plans, fit, trainer, paging, reversible, emulate, formats"
+    assert f"Skipped: tests. Passed: {passed}." in report
     assert re.search(r"^\d+ skipped\.$", report, re.MULTILINE)
     assert report.startswith("# tightfit on the CPU")
     assert torch.__version__ in report

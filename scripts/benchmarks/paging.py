@@ -78,7 +78,8 @@ def run(device: torch.device, pairs: int) -> None:
                 print(
                     f"  {label:16}{peak / plain_peak:6.1%}  time {ratio:.2f}x  "
                     f"{'bit-equal' if is_exact else 'other bits':10}  times the weights: "
-                    f"read {fit.read_bytes / weights:.2f}, written {fit.written_bytes / weights:.2f}",
+                    f"read {fit.read_bytes / weights:.2f}, "
+                    f"written {fit.written_bytes / weights:.2f}",
                     flush=True,
                 )
                 del training, fit

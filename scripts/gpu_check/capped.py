@@ -54,7 +54,7 @@ def _train(device: torch.device, is_fitted: bool, budget: int | None) -> tuple[l
 
 
 @contextmanager
-def _capped(device: torch.device, nbytes: int) -> Iterator[None]:
+def capped(device: torch.device, nbytes: int) -> Iterator[None]:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(nbytes / torch.cuda.mem_get_info(device)[1])
@@ -81,13 +81,13 @@ def run(device_name: str, journal: Journal) -> None:
         journal.note("A CPU cannot be capped, so here `fit` is given the limit as its budget.")
         found, peak = _train(device, is_fitted=True, budget=cap)
     else:
-        with _capped(device, cap):
+        with capped(device, cap):
             try:
                 _train(device, is_fitted=False, budget=None)
                 journal.error("the plain run did not run out of memory, so the cap shows nothing")
             except torch.OutOfMemoryError:
                 journal.row({"Run": "plain", "Peak": "out of memory", "Limit": format_bytes(cap)})
-        with _capped(device, cap):
+        with capped(device, cap):
             found, peak = _train(device, is_fitted=True, budget=None)
     is_equal = all(map(torch.equal, found, expected))
     weights = "bit-equal" if is_equal else "other bits"

@@ -18,7 +18,7 @@ PARTS = {
         Part(
             "tests",
             "gpu_check.marked_tests:run",
-            170,
+            140,
             "`pytest -m gpu --ignore tests/lab`. Only the tests that failed are listed.",
         ),
         Part(
@@ -45,6 +45,12 @@ PARTS = {
             50,
             "transformers' Trainer under autocast, on a card that is capped below the plain run.",
         ),
+        Part(
+            "paging",
+            "gpu_check.paging:run",
+            38,
+            "AdamW with clipping, on a card that is capped below the weights alone.",
+        ),
         Part("reversible", "gpu_check.savings:reversible", 35, "The couplings are exact."),
         Part(
             "emulate",
@@ -55,7 +61,7 @@ PARTS = {
         Part(
             "formats",
             "gpu_check.kernels:run",
-            60,
+            50,
             "Time and peak memory of one call, as multiples of those of `x.clone()`.",
         ),
     )

@@ -16,11 +16,11 @@ LENGTHS = [
 ]  # the ranks recompute unlike amounts
 
 
-def train(rank, budget):
+def train(rank, budget, width=32, **options):
     torch.manual_seed(0)
-    replica = DistributedDataParallel(Network(depth=4))
+    replica = DistributedDataParallel(Network(depth=4, width=width))
     optimizer = torch.optim.AdamW(replica.parameters())
-    fit = budget and tightfit.fit(replica, budget)
+    fit = budget and tightfit.fit(replica, budget, **options)
     torch.manual_seed(rank)
     for length in LENGTHS[rank]:
         with replica.no_sync():
@@ -31,11 +31,16 @@ def train(rank, budget):
     return replica.state_dict(), fit
 
 
-def on_each_rank(_):
+def on_each_rank(folder):
     rank = dist.get_rank()
     (expected, *_), (found, fit) = train(rank, None), train(rank, "60%")
     assert_same_bits(found, expected)
     assert fit.total_bytes <= 0.6 * fit.plain_bytes
+    del fit
+    expected = train(rank, None, width=128)[0]
+    found, fit = train(rank, "min", width=128, offload=folder)
+    assert_same_bits(found, expected)
+    assert fit.written_bytes > 0
 
 
 @pytest.mark.slow

@@ -17,11 +17,10 @@ import pytest
 import safetensors.torch
 import torch
 from bits import assert_same_bits
-from paging import CASES, Heavy, loss_of, train
+from paging import CASES, Heavy, loss_of, peak_after, train
 from torch import nn
 
 import tightfit
-from tightfit.core.torch_private import Range, profiler_events
 from tightfit.storage import places
 from tightfit.storage.files import SpillFile
 
@@ -29,26 +28,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 WEIGHTS = sum(weight.nbytes for weight in Heavy().parameters())
 TIGHT = WEIGHTS // 2
-
-
-def peak_after(run):
-    def start_counting():
-        with torch.profiler.record_function("start counting"):
-            pass
-
-    gc.collect()
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as trace:
-        run(start_counting)
-    blocks, live, peak = {}, 0, 0
-    for event in sorted(profiler_events(trace), key=lambda event: event.time):
-        if isinstance(event, Range):
-            peak = live if event.name == "start counting" else peak
-        elif event.size > 0:
-            blocks[event.address] = event.size
-            peak = max(peak, live := live + event.size)
-        else:
-            live -= blocks.pop(event.address, 0)
-    return peak
 
 
 def fitted(tmp_path, budget=TIGHT):

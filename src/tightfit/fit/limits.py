@@ -110,6 +110,7 @@ class RunGuard(Guard):
     def evict_one(self, limit: int, most: float = math.inf) -> bool:
         if self.pages is None:
             return super().evict_one(limit)
+        self.pages.pager.catch_up_with_autograd()
         is_cheaper_to_drop = super().evict_one(limit, most=self.pages.price(limit))
         return is_cheaper_to_drop or self.pages.evict_one(limit) or super().evict_one(limit)
 
@@ -133,6 +134,14 @@ class RunGuard(Guard):
         self.observe()
         self._own_work += is_running - self._is_updating
         self._is_updating = is_running
+
+    def has_room_to_prefetch(self, nbytes: int) -> bool:
+        """Pages take whatever room there is, and give it up."""
+        if self.pages is None:
+            return super().has_room_to_prefetch(nbytes)
+        limit = min(self.limit(0), self.ceiling)
+        needed = self.unpaged_bytes() + self.pages.protected_bytes(limit) + nbytes + self.reserve()
+        return needed <= limit and self.pages.try_to_make_room(nbytes)
 
     def make_room_for_the_loop(self) -> None:
         is_told_in_time = self.pages is None or self.gauge.sees_each_allocation

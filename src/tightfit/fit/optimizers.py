@@ -25,7 +25,7 @@ from tightfit.optim.samples import is_elementwise
 from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.paging.pager import Pager
-from tightfit.storage.paging.tensor import bring_back
+from tightfit.storage.paging.tensor import bring_back, page_of
 
 # One for each optimiser, though several fitted models may share it.
 _pieces: weakref.WeakKeyDictionary[Optimizer, Piecewise] = weakref.WeakKeyDictionary()
@@ -190,7 +190,10 @@ class Optimizers:
         for optimizer in list(self._others):
             tensors += [w.grad for w in _weights_of(optimizer) if w.grad is not None]
             tensors += state_of(optimizer)
+            tensors += filter(is_paged, _weights_of(optimizer))
         storages = storages_on(gauge.device, tensors)
+        pages = (page for page in map(page_of, tensors) if page and page.device == gauge.device)
+        storages |= {page.memory for page in pages if page.memory is not None}
         return sum(storage.nbytes() for storage in storages if not gauge.has_missed(storage))
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from tightfit.fit.entries import is_compiled
 from tightfit.storage.homes import home_behind
 from tightfit.storage.mappings import private_mappings
 from tightfit.storage.meter import format_bytes
-from tightfit.storage.paging.page import Role
+from tightfit.storage.paging.page import Role, page_in
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import adopt, bring_back, can_be_paged, page_of
 from tightfit.storage.places import Folder
@@ -52,8 +53,8 @@ class PagedWeights:
                 del storage
                 adopt(self.pager, weight, Role.WEIGHT, home=home)
                 _page_the_gradient(weight)
-            if weight.requires_grad and _page_the_gradient not in hooks_on(weight):
-                weight.register_post_accumulate_grad_hook(_page_the_gradient)
+            if weight.requires_grad and _after_accumulating not in hooks_on(weight):
+                weight.register_post_accumulate_grad_hook(_after_accumulating)
 
 
 def _read_by_address(module: nn.Module) -> Iterator[nn.Parameter]:
@@ -65,16 +66,26 @@ def _read_by_address(module: nn.Module) -> Iterator[nn.Parameter]:
             yield from _read_by_address(child)
 
 
+def _after_accumulating(weight: Any) -> None:
+    """DDP's hook comes next, and asks for the gradient's address. So until then it is plain."""
+    if (page := page_of(weight)) is not None and weight.grad is not None:
+        with page.pager.working():
+            bring_back(weight.grad)
+            page.pager.after_this_node(functools.partial(_page_the_gradient, weight))
+
+
 def _page_the_gradient(weight: Tensor) -> None:
     page, gradient = page_of(weight), weight.grad
-    if page is not None and gradient is not None and not gradient.requires_grad:
+    if page is None or gradient is None or gradient.requires_grad or not can_be_paged(gradient):
+        return
+    if page_in(storage_of(gradient)) or users_of(storage_of(gradient)) == 1:  # no bucket of DDP's
         adopt(page.pager, gradient, Role.GRADIENT, key=("gradient", page.key))
 
 
 def release(weights: Iterable[nn.Parameter]) -> None:
     """Brings them back for good, with their gradients."""
     for weight in filter(is_paged, weights):
-        remove_gradient_hook(weight, _page_the_gradient)
+        remove_gradient_hook(weight, _after_accumulating)
         bring_back(weight)
         if weight.grad is not None:
             bring_back(weight.grad)

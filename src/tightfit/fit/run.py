@@ -286,7 +286,7 @@ class Run:
         if (model := self._model()) is None or not self._owns_the_run():
             return
         if not self.optimizers.meet(optimizer, model):
-            if self.steps is not None:
+            if self.steps is not None and self._has_seen_a_call:
                 self.steps.before_another_models_update()
             return
         if self.steps is not None and self._has_seen_a_call:

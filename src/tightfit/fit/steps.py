@@ -133,6 +133,7 @@ class Steps:
         self.is_in_backward = is_running
         if self.pager is not None:
             self.pager.is_in_step = is_running
+            self.pager.catch_up()
             if is_running and self.step is not None:
                 self.pager.begin(Phase.BACKWARD)
 

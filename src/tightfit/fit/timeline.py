@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from tightfit.core.views import parts_of
 from tightfit.storage.gauge import allocated
 from tightfit.storage.homes import Traffic
 from tightfit.storage.paging.page import Role
+
+_DEEPEST = 3  # objects; the scales of a weight's scales are that far from it
 
 
 def main_device(model: nn.Module) -> torch.device:
@@ -26,14 +28,23 @@ def main_device(model: nn.Module) -> torch.device:
 
 
 def tensors_held_by(model: nn.Module) -> list[Tensor]:
-    """Its weights, its buffers, and tensors that are plain attributes."""
+    """Its weights, buffers and other tensors, and the scales of quantised weights."""
     attributes = (value for module in model.modules() for value in vars(module).values())
     held = [
         *model.parameters(),
         *model.buffers(),
         *(x for x in attributes if isinstance(x, Tensor)),
+        *(x for weight in model.parameters() for x in _attributes_of(weight, _DEEPEST)),
     ]
     return [tensor for tensor in held if not nn.parameter.is_lazy(tensor)]
+
+
+def _attributes_of(owner: object, depth: int) -> Iterator[Tensor]:
+    for value in getattr(owner, "__dict__", {}).values() if depth else ():
+        if isinstance(value, Tensor):
+            yield value
+        elif not isinstance(value, nn.Module):
+            yield from _attributes_of(value, depth - 1)
 
 
 def storages_on(device: torch.device, tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:

@@ -116,6 +116,7 @@ class Judge:
             weights=wording.weights_by_part(model, gauge.device) if model else Counter(),
             timeline=self._timeline,
             update=self._residents.update_bytes(),
+            largest_saved=self._guard.largest_tensor,
             needs=self._optimizers.needs,
             options=self._options,
             device=gauge.device,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL
 from tightfit.fit.heads import Heads
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
@@ -91,6 +92,7 @@ class Refusal(NamedTuple):
     weights: Counter[str]
     timeline: Timeline
     update: int  # the bytes that an update takes, with all that is held then
+    largest_saved: int
     needs: Needs
     options: Options
     device: torch.device
@@ -162,7 +164,7 @@ def _options(facts: Refusal) -> dict[str, int]:
     is_on_the_host = options.offload == HOST and facts.device.type == "cpu"
     if options.offload is None or is_on_the_host:
         place = "a folder" if facts.device.type == "cpu" else f"{HOST!r} or a folder"
-        in_a_step = facts.timeline.largest_weight * (2 if gradients > weights / 2 else 1)
+        in_a_step = facts.timeline.largest_weight + TENSORS_IN_A_KERNEL * facts.largest_saved
         if moment.place != IN_THE_UPDATE:
             in_a_step = max(in_a_step, with_the_batch)
         found[f"offload={place}, which is exact"] = needs.state_that_stays + max(

@@ -11,7 +11,7 @@ from tightfit.core.torch_private import version_of
 from tightfit.core.views import is_paged, is_plain
 from tightfit.formats.layout import is_dense
 from tightfit.optim.samples import is_per_element
-from tightfit.storage.homes import Finish
+from tightfit.storage.files import Finish
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import SMALL, fills_its_page
 from tightfit.storage.paging.windows import Window, blank_like

@@ -19,9 +19,9 @@ from tightfit.core.torch_private import optimizer_like, step_without_hooks
 from tightfit.optim.pieces import Piece, can_be_cut
 from tightfit.optim.samples import is_per_element
 from tightfit.optim.spans import equal_spans, piece_size, spans_with_torchs_tails
-from tightfit.storage.homes import Finish
+from tightfit.storage.files import Finish
 from tightfit.storage.paging.page import Page
-from tightfit.storage.paging.pager import Pager
+from tightfit.storage.paging.pager import Pager, Phase
 from tightfit.storage.paging.tensor import page_of
 
 _Group = dict[str, Any]
@@ -59,8 +59,12 @@ class Piecewise:
 
         def update() -> Any:
             loss = None if closure is None else closure()
-            with torch.no_grad():
-                self._update(optimizer)
+            try:
+                with torch.no_grad():
+                    self._update(optimizer)
+            finally:  # after an error no hook says that it has ended
+                if self.pager is not None:
+                    self.pager.begin(Phase.BETWEEN)
             return loss
 
         return (optimizer_like(optimizer, [], {}), update), {}

@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +15,13 @@ import torch
 from torch import Tensor
 
 _MOST_DEAD_COPIES = 32
+
+Finish = Callable[[], object]
+"""Call it before a copy's bytes are used or changed. Until then the copy may overlap other work."""
+
+
+def has_arrived() -> None:
+    """The `Finish` of a copy that has ended already."""
 
 
 def temporary_folder() -> Path:
@@ -90,12 +98,17 @@ class InFile:
     def __init__(self, bytes_: Tensor, file: SpillFile, position: int, spool: Spool):
         file.write(bytes_.cpu(), position)
         self._file, self._position, self._spool = file, position, spool
+        self._nbytes = bytes_.numel()
 
-    def read_into(self, bytes_: Tensor) -> None:
+    def expect_a_fetch(self) -> None:
+        self._file.read_ahead(self._position, self._nbytes)
+
+    def fetch(self, bytes_: Tensor) -> Finish:
         on_host = bytes_ if bytes_.is_cpu else torch.empty_like(bytes_, device="cpu")
         self._file.read_into(on_host, self._position)
         if on_host is not bytes_:
             bytes_.copy_(on_host)
+        return has_arrived
 
 
 class Spool:

@@ -13,15 +13,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tightfit.storage.files import SpillFile
+from tightfit.storage.files import Finish, SpillFile, has_arrived
 from tightfit.storage.host import Transfer, wait_for_transfers
 from tightfit.storage.mappings import Mapping, is_unwritten, map_whole
-
-Finish = Callable[[], object]
-"""Call it before a copy's bytes are used or changed. Until then the copy may overlap other work."""
-
-
-def _nothing() -> None: ...
 
 
 @dataclass
@@ -36,6 +30,7 @@ class Home:
     """`bytes_` is a vector on the device, and `start` is its position within the home."""
 
     is_writable = True
+    _storage: weakref.ref[torch.UntypedStorage] | None = None
 
     def fetch(self, start: int, bytes_: Tensor) -> Finish:
         raise NotImplementedError
@@ -48,6 +43,13 @@ class Home:
 
     def storage(self) -> torch.UntypedStorage:
         """Its bytes as the CPU's memory, once all copies have arrived."""
+        if (storage := self._storage and self._storage()) is None:
+            storage = self._new_storage()
+            vars(storage)["home"] = self  # so that its room is not used again meanwhile
+            self._storage = weakref.ref(storage)
+        return storage
+
+    def _new_storage(self) -> torch.UntypedStorage:
         raise NotImplementedError
 
 
@@ -64,7 +66,10 @@ class HostHome(Home):
     def storage(self) -> torch.UntypedStorage:
         if self._device.type != "cpu":
             wait_for_transfers(self._device)
-        return self._memory.untyped_storage()
+        return super().storage()
+
+    def _new_storage(self) -> torch.UntypedStorage:
+        return self._memory.untyped_storage()[:]  # type: ignore[no-any-return]
 
 
 def _copy(bytes_: Tensor, on_host: Tensor, is_upload: bool) -> Finish:
@@ -72,25 +77,24 @@ def _copy(bytes_: Tensor, on_host: Tensor, is_upload: bool) -> Finish:
         return Transfer(bytes_, [on_host], is_upload).finish
     target, source = (bytes_, on_host) if is_upload else (on_host, bytes_)
     target.copy_(source)
-    return _nothing
+    return has_arrived
 
 
 class FileHome(Home):
     def __init__(self, file: SpillFile, position: int, nbytes: int):
         self._file, self._position, self.nbytes = file, position, nbytes
-        self._storage: Callable[[], torch.UntypedStorage | None] = lambda: None
 
     def fetch(self, start: int, bytes_: Tensor) -> Finish:
         if bytes_.is_cpu:
             self._file.read_into(bytes_, self._position + start)
-            return _nothing
+            return has_arrived
         self.fetch(start, pinned := _pinned_like(bytes_))
         return Transfer(bytes_, [pinned], is_upload=True).finish
 
     def store(self, start: int, bytes_: Tensor) -> Finish:
         if bytes_.is_cpu:
             self._file.write(bytes_, self._position + start)
-            return _nothing
+            return has_arrived
         pinned = _pinned_like(bytes_)
         transfer = Transfer(bytes_, [pinned], is_upload=False)
 
@@ -103,17 +107,12 @@ class FileHome(Home):
     def expect_a_fetch(self, start: int, nbytes: int) -> None:
         self._file.read_ahead(self._position + start, nbytes)
 
-    def storage(self) -> torch.UntypedStorage:
-        if (storage := self._storage()) is None:
-            mapping = _mappings.get(self._file)
-            if mapping is None:
-                mapping = _mappings[self._file] = map_whole(self._file.descriptor)
-            storage = torch.frombuffer(
-                mapping, dtype=torch.uint8, count=self.nbytes, offset=self._position
-            ).untyped_storage()
-            vars(storage)["home"] = self  # so that its part of the file is not used again
-            self._storage = weakref.ref(storage)
-        return storage
+    def _new_storage(self) -> torch.UntypedStorage:
+        if (mapping := _mappings.get(self._file)) is None:
+            mapping = _mappings[self._file] = map_whole(self._file.descriptor)
+        return torch.frombuffer(
+            mapping, dtype=torch.uint8, count=self.nbytes, offset=self._position
+        ).untyped_storage()
 
 
 _mappings: weakref.WeakValueDictionary[SpillFile, mmap.mmap] = weakref.WeakValueDictionary()
@@ -150,8 +149,8 @@ def home_behind(
     storage: torch.UntypedStorage, mappings: Callable[[], Sequence[Mapping]]
 ) -> FileHome | None:
     """The file that holds a storage's bytes, if it was loaded by mapping that."""
-    if (home := vars(storage).get("home")) is not None:
-        return home  # type: ignore[no-any-return]
+    if isinstance(home := vars(storage).get("home"), FileHome):
+        return home
     if storage.device.type != "cpu" or storage.resizable():  # torch has allocated it
         return None
     addresses = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())

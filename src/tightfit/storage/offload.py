@@ -29,7 +29,7 @@ class _Away:
 
     def load(self) -> Tensor:
         bytes_ = torch.empty(self.size, dtype=torch.uint8, device=self.device)
-        self.parked.read_into(bytes_)
+        self.parked.fetch(bytes_)()
         return bytes_
 
 

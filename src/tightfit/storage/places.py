@@ -21,8 +21,10 @@ from torch import Tensor
 from tightfit.core.views import CACHE_LINE
 from tightfit.storage import system
 from tightfit.storage.files import (
+    Finish,
     SpillFile,
     cannot_offload,
+    has_arrived,
     nameless_file,
     spool_in,
     temporary_folder,
@@ -46,7 +48,8 @@ def offload_target(offload: object) -> str | Path:
 
 
 class Parked(Protocol):
-    def read_into(self, bytes_: Tensor) -> None: ...
+    def fetch(self, bytes_: Tensor) -> Finish: ...
+    def expect_a_fetch(self) -> None: ...
 
 
 class Place:
@@ -85,13 +88,15 @@ def warn_of_a_full_pool() -> None:
 class _InExtents:
     def __init__(self, bytes_: Tensor, extents: list[Extent]):
         self._extents = extents
-        self._copy(bytes_, is_upload=False)
+        self._copy(bytes_, is_upload=False)()
 
-    def read_into(self, bytes_: Tensor) -> None:
-        self._copy(bytes_, is_upload=True)
+    def fetch(self, bytes_: Tensor) -> Finish:
+        return self._copy(bytes_, is_upload=True)
 
-    def _copy(self, bytes_: Tensor, is_upload: bool) -> None:
-        Transfer(bytes_, [extent.memory for extent in self._extents], is_upload).finish()
+    def expect_a_fetch(self) -> None: ...
+
+    def _copy(self, bytes_: Tensor, is_upload: bool) -> Finish:
+        return Transfer(bytes_, [extent.memory for extent in self._extents], is_upload).finish
 
 
 class _InPageableMemory:
@@ -100,8 +105,11 @@ class _InPageableMemory:
     def __init__(self, bytes_: Tensor):
         self._host = bytes_.cpu()
 
-    def read_into(self, bytes_: Tensor) -> None:
+    def fetch(self, bytes_: Tensor) -> Finish:
         bytes_.copy_(self._host)
+        return has_arrived
+
+    def expect_a_fetch(self) -> None: ...
 
 
 def park_unpinned(bytes_: Tensor) -> Parked:

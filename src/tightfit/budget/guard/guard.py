@@ -11,6 +11,8 @@ refuses the step once it has ended, and can name the budget that would have work
 from __future__ import annotations
 
 import functools
+import heapq
+import itertools
 import math
 import threading
 import weakref
@@ -24,13 +26,13 @@ from torch import Tensor
 
 from tightfit.budget.guard.balance import Amount, Balance
 from tightfit.budget.guard.evictions import Evictions
-from tightfit.budget.guard.holdings import Held, Holding
+from tightfit.budget.guard.holdings import Held, Holding, as_saved
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.torch_private import no_function_modes, no_subclass_dispatch
 from tightfit.core.views import bytes_of, is_plain, is_weight
 from tightfit.storage.gauge import Gauge, is_out_of_memory
 from tightfit.storage.places import Place
-from tightfit.storage.saved import Kept, Store, Stored, is_saved_as_output
+from tightfit.storage.saved import Kept, Store, Stored
 
 _T = TypeVar("_T")
 EVERYTHING = NO_ALARM  # as a number of bytes to make room for
@@ -72,6 +74,10 @@ class Guard:
         self.ceiling = NO_ALARM  # it falls when the device refuses an allocation
         self.holdings: dict[int, weakref.ref[Holding]] = {}  # by the identity of the storage
         self._evictions, self._numbers = Evictions(), 0
+        self._in_the_place: list[
+            tuple[tuple[int, int], weakref.ref[Holding]]
+        ] = []  # a heap, newest first
+        self._parkings = itertools.count()
         self._lock = threading.RLock()
         self._is_evicting = self._is_exhausted = self._is_stopped = False
         self._own_work = 0
@@ -116,9 +122,7 @@ class Guard:
         with no_function_modes():
             if beneath is not Kept or not self._can_hold(tensor):
                 return beneath(tensor)
-            # An operator's own output would keep itself alive.
-            held = Held(tensor.detach() if is_saved_as_output(tensor) else tensor, is_saved=True)
-            self._add(held)
+            self._add(held := as_saved(tensor))
             self.control_point()
         return held
 
@@ -176,26 +180,52 @@ class Guard:
                 assert holding.source is not None
                 with self.own_work():
                     holding.source.rebuild()
-            elif holding.parked is not None:
+            elif holding.parked is not None or holding.arrive is not None:
                 self._unpark(holding)
         self.control_point()
         return tensor.detach() if held.is_saved else tensor
 
     def lend_bytes(self, holding: Holding) -> Tensor:
         with self._lock:
-            if holding.parked is not None:
+            if holding.parked is not None or holding.arrive is not None:
                 self._unpark(holding)
             return bytes_of(holding.storage)
 
     def _unpark(self, holding: Holding) -> None:
         with self._lock, self.own_work(), no_function_modes(), no_subclass_dispatch():
-            self.control_point(holding.nbytes)
-            self.recovering(holding.unpark)
-            self._evictions.add(holding)
+            if holding.parked is not None:
+                self.control_point(holding.nbytes)
+                self._start_unparking(holding)
+            in_use = bytes_of(holding.storage)  # so that prefetching does not evict it
+            holding.finish_unparking()
+            self._prefetch()
+            del in_use
+
+    def _start_unparking(self, holding: Holding) -> None:
+        self.recovering(holding.start_unparking)
+        self._evictions.add(holding)
+
+    def _prefetch(self) -> None:
+        """A backward reads tensors in the reverse of the order in which they were saved."""
+        while self._in_the_place:
+            holding = self._in_the_place[0][1]()
+            if holding is not None and holding.parked is not None:
+                if self.gauge.device.type == "cpu":  # whose own threads would have to copy
+                    holding.parked.expect_a_fetch()
+                elif self.has_room_to_prefetch(holding.nbytes):
+                    self._start_unparking(holding)
+                return
+            heapq.heappop(self._in_the_place)
+
+    def has_room_to_prefetch(self, nbytes: int) -> bool:
+        return self.gauge.live() + nbytes + self.reserve() <= min(self.limit(0), self.ceiling)
 
     def forget_the_dead(self) -> None:
         with self._lock:
             self._evictions.forget_the_dead()
+            self._in_the_place = sorted(
+                entry for entry in self._in_the_place if entry[1]() is not None
+            )
 
     # Counting.
 
@@ -338,6 +368,10 @@ class Guard:
         if (holding := self._evictions.evict_one(self.room_to_rebuild(limit), most)) is None:
             return False
         self.has_evicted = True
+        if holding.parked is not None:
+            heapq.heappush(
+                self._in_the_place, ((-holding.number, next(self._parkings)), weakref.ref(holding))
+            )
         self.on_eviction(holding)
         return True
 

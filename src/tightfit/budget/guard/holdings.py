@@ -17,8 +17,9 @@ from tightfit.budget.guard.balance import Amount
 from tightfit.core.torch_hooks import users_of
 from tightfit.core.torch_private import detach_below_autograd, version_of
 from tightfit.core.views import View, bytes_of
+from tightfit.storage.files import Finish
 from tightfit.storage.places import Parked
-from tightfit.storage.saved import changed_in_place, describe
+from tightfit.storage.saved import changed_in_place, describe, is_saved_as_output
 
 if TYPE_CHECKING:
     from tightfit.budget.guard.guard import Guard
@@ -40,13 +41,14 @@ class Source(Protocol):
 class Held:
     """One tensor. It does autograd's check for changes in place, unless `version` is None."""
 
-    __slots__ = ("__weakref__", "holding", "is_saved", "tensor", "version")
+    __slots__ = ("__weakref__", "guard", "holding", "is_saved", "tensor", "version")
 
     def __init__(self, tensor: Tensor, is_saved: bool = False):
         """What autograd saves is held as autograd would, so a backward sees its new `.data`."""
         self.tensor, self.is_saved = tensor, is_saved
         self.version: int | None = version_of(tensor)
         self.holding: Holding | None = None
+        self.guard: Guard | None = None  # that will give it a holding, should it need the room
 
     def has_changed(self) -> bool:
         return self.version is not None and self.version != version_of(self.tensor)
@@ -54,9 +56,17 @@ class Held:
     def load(self) -> Tensor:
         if self.has_changed():
             raise changed_in_place(describe(self.tensor))
+        tensor = self.tensor  # from here on it is in use
         if self.holding is not None:
             return self.holding.guard.lend(self)
-        return self.tensor.detach() if self.is_saved else self.tensor
+        if self.guard is not None:
+            self.guard.was_read = True
+        return tensor.detach() if self.is_saved else tensor
+
+
+def as_saved(tensor: Tensor) -> Held:
+    """An operator's own output is detached, or it would keep itself alive."""
+    return Held(tensor.detach() if is_saved_as_output(tensor) else tensor, is_saved=True)
 
 
 class Holding:
@@ -64,6 +74,7 @@ class Holding:
         "__weakref__",
         "_absent",
         "_tensors",
+        "arrive",
         "guard",
         "is_dropped",
         "is_extra",
@@ -86,6 +97,7 @@ class Holding:
         self.is_extra = False  # only a tape holds it
         self.source: Source | None = None
         self.parked: Parked | None = None
+        self.arrive: Finish | None = None  # while its bytes are on their way back
         self.is_dropped = False
         self.pins: list[weakref.ref[Pin]] = []  # rebuilds that count on it
 
@@ -141,13 +153,18 @@ class Holding:
         self.storage.resize_(0)
         self._recount()
 
-    def unpark(self) -> None:
+    def start_unparking(self) -> None:
         assert self.parked is not None
         self.storage.resize_(self.nbytes)
-        self.parked.read_into(bytes_of(self.storage))
+        self.arrive = self.parked.fetch(bytes_of(self.storage))
         self.guard.place.traffic.read += self.nbytes
         self.parked = None
         self._recount()
+
+    def finish_unparking(self) -> None:
+        if self.arrive is not None:
+            self.arrive()
+            self.arrive = None
 
     def refill(self, memory: Tensor) -> None:
         """Takes the storage of a tensor that has been rebuilt."""

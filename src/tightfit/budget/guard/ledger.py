@@ -26,7 +26,7 @@ class GuardedLedger(Ledger):
         place.traffic.written += nbytes
 
         def read() -> Tensor:
-            parked.read_into(bytes_ := torch.empty(nbytes, dtype=torch.uint8, device=device))
+            parked.fetch(bytes_ := torch.empty(nbytes, dtype=torch.uint8, device=device))()
             place.traffic.read += nbytes
             return view.over(bytes_)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL, Guard
+from tightfit.budget.guard.holdings import Held, as_saved
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.devices import accelerator_in_use, accelerator_type
@@ -23,7 +26,7 @@ from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge, allocated, gauge_for
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.places import place_for
-from tightfit.storage.saved import Store, Stored, storing
+from tightfit.storage.saved import Kept, Store, Stored, storing
 
 _SCALARS = 1 << 14  # bytes that a loop may hold beside the step, such as losses and random states
 
@@ -45,7 +48,7 @@ def guard_for(plan: object, planned: Planned) -> StepGuard:
     guard = None
     for other, reference in list(_latest.items()):
         if (waiting := reference()) is not None and not waiting.has_ended:
-            if other is plan and waiting.holdings:
+            if other is plan and waiting.holds_anything():
                 guard, waiting.has_strayed = waiting, True
             else:
                 waiting.is_alone = False
@@ -70,6 +73,9 @@ class StepGuard(Guard):
         self.cursor: Cursor | None = None
         self.is_in_forward = self.has_ended = self.has_strayed = False
         self.is_alone = True  # or else its count includes another step's memory
+        # An accelerator's guard must look at each tensor, since no allocation calls it.
+        self._enrols_late = self.gauge.sees_each_allocation
+        self._unenrolled: deque[weakref.ref[Held]] = deque()
         self._roots: list[Tensor] = []
         self._awaiting_gradients: list[Tensor] = []
         self._new_gradients = self._needed = 0  # in bytes
@@ -78,15 +84,38 @@ class StepGuard(Guard):
 
     def save(self, tensor: Tensor, beneath: Store) -> Stored:
         with no_function_modes():
+            if self._enrols_late and tensor.is_cpu:
+                if beneath is not Kept or type(tensor) is not Tensor:
+                    return beneath(tensor)
+                return self.hold(as_saved(tensor))
             device = tensor.device
             if device != self.gauge.device and is_plain(tensor) and tensor.dim():
                 self._move_to(device)
         return super().save(tensor, beneath)
 
+    def hold(self, held: Held) -> Held:
+        """A step that follows its plan evicts nothing, so its tensors only go on a list."""
+        if not self._enrols_late:
+            return super().hold(held)
+        held.guard = self
+        self._unenrolled.append(weakref.ref(held))
+        return held
+
+    def evict_one(self, limit: int, most: float = math.inf) -> bool:
+        self._enrols_late = False
+        while self._unenrolled:
+            if (held := self._unenrolled.popleft()()) is not None:
+                super().hold(held)
+        return super().evict_one(limit, most)
+
+    def holds_anything(self) -> bool:
+        return bool(self.holdings) or any(held() for held in self._unenrolled)
+
     def _move_to(self, device: torch.device) -> None:
         """A stored plan does not know its device, so the first guess may be wrong."""
-        if not self.holdings or (self.gauge.device.type == "cpu" != device.type):
+        if not self.holds_anything() or (self.gauge.device.type == "cpu" != device.type):
             self.gauge = gauge_for(device, is_for_this_thread=True)
+            self._enrols_late = False
             self.gauge.listen(self._before_allocating)
             self.gauge.set_alarm(self._budget)
 
@@ -158,7 +187,9 @@ class StepGuard(Guard):
         finally:
             self._count_new_gradients()
             self._roots, self._awaiting_gradients = [], []
-            self.has_ended = not backward.creates_a_graph and (self.was_read or not self.holdings)
+            self.has_ended = not backward.creates_a_graph and (
+                self.was_read or not self.holds_anything()
+            )
             self.is_alone &= self.was_read or not is_last
             if self.has_ended:
                 self.gauge.set_alarm(NO_ALARM)

@@ -19,8 +19,8 @@ from torch import Tensor, UntypedStorage
 
 from tightfit.core.torch_hooks import users_of
 from tightfit.core.views import bytes_of
-from tightfit.storage.files import cannot_offload
-from tightfit.storage.homes import Finish, Home, HostHome
+from tightfit.storage.files import Finish, cannot_offload
+from tightfit.storage.homes import Home, HostHome
 from tightfit.storage.places import ANOTHER_FOLDER
 
 if TYPE_CHECKING:
@@ -196,6 +196,10 @@ class Page:
             with suppress(OSError):
                 self.move_to(self.new_home())
                 self.is_stranded = False
+        elif self.takes_room:
+            self._finish(bytes_of(self.memory))
+            self.home, self.owns_home, self.changes = None, False, ()
+            self.is_dirty, self.is_stranded = True, False
 
     def expose(self) -> UntypedStorage:
         """Its true values as the CPU's memory, which takes no room. It must not be in use."""

@@ -69,6 +69,7 @@ class Pager:
         self._expected: list[Hashable] = []
         self._positions: dict[Hashable, int] = {}  # in that
         self._seen: dict[Hashable, None] = {}  # in this phase
+        self._put_off: tuple[object, Callable[[], object]] | None = None
         self._announced: set[Hashable] = set()
         self._newest_gradient: Callable[[], Page | None] = lambda: None
         self._evicted_gradients: set[Hashable] = set()
@@ -200,6 +201,7 @@ class Pager:
 
     def use(self, page: Page) -> None:
         """An operator has borrowed it."""
+        self.catch_up_with_autograd()
         if self.pins and self.pins[-1][0] is not (node := running_node()):
             self.pins[:] = [pin for pin in self.pins if pin[0] in (None, node)]
         self._enqueue(page)
@@ -226,6 +228,20 @@ class Pager:
                 self._dequeue(page)
                 self._coming[id(page)] = weakref.ref(page)
                 self._coming.move_to_end(id(page), last=False)
+
+    def after_this_node(self, action: Callable[[], object]) -> None:
+        """Runs it when autograd is seen to have gone on, or at `catch_up`."""
+        self.catch_up()
+        self._put_off = running_node(), action
+
+    def catch_up(self) -> None:
+        if self._put_off is not None:
+            (_, action), self._put_off = self._put_off, None
+            action()
+
+    def catch_up_with_autograd(self) -> None:
+        if self._put_off is not None and running_node() not in (None, self._put_off[0]):
+            self.catch_up()
 
     def pin(self, lent: Tensor) -> None:
         """Until the running module or autograd node returns, or else the phase ends."""

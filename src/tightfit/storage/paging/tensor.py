@@ -115,7 +115,7 @@ class Pageable(PagedTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As the plain tensor's, from the home, so that the device needs no room for it."""
-        alias = _by_address(self)
+        alias = _by_address(self, is_for_a_file=True)
         _saved_as[alias.untyped_storage()] = self.device
         return _plain_twin(self, alias).__reduce_ex__(protocol)
 
@@ -172,7 +172,7 @@ def lend(tensor: Tensor, will_write: bool = False, needs_values: bool = True) ->
         return lent.conj() if tensor.is_conj() else lent
 
 
-def _by_address(tensor: Tensor, pins: bool = False) -> Tensor:
+def _by_address(tensor: Tensor, pins: bool = False, is_for_a_file: bool = False) -> Tensor:
     """A plain alias for code that takes its address, and may read or write at any time.
 
     Between steps that is as a rule to save all tensors, which cannot all be on the device. So it
@@ -184,7 +184,7 @@ def _by_address(tensor: Tensor, pins: bool = False) -> Tensor:
     with pager.working():
         is_for_a_kernel = pager.is_in_step or pager.pages_results or inside_a_custom_function()
         may_stay = page.takes_room and (page.is_in_use() or not pager.has_evicted)
-        if not (is_for_a_kernel or may_stay):
+        if (is_for_a_file or not is_for_a_kernel) and not may_stay:
             try:
                 return View.of(tensor).over(bytes_of(page.expose()))
             except OSError as error:  # after a disk has filled up, the run can still be saved

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.views import View
-from tightfit.storage.homes import Finish
+from tightfit.storage.files import Finish
 from tightfit.storage.paging.page import Page, Role, apply
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import page_of, view_of
