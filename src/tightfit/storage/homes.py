@@ -43,7 +43,8 @@ class Home:
 
     def storage(self) -> torch.UntypedStorage:
         """Its bytes as the CPU's memory, once all copies have arrived."""
-        if (storage := self._storage and self._storage()) is None:
+        storage = None if self._storage is None else self._storage()
+        if storage is None:
             storage = self._new_storage()
             vars(storage)["home"] = self  # so that its room is not used again meanwhile
             self._storage = weakref.ref(storage)
