@@ -71,6 +71,7 @@ class RunGuard(Guard):
         self.at_start, self._gradients_to_come = self.unpaged_bytes(), gradients_to_come
         self.plain_at_start = self.gauge.live()
         if self.pages is not None:
+            self.pages.heap.skip()
             self.plain_at_start += self.pages.away_bytes()
             self._away_state = self.pages.away_bytes(Role.STATE)
         self.has_evicted, self.largest_tensor, self.is_in_step = False, 0, True

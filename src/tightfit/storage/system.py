@@ -93,3 +93,26 @@ def return_freed_blocks() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
+
+
+class HeapGrowth:
+    """Has glibc return freed blocks, once the process has grown by more than its tensors have."""
+
+    def __init__(self) -> None:
+        self._overhead: int | None = None  # the process's bytes that are no tensor's, as last read
+        self._grown, self._can_read = 0, is_readable()
+
+    def skip(self) -> None:
+        """What happens until the next `check` is not this run's doing."""
+        self._overhead = None
+
+    def check(self, tensors: int, most: int) -> None:
+        if not self._can_read:
+            return
+        overhead = process_size().resident - tensors
+        if self._overhead is not None:
+            self._grown += overhead - self._overhead
+        self._overhead = overhead
+        if self._grown > most:
+            return_freed_blocks()
+            self._overhead, self._grown = None, 0

@@ -15,12 +15,14 @@ from tightfit.budget.guard.guard import Guard
 from tightfit.storage.paging.page import Page, Role
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.places import Folder
+from tightfit.storage.system import HeapGrowth
 
 # Round figures, for an NVMe disk and for PCIe 4. Only their ratio to the kernels' speed matters.
 _FOLDER_BYTES_PER_SECOND, _HOST_BYTES_PER_SECOND = 4e9, 2e10
 _COPIES_FOR_AN_EVICTION = 2  # as a rule the page is written, and read again
 # Of the limit. It is for the latest pages, which a rebuild and then the backward both read.
 _PROTECTED_SHARE = 1 / 8
+_LEAST_HEAP_GROWTH = 1 << 29  # bytes; what glibc has returned is slow to get again
 _READ_AHEAD = 1 << 26  # bytes, into the system's cache
 
 
@@ -32,6 +34,7 @@ class PageAccount:
         self._resident = Balance()
         self._amounts: weakref.WeakKeyDictionary[Page, tuple[Amount, Amount]]
         self._amounts = weakref.WeakKeyDictionary()
+        self.heap = HeapGrowth()
         self.kept_free = 0  # bytes, for an update's scratch
         is_a_folder = isinstance(pager.place, Folder)
         speed = _FOLDER_BYTES_PER_SECOND if is_a_folder else _HOST_BYTES_PER_SECOND
@@ -67,6 +70,8 @@ class PageAccount:
         return self._price if resident > self.protected_bytes(limit) else BEFORE_PARKING
 
     def evict_one(self, limit: int) -> bool:
+        if self.device.type == "cpu":  # where pages that come and go leave holes in the heap
+            self.heap.check(self._guard.gauge.live(), most=max(limit // 2, _LEAST_HEAP_GROWTH))
         return self.pager.evict_one(self.device, self.protected_bytes(limit))
 
     def is_half_full(self) -> bool:
