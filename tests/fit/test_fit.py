@@ -582,3 +582,15 @@ def test_bad_arguments_are_explained_and_change_nothing(arguments, error, messag
     with pytest.raises(error, match=message):
         tightfit.fit(**{"model": model, "budget": "1GiB", **arguments})
     assert "forward" not in vars(model)
+
+
+def test_the_report_says_what_has_no_effect_or_costs_time():
+    def checkpointed(model, tokens, _):
+        x = model.embedding(tokens)
+        return torch.utils.checkpoint.checkpoint(model.blocks, x, use_reentrant=False).sum()
+
+    run = Run(checkpointed, tiny)
+    fit = tightfit.fit(run.model, "1GiB", reorder=True)
+    run.iteration()
+    assert "own checkpointing is on. With it off" in str(fit)
+    assert "reorder=True has had no effect" in str(fit)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from torch import nn
 from tightfit.core.restoring import interruptible
 from tightfit.core.torch_private import inside_functorch, left_uncompiled, running_node
 
+_COMPILERS_FRAMES = "torch._dynamo.eval_frame"
 CALL_OVERRIDE = "_compiled_call_impl"
 """An attribute that a module calls in place of its hooks and forward. Copies leave it behind."""
 
@@ -121,10 +123,44 @@ def has_first_buckets(replica: nn.parallel.DistributedDataParallel) -> bool:
     return not replica._has_rebuilt_buckets
 
 
-def compiled_originals(functions: Iterable[types.FunctionType]) -> Iterator[object]:
-    """What `torch.compile` has made any of these from, leaving out torch's own."""
-    for function in [each for each in functions if each.__code__.co_name == "compile_wrapper"]:
-        original = getattr(function, "_torchdynamo_orig_callable", None)
-        is_torchs = type(original) is types.FunctionType and original.__module__.startswith("torch")
-        if original is not None and not is_torchs:
-            yield original
+def compiler_of(compiled: object) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
+    """What compiles other functions with the same options, if `torch.compile` has made this one."""
+    if type(compiled) is not types.FunctionType or compiled.__code__.co_name != "compile_wrapper":
+        return None
+    cells = dict(zip(compiled.__code__.co_freevars, compiled.__closure__ or (), strict=True))
+    return cells["self"].cell_contents  # type: ignore[no-any-return]
+
+
+def compiled_module_class() -> type | None:
+    """That of what `torch.compile` makes of a module. None if nothing can have been compiled."""
+    frames = sys.modules.get(_COMPILERS_FRAMES)
+    return getattr(frames, "OptimizedModule", None)
+
+
+class CompilerListener(Protocol):
+    def before_compiled_code(self) -> None: ...
+
+
+_compiler_listeners: weakref.WeakSet[CompilerListener] = weakref.WeakSet()
+
+
+def listen_to_compiled_code(listener: CompilerListener) -> None:
+    """For as long as it lives. Call it again if the compiler may have been imported since."""
+    _compiler_listeners.add(listener)
+    if compiled_module_class() is not None:
+        _wrap_the_compilers_entry()
+
+
+@functools.cache
+def _wrap_the_compilers_entry() -> None:
+    frames: Any = sys.modules[_COMPILERS_FRAMES]
+    choose = frames._callback_from_stance
+
+    @left_uncompiled
+    def callback_from_stance(callback: object) -> object:
+        if callback:  # or else the code is to run as it is
+            for listener in list(_compiler_listeners):
+                listener.before_compiled_code()
+        return choose(callback)
+
+    frames._callback_from_stance = callback_from_stance

@@ -16,8 +16,9 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from tightfit.core.torch_hooks import CALL_OVERRIDE, own_call
+from tightfit.core.torch_hooks import CALL_OVERRIDE, compiler_of, own_call
 from tightfit.core.torch_private import compiled_attribute
+from tightfit.fit.sharding import is_unit
 from tightfit.wrapping import Forward
 
 _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
@@ -30,16 +31,26 @@ class Listener(Protocol):
 
 
 class Entry:
-    __slots__ = ("__weakref__", "compiled", "is_block", "is_compiled", "listener", "module", "name")
+    __slots__ = (
+        "__weakref__",
+        "compiled",
+        "is_block",
+        "is_compiled",
+        "is_unit",
+        "listener",
+        "module",
+        "name",
+    )
 
     def __init__(self, module: nn.Module, name: str, listener: Listener):
         self.module, self.name, self.listener = weakref.ref(module), name, listener
         self.compiled: Forward | None = vars(module).get(CALL_OVERRIDE)
         self.is_compiled = compiled_attribute(module) is not None
-        self.is_block = False
+        self.is_block, self.is_unit = False, is_unit(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function = self.compiled or own_call(self.module())  # type: ignore[arg-type]
+        compiled = self.compiled if self.is_compiled else None
+        function = compiled or own_call(self.module())  # type: ignore[arg-type]
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         return self.listener.call(self, function, args, kwargs)
@@ -72,7 +83,7 @@ def _entry_of(module: nn.Module) -> Entry | None:
 def is_compiled(module: nn.Module) -> bool:
     if (entry := _entry_of(module)) is None:
         return compiled_attribute(module) is not None
-    return entry.is_compiled or ("forward" in vars(module) and _compiles_forward(module))
+    return entry.is_compiled or (not entry.is_root and _compiles_forward(module))
 
 
 def listener_of(module: nn.Module) -> Listener | None:
@@ -100,7 +111,7 @@ class Entries:
             module = None if entry is None else entry.module()
             if entry is None or module is None or _entry_of(module) is not entry:
                 return False
-            if "forward" in vars(module) and not entry.is_compiled and _compiles_forward(module):
+            if not (entry.is_compiled or entry.is_root) and _compiles_forward(module):
                 return False
         return True
 
@@ -118,7 +129,7 @@ class Entries:
 
 
 def _compiles_forward(module: nn.Module) -> bool:
-    return hasattr(vars(module)["forward"], "_torchdynamo_orig_callable")
+    return hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
 
 
 def _enter(model: nn.Module, listener: Listener) -> Iterator[Entry]:
@@ -129,6 +140,8 @@ def _enter(model: nn.Module, listener: Listener) -> Iterator[Entry]:
         if _entry_of(module) is not None:  # a shared part, of this model or of another fitted one
             continue
         vars(module)[CALL_OVERRIDE] = entry = Entry(module, name, listener)
+        if module is model and compiler_of(entry.compiled or vars(module).get("forward")):
+            entry.is_compiled = False  # its blocks are compiled in its place
         is_compiled_part = entry.is_compiled and module is not model
         entry.is_block = not is_in_a_block and (may_be_a_block or is_compiled_part)
         yield entry

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from tightfit.budget.amounts import parse_budget
@@ -21,6 +20,7 @@ from tightfit.fit.optimizers import innermost, trains
 from tightfit.fit.options import Options
 from tightfit.fit.run import Run, refuse_what_cannot_be_fitted
 from tightfit.fit.steps import Steps
+from tightfit.fit.surroundings import unwrapped
 from tightfit.fit.timeline import Fates
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.pager import Pager
@@ -77,9 +77,8 @@ def fit(
         storage_format(lossy)
     target = None if offload is None else offload_target(offload)
     options = Options(None if budget is None else parse_budget(budget), reorder, lossy, target)
-    while isinstance(model := uncompiled(model), DistributedDataParallel):  # type: ignore[assignment]
-        model = model.module
-    refuse_what_cannot_be_fitted(model)
+    given, model = model, unwrapped(model)
+    refuse_what_cannot_be_fitted(model, options)
     if optimizer is not None:
         optimizer = innermost(optimizer)
         if not trains(optimizer, model):
@@ -89,6 +88,7 @@ def fit(
     pager = None if target is None else _pager_for(model, target)
     undo(model, "fit")
     wrap_forward(model, "fit", run := Run(model, options, optimizer, pager))
+    run.compile_by_block(model, [] if uncompiled(given) is given else [given])
     try:
         run.start_paging(model)
     except OSError:
@@ -181,6 +181,9 @@ class Fit:
         if (steps := self._steps) is not None:
             optimizers = self._run.optimizers
             lines += wording.report(steps.timeline, self._run.options, optimizers, steps.heads)
+            lines += wording.remarks(
+                steps.timeline, self._run.options, steps.heads, len(self._run.compiler.blocks)
+            )
         return "\n".join(lines)
 
     def _headline(self) -> str:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.ledger import GuardedLedger
+from tightfit.core.torch_private import running_node
 from tightfit.logits.calls import Head
-from tightfit.logits.origin import Outcome
+from tightfit.logits.deferred import make_plain
+from tightfit.logits.origin import Origin, Outcome
 from tightfit.logits.sites import Handling, LogitsPlan, Site
 from tightfit.logits.sources import Product
 from tightfit.logits.survey import may_be_a_head
@@ -29,7 +31,8 @@ class Heads:
 
     def __init__(self, reorders: bool):
         self.reorders = reorders
-        self.may_meet_the_compiler = False
+        self.running: list[nn.Module] = []  # the modules that are, outermost first
+        self.origins: weakref.WeakSet[Origin] = weakref.WeakSet()  # of this step's deferred logits
         self.owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a head may be called in these
         self.shapes: set[tuple[int, int]] = set()
         self.outcomes: dict[Site, list[Outcome]] = {}  # in the last step that deferred each
@@ -55,10 +58,23 @@ class Heads:
     def end_step(self) -> None:
         self.outcomes |= self.this_step
         self.this_step = {}
+        self.origins.clear()
+
+    def before_compiled_code(self) -> None:
+        """It would run eagerly if it got deferred logits, and so round otherwise."""
+        if not self.origins or running_node() is not None:
+            return
+        innermost = self.running[-1] if self.running else None
+        has_weights = innermost is not None and next(innermost.parameters(), None) is not None
+        if has_weights and innermost not in self.owners:  # a block, which gets no logits
+            return
+        for origin in list(self.origins):
+            make_plain(origin)
+        self.origins.clear()
 
     def is_ruled_out(self, site: Site) -> bool:
         outcomes = self.outcomes.get(site._replace(needs_gradient=True), [])
-        return bool(outcomes) and all(outcome.is_no_head for outcome in outcomes)
+        return bool(outcomes) and all(o.is_no_head or o.met_the_compiler for o in outcomes)
 
     @property
     def were_tiled(self) -> bool:
@@ -85,7 +101,7 @@ class LiveTiling(Tiling):
     def start(self) -> None:
         """Its owner tells it of each module."""
         self.defer(self._stop)
-        self._mode.tiling = self
+        self._mode.tiling, self._heads.running = self, self._running
 
     def _looks_here(self) -> bool:
         return bool(self._running) and self._running[-1] in self._heads.owners
@@ -105,11 +121,9 @@ class LiveTiling(Tiling):
         if not is_known or rows < _FEWEST_ROWS or heads.is_ruled_out(site):
             return None
         # Reordering changes the results, so it must not depend on how much memory is free.
-        if head is None or not heads.reorders:
-            if not self._is_short_of(_COPIES * rows * site.width * torch.float32.itemsize):
-                return None
-            if head is not None and heads.may_meet_the_compiler:  # it would run eagerly
-                return None
+        untiled_bytes = _COPIES * rows * site.width * torch.float32.itemsize
+        if (head is None or not heads.reorders) and not self._is_short_of(untiled_bytes):
+            return None
         if head is not None and not heads.reorders:
             # Told of the logits, an accelerator's guard need not keep room for them all the time.
             self._guard.announced = rows * site.width * (head.dtype() or torch.float32).itemsize
@@ -121,6 +135,10 @@ class LiveTiling(Tiling):
         return Handling(
             defers=True, is_tied=heads.tied[site], anticipates=anticipates, whole_bytes=0
         )
+
+    def _origin(self, site: Site, how: Handling, rows: Tensor, dtype: torch.dtype) -> Origin:
+        self._heads.origins.add(origin := super()._origin(site, how, rows, dtype))
+        return origin
 
     def _outcome(self, site: Site, handling: Handling, nbytes: int) -> Outcome:
         self._heads.this_step.setdefault(site, []).append(outcome := Outcome())

@@ -21,6 +21,7 @@ from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_hooks import (
     Backward,
     listen_to_backwards,
+    listen_to_compiled_code,
     saved_tensor_hooks_are_allowed,
     stop_listening_to_backwards,
 )
@@ -32,17 +33,18 @@ from tightfit.core.torch_private import (
     no_function_modes,
     running_node,
 )
+from tightfit.fit.compiling import BlockCompiler
 from tightfit.fit.entries import Entries, Entry, data_parallel_error
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.paging import PagedWeights, release
 from tightfit.fit.resuming import keep_resumes_within_the_budget, leave_resumes_alone
 from tightfit.fit.scope import Scope
+from tightfit.fit.sharding import Ranks, refuse_other_sharding
 from tightfit.fit.steps import Step, Steps
 from tightfit.fit.surroundings import Surroundings
 from tightfit.fit.timeline import main_device, storages_on, tensors_held_by
 from tightfit.fit.wording import larger_than_the_device
-from tightfit.formats.shards import is_dtensor
 from tightfit.recompute.region import is_recomputing
 from tightfit.storage.gauge import Gauge, gauge_for, is_out_of_memory
 from tightfit.storage.paging.pager import Pager
@@ -71,6 +73,7 @@ class Run:
         self.optimizers = Optimizers(pager, optimizer, self)
         self.steps: Steps | None = None
         self._surroundings: Surroundings | None = None
+        self.compiler = BlockCompiler()
         self._entries = Entries()
         self._entries.install(model, self)
         self._entries.is_stale = True  # a trainer may yet move or wrap the model
@@ -93,6 +96,7 @@ class Run:
 
     def remove_from(self, _: nn.Module) -> None:
         self._entries.remove()
+        self.compiler.undo()
         stop_listening_to_backwards(self)
         model = self._model()
         self._model = lambda: None  # type: ignore[assignment]
@@ -114,19 +118,31 @@ class Run:
             if _current.scope is not None:
                 return forward(*args, **kwargs)
             return self.call(Entry(model, type(model).__name__, self), forward, args, kwargs)
-        if is_exporting() or not (torch.is_grad_enabled() or self._paged):
+        needs_a_look = self._entries.is_stale or self._paged is not None
+        if is_exporting() or not (torch.is_grad_enabled() or needs_a_look):
             return forward(*args, **kwargs)
-        return torch.compiler.disable(self._run_eagerly)(model, forward, args, kwargs)
+        return torch.compiler.disable(self._run_outside_the_graph)(model, forward, args, kwargs)
 
-    def _run_eagerly(self, *call: Any) -> Any:
-        if not self._has_warned:
+    def _run_outside_the_graph(self, *call: Any) -> Any:
+        self._entries.is_stale |= not (self.compiler.has_taken_over or self._has_warned)
+        output = self(*call)
+        if not (self.compiler.has_taken_over or self._has_warned):
             self._has_warned = True
             warnings.warn(
-                "a model under fit trains eagerly, though it was compiled as a whole. Compile each "
-                "of its blocks instead.",
+                "a model under fit runs eagerly within a function that is compiled. Compile the "
+                "model itself, or each of its blocks.",
                 stacklevel=2,
             )
-        return self(*call)
+        return output
+
+    def before_compiled_code(self) -> None:
+        if self.steps is not None and self._owns_the_run():
+            self.steps.heads.before_compiled_code()
+
+    def compile_by_block(self, model: nn.Module, wrappers: list[nn.Module]) -> None:
+        if self.compiler.take_over(model, self._entries, wrappers):
+            self._entries.install(model, self)
+            self._entries.is_stale = True
 
     @left_uncompiled
     def call(self, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -196,6 +212,7 @@ class Run:
                 return steps, steps.step
             steps.end(has_trained=False)  # its graph was dropped
         steps, self._has_seen_a_call = self._ready_steps(model), True
+        listen_to_compiled_code(self)
         size = max(sum(tensor.numel() for tensor in batch), 1)
         step = steps.begin(model, kind, size)
         steps.note_call(kind, batch)
@@ -233,15 +250,18 @@ class Run:
 
     def _look_around(self, model: nn.Module, steps: Steps) -> None:
         self._entries.is_stale = True  # in case this raises
-        refuse_what_cannot_be_fitted(model)
+        refuse_what_cannot_be_fitted(model, self.options)
+        self._surroundings = around = Surroundings(model)
+        self.compile_by_block(model, around.compiled_wrappers)
+        around.compiled_wrappers.clear()
         if self._paged is not None:
             self._paged.take(model)
-        self._surroundings = around = Surroundings(model)
+        steps.ranks = Ranks.of(model)
         self.optimizers.adopt_found(around.optimizers)
         around.optimizers.clear()
         steps.heads.look_for_them_in(model)
-        steps.heads.may_meet_the_compiler = around.has_compiled_loss
-        steps.blocks = [entry.name for entry in self._entries if entry.is_block]
+        # A region around one of FSDP's units would run its hooks again.
+        steps.blocks = [e.name for e in self._entries if e.is_block and not e.is_unit]
         steps.findings.opaque_modules |= {e.name for e in self._entries if e.is_compiled}
         steps.residents.include_older_memory(model)
         self._entries.is_stale = False
@@ -332,12 +352,7 @@ def _open_gauges(model: nn.Module) -> dict[torch.device, Gauge]:
     return gauges
 
 
-def refuse_what_cannot_be_fitted(model: nn.Module) -> None:
-    kinds = {type(module) for module in model.modules()}
-    if any(issubclass(kind, nn.DataParallel) for kind in kinds):
+def refuse_what_cannot_be_fitted(model: nn.Module, options: Options) -> None:
+    if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise data_parallel_error()
-    is_sharded = any("torch.distributed.fsdp" in kind.__module__ for kind in kinds)
-    if is_sharded or any(map(is_dtensor, model.parameters())):
-        raise ValueError(
-            "fit cannot keep a budget for a model that is sharded, as by FSDP; use DDP"
-        )
+    refuse_other_sharding(model, has_offload=options.offload is not None)

@@ -11,7 +11,7 @@ from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.plain_formulas import PlainFormulas
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_hooks import saved_tensor_hooks_are_allowed
-from tightfit.core.torch_private import left_uncompiled
+from tightfit.core.torch_private import inside_torchs_checkpoint, left_uncompiled
 from tightfit.fit.entries import Entry
 from tightfit.fit.heads import LiveTiling
 from tightfit.fit.options import Options
@@ -19,6 +19,7 @@ from tightfit.fit.regions import run_as_a_region
 from tightfit.fit.steps import Step, Steps
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
+from tightfit.replay.watch import Observer, watching
 from tightfit.storage.saved import Kept, current_store, storing
 from tightfit.wrapping import Forward
 
@@ -32,6 +33,7 @@ class Scope(Restoring):
         self._tiling: LiveTiling | None = None
         self._formulas: PlainFormulas | None = None
         self._regions: frozenset[str] = frozenset()
+        self._tape: OpenTape | None = None
 
     def start(self) -> None:
         step = self._step
@@ -63,6 +65,7 @@ class Scope(Restoring):
         if may_evict or lossy is not None:
             format = lossy and storage_format(lossy)
             tape = OpenTape(guard, steps.findings, format, self._audits()).__enter__()
+            self._tape = tape
             self._formulas = tape.formulas if tape.formulas.is_on else None
 
     def _audits(self) -> bool:
@@ -90,13 +93,23 @@ class Scope(Restoring):
             self._tiling.enter_module(module)
         if self._formulas is not None:
             self._formulas.enter_module(module, entry.is_compiled)
+        if entry.is_unit and self._tape is not None:
+            self._tape.cut()
+        if entry.is_block and inside_torchs_checkpoint():
+            self._steps.timeline.has_own_checkpoints = True
         try:
             if entry.name in self._regions and not is_first_forward():
                 return run_as_a_region(guard, module, entry.name, function, args, kwargs)
+            if entry.is_block and entry.is_compiled and not is_first_forward():
+                # As in a region, which it may be later. Other modes would compile it again.
+                with watching(Observer()):
+                    return function(*args, **kwargs)
             return function(*args, **kwargs)
         finally:
             guard.module = outer or entry.name
             del pins[outer_pins:]
+            if entry.is_unit and self._tape is not None:
+                self._tape.cut()
             if self._tiling is not None:
                 self._tiling.leave_module(module)
             if self._formulas is not None:

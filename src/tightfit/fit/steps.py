@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.paging import PagedWeights
 from tightfit.fit.residents import Residents
+from tightfit.fit.sharding import Ranks
 from tightfit.fit.timeline import Timeline, gradient_bytes
 from tightfit.fit.verdict import Judge
 from tightfit.storage.gauge import Gauge
@@ -73,6 +75,8 @@ class Steps:
         self.step: Step | None = None
         self._thread = threading.get_ident()  # of the latest step
         self.blocks: list[str] = []  # the names of the model's
+        self.ranks: Ranks | None = None  # if they share the weights
+        self._refusal: BudgetError | None = None  # that waits until they can agree on it
         self.older_buckets = 0  # copies of the gradients that DDP made before the count began
         self.is_in_backward, self._update = False, _Update.NONE
         self.is_disturbed = True  # what has run since the last step was not the run's own
@@ -162,21 +166,39 @@ class Steps:
         self._end_step()
         self._learn_from(step, peaks)
         try:
-            if has_trained:
-                peaks, self._between = peaks | self._between, Peaks()
-                self._judge.check_training(peaks)
-                self.timeline.steps += 1
-                if self._update is _Update.WITH_A_CLOSURE and guard.pages is not None:
-                    self._begin_update()
-            elif self._options.limits_bytes or self.timeline.steps:
-                self._judge.check(peaks)
-            else:  # a share is not known until a step has trained
-                self._between |= peaks
+            with self._refusing():
+                self._judge_step(peaks, has_trained)
+            if has_trained and self.ranks is not None:
+                refusal, self._refusal = self.ranks.agree_on(self._refusal), None
+                if refusal is not None:
+                    raise refusal
         except BudgetError:
             _discard_new_gradients(step)
             raise
         finally:
             guard.make_room_for_the_loop()
+
+    def _judge_step(self, peaks: Peaks, has_trained: bool) -> None:
+        if has_trained:
+            peaks, self._between = peaks | self._between, Peaks()
+            self._judge.check_training(peaks)
+            self.timeline.steps += 1
+            if self._update is _Update.WITH_A_CLOSURE and self.guard.pages is not None:
+                self._begin_update()
+        elif self._options.limits_bytes or self.timeline.steps:
+            self._judge.check(peaks)
+        else:  # a share is not known until a step has trained
+            self._between |= peaks
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Ranks that share weights must all refuse, or the others would wait in a collective."""
+        try:
+            yield
+        except BudgetError as refusal:
+            if self.ranks is None:
+                raise
+            self._refusal = self._refusal or refusal.with_traceback(None)
 
     def after_a_call_without_gradients(self) -> None:
         if not self.guard.holdings:
@@ -185,7 +207,8 @@ class Steps:
         # A graph is alive. It may be waiting for its backward, or be kept for good.
         self.guard.observe()
         if self.timeline.steps and self.guard.peaks.real > self.guard.budget_bytes():
-            self._judge.check(self.guard.take_peaks())
+            with self._refusing():
+                self._judge.check(self.guard.take_peaks())
 
     def set_aside_another_models_step(self) -> None:
         """Its memory does not count, unless this model's optimiser is the next to update."""
@@ -219,6 +242,8 @@ class Steps:
         opaque, saved = self.findings.opaque_modules, self.guard.saved
         found = {}
         for block in self.blocks if opaque and self._options.lossy is None else ():
+            if _within(block, self.findings.communicating):
+                continue  # ranks that replay unlike blocks would wait for each other for good
             if _within(block, opaque) and (names := _within(block, saved)):
                 found[block] = sum(saved[name] for name in names)
         return found
@@ -246,15 +271,19 @@ class Steps:
             self._update = _Update.WITH_A_CLOSURE
             return
         if self.step is None:
-            self._collect_between()
-            self._between, self._set_aside = self._between | self._set_aside, Peaks()
-            if self.residents.follow_the_optimizers(model, self._trained) and self.timeline.steps:
-                self._judge.check_training(Peaks())  # as for one that was made after the backward
-            if self.timeline.steps and self._between.real > self.guard.budget_bytes():
-                peaks, self._between = self._between, Peaks()
-                self._judge.check(peaks)
+            with self._refusing():
+                self._judge_since_the_backward(model)
         self._begin_update()
         self._update = _Update.RUNNING
+
+    def _judge_since_the_backward(self, model: nn.Module) -> None:
+        self._collect_between()
+        self._between, self._set_aside = self._between | self._set_aside, Peaks()
+        if self.residents.follow_the_optimizers(model, self._trained) and self.timeline.steps:
+            self._judge.check_training(Peaks())  # as for one that was made after the backward
+        if self.timeline.steps and self._between.real > self.guard.budget_bytes():
+            peaks, self._between = self._between, Peaks()
+            self._judge.check(peaks)
 
     def _begin_update(self) -> None:
         guard, scratch = self.guard, self._optimizers.scratch

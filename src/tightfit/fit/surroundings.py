@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import itertools
-import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from tightfit.core.torch_hooks import compiled_originals, has_first_buckets
+from tightfit.core.torch_hooks import compiled_module_class, has_first_buckets
+from tightfit.core.torch_private import uncompiled
 from tightfit.fit.entries import data_parallel_error
 from tightfit.fit.optimizers import trains
 
@@ -29,11 +29,11 @@ class Surroundings:
     """One look through Python's live objects."""
 
     def __init__(self, model: nn.Module):
-        found, functions = _live_objects()
+        found = _live_objects()
         if sum(isinstance(each, Optimizer) and trains(each, model) for each in found) > 1:
-            del found, functions
+            del found
             gc.collect()  # which takes several times as long, so only if one may be garbage
-            found, functions = _live_objects()
+            found = _live_objects()
 
         def wraps(each: Any) -> bool:
             return "_modules" in vars(each) and any(part is model for part in each.modules())
@@ -44,25 +44,32 @@ class Surroundings:
         self._replicas = weakref.WeakSet(
             each for each in found if isinstance(each, DistributedDataParallel) and wraps(each)
         )
-        weighty = {id(part) for part in model.modules() if any(True for _ in part.parameters())}
-        self.has_compiled_loss = any(
-            id(getattr(original, "__self__", original)) not in weighty
-            for original in compiled_originals(functions)
-        )
-        """Whether there is compiled code that may get the model's logits."""
+        self.compiled_wrappers = [each for each in found if _compiles(each, model)]
+        """What `torch.compile` has made of the model, or of DDP around it."""
 
     def first_buckets(self) -> int:
         """How many copies of the gradients DDP still holds from when it was made."""
         return sum(hasattr(each, "reducer") and has_first_buckets(each) for each in self._replicas)
 
 
-def _live_objects() -> tuple[list[Any], list[types.FunctionType]]:
-    """Optimisers and wrappers of models; and functions. There are millions, so C loops."""
-    bases = Optimizer, DistributedDataParallel, nn.DataParallel
-    wanted = {id(kind) for base in bases for kind in _subclasses(base)}
-    objects = gc.get_objects()
-    kinds = list(map(id, map(type, objects)))
+def _compiles(wrapper: Any, model: nn.Module) -> bool:
     return (
-        list(itertools.compress(objects, map(wanted.__contains__, kinds))),
-        list(itertools.compress(objects, map(id(types.FunctionType).__eq__, kinds))),
+        not isinstance(wrapper, Optimizer)
+        and wrapper is not uncompiled(wrapper)
+        and unwrapped(wrapper) is model
     )
+
+
+def unwrapped(model: Any) -> Any:
+    """The module within `torch.compile` and DDP."""
+    while isinstance(model := uncompiled(model), DistributedDataParallel):
+        model = model.module
+    return model
+
+
+def _live_objects() -> list[Any]:
+    """Optimisers, and wrappers of models. There are millions of objects, so C loops."""
+    bases = Optimizer, DistributedDataParallel, nn.DataParallel, compiled_module_class()
+    wanted = {id(kind) for base in filter(None, bases) for kind in _subclasses(base)}
+    objects = gc.get_objects()
+    return list(itertools.compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.views import parts_of
+from tightfit.optim.needs import local_part
 from tightfit.storage.gauge import allocated
 from tightfit.storage.homes import Traffic
 from tightfit.storage.paging.page import Role
@@ -54,7 +55,8 @@ def storages_on(device: torch.device, tensors: Iterable[Tensor]) -> set[torch.Un
 
 def gradient_bytes(weights: Sequence[Tensor], device: torch.device) -> int:
     """Of a gradient for each of these."""
-    return sum(allocated(w.numel() * w.itemsize, device) for w in weights if w.device == device)
+    shards = (local_part(weight) for weight in weights if weight.device == device)
+    return sum(allocated(shard.numel() * shard.itemsize, device) for shard in shards)
 
 
 class Fates(NamedTuple):
@@ -94,5 +96,6 @@ class Timeline:
     traffic: Traffic = field(default_factory=Traffic)  # in the latest iteration
     fates: dict[str, Fates] = field(default_factory=dict)
     regions: int = 0
+    has_own_checkpoints: bool = False  # torch's, which a trainer may have turned on
     steps: int = 0  # that had a backward
     audited: set[tuple[str, bool]] = field(default_factory=set)  # modules, and their modes

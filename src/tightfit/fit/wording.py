@@ -56,6 +56,34 @@ def report(timeline: Timeline, options: Options, optimizers: Optimizers, heads: 
     return lines
 
 
+def remarks(timeline: Timeline, options: Options, heads: Heads, compiled_blocks: int) -> list[str]:
+    found = []
+    if compiled_blocks:
+        found.append(f"The model is compiled block by block, in {compiled_blocks} blocks.")
+    if timeline.has_own_checkpoints:
+        if timeline.real_peak < timeline.plain_peak:
+            found.append(
+                "The model's own checkpointing is on, and the budget needs more than that."
+            )
+        else:
+            found.append(
+                "The model's own checkpointing is on. With it off, fit would recompute only what "
+                "the budget needs, which is faster."
+            )
+    if options.reorder and not heads.were_tiled:
+        found.append(f"reorder=True has had no effect: {_why_not_tiled(heads)}.")
+    return [f"  {text}" for text in found]
+
+
+def _why_not_tiled(heads: Heads) -> str:
+    outcomes = [outcome for each in heads.outcomes.values() for outcome in each]
+    if any(outcome.met_the_compiler for outcome in outcomes):
+        return "the logits go to compiled code"
+    if heads.shapes and not outcomes:
+        return "the loss computes the logits in its own way, and so sets their peak"
+    return "no wide logits reach a loss"
+
+
 def _state(optimizers: Optimizers) -> str:
     if not optimizers.needs.state:
         return "there is none"

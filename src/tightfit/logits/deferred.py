@@ -22,6 +22,7 @@ from tightfit.core.torch_private import (
     no_subclass_dispatch,
     tensor_without_memory,
 )
+from tightfit.core.torch_subclasses import change_class
 from tightfit.core.views import View
 from tightfit.logits.formulas import Formula, columns
 from tightfit.logits.origin import Cell, Origin
@@ -69,6 +70,7 @@ class Deferred(Tensor):
     def over(cell: Cell, view: View) -> Deferred:
         tensor = tensor_without_memory(Deferred, *view, cell.origin.device)
         tensor.cell = cell
+        cell.origin.tensors[id(tensor)] = tensor
         return tensor
 
     @classmethod
@@ -189,6 +191,19 @@ def _lent(tensor: Any, cause: str) -> Any:
         return tensor
     with tensor.cell.origin.working():
         return View.of(tensor).over(tensor.cell.memory_to_write(cause)).detach()
+
+
+def make_plain(origin: Origin) -> None:
+    """Turns all deferred tensors of these logits into plain ones, in place, for compiled code."""
+    origin.outcome.met_the_compiler = True
+    tensors = list(origin.tensors.values())
+    memories = [_lent(tensor, "compiled code") for tensor in tensors]
+    with origin.working():
+        for tensor, memory in zip(tensors, memories, strict=True):
+            change_class(tensor, Tensor)
+            tensor.data = memory
+            del vars(tensor)["cell"]
+    origin.tensors.clear()
 
 
 def _view(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:

@@ -68,6 +68,7 @@ class Origin:
         self.has_summed_a_gradient = False
         self.everything = Selection.everything(count, device)
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # Tensors that the forward took rows from. The backward pads a gradient back to one.
         self.sliced: list[tuple[torch.Size, Selection]] = []
         self.names = itertools.count(0, count)  # for `Selection.picked`

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.torch_subclasses import storage_of
 from tightfit.core.views import is_paged, parts_of
+from tightfit.formats.shards import is_dtensor
 from tightfit.optim.optimizers import SGD, AdamW
 from tightfit.optim.pieces import can_be_cut
 from tightfit.optim.piecewise import elements_at_a_time
@@ -27,6 +28,12 @@ from tightfit.storage.paging.tensor import SMALL, page_of
 # Of paged pieces. One batch is coming, one is being updated, and on a card one is leaving.
 _BATCHES_ON_A_CPU, _BATCHES_ON_A_CARD = 2, 3
 _PLAIN_DATA = int, float, str, type(None), torch.dtype, torch.device
+
+
+def local_part(weight: Any) -> Tensor:
+    """What this rank holds of it."""
+    part: Tensor = weight.detach().to_local() if is_dtensor(weight) else weight
+    return part
 
 
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
@@ -72,8 +79,8 @@ def needs_of(optimizer: Optimizer, device: torch.device) -> Needs:
             alike: dict[torch.dtype, list[Tensor]] = defaultdict(list)
             for weight in group["params"]:
                 has_state = weight.requires_grad or optimizer.state.get(weight)
-                if has_state and weight.device == device and weight.numel():
-                    alike[weight.dtype].append(weight)
+                if has_state and weight.device == device and local_part(weight).numel():
+                    alike[weight.dtype].append(local_part(weight))
             for weights in alike.values():
                 if is_known:
                     needs |= _scaled_up(optimizer, group, weights)
@@ -119,7 +126,7 @@ def _scratch_for_the_rest(
 def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> Needs:
     """For an optimiser whose needs grow in step with the number of elements."""
     device, largest = weights[0].device, max(weight.numel() for weight in weights)
-    is_torchs = is_elementwise(optimizer)
+    is_torchs, is_sharded = is_elementwise(optimizer), any(map(is_dtensor, group["params"]))
     size = (
         elements_at_a_time(optimizer, device, is_paged=False) if is_torchs else piece_size(device)
     )
@@ -139,7 +146,7 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
         return scalars * len(weights) + sum(wide_bytes(weight.numel()) for weight in chosen)
 
     if is_torchs:
-        whole = [weight.numel() for weight in weights if not can_be_cut(weight)]
+        whole = [weight.numel() for weight in weights if is_sharded or not can_be_cut(weight)]
         at_a_time = max([min(size, sum(weight.numel() for weight in weights)), *whole])
         plain = scratch * largest // count
         plain += _scratch_for_the_rest(optimizer, group, weights, (count,))

@@ -43,6 +43,7 @@ class Findings:
     # Operators whose output a custom kernel then changes in place, which no tape can see.
     overwritten: set[tuple[str, Operator]] = field(default_factory=set)
     opaque_modules: set[str] = field(default_factory=set)  # they run kernels that are not torch's
+    communicating: set[str] = field(default_factory=set)  # with other ranks
 
 
 class OpenTape(Recorder):
@@ -50,6 +51,7 @@ class OpenTape(Recorder):
         """One that `audits` takes checksums of whole tensors, to find writes that it cannot see."""
         super().__init__(lossy, guard, is_first_step=audits)
         self._guard, self._findings, self._audits = guard, findings, audits
+        self._cut_at = 0  # the number of the last call before the latest cut
         self._costs = assumed_costs(guard.gauge.device)
         self._checksums: weakref.WeakKeyDictionary[Value, tuple[Fingerprint, str]]
         self._checksums = weakref.WeakKeyDictionary()
@@ -72,7 +74,11 @@ class OpenTape(Recorder):
             self._before_writes(written)
         result = self._call(operator, args, kwargs)
         if not operator.is_torchs:
-            self._findings.opaque_modules.add(self._guard.module)
+            is_a_collective = "c10d" in operator.name.partition("::")[0]
+            kind = (
+                self._findings.communicating if is_a_collective else self._findings.opaque_modules
+            )
+            kind.add(self._guard.module)
         if call is not None:
             self._complete(call, operator, args, kwargs, result)
             self._note_outputs(call, operator, args, inputs, written or outputs_of(result))
@@ -120,6 +126,8 @@ class OpenTape(Recorder):
         return not is_watched_by_autograd
 
     def _read_from_outside(self, tensor: Tensor) -> Read:
+        if is_plain(tensor) and is_weight(tensor):  # which FSDP may have gathered just now
+            self._guard.model_storages.add(tensor.untyped_storage())
         if not self._may_change(tensor):
             return super()._read_from_outside(tensor)
         storage = tensor.untyped_storage()
@@ -130,6 +138,19 @@ class OpenTape(Recorder):
                 copy = exact_copy(tensor)
                 copies[key] = Read(Value(None, guard=self._guard).hold(copy), View.of(copy))
         return copies[key]
+
+    def cut(self) -> None:
+        """No rebuild reaches back past this point, as the weights before it may be gone by then."""
+        self._settle_the_last()
+        self._take_versions()
+        self._cut_at = self._calls
+        self._held.clear()
+
+    def _value_of(self, tensor: Tensor) -> Value | None:
+        value = super()._value_of(tensor)
+        if self._cut_at and value is not None and type(value.source) is Call:
+            return value if value.source.number > self._cut_at else None
+        return value
 
     def _finish(self) -> None:
         super()._finish()

@@ -1,0 +1,62 @@
+"""Compiles block by block a model that was compiled whole, since one graph could evict nothing."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from tightfit.core.torch_hooks import CALL_OVERRIDE, compiler_of, own_call
+from tightfit.core.torch_private import uncompiled
+from tightfit.fit.entries import Entries, Entry, is_compiled
+from tightfit.wrapping import Forward
+
+
+class BlockCompiler:
+    """The result is that of `block.compile(...)` on each block, with the user's own options."""
+
+    def __init__(self) -> None:
+        self.blocks: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that it has compiled
+        self._compiler: Callable[[Forward], Forward] | None = None
+        # What `torch.compile` has made of the model, each with its own forward.
+        self._wrappers: weakref.WeakKeyDictionary[nn.Module, Forward] = weakref.WeakKeyDictionary()
+
+    @property
+    def has_taken_over(self) -> bool:
+        return self._compiler is not None
+
+    def take_over(self, model: nn.Module, entries: Entries, wrappers: Iterable[nn.Module]) -> bool:
+        """Returns whether it has compiled more. The entries are then to be installed again."""
+        for wrapper in wrappers:
+            compiler = compiler_of(vars(wrapper).get("forward"))
+            if compiler is not None:
+                self._wrappers[wrapper] = vars(wrapper)["forward"]
+                vars(wrapper)["forward"] = uncompiled(wrapper).__call__
+                self._compiler = compiler
+        root = next((entry for entry in entries if entry.is_root), None)
+        own = root and root.compiled, vars(model).get("forward")
+        self._compiler = next(filter(None, map(compiler_of, own)), self._compiler)
+        blocks = [block for block in _blocks_of(model, entries) if not is_compiled(block)]
+        if self._compiler is None or not blocks:
+            return False
+        entries.remove()
+        for block in blocks:
+            vars(block)[CALL_OVERRIDE] = self._compiler(own_call(block))
+            self.blocks.add(block)
+        return True
+
+    def undo(self) -> None:
+        """Once the entries have been removed."""
+        for block in self.blocks:
+            vars(block).pop(CALL_OVERRIDE, None)
+        for wrapper, forward in self._wrappers.items():
+            vars(wrapper)["forward"] = forward
+        self.blocks.clear()
+        self._wrappers.clear()
+
+
+def _blocks_of(model: nn.Module, entries: Iterable[Entry]) -> list[Any]:
+    """A model with no repeated blocks has its children for blocks."""
+    return [entry.module() for entry in entries if entry.is_block] or list(model.children())

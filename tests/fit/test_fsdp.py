@@ -1,0 +1,95 @@
+"""`fit` under FSDP2, in two processes. The meter is torch's profiler."""
+
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+import two_ranks
+from bits import assert_same_bits
+from fits import Network, inside
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import tightfit
+
+LENGTHS = [(96, 128, 16, 128), (128, 16, 80, 48)]  # the ranks recompute unlike amounts
+
+
+class Summed(nn.Module):
+    """It calls a collective in its forward, as SyncBatchNorm does on a card."""
+
+    def forward(self, x):
+        dist.all_reduce(mean := x.detach().mean())
+        return x - mean
+
+
+def sharded(budget, is_first, **options):
+    torch.manual_seed(0)
+    model = Network(depth=8)
+    model.blocks[3].insert(1, Summed())
+    if is_first:
+        fit = budget and tightfit.fit(model, budget)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)), **options)
+    if not is_first:
+        fit = budget and tightfit.fit(model, budget)
+    return model, torch.optim.AdamW(model.parameters()), fit
+
+
+def trained(budget, is_first=False, **options):
+    """The weights, and this rank's peak."""
+
+    def train():
+        model, optimizer, _ = sharded(budget, is_first, **options)
+        torch.manual_seed(dist.get_rank())
+        for length in LENGTHS[dist.get_rank()]:
+            inside(model, torch.randint(10, (8, length)), []).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        weights.extend(weight.detach().to_local() for weight in model.parameters())
+
+    weights = []
+    gc.collect()
+    return weights, tightfit.measure(train).peak_bytes
+
+
+def on_each_rank(folder):
+    for is_first, options in [
+        (False, {}),
+        (True, {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}),
+    ]:
+        expected, plain = trained(None, **options)
+        found, peak = trained(plain // 2, is_first, **options)
+        assert_same_bits(found, expected)
+        assert peak <= plain // 2
+
+    model, *_ = sharded("20KiB" if dist.get_rank() else "1GiB", is_first=False)
+    with pytest.raises(
+        tightfit.BudgetError, match=r"on rank 1, a budget of 20\.0 KiB is too small"
+    ):
+        inside(model, torch.randint(10, (8, 64)), []).backward()
+    assert all(weight.grad is None for weight in model.parameters())
+    with pytest.raises(ValueError, match="CPUOffloadPolicy"):
+        tightfit.fit(model, offload=folder)
+
+
+@pytest.mark.slow
+@two_ranks.needs_linux
+def test_ranks_with_unlike_batches_keep_their_bits_at_half_the_peak(tmp_path):
+    two_ranks.assert_passes(__file__, tmp_path)
+
+
+@pytest.mark.parametrize(("mark", "name"), [("ds_id", "ZeRO-3"), ("_fsdp_flattened", "FSDP1")])
+def test_other_sharding_is_refused_by_name_before_the_first_step(mark, name):
+    model = nn.Linear(4, 4)
+    tightfit.fit(model, "1MiB")
+    setattr(model.weight, mark, 1)  # as each does when a trainer sets it up
+    with pytest.raises(ValueError, match=name):
+        model(torch.ones(4))
+
+
+if __name__ == "__main__":
+    two_ranks.start(on_each_rank)
