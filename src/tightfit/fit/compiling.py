@@ -33,7 +33,7 @@ class BlockCompiler:
             compiler = compiler_of(vars(wrapper).get("forward"))
             if compiler is not None:
                 self._wrappers[wrapper] = vars(wrapper)["forward"]
-                vars(wrapper)["forward"] = uncompiled(wrapper).__call__
+                vars(wrapper)["forward"] = uncompiled(wrapper)
                 self._compiler = compiler
         root = next((entry for entry in entries if entry.is_root), None)
         own = root and root.compiled, vars(model).get("forward")

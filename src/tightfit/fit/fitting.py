@@ -182,7 +182,11 @@ class Fit:
             optimizers = self._run.optimizers
             lines += wording.report(steps.timeline, self._run.options, optimizers, steps.heads)
             lines += wording.remarks(
-                steps.timeline, self._run.options, steps.heads, len(self._run.compiler.blocks)
+                steps.timeline,
+                self._run.options,
+                steps.heads,
+                steps.guard.budget_bytes(),
+                len(self._run.compiler.blocks),
             )
         return "\n".join(lines)
 

@@ -56,12 +56,14 @@ def report(timeline: Timeline, options: Options, optimizers: Optimizers, heads: 
     return lines
 
 
-def remarks(timeline: Timeline, options: Options, heads: Heads, compiled_blocks: int) -> list[str]:
+def remarks(
+    timeline: Timeline, options: Options, heads: Heads, budget: int, compiled_blocks: int
+) -> list[str]:
     found = []
     if compiled_blocks:
         found.append(f"The model is compiled block by block, in {compiled_blocks} blocks.")
     if timeline.has_own_checkpoints:
-        if timeline.real_peak < timeline.plain_peak:
+        if timeline.plain_peak > budget:
             found.append(
                 "The model's own checkpointing is on, and the budget needs more than that."
             )
