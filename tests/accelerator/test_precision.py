@@ -1,5 +1,6 @@
 import copy
 
+import own_examples  # noqa: F401
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,17 @@ def test_formats_give_the_cpus_bits(device, format, rounding):
 def test_packing_takes_little_scratch(device, format):
     x = torch.randn(1024, 1024, device=device)
     assert scratch_of(lambda: tightfit.pack(x, format), device) < 0.5 * x.nbytes
+
+
+@pytest.mark.parametrize("name", ["lsq", "quest", "fours"])
+def test_a_quantiser_of_the_users_own_gives_the_cpus_gradients(device, name):
+    def gradients(device):
+        torch.manual_seed(0)
+        layer, x = nn.Linear(32, 16).to(device), torch.randn(16, 32).to(device)
+        tightfit.emulate(layer, name)(x).square().mean().backward()
+        return [weight.grad.cpu() for weight in layer.parameters()]
+
+    torch.testing.assert_close(gradients(device), gradients("cpu"), rtol=1e-3, atol=1e-4)
 
 
 class Attention(nn.Module):
