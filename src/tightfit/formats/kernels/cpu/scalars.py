@@ -118,6 +118,18 @@ def copy_vector(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) 
     return types.void(target, types.int64, source, types.int64, count), generate
 
 
+@intrinsic
+def mask_of_64(_: Any, flags: Any, at: Any) -> Any:
+    """A bit for each of 64 bytes, set if it is not zero. The first is the lowest."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(8), 64)
+        loaded = builder.load(vector_at(builder, values[0], values[1], vector), align=1)
+        return builder.bitcast(builder.icmp_unsigned("!=", loaded, vector(None)), ir.IntType(64))
+
+    return types.int64(flags, types.int64), generate
+
+
 def vector_at(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
 

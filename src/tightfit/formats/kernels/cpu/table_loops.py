@@ -9,6 +9,7 @@ import numba
 import numpy as np
 import torch
 from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from tightfit.formats.kernels.constants import TABLE_LENGTH
 from tightfit.formats.kernels.cpu.element_loops import SCALES_OFFSET, multiplied
@@ -21,6 +22,7 @@ from tightfit.formats.kernels.cpu.scalars import (
     choose,
     copy_vector,
     load,
+    mask_of_64,
     pointer_to,
     shift_right,
     stack_buffer,
@@ -88,7 +90,8 @@ def rounding_loop(
         scales = pointer_to(address_of(table) + SCALES_OFFSET, real)
         values, cells, copied = stack_buffer(real), stack_buffer(np.uint32), stack_buffer(real)
         is_past_window = stack_buffer(np.uint8)
-        eight_past = pointer_to(address_of(is_past_window), np.int64)
+        for index in range(_TILE):  # a short tile's mask reads past its end
+            is_past_window[index] = 0
 
         def find_cell(first: int, index: int) -> None:
             value = load(source, first + index)
@@ -143,12 +146,16 @@ def rounding_loop(
             for index in range(count):
                 round_in_window(first, index)
 
-            for group in range(0, count if is_crowded else 0, 8):
-                for index in range(group, min(group + 8, count) if eight_past[group >> 3] else 0):
-                    if is_past_window[index]:
-                        found = stride * _place_in(thresholds, starts, cells[index], values[index])
-                        copy_vector(copied, _WINDOW * index, windows, found, _WINDOW)
-                        round_in_window(first, index)
+            # By the set bits of a mask, since a branch for each element is often mispredicted.
+            for group in range(0, count if is_crowded else 0, 64):
+                strays = mask_of_64(is_past_window, group)
+                strays &= (1 << (count - group)) - 1 if count - group < 64 else -1
+                while strays:
+                    index = group + trailing_zeros(strays)
+                    found = stride * _place_in(thresholds, starts, cells[index], values[index])
+                    copy_vector(copied, _WINDOW * index, windows, found, _WINDOW)
+                    round_in_window(first, index)
+                    strays &= strays - 1
 
     pointees = POINTEES[dtype], POINTEES[out_dtype or dtype], types.float64
     return compile_loop(table_loop, (dtype, out_dtype, stochastic, scaled), *pointees)
