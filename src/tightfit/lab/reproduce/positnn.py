@@ -4,7 +4,7 @@
 after every operation. A sum or a fused multiply-add counts as one, as it does with a quire.
 
 The mean over the batch is taken late: the loss hands back each sample's whole gradient, and the
-update divides. Divided first, most gradients would lie where a narrow posit has no fraction bits.
+update divides. That keeps the gradients nearer to 1, where a posit is finest.
 """
 
 from __future__ import annotations
@@ -55,10 +55,10 @@ class _CrossEntropy(torch.autograd.Function):
         return gradient * incoming, None, None
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, format: str, divisor: int = 1) -> Tensor:
-    """The mean loss, whose gradient is that of the sum over `divisor`."""
+def cross_entropy(logits: Tensor, targets: Tensor, format: str) -> Tensor:
+    """The mean loss, whose gradient is that of the sum."""
     loss: Tensor = _CrossEntropy.apply(logits, targets, format)
-    return loss.detach() + (loss - loss.detach()) / divisor
+    return loss
 
 
 class SGD(torch.optim.Optimizer):

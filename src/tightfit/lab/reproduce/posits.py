@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tightfit.lab.report.runs import Group
 from tightfit.lab.report.sheet import Sheet
-from tightfit.lab.report.tables import ABSENT, ACCURACY, cell
+from tightfit.lab.report.tables import ACCURACY, cell
 from tightfit.lab.reproduce import positnn
 from tightfit.lab.reproduce.workspace import Workspace, describe
 
@@ -22,7 +22,8 @@ _FLOAT32 = f"optim.momentum={_MOMENTUM} optim.weight_decay=0"
 _IN_POSITS = (
     f"loss=custom loss._target_={positnn.__name__}.cross_entropy optim=custom "
     f"optim._target_={positnn.__name__}.SGD +optim.momentum={_MOMENTUM} "
-    "+optim.layer_format=${precision.format} precision.overflow=saturate"
+    f"+optim.divisor={_BATCH_SIZE} +optim.layer_format=${{precision.format}} "
+    "precision.overflow=saturate"
 )
 
 
@@ -31,14 +32,12 @@ class _Bits(NamedTuple):
     optimiser: int
     loss: int
 
-    def overrides(self, divides_first: bool = False) -> str:
-        formats = (
+    @property
+    def overrides(self) -> str:
+        return (
             f"precision.format=posit{self.layers} +optim.format=posit{self.optimiser} "
             f"+loss.format=posit{self.loss}"
         )
-        if divides_first:
-            return f"{formats} +optim.divisor=1 +loss.divisor={_BATCH_SIZE}"
-        return f"{formats} +optim.divisor={_BATCH_SIZE}"
 
 
 _PUBLISHED_FLOAT32 = "90.28"
@@ -58,7 +57,6 @@ _PUBLISHED = {
     _Bits(6, 12, 12): "88.47",
     _Bits(5, 12, 12): "54.19",
 }
-_ALSO_DIVIDED_FIRST = (_Bits(6, 12, 12), _Bits(5, 12, 12))
 
 
 def posits(workspace: Workspace) -> list[Sheet]:
@@ -68,27 +66,25 @@ def posits(workspace: Workspace) -> list[Sheet]:
     main_seeds = workspace.by_scale(smoke=1, cpu=3, paper=5)
     other_seeds = workspace.by_scale(smoke=1, cpu=1, paper=5)
 
-    def trained(rows: list[_Bits], seeds: int, divides_first: bool = False) -> dict[_Bits, Group]:
-        variants = {bits: bits.overrides(divides_first) for bits in rows}
+    def trained(rows: list[_Bits], seeds: int) -> dict[_Bits, Group]:
+        variants = {bits: bits.overrides for bits in rows}
         return workspace.trained(f"{setting} {_IN_POSITS}", variants, seeds) if rows else {}
 
     others = [] if is_smoke else [bits for bits in _PUBLISHED if bits != _MAIN]
     groups = trained([_MAIN], main_seeds)
     (float32,) = workspace.trained(setting, {"float32": _FLOAT32}, main_seeds).values()
     groups |= trained(others, other_seeds)
-    divided_first = trained([b for b in others if b in _ALSO_DIVIDED_FIRST], other_seeds, True)
 
-    rows = [[*["float32"] * 3, cell(float32, ACCURACY), _PUBLISHED_FLOAT32, ABSENT]]
+    rows = [[*["float32"] * 3, cell(float32, ACCURACY), _PUBLISHED_FLOAT32]]
     for bits, published in _PUBLISHED.items():
-        variant = cell(divided_first[bits], ACCURACY) if bits in divided_first else ABSENT
-        rows.append([*map(str, bits), cell(groups.get(bits), ACCURACY), published, variant])
-    columns = ["Layers", "Optimiser", "Loss", ACCURACY.name, "Published", "Divided first"]
+        rows.append([*map(str, bits), cell(groups.get(bits), ACCURACY), published])
+    columns = ["Layers", "Optimiser", "Loss", ACCURACY.name, "Published"]
     notes = [
         "Published: Raposo, Tomás and Roma 2021 (arXiv 2105.00053), Tables 5 to 7 of the extended "
         "abstract. The authors take differences under one point for noise. The first columns "
         "are the bits of posits with two exponent bits. Float32 sums stand in for their quire, "
         "and an epoch leaves out its short last batch. As in their code, it is the weights' "
-        "gradients that are divided by the batch size. The last column divides the loss's instead.",
+        "gradients that are divided by the batch size.",
         describe(setting, main_seeds),
     ]
     if other_seeds != main_seeds:
