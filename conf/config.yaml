@@ -43,30 +43,6 @@ wandb:
   tags: []
 
 hydra:
-  help:
-    template: |
-      Trains a model in less memory or fewer bits, and measures what that saves and costs.
-
-      Choose an option with GROUP=OPTION, set a key with KEY=VALUE, and add one with +KEY=VALUE.
-      In a checkout, `python train.py` is the same command.
-
-        tightfit-train model=resnet56 ckpt=auto precision=bf8      trains with two savings
-        tightfit-train model=gpt data.path=novel.txt               trains on your own text
-        tightfit-train optim=custom optim._target_=torch.optim.RMSprop +optim.alpha=0.9
-        tightfit-train model=huggingface model.name=distilbert/distilgpt2 data=text
-        tightfit-train resume=RUN                                  goes on with a stopped run
-        tightfit-train evaluate=RUN precision=mxfp4                scores a run in another format
-        tightfit-train init=RUN optim.lr=0.01                      starts from a run's weights
-        tightfit-train -m precision=fp32,bf8 seed=0,1              runs a sweep
-        tightfit-report FOLDER                                     makes its tables and plots
-
-      The groups and their options:
-
-      $APP_CONFIG_GROUPS
-      The keys, as this command line would set them:
-
-      $CONFIG
-      docs/config.md explains each key. --hydra-help lists Hydra's own flags.
   job:
     chdir: false
   run:

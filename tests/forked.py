@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tightfit.lab.cli", "tightfit.lab.runs.jobs", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["tightfit.lab.cli", "tightfit.lab.runs.hydra_job", "torch._dynamo"])
 PATIENCE_SECONDS = 240
 
 

@@ -4,6 +4,8 @@ import ast
 import doctest
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -47,7 +49,7 @@ def imports_of(path):
 
 
 def test_each_part_imports_only_from_those_before_it():
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "api.py"}:
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         allowed = ORDER[: ORDER.index(part) + 1]
         for top, *rest in imports_of(path) if part != "lab" else ():
@@ -98,3 +100,18 @@ def test_the_examples_run(page):
     names = {}
     exec("\n".join(examples), names)
     assert names["tightfit"] is tightfit
+
+
+def test_fit_is_the_function_even_if_its_folder_was_imported_first():
+    code = "import tightfit.fit.fitting, tightfit; assert callable(tightfit.fit)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_a_pickle_finds_old_names_before_the_library_is_imported():
+    code = """if True:
+        import pickle
+        assert pickle.loads(b"ctightfit.budget.report\\nPoint\\n.").__name__ == "Tradeoff"
+        assert pickle.loads(b"ctightfit.memory.meter\\nMeasurement\\n.")
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,69 +3,30 @@
 A saving is exact, or lossy because you asked, or an error that names the cause.
 """
 
-from tightfit.budget.amounts import BudgetError
-from tightfit.budget.planner import plan
-from tightfit.budget.plans import Plan
-from tightfit.fit.fitting import Fit, fit
-from tightfit.formats.custom import register_format
-from tightfit.formats.packed import Packed
-from tightfit.formats.quantize import pack, quantize
-from tightfit.formats.rounder import Quantizer
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from tightfit.moved import register_old_names
-from tightfit.optim.optimizers import SGD, AdamW
-from tightfit.precision.accumulation import Accumulator
-from tightfit.precision.diagnostics import Diagnostics, diagnose
-from tightfit.precision.emulate import emulate
-from tightfit.precision.recipe import BackwardProducts, Recipe
-from tightfit.recompute.checkpoint import checkpoint
-from tightfit.recompute.marking import checkpoint_modules
-from tightfit.recompute.options import CheckpointError, CheckpointOptions
-from tightfit.recompute.region import is_first_forward, is_recomputing
-from tightfit.recompute.sequential import checkpoint_binomial, checkpoint_sequential
-from tightfit.recompute.verify import Verification, verify
-from tightfit.replay.randomness import RandomStreams
-from tightfit.replay.trial import is_trial
-from tightfit.reversible.coupling import Coupling
-from tightfit.reversible.stack import ReversibleSequential
-from tightfit.storage.meter import Measurement, measure
-from tightfit.wrapping import undo
+
+if TYPE_CHECKING:
+    from tightfit.api import *  # noqa: F403
+else:
+    # Python binds a folder's name here when it first imports the folder. Once that has happened,
+    # the name is free for the function `fit`.
+    import_module("tightfit.fit")
+    del globals()["fit"]
+
+    def __getattr__(name: str) -> Any:
+        """Imports the library on first use, so that the lab's commands need not wait for torch."""
+        if name == "__all__" or not name.startswith("_"):
+            api = import_module("tightfit.api")
+            globals().update({each: getattr(api, each) for each in (*api.__all__, "__all__")})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})
+
 
 register_old_names()
-
-__all__ = [
-    "SGD",
-    "Accumulator",
-    "AdamW",
-    "BackwardProducts",
-    "BudgetError",
-    "CheckpointError",
-    "CheckpointOptions",
-    "Coupling",
-    "Diagnostics",
-    "Fit",
-    "Measurement",
-    "Packed",
-    "Plan",
-    "Quantizer",
-    "RandomStreams",
-    "Recipe",
-    "ReversibleSequential",
-    "Verification",
-    "checkpoint",
-    "checkpoint_binomial",
-    "checkpoint_modules",
-    "checkpoint_sequential",
-    "diagnose",
-    "emulate",
-    "fit",
-    "is_first_forward",
-    "is_recomputing",
-    "is_trial",
-    "measure",
-    "pack",
-    "plan",
-    "quantize",
-    "register_format",
-    "undo",
-    "verify",
-]

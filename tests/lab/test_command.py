@@ -203,3 +203,18 @@ def test_wandb_tells_a_sweeps_jobs_apart(tmp_path):
     assert runs[0].run_group == runs[1].run_group != ""
     assert list(runs[0].tags) == ["a", "b"]
     assert "torch" in json.dumps(as_dict(runs[0].config.update)["environment"])
+
+
+@pytest.mark.parametrize(
+    ("module", "argument", "answer"),
+    [
+        ("cli", "--help", "evaluate="),
+        ("cli", "train.batchsize=8", "did you mean train.batch_size"),
+        ("report.cli", "run", "1 interrupted"),
+    ],
+)
+def test_a_command_that_trains_nothing_does_not_import_torch(tmp_path, module, argument, answer):
+    shutil.copytree(ROOT / "tests" / "lab" / "run_version_1", tmp_path / "run")
+    code = f"import sys; sys.modules['torch'] = None; import tightfit.lab.{module} as m; m.main()"
+    done = command(argument, cwd=tmp_path, program=(sys.executable, "-c", code))
+    assert answer in done.stdout + done.stderr

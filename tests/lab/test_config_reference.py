@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
-from tightfit.lab.config import config_folder, known_keys
+from tightfit.lab.config import _GROUPS, Settings
+from tightfit.lab.keys import config_folder, known_keys
+from tightfit.lab.schema import Choice, keys_of
 
 PAGE = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
 
@@ -20,3 +22,11 @@ def test_it_has_every_option():
     for path in config_folder().glob("*/*.yaml"):
         (row,) = re.findall(rf"^\| `{path.parent.name}` \|.*", PAGE, re.MULTILINE)
         assert f"`{path.stem}`" in row
+
+
+def test_the_files_have_the_keys_that_the_settings_read():
+    keys = set(keys_of(Settings))
+    for group, base in _GROUPS.items():
+        for option in base.options().values() if issubclass(base, Choice) else [base]:
+            keys |= {f"{group}.{key}" for key in keys_of(option) if key != "arguments"}
+    assert keys == set(known_keys())

@@ -1,4 +1,7 @@
-"""The command line behind `train.py` and `tightfit-train`."""
+"""The command line behind `train.py` and `tightfit-train`.
+
+It imports torch only once a job starts, so that `--help` and a mistyped key are answered at once.
+"""
 
 from __future__ import annotations
 
@@ -7,27 +10,22 @@ import os
 import re
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from tightfit.core.names import suggestion
-from tightfit.lab.config import config_folder, read_settings, resolved, unknown_key
 from tightfit.lab.config_files import check_config_file, naming_the_undecodable
-from tightfit.lab.errors import EXPECTED, UsageError, as_override, exiting_in_one_line, one_line
+from tightfit.lab.errors import UsageError, as_override, exiting_in_one_line, one_line
 from tightfit.lab.files import user_path
-from tightfit.lab.parallel.ranks import as_a_rank, find_launch
-from tightfit.lab.runs.derived import derived
-from tightfit.lab.runs.jobs import run_job
-from tightfit.lab.runs.origin import Config, Origin
-from tightfit.lab.runs.sweep import contain_failure, job_folder
+from tightfit.lab.help import showing_help
+from tightfit.lab.keys import config_folder, unknown_key
+from tightfit.lab.parallel.launch import as_a_rank, find_launch
+from tightfit.lab.runs.grid import fitting_each_job, left_to_the_jobs
 
 _FLAGS_WITH_A_PATH = ("-cd", "--config-dir", "-cp", "--config-path", "-cn", "--config-name")
 _MEANT_FOR_HYDRA = r"[\[{]|\$\{|(range|choice|interval|glob|tag|sort|shuffle|int|float)\("
@@ -36,64 +34,36 @@ _MEANT_FOR_HYDRA = r"[\[{]|\$\{|(range|choice|interval|glob|tag|sort|shuffle|int
 def main() -> None:
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors instead of printing them
-    OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
+    OmegaConf.register_new_resolver("job_folder", _job_folder, replace=True)
 
     with exiting_in_one_line(wants_traceback), as_a_rank(), tempfile.TemporaryDirectory() as unused:
         varied = _varied_keys(sys.argv)
 
         @hydra.main(str(config_folder()), "config", version_base="1.3")
         def job(config: DictConfig) -> Any:
-            values = _job(config, varied, wants_traceback)
+            from tightfit.lab.runs.hydra_job import run_hydra_job
+
+            values = run_hydra_job(config, varied, wants_traceback)
             return values[0] if len(values) == 1 else values
 
         _adapt(sys.argv, unused)
+        for at in _places_of_overrides(sys.argv) if {"-m", "--multirun"} & {*sys.argv} else ():
+            sys.argv[at] = left_to_the_jobs(sys.argv[at], varied)
         name, folders = _config_file_in(sys.argv)
         try:
-            with naming_the_undecodable([*folders, str(config_folder())]):
+            with naming_the_undecodable([*folders, str(config_folder())]), fitting_each_job():
                 check_config_file(name, folders)
-                job()
+                with showing_help(sys.argv, folders):
+                    job()
         except HydraException as error:
-            _explain(error)
+            explain(error)
             raise
 
 
-def _job(command: DictConfig, varied: list[str], wants_traceback: bool) -> list[float]:
-    job, launch = HydraConfig.get(), find_launch()
-    in_sweep = job.mode == RunMode.MULTIRUN
+def _job_folder(number: int, *, _root_: DictConfig) -> str:
+    from tightfit.lab.runs.sweep import job_folder
 
-    def run() -> list[float]:
-        config, origin = resolved(command), Origin.of_job(job)
-        if in_sweep:
-            origin = origin.in_sweep(job, varied, config)
-            _check_directions(job.sweeper.get("direction"), config, origin)
-        return run_job(config, Path(job.runtime.output_dir), origin, in_sweep)
-
-    if launch is not None and launch.processes > 1:
-        try:
-            return run()
-        except Exception as error:  # ends a sweep too, because the other ranks wait for this one
-            if wants_traceback or not isinstance(error, EXPECTED):
-                traceback.print_exc()
-            sys.exit(f"error on rank {launch.rank}: {one_line(error)}")
-    if in_sweep:
-        return list(contain_failure(run, job.job.num, Path(job.sweep.dir), wants_traceback))
-    with exiting_in_one_line(wants_traceback):  # before Hydra adds lines of its own
-        return run()
-
-
-def _check_directions(direction: Any, config: Config, origin: Origin) -> None:
-    """Optuna minimises unless it is told otherwise, and would search for the worst accuracy."""
-    if direction is None:
-        return
-    given = direction if OmegaConf.is_list(direction) else [direction]
-    goals = read_settings(derived(config, origin)[0]).train.goals
-    wanted = ["maximize" if goal.maximize else "minimize" for goal in goals]
-    if [getattr(each, "name", each) for each in given] != wanted:
-        value = wanted[0] if len(wanted) == 1 else f"[{','.join(wanted)}]"
-        raise UsageError(
-            f"a search for the best {' and '.join(goal.key for goal in goals)} needs "
-            f"hydra.sweeper.direction={value}; or change train.metric or train.maximize"
-        )
+    return job_folder(number, _root_)
 
 
 def _config_file_in(arguments: list[str]) -> tuple[str, list[str]]:
@@ -163,7 +133,7 @@ def _adapt(arguments: list[str], unused_folder: str) -> None:
     arguments[after:after] = added
 
 
-def _explain(error: HydraException) -> None:
+def explain(error: HydraException) -> None:
     """Raises a more helpful error for an unknown option or key."""
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import pkgutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_type_hints
@@ -18,20 +18,20 @@ from hydra import compose, initialize_config_dir
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from tightfit.core.names import suggestion
 from tightfit.lab import ckpt, data
 from tightfit.lab.allowed import names_in
 from tightfit.lab.ckpt.strategy import Strategy
 from tightfit.lab.data.batches import Data
 from tightfit.lab.errors import UsageError, first_line
+from tightfit.lab.keys import config_folder, unknown_key
 from tightfit.lab.metrics import VALIDATION_LOSS, Goal, check_is_the_labs
 from tightfit.lab.own_code import Definition, definitions_behind
 from tightfit.lab.own_formats import functions_in, register_formats
 from tightfit.lab.parallel.choices import InStages, Parallel
 from tightfit.lab.runs.origin import Config, Origin, settings_in
 from tightfit.lab.runs.tracking import WandbSettings
-from tightfit.lab.schema import Choice, OneOf, Positive, Range, check_limits, keys_of
-from tightfit.lab.targets import ARGUMENTS, look_for_modules_in, targets_in
+from tightfit.lab.schema import Choice, OneOf, Positive, Range, check_limits
+from tightfit.lab.targets import look_for_modules_in, targets_in
 from tightfit.lab.train.losses import Loss
 from tightfit.lab.train.optimizers import Optim
 from tightfit.lab.train.recipes import PrecisionSettings
@@ -176,34 +176,6 @@ def check_folder_names(config: Config) -> None:
                 )
 
 
-def known_keys() -> dict[str, list[str]]:
-    """Every key, with the options that read it, such as `ckpt=block`, if only some do."""
-    keys: dict[str, list[str]] = {key: [] for key in keys_of(Settings)}
-    for group, base in _GROUPS.items():
-        keys |= {f"{group}.{key}": [] for key in keys_of(base)}
-        for name, option in base.options().items() if issubclass(base, Choice) else ():
-            for key in keys_of(option)[len(keys_of(base)) :]:
-                keys.setdefault(f"{group}.{key}", []).append(f"{group}={name}")
-    return {key: options for key, options in keys.items() if not key.endswith(f".{ARGUMENTS}")}
-
-
-def unknown_key(key: str, siblings: Collection[str] = ()) -> UsageError:
-    """`siblings` are the keys that its group has in the config at hand."""
-    keys, (group, _, name) = known_keys(), key.partition(".")
-    if name and (group == "model" or "_target_" in siblings):
-        return UsageError(
-            f"this {group} has no key {name!r}{suggestion(name, siblings)}; "
-            f"if its _target_ takes it, use +{key}="
-        )
-    if keys.get(key):
-        return UsageError(f"{key} needs {' or '.join(sorted(keys[key]))}")
-    if key.startswith(("precision.formats.", "precision.layers.", "precision.switch_to.")):
-        return UsageError(f"{key} is not set yet; to add it, use ++{key}=")
-    if group == "callbacks" and name:
-        return UsageError(f"to add a callback or one of its arguments, use +{key}=")
-    return UsageError(f"unknown key {key!r}{suggestion(key, [*keys, 'experiment'])}")
-
-
 def resolved(config: DictConfig) -> Config:
     """Hydra's config as plain data, which is the form that a run stores."""
     try:
@@ -211,12 +183,6 @@ def resolved(config: DictConfig) -> Config:
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {first_line(error)}") from None
     return dict(plain)
-
-
-def config_folder() -> Path:
-    """A wheel carries `conf` inside the package; a checkout has it at the top."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
 
 
 def composed(overrides: Sequence[str]) -> tuple[Config, Origin]:

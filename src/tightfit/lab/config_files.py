@@ -10,8 +10,8 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tightfit.lab.config import config_folder
 from tightfit.lab.errors import UsageError
+from tightfit.lab.keys import config_folder
 
 
 def _files_of(

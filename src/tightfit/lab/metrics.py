@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tightfit.core.names import suggestion
 from tightfit.lab.errors import UsageError
-from tightfit.precision.diagnostics import Diagnostics
+
+if TYPE_CHECKING:
+    from tightfit.precision.diagnostics import Diagnostics
 
 VALIDATION_LOSS = "val/loss"
 ROUNDED = "rounded"  # in a summary, what the run's precision rounds

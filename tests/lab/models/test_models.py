@@ -19,10 +19,10 @@ from tightfit.budget.runtime.values import Dropped
 from tightfit.budget.search import search
 from tightfit.lab.ckpt.reversible import REVERSIBLE_MODELS
 from tightfit.lab.ckpt.strategy import Strategy, Target
-from tightfit.lab.config import config_folder
 from tightfit.lab.data.images import ImageData, Split
 from tightfit.lab.data.sources import FashionSample
 from tightfit.lab.errors import UsageError
+from tightfit.lab.keys import config_folder
 from tightfit.lab.models.gpt import GPT
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.train.trainer import Trainer

@@ -193,3 +193,40 @@ def test_launchers_run_and_skip_jobs_as_the_plain_sweep_does(sweep, tmp_path, la
     assert [row["train/loss"] for row in launched] == [row["train/loss"] for row in plain]
     origin = json.loads((tmp_path / "sweep" / "2" / "origin.json").read_text())
     assert origin["choices"]["model"] == "custom"
+
+
+def jobs_in(folder):
+    origins = sorted(folder.glob("sweep/*/origin.json"))
+    return [json.loads(origin.read_text())["job"] for origin in origins]
+
+
+def test_a_key_of_one_option_neither_fails_the_others_nor_repeats_them(sweep, tmp_path):
+    done = sweep("optim=sgd,adamw optim.beta2=0.8,0.9")
+    assert done.returncode == 0, done.stderr
+    assert jobs_in(tmp_path) == [
+        "0: optim=sgd",
+        "1: optim=adamw optim.beta2=0.8",
+        "2: optim=adamw optim.beta2=0.9",
+    ]
+
+
+def test_a_key_with_one_value_goes_to_the_option_that_has_it(sweep, tmp_path):
+    assert sweep("optim=sgd,adamw optim.beta2=0.8").returncode == 0
+    assert jobs_in(tmp_path) == ["0: optim=sgd", "1: optim=adamw"]
+    assert "beta2: 0.8" in (tmp_path / "sweep" / "1" / "config.yaml").read_text()
+
+
+def test_a_job_that_rounds_nothing_runs_once_for_every_rounding(sweep, tmp_path):
+    done = sweep("precision.format=null,e5m2 precision.rounding=up,down precision.diagnostics=true")
+    assert done.returncode == 0, done.stderr
+    assert jobs_in(tmp_path) == [
+        "0: precision.format=null",
+        "1: precision.format=e5m2 precision.rounding=up",
+        "2: precision.format=e5m2 precision.rounding=down",
+    ]
+
+
+def test_a_key_that_no_job_can_use_is_refused(sweep):
+    done = sweep("ckpt=none,block ckpt.budget=30%,50%")
+    assert (done.returncode, done.built) == (1, "")
+    assert "ckpt.budget needs ckpt=auto or ckpt=fit" in done.stderr

@@ -12,8 +12,8 @@ from omegaconf import OmegaConf
 from run_files import summary_of, weights_of
 
 import tightfit
-from tightfit.lab.config import config_folder, known_keys
 from tightfit.lab.errors import UsageError
+from tightfit.lab.keys import config_folder, known_keys
 from tightfit.lab.train.trainer import Trainer
 from tightfit.recompute.balance import _TEMPORARIES, BlockBytes, balanced_lengths
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tightfit.lab.runs.checksums import BASIC
 from tightfit.lab.schema import Choice, keys_of
 
 Batch = tuple[Tensor, Tensor]
 WHOLE = slice(None)
 DOWNLOAD_TIMEOUT_SECONDS = 20
-BASIC = "basic"  # the name of `Batches.checksum` among others
 IGNORED = -100  # a target that torch's cross-entropy leaves out, such as padding
 
 

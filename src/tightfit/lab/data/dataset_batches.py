@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from tightfit.lab.data.batches import (
-    BASIC,
     IGNORED,
     WHOLE,
     Batch,
@@ -32,6 +31,7 @@ from tightfit.lab.data.reading import (
     seeded,
 )
 from tightfit.lab.errors import UsageError, say_once
+from tightfit.lab.runs.checksums import BASIC
 
 _TRAINING, _VALIDATION = 0, 1  # these go into the seeds
 _FIRST_SAMPLES = 8

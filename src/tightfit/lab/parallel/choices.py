@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from tightfit.lab.errors import UsageError
-from tightfit.lab.parallel.ranks import Ranks, find_launch, join_ranks
+from tightfit.lab.parallel.launch import find_launch
+from tightfit.lab.parallel.ranks import Ranks, join_ranks
 from tightfit.lab.schema import Choice, OneOf, Range
 from tightfit.lab.train.device import choose_device
 

@@ -4,54 +4,22 @@ from __future__ import annotations
 
 import functools
 import os
-import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from tightfit.lab.errors import UsageError
+from tightfit.lab.parallel.launch import Launch
 from tightfit.lab.train.device import choose_device, find_device
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 Value = TypeVar("Value")
-
-
-class Launch(NamedTuple):
-    rank: int
-    processes: int
-    local_rank: int
-
-
-def find_launch() -> Launch | None:
-    """This process's place in its job, if torchrun or a launcher like it has started it."""
-    try:
-        rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        return Launch(rank, processes, int(os.environ.get("LOCAL_RANK", 0)))
-    except (KeyError, ValueError):
-        return None
-
-
-@contextmanager
-def as_a_rank() -> Iterator[None]:
-    """Wraps all the jobs of a process, which torchrun may have started."""
-    if find_launch() is not None:
-        signal.signal(signal.SIGTERM, _stop)
-    yield
-    if dist.is_available() and dist.is_initialized():  # not after an error, when it might hang
-        dist.destroy_process_group()
-
-
-def _stop(number: int, _: object) -> None:
-    """Torchrun ends the other ranks when one fails. An exception lets them record that first."""
-    if sys.exception() is None:  # otherwise this rank is on its way out already
-        sys.exit(128 + number)
 
 
 @dataclass(frozen=True)

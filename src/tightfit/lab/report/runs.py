@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tightfit.lab.errors import UsageError
+from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.folder import EARLIER, RESULTS, SUMMARY, Row, RunFolder
-from tightfit.lab.runs.inputs import Inputs
 from tightfit.lab.runs.origin import settings_in
 
 DATA_VERSION = "data_version"
@@ -124,7 +124,7 @@ def _mark_changed_data(runs: Sequence[Run]) -> None:
     first_of_each: dict[str, list[Inputs]] = defaultdict(list)
     marks = []
     for run in runs:
-        if (inputs := Inputs.in_folder(run.folder)) is not None and inputs.reading:
+        if (inputs := Inputs.in_environment(run.folder)) is not None and inputs.reading:
             versions = first_of_each[inputs.reading]
             if all(map(inputs.has_other_data, versions)):
                 versions.append(inputs)

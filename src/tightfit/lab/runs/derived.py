@@ -7,7 +7,7 @@ import dataclasses
 from tightfit.lab.config_files import keys_set_in
 from tightfit.lab.errors import UsageError
 from tightfit.lab.parallel.choices import Distributed
-from tightfit.lab.parallel.ranks import find_launch
+from tightfit.lab.parallel.launch import find_launch
 from tightfit.lab.runs.folder import RunFolder
 from tightfit.lab.runs.origin import Config, Origin, settings_in
 from tightfit.lab.runs.resume import find_files_from, with_keys_of

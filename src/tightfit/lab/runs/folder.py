@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import OmegaConf
 
 from tightfit.lab.errors import UsageError, first_line, say_once
@@ -110,6 +109,8 @@ class RunFolder:
         """Without `with_tensors` it is quick, because they are neither read nor checked."""
         if not (path := self.path / name).exists():
             return None
+        import torch  # here, so that a report need not wait for it
+
         try:
             with zipfile.ZipFile(path) as archive:  # torch does not compare the checksums
                 if with_tensors and (damaged := archive.testzip()) is not None:
@@ -174,6 +175,8 @@ class RunFolder:
         self._save(BEST, weights)
 
     def _save(self, name: str, snapshot: Snapshot) -> None:
+        import torch
+
         with replacing(self.path / name) as file:
             try:
                 torch.save({"format_version": FORMAT_VERSION, **snapshot}, file)

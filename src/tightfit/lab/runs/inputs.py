@@ -9,17 +9,18 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tightfit.lab.allowed import Allowed
 from tightfit.lab.config import Settings, read_settings
-from tightfit.lab.data.batches import BASIC, Batches
+from tightfit.lab.data.batches import Batches
 from tightfit.lab.errors import UsageError
 from tightfit.lab.models import pretrained
 from tightfit.lab.own_formats import register_formats
-from tightfit.lab.runs.folder import ENVIRONMENT, ORIGIN, RESULTS, SUMMARY, RunFolder, Snapshot
+from tightfit.lab.runs.checksums import Inputs
+from tightfit.lab.runs.folder import ORIGIN, RESULTS, SUMMARY, RunFolder
 from tightfit.lab.runs.origin import WITHOUT_EFFECT, Config, settings_in
 from tightfit.lab.runs.source import read_source, source_file
 from tightfit.lab.train.weights import encoding_for
@@ -28,64 +29,23 @@ _NOT_READ = [key.removeprefix("data.") for key in WITHOUT_EFFECT]
 _NAMES_THE_DATA = ("data.name", "data.path", "data._target_")
 
 
-class Inputs(NamedTuple):
-    """Checksums of what a run depends on beside its config."""
-
-    data: dict[str, int]  # as `Batches.checksums` gives them
-    code: dict[str, int]  # of each definition in the user's modules
-    reading: str = ""  # stands for the settings under which the same data has these checksums
-    source: int | None = None  # of the file that `init=` or `evaluate=` names
-
-    @classmethod
-    def of(cls, settings: Settings, batches: Batches, began_in: Path) -> Inputs:
-        steps = 0 if settings.evaluate else settings.train.steps(batches.per_epoch)
-        keys = {key: x for key, x in vars(settings.data).items() if key not in _NOT_READ}
-        is_pretrained = settings.model.get("_target_") == pretrained.TARGET
-        reading = [
-            keys,
-            is_pretrained and settings.model.get("name"),  # it brings its tokenizer
-            settings.evaluate or settings.init,  # and an earlier run its characters
-            [settings.seed, settings.train.batch_size, steps] if batches.is_read_as_needed else [],
-        ]
-        text = json.dumps(reading, sort_keys=True, default=str)
-        return cls(
-            data=batches.checksums(steps),
-            code={str(definition): definition.checksum for definition in settings.own_code()},
-            reading=hashlib.sha256(text.encode()).hexdigest()[:16],
-            source=source_checksum(settings, began_in),
-        )
-
-    @classmethod
-    def in_snapshot(cls, snapshot: Snapshot) -> Inputs:
-        """Those of the first two releases have only one checksum."""
-        if "inputs" in snapshot:
-            return cls(**snapshot["inputs"])
-        return cls(data={BASIC: snapshot["data_checksum"]}, code={})
-
-    @classmethod
-    def in_folder(cls, folder: RunFolder) -> Inputs | None:
-        starts = [x["inputs"] for x in folder.read(ENVIRONMENT).get("starts", []) if "inputs" in x]
-        if starts:  # a resumed run reads its data again, but not the weights that it began with
-            return cls(**starts[-1])._replace(source=starts[0]["source"])
-        with suppress(UsageError):
-            if snapshot := folder.read_snapshot(with_tensors=False):
-                return cls.in_snapshot(snapshot)
-        return None
-
-    def has_other_data(self, other: Inputs) -> bool:
-        return bool(_differing(self.data, other.data))
-
-    def check_data(self, now: Inputs, since: str, allowed: Allowed) -> None:
-        if self.has_other_data(now):
-            allowed.check("changed_data", f"the data has changed since {since}")
-
-    def check_code(self, now: Inputs, since: str, allowed: Allowed) -> None:
-        if names := _differing(self.code, now.code):
-            allowed.check("changed_code", f"{', '.join(names)} has changed since {since}")
-
-
-def _differing(before: dict[str, int], now: dict[str, int]) -> list[str]:
-    return sorted(name for name in before.keys() & now.keys() if before[name] != now[name])
+def inputs_of(settings: Settings, batches: Batches, began_in: Path) -> Inputs:
+    steps = 0 if settings.evaluate else settings.train.steps(batches.per_epoch)
+    keys = {key: x for key, x in vars(settings.data).items() if key not in _NOT_READ}
+    is_pretrained = settings.model.get("_target_") == pretrained.TARGET
+    reading = [
+        keys,
+        is_pretrained and settings.model.get("name"),  # it brings its tokenizer
+        settings.evaluate or settings.init,  # and an earlier run its characters
+        [settings.seed, settings.train.batch_size, steps] if batches.is_read_as_needed else [],
+    ]
+    text = json.dumps(reading, sort_keys=True, default=str)
+    return Inputs(
+        data=batches.checksums(steps),
+        code={str(definition): definition.checksum for definition in settings.own_code()},
+        reading=hashlib.sha256(text.encode()).hexdigest()[:16],
+        source=source_checksum(settings, began_in),
+    )
 
 
 def _source_of(settings: Settings, began_in: Path) -> Path | None:
@@ -111,7 +71,7 @@ def _read_again(folder: RunFolder, settings: Settings) -> Inputs:
         stored = None if file is None else read_source(file, with_tensors=False)
     encoding, cpu = encoding_for(settings, stored), torch.device("cpu")
     batches = settings.data.load(settings.train.batch_size, settings.seed, cpu, encoding)
-    return Inputs.of(settings, batches, began_in)
+    return inputs_of(settings, batches, began_in)
 
 
 def _since(folder: RunFolder) -> str:

@@ -9,10 +9,12 @@ from tightfit.lab.allowed import Allowed, names_in
 from tightfit.lab.config import Settings, check_folder_names, read_settings
 from tightfit.lab.errors import UsageError, one_line
 from tightfit.lab.files import sole_use_of
-from tightfit.lab.parallel.ranks import Ranks, find_launch
+from tightfit.lab.parallel.launch import find_launch
+from tightfit.lab.parallel.ranks import Ranks
+from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.derived import derived
 from tightfit.lab.runs.folder import CONFIG, RESULTS, SNAPSHOT, SUMMARY, RunFolder, Snapshot
-from tightfit.lab.runs.inputs import Inputs, check_finished_job, source_checksum
+from tightfit.lab.runs.inputs import check_finished_job, source_checksum
 from tightfit.lab.runs.isolation import leaving_the_process_as_found
 from tightfit.lab.runs.logbook import Logbook
 from tightfit.lab.runs.origin import Config, Origin

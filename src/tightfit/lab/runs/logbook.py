@@ -13,9 +13,10 @@ import torch
 import tightfit
 from tightfit.lab.allowed import Allowed
 from tightfit.lab.errors import one_line, say_once
+from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.environment import environment_of
 from tightfit.lab.runs.folder import METRICS, Row, RunFolder, Snapshot
-from tightfit.lab.runs.inputs import Inputs, check_other_jobs
+from tightfit.lab.runs.inputs import check_other_jobs
 from tightfit.lab.runs.origin import Config, Origin
 from tightfit.lab.runs.tracking import Tracker, WandbSettings
 

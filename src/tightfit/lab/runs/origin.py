@@ -15,11 +15,12 @@ Config = dict[str, Any]
 """A resolved config as plain data, which is how a run stores it."""
 
 _NAMING_GROUPS = ("model", "data", "ckpt", "precision")
-_ROUNDING_KEYS = (
-    *("autocast", "format", "exponent_bits", "mantissa_bits", "weights", "activations"),
-    *("activation_gradients", "weight_gradients", "accumulator", "layers", "switch_to"),
-    "state_format",
+ROLES = ("weights", "activations", "activation_gradients", "weight_gradients")
+EMULATING_KEYS = (
+    *("format", "exponent_bits", "mantissa_bits", *ROLES),
+    *("accumulator", "layers", "switch_to"),
 )
+_ROUNDING_KEYS = ("autocast", *EMULATING_KEYS, "state_format")
 _BOOKKEEPING = ("resume", "allow", "wandb.", "train.snapshot_")
 WITHOUT_EFFECT = (
     "data.root",

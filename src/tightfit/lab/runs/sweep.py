@@ -24,16 +24,16 @@ class JobFailed(UsageError):
     """Stands for a job's error, whose traceback would keep the job's tensors alive."""
 
 
-def job_folder(number: int, *, _root_: DictConfig) -> str:
+def job_folder(number: int, root: DictConfig) -> str:
     """The name of a job's folder. Hydra resolves `${job_folder:NUMBER}` with it.
 
     A sweep that is run again with more values numbers its jobs differently. So a job goes to the
     folder where its config ran before, and never to that of another config.
     """
-    sweep = Path(_root_.hydra.sweep.dir)
-    own = OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"])
+    sweep = Path(root.hydra.sweep.dir)
+    own = OmegaConf.masked_copy(root, [str(key) for key in root if key != "hydra"])
     try:
-        config = derived(resolved(own), Origin.of_job(_root_.hydra))[0]
+        config = derived(resolved(own), Origin.of_job(root.hydra))[0]
     except (UsageError, OSError):
         return str(number)  # the job will report it
 

@@ -10,8 +10,9 @@ import tightfit
 from tightfit.lab.config import Settings
 from tightfit.lab.metrics import ROUNDED, diagnostic_metrics
 from tightfit.lab.parallel.ranks import Ranks
+from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.folder import Row, Snapshot
-from tightfit.lab.runs.inputs import Inputs
+from tightfit.lab.runs.inputs import inputs_of
 from tightfit.lab.runs.logbook import Logbook
 from tightfit.lab.runs.origin import Config, is_same_setting, settings_in
 from tightfit.lab.runs.source import read_source, source_file
@@ -27,7 +28,7 @@ def evaluate(settings: Settings, ranks: Ranks, book: Logbook) -> Row:
     stored = read_source(file)
     with threads_of(stored):
         evaluator, step = _restored(settings, ranks, book, stored), stored["step"]
-        inputs = Inputs.of(settings, evaluator.batches, Path(book.origin.directory))
+        inputs = inputs_of(settings, evaluator.batches, Path(book.origin.directory))
         _check_inputs(evaluator, inputs, stored, book.config)
         book.check_sweep(inputs, evaluator.allowed)
         expected = _loss_to_repeat(evaluator, stored, book.config)

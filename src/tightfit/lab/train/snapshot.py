@@ -12,9 +12,9 @@ from torch import Tensor
 from tightfit.core.nested import map_leaves
 from tightfit.lab.errors import UsageError, say_once
 from tightfit.lab.parallel.ranks import usable_cores
+from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.environment import device_name
 from tightfit.lab.runs.folder import Row, Snapshot
-from tightfit.lab.runs.inputs import Inputs
 from tightfit.lab.train.evaluator import Evaluator
 from tightfit.lab.train.rank_state import capture, capture_model, restore
 from tightfit.lab.train.trainer import Trainer

@@ -21,7 +21,7 @@ from tightfit.lab.data.batches import Batch
 from tightfit.lab.parallel.choices import CutIntoStages, InStages
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.runs.folder import Row, Snapshot
-from tightfit.lab.runs.inputs import Inputs
+from tightfit.lab.runs.inputs import inputs_of
 from tightfit.lab.runs.source import read_source, source_file
 from tightfit.lab.targets import building
 from tightfit.lab.train.building import logits_in
@@ -68,7 +68,7 @@ class Trainer(Evaluator):
         del stored
         self.steps = settings.train.steps(self.batches.per_epoch)
         self._check_set_up()
-        self.inputs = Inputs.of(settings, self.batches, began_in)
+        self.inputs = inputs_of(settings, self.batches, began_in)
 
         self.plain: Baseline | None = None
         self.without_ckpt: Baseline | None = None
