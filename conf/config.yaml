@@ -23,7 +23,7 @@ callbacks: {} # your own, as in +callbacks.NAME._target_=my_module.Mine
 
 train:
   epochs: 4
-  max_steps: null # ends the run earlier; the learning rate's schedule shortens with it
+  max_steps: null # ends the run earlier, and shortens the learning rate's schedule; 0 only scores the model
   batch_size: 64 # of one update, over all ranks
   accumulate: 1 # runs each batch in this many pieces, and adds up their gradients
   log_every: 1 # each logged step waits for the device, so raise this on a GPU
@@ -33,6 +33,14 @@ train:
   validate_every: null # steps between validations, beside the one that ends each epoch
   metric: null # what a job returns to a search, and what makes weights the best; by default val/loss
   maximize: null # whether higher is better; by default only for an accuracy
+
+lora: # needs peft
+  rank: null # trains adapters of this rank, and freezes the model
+  alpha: null # an adapter's output is multiplied by alpha / rank; by default twice the rank
+  dropout: null
+  layers: null # the ends of their names, such as [q_proj,v_proj]; by default every Linear but the head
+  also_train: null # modules that are trained whole; by default a classifier's head
+  rounded: null # true applies the precision to the adapters too
 
 wandb:
   mode: auto # online when logged in, otherwise offline; or online, offline, disabled

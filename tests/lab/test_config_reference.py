@@ -13,7 +13,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
 def test_it_has_every_key_and_no_other():
     keys = {key for key in known_keys() if not key.endswith(".name") or key == "wandb.name"}
     named = set(re.findall(r"`([a-z_.0-9]+)`", PAGE))
-    assert keys - {"train", "wandb"} <= named
+    assert keys - {"train", "wandb", "lora"} <= named
     groups = tuple(f"{key}." for key in keys)
     assert {name for name in named if name.startswith(groups)} <= keys
 

@@ -15,12 +15,14 @@ _OF_A_RUN = (
     "repeated_stream",
     "unshifted_targets",
 )
-NAMES = ("changed_code", "changed_data", "unstored_state", *_OF_A_RUN)
+_REFUSED_SINCE = dict.fromkeys(_OF_A_RUN, 2) | {"raw_records": 3}
+NAMES = ("changed_code", "changed_data", "unstored_state", *_REFUSED_SINCE)
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """A snapshot has this, so that a stored run goes on as it began.
 
-Version 1 refused none of `_OF_A_RUN`, and took every loss for a mean over its targets.
+`_REFUSED_SINCE` has the version that each refusal came with. Version 1 also took every loss for a
+mean over its targets.
 """
 
 
@@ -42,7 +44,7 @@ class Allowed:
         """Raises if there is a `problem`, unless the user has allowed it by its `name`."""
         if problem is None or name in self.names:
             return
-        if self.rules_version == 1 and name in _OF_A_RUN:
+        if self.rules_version < _REFUSED_SINCE.get(name, 1):
             say_once(f"warning: this run goes on as it began, but {problem}")
             return
         value = f"[{','.join([*self.names, name])}]" if self.names else name

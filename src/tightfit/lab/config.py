@@ -25,12 +25,13 @@ from tightfit.lab.data.batches import Data
 from tightfit.lab.errors import UsageError, first_line
 from tightfit.lab.keys import config_folder, unknown_key
 from tightfit.lab.metrics import VALIDATION_LOSS, Goal, check_is_the_labs
+from tightfit.lab.models.lora import LoraSettings
 from tightfit.lab.own_code import Definition, definitions_behind
 from tightfit.lab.own_formats import functions_in, register_formats
 from tightfit.lab.parallel.choices import InStages, Parallel
 from tightfit.lab.runs.origin import Config, Origin, settings_in
 from tightfit.lab.runs.tracking import WandbSettings
-from tightfit.lab.schema import Choice, OneOf, Positive, Range, check_limits
+from tightfit.lab.schema import Choice, NotNegative, OneOf, Positive, Range, check_limits
 from tightfit.lab.targets import look_for_modules_in, targets_in
 from tightfit.lab.train.losses import Loss
 from tightfit.lab.train.optimizers import Optim
@@ -48,7 +49,7 @@ _MOST_EPOCHS = 10**9
 @dataclass
 class TrainSettings:
     epochs: Positive[int]
-    max_steps: Positive[int | None]
+    max_steps: NotNegative[int | None]
     batch_size: Positive[int]
     accumulate: Positive[int]
     log_every: Positive[int]
@@ -72,10 +73,10 @@ class TrainSettings:
 
     def steps(self, per_epoch: int) -> int:
         steps = self.epochs * per_epoch
-        return min(steps, self.max_steps or steps)
+        return steps if self.max_steps is None else min(steps, self.max_steps)
 
     def __post_init__(self) -> None:
-        if min(self.epochs, self.max_steps or self.epochs) > _MOST_EPOCHS:
+        if self.steps(per_epoch=1) > _MOST_EPOCHS:
             raise UsageError(
                 f"train.epochs must be at most {_MOST_EPOCHS:,} unless train.max_steps is, "
                 f"not {self.epochs}"
@@ -102,6 +103,11 @@ class Settings:
     schedule: Schedule | None = None
     callbacks: dict[str, Any] = field(default_factory=dict)
     allow: Any = None
+    lora: LoraSettings = field(default_factory=LoraSettings)
+
+    @property
+    def only_scores(self) -> bool:
+        return self.evaluate is not None or self.train.max_steps == 0
 
     def own_code(self, with_data: bool = True) -> list[Definition]:
         """What the run uses of the user's modules, which this imports."""

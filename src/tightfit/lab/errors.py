@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import logging
 import re
 import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -44,6 +47,16 @@ def exiting_in_one_line(with_traceback: bool = False, on_ctrl_c: str = "") -> It
     except KeyboardInterrupt:
         print(on_ctrl_c or "interrupted", file=sys.stderr)
         sys.exit(130)
+
+
+def optional_module(name: str, purpose: str) -> Any:
+    """Imports a library that only some of the lab needs."""
+    for client in ("httpx", "httpx2"):  # Hydra would print each request to Hugging Face's hub
+        logging.getLogger(client).setLevel(logging.WARNING)
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(f"{purpose} needs {name} ({error}): pip install {name}") from None
 
 
 def one_line(error: BaseException) -> str:

@@ -15,7 +15,7 @@ from tightfit.lab.runs.source import read_source, source_file
 from tightfit.lab.train.building import build_model
 from tightfit.lab.train.evaluator import seed_everything
 from tightfit.lab.train.rank_state import restore_model
-from tightfit.lab.train.weights import encoding_for
+from tightfit.lab.train.weights import add_adapters, encoding_for
 from tightfit.replay.randomness import RandomState
 
 
@@ -39,6 +39,7 @@ def load_model(run: str | os.PathLike[str]) -> nn.Module:
             arguments = batches.model_arguments
         seed = functools.partial(seed_everything, settings.seed)
         model = build_model(settings.model, arguments, seed)
+        add_adapters(model, settings, stored, is_text="vocabulary" in arguments)
     finally:
         callers_random.rewind()
     model.load_state_dict(stored["model"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from PIL import Image
-from run_files import assert_same_run, rows_of, summary_of
+from run_files import assert_same_run, rows_of, summary_of, weights_of
 
 from tightfit.lab import load_model
 from tightfit.lab.errors import UsageError
@@ -73,3 +73,43 @@ def test_a_classifier_gets_its_own_preprocessing_and_a_new_head(start, tmp_path)
     )
     assert summary_of(run)["val/accuracy"] == 1
     assert load_model(run)(torch.zeros(1, 3, 12, 12)).logits.shape == (1, 2)
+
+
+def test_no_steps_score_the_saved_model_and_store_no_weights(start):
+    saved = save_language_model("llama")
+    run = start(f"{TEXT} train.batch_size=4 train.max_steps=0 data.context=16")
+    words = ("the quick brown fox jumps over the lazy dog . " * 9).split()
+    held_out = torch.tensor([[WORDS.index(word) for word in words[81:]]])
+    expected = saved.eval()(held_out, labels=held_out).loss.item()
+    assert summary_of(run)["val/loss"] == pytest.approx(expected)
+    assert (summary_of(run)["status"], rows_of(run)[0]["step"]) == ("finished", 0)
+    assert not list(run.glob("*.pt"))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_lora_trains_and_stores_the_adapters_alone(start, family):
+    saved = save_language_model(family)
+    overrides = f"{TEXT} train.batch_size=4 optim.lr=0.02 lora.rank=2 precision.weights=int8"
+    unbroken, resumed = start(overrides, "unbroken"), start(overrides, stop_in=3)
+    start("resume=run")
+    assert_same_run(resumed, unbroken)
+    assert all(".lora_" in name for name in weights_of(resumed))
+    assert all(weight.any() for weight in weights_of(resumed).values())
+    scored = start("evaluate=run", "scored")
+    assert summary_of(scored)["val/loss"] == summary_of(resumed)["val/loss"]
+
+    loaded = load_model(resumed).state_dict()
+    base = {k.replace("base_layer.", ""): x for k, x in loaded.items() if ".lora_" not in k}
+    torch.testing.assert_close(base, saved.state_dict(), rtol=0, atol=0)
+    save_language_model(family)
+    with pytest.raises(UsageError, match="the model beneath them has changed"):
+        start("evaluate=run", "other")
+
+
+def test_adapters_on_a_trained_run_keep_its_weights(start):
+    save_language_model("llama")
+    first = start(f"{TEXT} train.batch_size=4 optim.lr=0.02", "first")
+    loaded = load_model(start("init=first lora.rank=2 lora.layers=q_proj")).state_dict()
+    base = {k.replace("base_layer.", ""): x for k, x in loaded.items() if ".lora_" not in k}
+    torch.testing.assert_close(base, weights_of(first), rtol=0, atol=0)
+    assert len(loaded) == len(base) + 2 * SIZES["num_hidden_layers"]

@@ -86,6 +86,10 @@ class Data(Choice):
         """Advice, if validation gets only the share `data.holdout` of the user's files."""
         return None
 
+    def raw_records(self) -> str | None:
+        """Describes the problem if a file of records would be read as a plain text."""
+        return None
+
     @classmethod
     def own_values(cls, given: dict[str, Any]) -> dict[str, Any]:
         """A sweep over data sets may say where downloads go, or turn augmentation off, for all."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import codecs
 import io
+import re
 import sys
+import tempfile
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -14,12 +16,39 @@ import numpy as np
 from tightfit.lab.errors import UsageError
 
 _CHUNK_BYTES = 2**20
+RECORD_END = "\n\n"
 
 
 class Text(NamedTuple):
     source: str  # for messages
     characters: list[str]  # by token, in the order of their code points
     tokens: np.ndarray  # of the narrowest unsigned type that holds them
+    ends: Sequence[int] = ()  # where each record ends, if the text is made of records
+    training_records: int | None = None  # set if the later records are the validation split
+
+
+def tokenize_records(
+    source: str, training: Iterable[str], validation: Iterable[str] | None
+) -> Text:
+    """Each record is followed by `RECORD_END`. Blank ones are left out."""
+    ends: list[int] = []
+    with tempfile.TemporaryFile() as file:
+
+        def write(records: Iterable[str]) -> int:
+            for record in records:
+                # As `tokenize` will, so that the lengths are those of the tokens.
+                record = re.sub("\r\n?", "\n", record.replace("\ufeff", ""))
+                if (record := unicodedata.normalize("NFC", record)).strip():
+                    file.write((record + RECORD_END).encode())
+                    ends.append((ends[-1] if ends else 0) + len(record + RECORD_END))
+            return len(ends)
+
+        if not (count := write(training)):
+            raise UsageError(f"data.field: every record of {source} is blank there")
+        if validation is not None and write(validation) == count:
+            raise UsageError(f"the validation split of {source} is empty")
+        text = tokenize(source, file, "utf-8")
+    return text._replace(ends=ends, training_records=None if validation is None else count)
 
 
 def tokenize(source: str, file: BinaryIO, encoding: str) -> Text:

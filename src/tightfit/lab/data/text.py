@@ -1,4 +1,4 @@
-"""`data=text` and `data=shakespeare`: where the text comes from."""
+"""`data=text`, `shakespeare` and `huggingface`: where the text comes from."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import http.client
 import io
 import urllib.request
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,7 +20,16 @@ from tightfit.lab.data.batches import (
     Downloadable,
     Encoding,
 )
-from tightfit.lab.data.characters import Text, tokenize
+from tightfit.lab.data.characters import Text, tokenize, tokenize_records
+from tightfit.lab.data.records import (
+    RecordReader,
+    Splits,
+    fields_in,
+    is_compressed,
+    kind_of,
+    split_named,
+    texts_in,
+)
 from tightfit.lab.data.text_batches import TextBatches
 from tightfit.lab.data.vocabularies import in_known_characters
 from tightfit.lab.errors import UsageError
@@ -39,6 +49,11 @@ class TextFile(Data):
     encoding: str = "utf-8"
     context: Positive[int] = 64
     holdout: Annotated[float, Range(below=1)] = 0.1
+    field: str | None = None
+    delimiter: str | None = None
+    subset: str | None = None
+    train: str | None = None
+    validation: str | None = None
 
     def load(
         self, batch_size: int, seed: int, device: torch.device, encoding: Encoding = FROM_THE_DATA
@@ -53,9 +68,54 @@ class TextFile(Data):
         )
 
     def how_to_score_more(self) -> str | None:
-        return "raise it to score more"
+        return None if self.validation else "raise it to score more"
+
+    def raw_records(self) -> str | None:
+        if self.path is None or self._has_records() or kind_of(user_path(self.path)) is None:
+            return None
+        fields = ""
+        with suppress(UsageError), self._opening(self.path) as splits:
+            fields = f"; {fields_in(*splits.values())}"
+        return (
+            f"{self.path} holds records, and would be read as one text with all their syntax; "
+            f"set data.field to the one with the text{fields}"
+        )
+
+    def _has_records(self) -> bool:
+        if self.path is None:
+            return False
+        path = user_path(self.path)
+        is_binary = kind_of(path) == "parquet" or (kind_of(path) and is_compressed(path))
+        return bool(self.field is not None or is_binary)
+
+    def _opening(self, name: str) -> AbstractContextManager[Splits]:
+        return RecordReader(self.encoding, self.delimiter, self.subset).opening(name)
+
+    def _read_records(self, source: str) -> Text:
+        with ExitStack() as opened:
+            splits = opened.enter_context(self._opening(source))
+            training = split_named(splits, self.train or "train", "data.train", source)
+            usual = (
+                name for name in ("validation", "test") if name in splits.keys() - {self.train}
+            )
+            held = next(usual, "") if self.validation is None else self.validation
+            validation = None
+            if held and user_path(source).is_file():
+                other = opened.enter_context(self._opening(held))
+                validation = texts_in(
+                    split_named(other, "train", "data.validation", held), self.field, held
+                )
+            elif held:
+                split = split_named(splits, held, "data.validation", source)
+                validation = texts_in(split, self.field, f"the {held} split of {source}")
+            return tokenize_records(source, texts_in(training, self.field, source), validation)
 
     def read(self) -> Text:
+        if self._has_records():
+            return self._read_records(str(self.path))
+        for key in ("field", "delimiter", "subset", "train", "validation"):
+            if getattr(self, key) is not None:
+                raise UsageError(f"data.{key} is for records, and needs data.path and data.field")
         if self.path is None:
             source, content = self.default_text()
             return tokenize(source, io.BytesIO(content), "utf-8")
@@ -64,7 +124,8 @@ class TextFile(Data):
             with path.open("rb") as file:
                 return tokenize(str(path), file, self.encoding)
         except OSError as error:
-            raise UsageError(f"data.path: cannot read {path}: {error.strerror}") from None
+            advice = "; for a data set of records, set data.field" if path.is_dir() else ""
+            raise UsageError(f"data.path: cannot read {path}: {error.strerror}{advice}") from None
 
     def default_text(self) -> tuple[str, bytes]:
         """Its name, and its content in UTF-8."""
@@ -92,6 +153,21 @@ class Shakespeare(TextFile, Downloadable):
         if not path.exists():
             write_atomically(path, content)
         return "Shakespeare", content
+
+
+@dataclass(kw_only=True)
+class HubData(TextFile):
+    names = ("huggingface",)
+
+    def _has_records(self) -> bool:
+        if self.path is None:
+            raise UsageError(
+                "data.path must be a data set's name on Hugging Face's hub, or a folder"
+            )
+        return True
+
+    def _opening(self, name: str) -> AbstractContextManager[Splits]:
+        return RecordReader(self.encoding, self.delimiter, self.subset).opening(name, on_hub=True)
 
 
 def _download(url: str) -> bytes:

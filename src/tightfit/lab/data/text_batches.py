@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tightfit.lab.data.batches import WHOLE, Batch, Batches, arguments_for_text, checksum_of
 from tightfit.lab.data.characters import Text
-from tightfit.lab.data.vocabularies import subword_tokens
+from tightfit.lab.data.vocabularies import tokens_of
 from tightfit.lab.errors import UsageError
 
 _SAMPLE_LENGTH = 300  # characters
@@ -35,11 +35,21 @@ class TextBatches(Batches):
         tokenizer: Any = None,
     ):
         """Without a `tokenizer`, each character is a token."""
-        tokens = text.tokens if tokenizer is None else subword_tokens(text, tokenizer)
+        tokens, ends = tokens_of(text, tokenizer)
         count, unit = len(tokens), "characters" if tokenizer is None else "tokens"
-        self._train, self._validation = np.split(tokens, [int(count * (1 - holdout))])
+        has_splits = text.training_records is not None
+        cut = int(count * (1 - holdout))
+        if text.training_records is not None:
+            cut = [0, *ends][text.training_records]
+        self._train, self._validation = np.split(tokens, [cut])
         # One sequence is spare, so that each epoch can start at another offset.
         self.per_epoch = (len(self._train) // context - 1) // size
+        if self.per_epoch < 1 and has_splits:
+            raise UsageError(
+                f"the training split of {text.source} is too short: it has {cut:,} {unit}, and "
+                f"train.batch_size={size} with data.context={context} needs "
+                f"{(size + 1) * context:,}"
+            )
         if self.per_epoch < 1 or len(self._validation) < 2:
             least = max((size + 1) * context / (1 - holdout), 2 / max(holdout, 1e-38))
             raise UsageError(
@@ -53,7 +63,11 @@ class TextBatches(Batches):
         dtype = np.uint8 if classes <= 256 else np.int32
         self.checksum = checksum_of(x.astype(dtype) for x in np.array_split(tokens, 64))
         known = f"{classes} distinct" if tokenizer is None else f"from a vocabulary of {classes:,}"
-        self.description = f"{count:,} {unit} of {text.source}, {known}"
+        records = f" in {len(ends):,} records" if ends else ""
+        self.description = f"{count:,} {unit}{records} of {text.source}, {known}"
+        if has_splits:  # a record that moves to the other split changes no token
+            self.checksum = checksum_of([np.array([self.checksum, cut], np.int64)])
+            self.description += f"; {count - cut:,} in its validation split"
         self.model_arguments = arguments_for_text(context, classes)
         self._characters, self._tokenizer, self._context = text.characters, tokenizer, context
         self._size, self._seed, self._device = size, seed, device

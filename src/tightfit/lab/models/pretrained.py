@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from tightfit.lab.data.batches import Encoding
+from tightfit.lab.errors import optional_module
 from tightfit.lab.files import user_path
 
 TARGET = "tightfit.lab.models.pretrained.from_huggingface"
@@ -64,15 +63,8 @@ def encoding_of(config: Mapping[str, Any]) -> Encoding:
     return Encoding(tokenizer=tokenizer)
 
 
-def _transformers() -> ModuleType:
-    try:
-        import transformers
-    except ImportError:
-        raise ValueError("model=huggingface needs transformers: pip install transformers") from None
-    for client in ("httpx", "httpx2"):  # Hydra would print each request to the hub
-        logging.getLogger(client).setLevel(logging.WARNING)
-    module: ModuleType = transformers
-    return module
+def _transformers() -> Any:
+    return optional_module("transformers", "model=huggingface")
 
 
 def _located(name: object) -> str:

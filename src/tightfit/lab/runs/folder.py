@@ -97,7 +97,7 @@ class RunFolder:
         for number, line in enumerate(lines, start=1):
             try:
                 row = _with_nans(json.loads(line))
-                if row["step"] > (rows[-1]["step"] if rows else 0):
+                if row["step"] > (rows[-1]["step"] if rows else -1):
                     rows.append(row)
             except (ValueError, AttributeError, KeyError, TypeError):
                 damaged += [number] if line.strip() and line.endswith((b"\n", b"\r")) else []

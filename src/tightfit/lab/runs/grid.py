@@ -24,7 +24,7 @@ from tightfit.lab.runs.origin import EMULATING_KEYS, Config
 _NEED_ROUNDING = (
     *("precision.rounding", "precision.roles", "precision.products_only", "precision.attention"),
     *("precision.residuals", "precision.hadamard", "precision.history", "precision.keep_fp32"),
-    *("precision.diagnostics", "train.diagnose_every"),
+    *("precision.six_operands", "precision.diagnostics", "train.diagnose_every"),
 )
 Job = list[str]
 
@@ -85,7 +85,7 @@ def _fitted(jobs: Sequence[Job], loader: Any, hydra: Any) -> list[Job]:
 
 
 def _idle_keys(overrides: Sequence[Override], config: Config) -> set[str]:
-    """Those that the job's options lack, and those that refine a rounding that it does not do."""
+    """Those that the job's options lack, or that refine a rounding or adapters that it has not."""
     values = {each.key_or_group: each.value() for each in overrides}
     changed = [each.key_or_group for each in overrides if each.type is OverrideType.CHANGE]
     idle = set()
@@ -101,6 +101,11 @@ def _idle_keys(overrides: Sequence[Override], config: Config) -> set[str]:
     if not has_earlier_run and all(precision.get(key) in (None, {}) for key in EMULATING_KEYS):
         rounds_updates = precision.get("state_format") or not precision.get("master_weights")
         idle |= {*changed} & {*_NEED_ROUNDING} - {"precision.rounding" if rounds_updates else ""}
+    if (
+        not has_earlier_run
+        and values.get("lora.rank", (config.get("lora") or {}).get("rank")) is None
+    ):
+        idle |= {key for key in changed if key.startswith("lora.")} - {"lora.rank"}
     return idle
 
 

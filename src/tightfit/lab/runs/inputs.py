@@ -48,7 +48,7 @@ def inputs_of(settings: Settings, batches: Batches, began_in: Path) -> Inputs:
     )
 
 
-def _source_of(settings: Settings, began_in: Path) -> Path | None:
+def source_of(settings: Settings, began_in: Path) -> Path | None:
     key, named = ("evaluate", settings.evaluate) if settings.evaluate else ("init", settings.init)
     return None if named is None else source_file(key, named, began_in)
 
@@ -56,7 +56,7 @@ def _source_of(settings: Settings, began_in: Path) -> Path | None:
 def source_checksum(settings: Settings, began_in: Path) -> int | None:
     """From the checksums that the file holds of its parts. A resumed run may have lost the file."""
     with suppress(UsageError, zipfile.BadZipFile):
-        if (file := _source_of(settings, began_in)) is not None:
+        if (file := source_of(settings, began_in)) is not None:
             with zipfile.ZipFile(file) as archive:
                 tensors = [x.CRC for x in archive.infolist() if "/data/" in x.filename]
             return zlib.crc32(repr(tensors).encode())
@@ -67,7 +67,7 @@ def _read_again(folder: RunFolder, settings: Settings) -> Inputs:
     """The inputs that a stored run would have now."""
     began_in = Path(folder.read_origin().directory)
     if (stored := folder.read_snapshot(with_tensors=False)) is None:
-        file = _source_of(settings, began_in)
+        file = source_of(settings, began_in)
         stored = None if file is None else read_source(file, with_tensors=False)
     encoding, cpu = encoding_for(settings, stored), torch.device("cpu")
     batches = settings.data.load(settings.train.batch_size, settings.seed, cpu, encoding)

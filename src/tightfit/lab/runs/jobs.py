@@ -98,7 +98,7 @@ def _run(
             folder, config, origin, settings.wandb, has_begun, ranks.is_first, ranks.device
         )
         with leaving_the_process_as_found(settings, ranks.device) if in_sweep else nullcontext():
-            if settings.evaluate is not None:
+            if settings.only_scores:
                 summary = evaluate(settings, ranks, book)
             else:
                 with threads_of(snapshot):

@@ -16,7 +16,8 @@ def source_file(key: str, named: str, directory: Path = Path()) -> Path:
     if (file := path / SNAPSHOT if path.is_dir() else path).is_file():
         return file
     if (path / CONFIG).exists():
-        is_evaluation = RunFolder(path).read_config().get("evaluate")
+        config = RunFolder(path).read_config()
+        is_evaluation = config.get("evaluate") or config["train"].get("max_steps") == 0
         why = "is an evaluation, and has no weights" if is_evaluation else "has no snapshot yet"
     elif any(path.glob(f"*/{CONFIG}")):
         why = "holds several runs; name one of them, or after -m several with commas between"

@@ -50,6 +50,7 @@ class Tracker:
             return
 
         name = origin.job or origin.name(config)
+        only_scores = config.get("evaluate") or config["train"]["max_steps"] == 0
 
         def init(mode: Any) -> wandb.Run:
             return wandb.init(
@@ -58,7 +59,7 @@ class Tracker:
                 name=settings.name or own.run_name or name[:_LONGEST_NAME],
                 group=settings.group or own.run_group or origin.sweep[-_LONGEST_NAME:] or None,
                 tags=[*settings.tags, *(own.run_tags or ())],
-                job_type=own.run_job_type or ("evaluate" if config.get("evaluate") else "train"),
+                job_type=own.run_job_type or ("evaluate" if only_scores else "train"),
                 id=origin.wandb_id,
                 resume="allow" if mode == "online" else None,
                 config=config,

@@ -1,4 +1,4 @@
-"""Applies `evaluate=`: scores an earlier run's weights, and records that as a run of its own."""
+"""Applies `evaluate=` and `train.max_steps=0`: scores weights, and records that as a run."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from tightfit.lab.metrics import ROUNDED, diagnostic_metrics
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.folder import Row, Snapshot
-from tightfit.lab.runs.inputs import inputs_of
+from tightfit.lab.runs.inputs import inputs_of, source_of
 from tightfit.lab.runs.logbook import Logbook
 from tightfit.lab.runs.origin import Config, is_same_setting, settings_in
-from tightfit.lab.runs.source import read_source, source_file
+from tightfit.lab.runs.source import read_source
 from tightfit.lab.train import display
 from tightfit.lab.train.evaluator import Evaluator
 from tightfit.lab.train.rank_state import restore_for_validation, restore_model
@@ -23,18 +23,21 @@ from tightfit.lab.train.snapshot import lost_state, threads_of, warn_of_other_co
 
 
 def evaluate(settings: Settings, ranks: Ranks, book: Logbook) -> Row:
-    assert settings.evaluate is not None
-    file = source_file("evaluate", settings.evaluate, Path(book.origin.directory))
-    stored = read_source(file)
-    with threads_of(stored):
-        evaluator, step = _restored(settings, ranks, book, stored), stored["step"]
-        inputs = inputs_of(settings, evaluator.batches, Path(book.origin.directory))
-        _check_inputs(evaluator, inputs, stored, book.config)
+    began_in = Path(book.origin.directory)
+    file = source_of(settings, began_in)
+    stored = None if file is None else read_source(file)
+    with threads_of(stored if settings.evaluate else None):
+        evaluator = ready_to_score(settings, ranks, book.config, stored)
+        inputs, step, expected = inputs_of(settings, evaluator.batches, began_in), 0, None
+        if stored is not None and settings.evaluate:
+            _check_inputs(evaluator, inputs, stored, book.config)
+            step, expected = stored["step"], _loss_to_repeat(evaluator, stored, book.config)
         book.check_sweep(inputs, evaluator.allowed)
-        expected = _loss_to_repeat(evaluator, stored, book.config)
-        stored.clear()  # frees its copy of the weights
-        name = book.origin.name(book.config)
-        print(f"{name}: the weights of step {step} in {file}, on {evaluator.device}")
+        weights = f"{evaluator.parameters:,} parameters, without training"
+        if stored is not None:
+            weights = f"the weights of step {stored['step']} in {file}"
+            stored.clear()  # frees its copy of the weights
+        print(f"{book.origin.name(book.config)}: {weights}, on {evaluator.device}")
         print(f"data: {evaluator.batches.description}")
         print(f"rounded: {evaluator.precision.rounded}")
         facts = {"parameters": evaluator.parameters, ROUNDED: evaluator.precision.rounded}
@@ -53,11 +56,17 @@ def evaluate(settings: Settings, ranks: Ranks, book: Logbook) -> Row:
     return summary
 
 
-def _restored(settings: Settings, ranks: Ranks, book: Logbook, stored: Snapshot) -> Evaluator:
-    """The model as the run's validation at that step found it, in this job's precision."""
-    evaluator = Evaluator(settings, ranks, stored, takes_weights=True)
+def ready_to_score(
+    settings: Settings, ranks: Ranks, config: Config, stored: Snapshot | None
+) -> Evaluator:
+    """In this job's precision. Under `evaluate=`, the model is as the run's validation found it."""
+    evaluator = Evaluator(settings, ranks, stored, takes_weights=stored is not None)
+    if stored is None or settings.evaluate is None:
+        evaluator.apply_precision(0)
+        evaluator.spread(settings.parallel)
+        return evaluator
     evaluator.apply_precision(stored["step"])
-    is_unchanged = functools.partial(_is_unchanged, stored["config"], book.config)
+    is_unchanged = functools.partial(_is_unchanged, stored["config"], config)
 
     state = stored["ranks"][ranks.index if len(stored["ranks"]) == ranks.count else 0]
     of_model = (name for name in state.get("unstored", ()) if name.startswith("model"))

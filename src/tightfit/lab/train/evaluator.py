@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import random
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from tightfit.lab.config import Settings
 from tightfit.lab.data.batches import WHOLE, Batch, Downloadable
 from tightfit.lab.data.text_batches import TextBatches
 from tightfit.lab.errors import UsageError
+from tightfit.lab.models.lora import ADAPTERS
 from tightfit.lab.parallel.choices import Parallel
 from tightfit.lab.parallel.engine import Engine, pieces_of
 from tightfit.lab.parallel.ranks import Ranks
@@ -31,7 +33,8 @@ from tightfit.lab.train.own_changes import shared_in
 from tightfit.lab.train.own_restore import StateRestorer
 from tightfit.lab.train.own_state import StateStorer
 from tightfit.lab.train.precision import RECIPES_VERSION, Precision
-from tightfit.lab.train.weights import encoding_for, load_loss, load_weights
+from tightfit.lab.train.recipes import PrecisionSettings, phases_of
+from tightfit.lab.train.weights import add_adapters, encoding_for, load_loss, load_weights
 from tightfit.replay.trial import leaving_no_trace
 
 _TRIAL_SAMPLES = 8
@@ -50,10 +53,12 @@ class Evaluator:
         """
         data, parallel, train = settings.data, settings.parallel, settings.train
         self.settings, self.ranks, self.device = settings, ranks, ranks.device
-        pieces = train.accumulate if settings.evaluate is None else 1
+        pieces = 1 if settings.only_scores else train.accumulate
         parallel.check_batch(train.batch_size, pieces, ranks.count)
         self.precision = Precision(
-            settings.precision, self.device, _recipes_version(settings, stored, takes_weights)
+            _sparing_adapters(settings),
+            self.device,
+            _recipes_version(settings, stored, takes_weights),
         )
 
         self.allowed = Allowed(
@@ -61,6 +66,8 @@ class Evaluator:
         )
         settings.own_code()  # imports it now, so that no import draws from the run's seed
 
+        if "raw_records" not in self.allowed.names:  # the answer takes a pass over the file
+            self.allowed.check("raw_records", data.raw_records())
         with ranks.in_turn() if isinstance(data, Downloadable) and data.download else nullcontext():
             encoding = encoding_for(settings, stored)
             self.batches = data.load(train.batch_size, settings.seed, self.device, encoding)
@@ -73,6 +80,7 @@ class Evaluator:
         torch.backends.cudnn.deterministic = True
         seed = functools.partial(seed_everything, settings.seed)
         self.model = build_model(settings.model, self.batches.model_arguments, seed).to(self._home)
+        self.base_weights = add_adapters(self.model, settings, stored, self.batches.is_text)
         own_loss = None if settings.loss is None else settings.loss.build(self.model)
         watches_loss = self.allowed.rules_version > 1
         self.objective = Objective(self.model, self.precision, own_loss, watches_loss)
@@ -181,6 +189,16 @@ class Evaluator:
         for module, mode in modes.items():  # a callback may have put some in evaluation mode
             if module.training != mode:
                 module.train(mode)
+
+
+def _sparing_adapters(settings: Settings) -> PrecisionSettings:
+    """As in QLoRA, the format is that of the frozen model."""
+    precision, lora = settings.precision, settings.lora
+    if lora.rank is None or lora.rounded:
+        return precision
+    if not any(phase.emulates for phase in phases_of(precision, RECIPES_VERSION)):
+        return precision
+    return dataclasses.replace(precision, keep_fp32=[*precision.keep_fp32, ADAPTERS])
 
 
 def _recipes_version(settings: Settings, stored: Snapshot | None, takes_weights: bool) -> int:

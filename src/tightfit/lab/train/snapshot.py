@@ -52,8 +52,11 @@ def take_weights(trainer: Trainer, validation: dict[str, Any]) -> Snapshot:
 
 def _with_weights(trainer: Trainer, rank_state: dict[str, Any]) -> Snapshot:
     weights, batches = trainer.engine.state_dict(), trainer.batches
+    left_out = trainer.base_weights.left_out_of(weights) if trainer.ranks.is_first else {}
+    weights = {name: weight for name, weight in weights.items() if name not in left_out}
     return {
-        "model": _on_cpu(dict(weights)) if trainer.ranks.is_first else None,
+        "model": _on_cpu(weights) if trainer.ranks.is_first else None,
+        "base_weights": left_out,
         "model_arguments": batches.model_arguments,
         "labels": batches.labels,
         "normalization": _on_cpu(batches.normalization),

@@ -11,13 +11,14 @@ from tightfit.lab.config import Settings
 from tightfit.lab.data.batches import FROM_THE_DATA, Batches, Encoding
 from tightfit.lab.errors import UsageError
 from tightfit.lab.models import pretrained
+from tightfit.lab.models.lora import BaseWeights
 from tightfit.lab.runs.folder import Snapshot
 from tightfit.lab.targets import building
 from tightfit.lab.train.losses import CustomLoss
 from tightfit.lab.train.objective import Objective
 from tightfit.lab.train.own_restore import StateRestorer
 
-_TEXTS = ("text", "shakespeare")
+_TEXTS = ("text", "shakespeare", "huggingface")
 
 
 def encoding_for(settings: Settings, stored: Snapshot | None) -> Encoding:
@@ -36,6 +37,24 @@ def encoding_for(settings: Settings, stored: Snapshot | None) -> Encoding:
     if is_same_data or is_resumed:
         encoding = encoding._replace(checksum=stored["data_checksum"])
     return encoding
+
+
+def add_adapters(
+    model: nn.Module, settings: Settings, stored: Snapshot | None, is_text: bool
+) -> BaseWeights:
+    """Applies `lora`, and makes the `stored` weights a whole state of the adapted model."""
+    plain = model.state_dict(keep_vars=True)
+    settings.lora.add_to(model, is_text)
+    base = BaseWeights(model if settings.lora.rank else None)
+    if stored is None:
+        return base
+    base.put_back(stored, model)
+    if settings.lora.rank and not (stored["config"].get("lora") or {}).get("rank"):
+        adapted = model.state_dict()  # the run had no adapters, so they start anew
+        names = {name.replace(".base_layer.", "."): name for name in adapted}
+        weights = {names.get(name, name): weight for name, weight in stored["model"].items()}
+        stored["model"] = {names[x]: adapted[names[x]] for x in names.keys() - plain} | weights
+    return base
 
 
 def load_weights(model: nn.Module, batches: Batches, stored: Snapshot, is_whole: bool) -> None:
