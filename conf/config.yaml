@@ -31,6 +31,7 @@ train:
   snapshot_every: null # steps between snapshots, beside those
   snapshot_best: true # keeps the weights of the best validation as best.pt
   validate_every: null # steps between validations, beside the one that ends each epoch
+  diagnose_every: null # steps between diagnostics of the rounding; a run that diverges gets them too
   metric: null # what a job returns to a search, and what makes weights the best; by default val/loss
   maximize: null # whether higher is better; by default only for an accuracy
 

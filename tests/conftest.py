@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[name]
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1")
+os.environ["WANDB_DATA_DIR"] = tempfile.gettempdir()  # where it stages a table
 
 # A shell's background job inherits an ignored SIGINT, and the tests of interrupts need to get it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

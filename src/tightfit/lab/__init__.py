@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tightfit.lab.export.packed_file import load_packed
     from tightfit.lab.train.callbacks import Step
     from tightfit.lab.trained import load_model
 
-__all__ = ["Step", "load_model"]
-_HOMES = {"Step": "train.callbacks", "load_model": "trained"}
+__all__ = ["Step", "load_model", "load_packed"]
+_HOMES = {"Step": "train.callbacks", "load_model": "trained", "load_packed": "export.packed_file"}
 
 
 def __getattr__(name: str) -> Any:

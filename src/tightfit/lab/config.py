@@ -57,6 +57,7 @@ class TrainSettings:
     snapshot_minutes: Positive[float | None] = None
     snapshot_best: bool = False
     validate_every: Positive[int | None] = None
+    diagnose_every: Positive[int | None] = None
     metric: Any = None
     maximize: Any = None
 
@@ -109,6 +110,10 @@ class Settings:
     def only_scores(self) -> bool:
         return self.evaluate is not None or self.train.max_steps == 0
 
+    @property
+    def diagnoses(self) -> bool:
+        return self.precision.diagnostics or self.train.diagnose_every is not None
+
     def own_code(self, with_data: bool = True) -> list[Definition]:
         """What the run uses of the user's modules, which this imports."""
         groups = [self.model, self.callbacks, self.optim, self.loss, self.schedule]
@@ -130,8 +135,8 @@ class Settings:
                 f"{self.parallel.why_block_by_block}; use ckpt={', '.join(sorted(fitting))}, "
                 "or parallel=ddp"
             )
-        if isinstance(self.parallel, InStages) and self.precision.diagnostics:
-            raise UsageError("precision.diagnostics sees one rank's layers; use another parallel=")
+        if isinstance(self.parallel, InStages) and self.diagnoses:
+            raise UsageError("diagnostics see one rank's layers; use another parallel=")
 
 
 _GROUPS: dict[str, Any] = {

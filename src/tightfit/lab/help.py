@@ -24,6 +24,7 @@ In a checkout, `python train.py` is the same command.
   tightfit-train init=RUN optim.lr=0.01                      starts from a run's weights
   tightfit-train -m precision=fp32,bf8 seed=0,1              runs a sweep
   tightfit-report FOLDER                                     makes its tables and plots
+  tightfit-export RUN FOLDER                                 writes a run's weights as safetensors
 
 The groups and their options:
 """

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tightfit.core.names import suggestion
 from tightfit.lab.errors import UsageError
 
-if TYPE_CHECKING:
-    from tightfit.precision.diagnostics import Diagnostics
-
 VALIDATION_LOSS = "val/loss"
+GRADIENT_NORM = "train/gradient_norm"
+THROUGHPUTS = SAMPLE_RATE, TOKEN_RATE = "time/samples_per_second", "time/tokens_per_second"
 ROUNDED = "rounded"  # in a summary, what the run's precision rounds
 _KEYS = (
     *("step", "steps", "epoch", "status", "error", "sample", "parameters", "snapshot_step"),
     *("format_version", ROUNDED, "time/step_seconds", "time/data_seconds"),
     *("train/loss", "train/lr", "train/loss_scale", "train/skipped_updates"),
     *(VALIDATION_LOSS, "val/accuracy", "val/perplexity", "val/cross_entropy"),
+    *(GRADIENT_NORM, *THROUGHPUTS),
 )
 
 
@@ -56,11 +56,3 @@ class Goal(NamedTuple):
                 f"train.metric: this run has no metric {self.key!r}{suggestion(self.key, known)}"
             )
         return float(value) if math.isfinite(value) else -math.inf if self.maximize else math.inf
-
-
-def diagnostic_metrics(found: Diagnostics) -> dict[str, float]:
-    return {
-        f"diagnostics/{row.layer}/{row.point.replace(' ', '_')}/{figure}": getattr(row, figure)
-        for row in found.rows
-        for figure in ("overflow", "underflow", "error")
-    }

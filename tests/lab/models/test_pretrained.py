@@ -4,29 +4,12 @@ import pytest
 import torch
 from PIL import Image
 from run_files import assert_same_run, rows_of, summary_of, weights_of
+from tiny_pretrained import SIZES, TEXT, WORDS, save_language_model
 
 from tightfit.lab import load_model
 from tightfit.lab.errors import UsageError
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("write_module")]
-TEXT = "model=huggingface model.name=saved data=text data.path=text.txt data.context=4"
-WORDS = ["?", ".", "the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog"]
-SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-def save_language_model(family):
-    import tokenizers
-    import transformers
-
-    words = tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "?")
-    tokenizer = tokenizers.Tokenizer(words)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("saved")
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(WORDS), intermediate_size=32, **SIZES
-    )
-    (model := transformers.AutoModelForCausalLM.from_config(config)).save_pretrained("saved")
-    return model
 
 
 def test_a_language_model_starts_from_its_weights_and_learns_under_a_plan(start):
@@ -104,6 +87,21 @@ def test_lora_trains_and_stores_the_adapters_alone(start, family):
     save_language_model(family)
     with pytest.raises(UsageError, match="the model beneath them has changed"):
         start("evaluate=run", "other")
+
+
+def test_a_model_whose_eval_would_end_the_rounding_is_refused(start, write_module):
+    source = """from torch import nn
+class Net(nn.Sequential):
+    def __init__(self, vocabulary):
+        super().__init__(nn.Embedding(vocabulary, 4), nn.Linear(4, vocabulary))
+    def train(self, mode=True):
+        vars(self[1]).pop("forward", None)
+        return super().train(mode)
+"""
+    write_module("resets", source)
+    own = "model=custom model._target_=resets.Net data=text data.path=text.txt data.context=4"
+    with pytest.raises(UsageError, match="replaces the forward of Linear"):
+        start(f"{own} train.batch_size=4 precision=bf8")
 
 
 def test_adapters_on_a_trained_run_keep_its_weights(start):

@@ -59,6 +59,16 @@ class LoraSettings:
             weight.requires_grad_()
 
 
+def merge_adapters(model: nn.Module) -> None:
+    """Adds each adapter to its layer's weight, and leaves the model with its own layers."""
+    adapted = optional_module("peft", "lora.rank").tuners.lora.LoraLayer
+    for name, layer in [*model.named_modules()]:
+        if isinstance(layer, adapted):
+            layer.merge(safe_merge=True)  # into a copy, as the weight may be tied
+            model.set_submodule(name, layer.get_base_layer())
+    del model.peft_config
+
+
 def _is_linear(module: nn.Module) -> bool:
     return is_product_layer(module) and getattr(getattr(module, "weight", None), "ndim", 0) == 2
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ def from_huggingface(
 
     `options` go to `from_pretrained`. A classifier gets a new head if its own has another size.
     """
-    transformers, options = _transformers(), {"dtype": torch.float32, **options}
+    # The hub's kernels replace some layers' `forward` at each change of mode, and a saving with it.
+    transformers = _transformers()
+    options = {"dtype": torch.float32, "use_kernels": False, **options}
     if classes is not None:
         options = {"num_labels": classes, "ignore_mismatched_sizes": True, **options}
         loader = transformers.AutoModelForImageClassification
@@ -61,6 +64,27 @@ def encoding_of(config: Mapping[str, Any]) -> Encoding:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{name} has no tokenizer; save one there with save_pretrained")
     return Encoding(tokenizer=tokenizer)
+
+
+def save(
+    model: Any,
+    config: Mapping[str, Any],
+    labels: list[str] | None,
+    folder: Path,
+    with_weights: bool,
+) -> None:
+    """With its tokenizer or image processor, so that `from_pretrained` loads them from there."""
+    encoding, head = encoding_of(config), model.get_output_embeddings()
+    if encoding.tokenizer is not None:
+        model.config.use_cache = True  # training turned it off
+    elif labels is not None:
+        model.config.id2label = dict(enumerate(labels))
+        model.config.label2id = {label: at for at, label in enumerate(labels)}
+    if head and head.weight.data_ptr() != model.get_input_embeddings().weight.data_ptr():
+        for each in model.config, model.config.get_text_config():
+            each.tie_word_embeddings = False
+    (model if with_weights else model.config).save_pretrained(folder)
+    (encoding.processor or encoding.tokenizer).save_pretrained(folder)
 
 
 def _transformers() -> Any:

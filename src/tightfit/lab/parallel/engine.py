@@ -97,9 +97,14 @@ class Engine:
     def update(self, optimizer: torch.optim.Optimizer, clip: float | None) -> None:
         if clip is not None:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            gradients = [weight.grad for weight in weights if weight.grad is not None]
-            nn.utils.clip_grads_with_norm_(weights, clip, self._gradient_norm(gradients))
+            nn.utils.clip_grads_with_norm_(weights, clip, self.gradient_norm(optimizer))
         self.precision.update(optimizer)
+
+    def gradient_norm(self, optimizer: torch.optim.Optimizer) -> Tensor:
+        """Over all ranks."""
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        return self._gradient_norm([x.coalesce().values() if x.is_sparse else x for x in gradients])
 
     def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
         return nn.utils.get_total_norm(gradients)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.errors import UsageError
@@ -55,6 +55,10 @@ class Shards(DataParallel):
             if self.ranks.is_first:
                 weights[name] = whole.cpu()
         return weights
+
+    def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
+        norm = super()._gradient_norm(gradients)
+        return norm.redistribute(placements=[Replicate()]) if isinstance(norm, DTensor) else norm
 
     def _part_of(self, whole: Any, own: Any) -> Any:
         if not isinstance(own, DTensor):

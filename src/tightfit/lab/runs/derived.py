@@ -15,7 +15,7 @@ from tightfit.lab.runs.source import read_source, source_file
 
 _ONLY_FOR_TRAINING = (
     *("optim.", "schedule.", "ckpt.", "callbacks.", "init", "train.epochs", "train.max_steps"),
-    *("train.accumulate", "train.validate_every", "train.log_every"),
+    *("train.accumulate", "train.validate_every", "train.log_every", "train.diagnose_every"),
 )
 
 

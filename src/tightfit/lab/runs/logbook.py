@@ -12,7 +12,9 @@ import torch
 
 import tightfit
 from tightfit.lab.allowed import Allowed
+from tightfit.lab.diagnoses import PREFIX
 from tightfit.lab.errors import one_line, say_once
+from tightfit.lab.metrics import THROUGHPUTS
 from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.environment import environment_of
 from tightfit.lab.runs.folder import METRICS, Row, RunFolder, Snapshot
@@ -20,7 +22,7 @@ from tightfit.lab.runs.inputs import check_other_jobs
 from tightfit.lab.runs.origin import Config, Origin
 from tightfit.lab.runs.tracking import Tracker, WandbSettings
 
-_TIMES = ("time/step_seconds", "time/data_seconds")
+_TIMES = ("time/step_seconds", "time/data_seconds", *THROUGHPUTS)
 
 
 @dataclass
@@ -64,7 +66,10 @@ class Logbook:
                 self.folder.write_plan(plan.state_dict())
             environment = environment_of(Path(self.origin.directory), self.device)
             self.folder.add_environment(step, environment | {"inputs": inputs._asdict()})
-            config = self.config | {"environment": environment}
+            config = self.config | {
+                "environment": environment,
+                "options": self.origin.options(self.config),
+            }
             self._tracker.start(self.wandb, config, self.folder.path, self.origin)
         self._summary: Row = {"status": "running", "steps": 0}
         self._times: dict[str, list[float]] = {key: [] for key in _TIMES}
@@ -90,6 +95,22 @@ class Logbook:
             self.folder.append_metrics(row)
         self._note(row)
 
+    def amend(self, row: Row) -> None:
+        """Adds diagnostics to the step before the current one, which may have its row already."""
+        if self.writes:
+            rows = self.folder.read_metrics()
+            earlier = rows.pop() if rows and rows[-1]["step"] == row["step"] else {}
+            self.folder.rewind([*rows, earlier | row])
+        self._tracker.add_diagnostics(row)
+        self._note_diagnostics(row)
+
+    def _note_diagnostics(self, row: Row) -> None:
+        """The summary has those of one step, whose keys may be fewer than an earlier step's."""
+        if found := {key: value for key, value in row.items() if key.startswith(PREFIX)}:
+            for key in [key for key in self._summary if key.startswith(PREFIX)]:
+                del self._summary[key]
+            self._summary |= found
+
     def add_snapshot(self, step: int, state: Snapshot) -> None:
         if self.writes:
             self.folder.write_snapshot({"step": step, "config": self.config, **state})
@@ -102,6 +123,7 @@ class Logbook:
 
     def _note(self, row: Row) -> None:
         self._tracker.log(row)
+        self._note_diagnostics(row)
         self._summary |= {"steps" if key == "step" else key: value for key, value in row.items()}
         for key, values in self._times.items():
             values += [row[key]] if key in row else []

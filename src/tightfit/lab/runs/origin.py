@@ -28,6 +28,7 @@ WITHOUT_EFFECT = (
     "ckpt.directory",
     "parallel.timeout",
     "train.log_every",
+    "train.diagnose_every",
     "train.metric",
     "train.maximize",
     "data.workers",
@@ -129,3 +130,8 @@ def fingerprint_of(config: Mapping[str, Any]) -> str:
     }
     text = json.dumps(settings, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def only_scores(config: Config) -> bool:
+    """Whether the run trains nothing, and so has no snapshot."""
+    return config.get("evaluate") is not None or config["train"].get("max_steps") == 0

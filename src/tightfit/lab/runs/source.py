@@ -7,6 +7,7 @@ from pathlib import Path
 from tightfit.lab.errors import UsageError
 from tightfit.lab.files import user_path
 from tightfit.lab.runs.folder import CONFIG, SNAPSHOT, RunFolder, Snapshot
+from tightfit.lab.runs.origin import only_scores
 
 
 def source_file(key: str, named: str, directory: Path = Path()) -> Path:
@@ -16,8 +17,7 @@ def source_file(key: str, named: str, directory: Path = Path()) -> Path:
     if (file := path / SNAPSHOT if path.is_dir() else path).is_file():
         return file
     if (path / CONFIG).exists():
-        config = RunFolder(path).read_config()
-        is_evaluation = config.get("evaluate") or config["train"].get("max_steps") == 0
+        is_evaluation = only_scores(RunFolder(path).read_config())
         why = "is an evaluation, and has no weights" if is_evaluation else "has no snapshot yet"
     elif any(path.glob(f"*/{CONFIG}")):
         why = "holds several runs; name one of them, or after -m several with commas between"

@@ -17,11 +17,12 @@ from tightfit.core.names import suggestion
 from tightfit.lab.allowed import Allowed
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.errors import UsageError
-from tightfit.lab.metrics import is_the_labs
+from tightfit.lab.metrics import GRADIENT_NORM, THROUGHPUTS, is_the_labs
 from tightfit.lab.targets import building, find_target, makes_its_part, offering
 from tightfit.lab.train.schedules import Rates
 
 HOOKS = ("before_step", "before_update", "after_step", "after_validation")
+_MAY_BE_REPLACED = (GRADIENT_NORM, *THROUGHPUTS)
 
 
 @dataclass
@@ -108,7 +109,8 @@ def _as_metrics(source: str, found: object) -> dict[str, float]:
         )
     metrics = {}
     for name, value in found.items():
-        if not isinstance(name, str) or is_the_labs(name):
+        # A callback that logged one of these before the lab did keeps its name.
+        if not isinstance(name, str) or (is_the_labs(name) and name not in _MAY_BE_REPLACED):
             raise UsageError(f"{source} returns {name!r}, which cannot be a metric of your own")
         try:
             metrics[name] = float(value.detach() if isinstance(value, Tensor) else value)

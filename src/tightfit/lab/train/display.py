@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,7 +13,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tightfit.lab.config import Settings
+from tightfit.lab.diagnoses import first_break
 from tightfit.lab.errors import as_override
+from tightfit.lab.metrics import ROUNDED
 from tightfit.lab.train.closing import closing_table, validation_scores, warnings_about
 from tightfit.lab.train.trainer import Trainer
 
@@ -95,6 +97,11 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]], No
         yield advance
 
 
+def show_diagnostics(step: int, table: object, rows: Iterable[Mapping[str, Any]]) -> None:
+    print(f"diagnostics of step {step}:\n{table}")
+    print(f"first point that broke: {first_break(rows) or 'none'}", flush=True)
+
+
 def show_summary(summary: Mapping[str, Any], path: Path, settings: Settings) -> None:
     if summary.get("sample"):
         # A terminal may lack some characters, and must not act on control codes from the text.
@@ -104,4 +111,11 @@ def show_summary(summary: Mapping[str, Any], path: Path, settings: Settings) -> 
     Console().print(closing_table(summary))
     for warning in warnings_about(summary, settings):
         print(f"warning: {warning}")
+    rounds = summary.get(ROUNDED) not in ("nothing", "autocast")
+    if (
+        summary["status"] == "diverged"
+        and rounds
+        and not (settings.diagnoses or settings.only_scores)
+    ):
+        print("to see which rounding broke first, run it again with train.diagnose_every=10")
     print(f"run folder: {path}")

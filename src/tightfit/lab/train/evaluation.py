@@ -6,9 +6,8 @@ import functools
 import math
 from pathlib import Path
 
-import tightfit
 from tightfit.lab.config import Settings
-from tightfit.lab.metrics import ROUNDED, diagnostic_metrics
+from tightfit.lab.metrics import ROUNDED
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.folder import Row, Snapshot
@@ -17,6 +16,7 @@ from tightfit.lab.runs.logbook import Logbook
 from tightfit.lab.runs.origin import Config, is_same_setting, settings_in
 from tightfit.lab.runs.source import read_source
 from tightfit.lab.train import display
+from tightfit.lab.train.diagnosing import diagnosing, is_emulated
 from tightfit.lab.train.evaluator import Evaluator
 from tightfit.lab.train.rank_state import restore_for_validation, restore_model
 from tightfit.lab.train.snapshot import lost_state, threads_of, warn_of_other_conditions
@@ -44,11 +44,10 @@ def evaluate(settings: Settings, ranks: Ranks, book: Logbook) -> Row:
         with book.recording(0, [], facts, inputs, plan=None) as summary:
             row: Row = {"step": step, **evaluator.validate()}
             _check_repeated(evaluator, row["val/loss"], expected)
-            if settings.precision.diagnostics:
-                with tightfit.diagnose(evaluator.model) as found:
+            if settings.diagnoses and is_emulated(evaluator.model):
+                with diagnosing(evaluator.model) as found:
                     evaluator.validate()
-                print(found, flush=True)
-                row |= diagnostic_metrics(found)
+                display.show_diagnostics(step, found.table, [row := row | found.metrics])
             book.add(row)
             summary |= evaluator.sample()
             summary["status"] = "finished" if math.isfinite(row["val/loss"]) else "diverged"

@@ -36,6 +36,7 @@ from tightfit.lab.train.precision import RECIPES_VERSION, Precision
 from tightfit.lab.train.recipes import PrecisionSettings, phases_of
 from tightfit.lab.train.weights import add_adapters, encoding_for, load_loss, load_weights
 from tightfit.replay.trial import leaving_no_trace
+from tightfit.wrapping import wrapper_of
 
 _TRIAL_SAMPLES = 8
 _SHARED = "the same on every rank"
@@ -91,7 +92,7 @@ class Evaluator:
                 "data: the targets are floats, so they need a loss, such as "
                 "loss=custom loss._target_=torch.nn.MSELoss"
             )
-        for mode in self._evaluating(), leaving_no_trace(self.model):
+        for mode in self.evaluating(), leaving_no_trace(self.model):
             with mode:  # the first also gives lazy modules their shapes
                 check_fit(self.model, few, classes, needs_logits=own_loss is None)
         if own_loss is not None:
@@ -107,6 +108,9 @@ class Evaluator:
         """`step` is the last one that the weights have taken."""
         inputs = self._samples()[0][0]
         self.precision.apply_to(self.model, lambda: self.objective.logits(inputs), step)
+        is_plain = not (wrapper_of(self.model, "emulate") or self.settings.precision.switch_to)
+        if self.settings.train.diagnose_every and is_plain and self.settings.evaluate is None:
+            raise UsageError("train.diagnose_every has no rounding to see; set precision= too")
 
     def spread(self, parallel: Parallel) -> None:
         """Puts the model's parts where they run. Its savings must have been applied."""
@@ -130,7 +134,7 @@ class Evaluator:
         return few, pieces_of(own, self.settings.train.accumulate)[0]
 
     def validate(self) -> dict[str, float]:
-        with self._evaluating():
+        with self.evaluating():
             scores = self.engine.scores(self.batches.validation()).tolist()
         own_loss, weight, loss, correct, count = scores
         figures = {"val/loss": own_loss / weight} if weight else {}
@@ -147,7 +151,7 @@ class Evaluator:
         """Text that the model writes, if it is a language model."""
         if not isinstance(self.batches, TextBatches):
             return {}
-        with self._evaluating(), self.drawing_alike():
+        with self.evaluating(), self.drawing_alike():
             return {"sample": self.batches.write_sample(self.engine.logits)}
 
     def weight_bytes(self) -> int:
@@ -177,11 +181,17 @@ class Evaluator:
         self.restore_loss(state)
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         parts = [x for x in (self.model, self.objective.own_loss) if isinstance(x, nn.Module)]
         modes = {module: module.training for part in parts for module in part.modules()}
+        emulated = [module for module in modes if wrapper_of(module, "emulate")]
         for part in parts:
             part.eval()
+        for module in (module for module in emulated if not wrapper_of(module, "emulate")):
+            raise UsageError(
+                f"model: its eval() replaces the forward of {type(module).__name__}, and so ends "
+                "its rounding; load a transformers model with use_kernels=False"
+            )
         with torch.no_grad():
             yield
         for part in parts:

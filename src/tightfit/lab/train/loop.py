@@ -12,12 +12,14 @@ from torch import Tensor
 
 from tightfit.lab.ckpt.auto import naming_the_budget
 from tightfit.lab.config import Settings
-from tightfit.lab.metrics import ROUNDED, diagnostic_metrics
+from tightfit.lab.data.batches import Batch
+from tightfit.lab.metrics import GRADIENT_NORM, ROUNDED, SAMPLE_RATE, TOKEN_RATE
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.runs.folder import Row, Snapshot
 from tightfit.lab.runs.logbook import Logbook
 from tightfit.lab.train import display
 from tightfit.lab.train.callbacks import Step
+from tightfit.lab.train.diagnosing import Diagnoser
 from tightfit.lab.train.signals import HeldSignals
 from tightfit.lab.train.snapshot import load_snapshot, take_snapshot
 from tightfit.lab.train.trainer import Trainer
@@ -46,6 +48,8 @@ def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | 
     validate_every = settings.train.validate_every or steps
     snapshot_every = settings.train.snapshot_every or steps
     snapshot_seconds = 60 * (settings.train.snapshot_minutes or math.inf)
+    diagnose_every = settings.train.diagnose_every or per_epoch
+    diagnoser = Diagnoser(trainer) if settings.diagnoses else None
     display.show_start(book.origin.name(book.config), trainer, step if book.resumes else None)
 
     with HeldSignals() as signals:
@@ -61,6 +65,7 @@ def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | 
                 if trainer.precision.switches_at(step):
                     trainer.switch_precision()
                     peaks = trainer.step_peaks()
+                    diagnoser = diagnoser and Diagnoser(trainer)  # no earlier step can run again
                 ends_epoch = step % per_epoch == 0 or step == steps
                 validates = ends_epoch or step % validate_every == 0
                 is_logged = validates or step % settings.train.log_every == 0
@@ -82,17 +87,23 @@ def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | 
                 callbacks.call("before_step", seen)
                 if callbacks.have("before_update"):
                     trainer.before_update = functools.partial(_before_update, trainer, seen)
-                rate, loaded = trainer.rates.at(step), clock()
+                rate, loading = trainer.rates.at(step), clock() - start
+                if diagnoser is not None:
+                    diagnoser.before_step(step, seen.batch)
+                trainer.measures_gradients, start = is_logged, clock()
                 seen.loss = trainer.step(seen.batch, rate)
 
                 # Its metrics, with a validation at the end of an epoch or of the run.
                 row = seen.metrics
                 if is_logged:
+                    seconds = clock() - start
+                    row.setdefault(GRADIENT_NORM, trainer.gradient_norm)
+                    row |= _throughput(trainer, seen.batch, loading + seconds) | row
                     row |= {
                         "train/loss": seen.loss.item(),
                         "train/lr": trainer.latest_rate,
-                        "time/step_seconds": clock() - loaded,
-                        "time/data_seconds": loaded - start,
+                        "time/step_seconds": seconds,
+                        "time/data_seconds": loading,
                         **trainer.precision.scaler_figures(),
                         **peaks,
                         "memory/total_bytes": trainer.total_bytes(),
@@ -102,8 +113,13 @@ def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | 
                 if validates or is_over:
                     validator.validate(seen, is_extra=not (ends_epoch or is_over))
                     summary |= validator.best
-                if settings.precision.diagnostics and (ends_epoch or is_over):
-                    row |= _diagnose(trainer, show=is_over)
+                if diagnoser is not None:
+                    is_due = is_over or step % diagnose_every == 0
+                    found = diagnoser.after_step(step, seen.loss, is_due)
+                    row |= found.get(step, {})
+                    if step - 1 in found:
+                        epoch = math.ceil((step - 1) / per_epoch)
+                        book.amend({"step": step - 1, "epoch": epoch, **found[step - 1]})
                 if row:
                     book.add(row := {"step": step, "epoch": seen.epoch, **row})
                     show(row)
@@ -127,6 +143,8 @@ def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | 
             summary |= trainer.sample()
             is_finite = not _has_diverged(summary) and math.isfinite(summary["val/loss"])
             summary["status"] = "finished" if is_finite else "diverged"
+        if diagnoser is not None and diagnoser.latest is not None:
+            display.show_diagnostics(*diagnoser.latest, book.folder.read_metrics())
         display.show_summary(summary, book.folder.path, settings)
     return summary
 
@@ -140,8 +158,8 @@ def _has_diverged(row: Row) -> bool:
     return not math.isfinite(row.get("train/loss", 0))
 
 
-def _diagnose(trainer: Trainer, show: bool) -> dict[str, float]:
-    found = trainer.diagnose()
-    if show:
-        print(found, flush=True)
-    return diagnostic_metrics(found)
+def _throughput(trainer: Trainer, batch: Batch, seconds: float) -> Row:
+    """Over all ranks, and with the time that the batch took to load."""
+    rate = trainer.settings.train.batch_size / seconds
+    tokens = {TOKEN_RATE: rate * batch[1][0].numel()} if trainer.batches.is_text else {}
+    return {SAMPLE_RATE: rate, **tokens}

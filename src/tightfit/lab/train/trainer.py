@@ -38,7 +38,6 @@ from tightfit.lab.train.memory import (
 from tightfit.lab.train.own_changes import OwnChanges
 from tightfit.lab.train.schedules import rates_of
 from tightfit.optim.needs import resident_state_bytes
-from tightfit.precision.diagnostics import Diagnostics
 from tightfit.replay.trial import Trial, leaving_no_trace
 from tightfit.storage.gauge import gauge_for
 
@@ -91,6 +90,8 @@ class Trainer(Evaluator):
         self.callbacks = Callbacks(settings.callbacks, offers, self.rates, self.allowed)
         self.latest_rate = math.nan  # of the latest update, which a callback may have set
         self.before_update: Callable[[Tensor], None] | None = None  # it gets the loss
+        self.measures_gradients = False  # which waits for the device
+        self.gradient_norm = math.nan  # without the loss scale, and before any clipping
         self.scratch = Scratch()
         self._total_bytes: int | None = None
         parts = {"optim": self.optimizer, "schedule": self.rates.own, **self.callbacks.parts}
@@ -171,6 +172,9 @@ class Trainer(Evaluator):
         loss, clip = self.engine.backward(batch), self.settings.optim.clip
         is_read = clip is not None or self.before_update is not None
         self.engine.finish_gradients(self.optimizer, unscale=is_read)
+        if self.measures_gradients:
+            norm = self.engine.gradient_norm(self.optimizer).item()
+            self.gradient_norm = norm if is_read else norm / self.precision.scaler.get_scale()
         self.latest_rate = learning_rate
         if self.before_update is not None:
             scheduled = rates_of(self.optimizer)[0]
@@ -267,16 +271,6 @@ class Trainer(Evaluator):
     @property
     def _measured(self) -> str:
         return str(self.device) if len(self.engine.devices) == 1 else self.device.type
-
-    def diagnose(self) -> Diagnostics:
-        """Runs a trial step, so the run goes on as it would have without."""
-        with (
-            self.keeping_the_loss(),
-            tightfit.diagnose(self.model) as found,
-            leaving_no_trace(self.model),
-        ):
-            self.engine.backward(self.batches.first(self._share))
-        return found
 
     def clock(self) -> float:
         """The time in seconds, once the devices have done all that they were asked to."""

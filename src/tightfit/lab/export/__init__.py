@@ -1,0 +1,1 @@
+"""`tightfit-export`: a run's weights as safetensors, for use without tightfit."""

@@ -1,0 +1,110 @@
+"""Diagnostics are those of the real step, also of the last one before a run diverges."""
+
+import json
+import math
+
+import pytest
+from run_files import assert_same_run, rows_of, summary_of, weights_of
+from wandb_log import wandb_records
+
+from tightfit.lab.diagnoses import first_break
+from tightfit.lab.errors import UsageError
+
+OWN = "model=custom model._target_=probed.Net train.batch_size=16"
+PROBED = """
+from pathlib import Path
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.late, self.early = nn.Linear(8, 10), nn.Linear(784, 8)
+        self.register_buffer("gain", torch.tensor(1.0))
+
+    def forward(self, x):
+        hidden = nn.functional.dropout(self.early(x.flatten(1)), 0.5, self.training)
+        return self.late(hidden * self.gain)
+
+class Watch:
+    def __init__(self, blows_at=0):
+        self.blows_at = blows_at
+
+    def before_step(self, step):
+        if step.number == self.blows_at:
+            step.model.gain.fill_(1e6)
+        weight = step.model.early.weight.detach()
+        rounded = weight.to(torch.float8_e5m2).float()
+        return {"true_error": (rounded - weight).norm() / weight.norm()}
+
+    def before_update(self, step):
+        return {"true_norm": torch.cat([x.grad.flatten() for x in step.model.parameters()]).norm()}
+"""
+WATCHED = f"{OWN} precision=bf8 +callbacks.watch._target_=probed.Watch"
+ERROR = "diagnostics/early/weight/error"
+
+
+@pytest.fixture(autouse=True)
+def _probed(write_module):
+    write_module("probed", PROBED)
+
+
+def test_every_nth_step_is_diagnosed_as_it_ran_and_the_run_is_unchanged(start):
+    overrides = f"{WATCHED} precision.rounding=stochastic precision.weights=nearest"
+    diagnosed = start(f"{overrides} train.diagnose_every=3")
+    rows = [row for row in rows_of(diagnosed) if ERROR in row]
+    assert [row["step"] for row in rows] == [3, 6, 8]
+    assert [row[ERROR] for row in rows] == pytest.approx([row["true_error"] for row in rows])
+    assert_same_run(diagnosed, start(overrides, "plain"), but=("time/", "diagnostics/"))
+
+
+def test_a_divergence_is_diagnosed_at_its_last_finite_step(start, capsys):
+    # The loss scale is off, so the overflow of step 4 reaches the weights.
+    growing = "+callbacks.watch.blows_at=4 precision.loss_scale=null train.log_every=5"
+    run = start(f"{WATCHED} {growing} train.diagnose_every=100")
+    assert summary_of(run)["status"] == "diverged"
+    assert not all(weight.isfinite().all() for weight in weights_of(run).values())
+    (row,) = [row for row in rows_of(run) if ERROR in row]
+    assert (row["step"], row[ERROR]) == (4, pytest.approx(row["true_error"]))
+    assert "first point that broke: step 4, input of late" in capsys.readouterr().out
+
+
+def test_the_first_break_goes_by_the_order_of_running_and_not_by_a_skipped_update():
+    gradient, weight = "diagnostics/b/output_gradient/not_finite", "diagnostics/a/weight/error"
+    rows = [
+        {"step": 1, weight: 0.2, gradient: 0.01, "diagnostics/skipped_update": 1},
+        {"step": 2, weight: math.nan},
+        {"step": 3, gradient: 0.01, weight: 0.9},
+    ]
+    assert first_break(rows[:2]) is None
+    expected = "step 3, output gradient of b: 1% of its results are not finite"
+    assert str(first_break(rows)) == expected
+
+
+def test_diagnostics_need_a_rounding(start):
+    with pytest.raises(UsageError, match="no rounding to see"):
+        start(f"{OWN} train.diagnose_every=2")
+
+
+def test_the_gradient_norm_has_no_loss_scale_and_no_clipping(start):
+    expected = [row["true_norm"] for row in rows_of(start(WATCHED, "watched"))]
+    unwatched = rows_of(start(f"{OWN} precision=bf8"))
+    assert [row["train/gradient_norm"] for row in unwatched] == pytest.approx(expected, rel=1e-5)
+    clipped = rows_of(start(f"{OWN} precision=bf8 optim.clip=1e-3", "clipped"))[0]
+    assert clipped["train/gradient_norm"] == pytest.approx(expected[0], rel=1e-5)
+    seconds = clipped["time/step_seconds"] + clipped["time/data_seconds"]
+    assert clipped["time/samples_per_second"] * seconds == pytest.approx(16)
+
+
+@pytest.mark.slow
+def test_wandb_gets_the_options_by_name_and_the_diagnostics_as_a_table(start):
+    run = start(f"{OWN} precision=bf8 train.diagnose_every=100 wandb.mode=offline")
+    (log,) = run.glob("wandb/offline-run-*/*.wandb")
+    (started,) = [record.run for record in wandb_records(log) if record.HasField("run")]
+    config = {item.key: json.loads(item.value_json) for item in started.config.update}
+    assert config["options"]["precision"] == "bf8"
+    (file,) = log.parent.glob("files/media/table/diagnostics*.json")
+    table = json.loads(file.read_text())
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    (row,) = [row for row in rows if (row["layer"], row["point"]) == ("early", "weight")]
+    assert (row["step"], row["error"]) == (8, summary_of(run)[ERROR])
