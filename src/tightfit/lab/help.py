@@ -25,6 +25,7 @@ In a checkout, `python train.py` is the same command.
   tightfit-train -m precision=fp32,bf8 seed=0,1              runs a sweep
   tightfit-report FOLDER                                     makes its tables and plots
   tightfit-export RUN FOLDER                                 writes a run's weights as safetensors
+  tightfit-frontier model=resnet56                           draws memory against time for each ckpt
 
 The groups and their options:
 """

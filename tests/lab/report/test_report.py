@@ -3,14 +3,16 @@
 import csv
 import json
 import math
+import shlex
 import shutil
+import statistics
 import sys
 from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
 
-from tightfit.lab.report import cli, plots
+from tightfit.lab.report import cli, layers, plots, reporting
 from tightfit.lab.runs.folder import RunFolder
 from tightfit.lab.runs.origin import Origin
 
@@ -46,9 +48,9 @@ def report(tmp_path, monkeypatch):
             return path
 
         if not draws:
-            for module in (plots, cli):
+            for module in (plots, reporting, layers):
                 monkeypatch.setattr(module, "save_figure", keep)
-        monkeypatch.setattr(sys, "argv", ["tightfit-report", str(tmp_path), *options.split()])
+        monkeypatch.setattr(sys, "argv", ["tightfit-report", str(tmp_path), *shlex.split(options)])
         cli.main()
         lines = (tmp_path / "report" / "table.md").read_text().splitlines()
         rows = [line[2:-2].split(" | ") for line in lines if line.startswith("|")]
@@ -234,3 +236,97 @@ def test_a_folder_without_runs_is_one_line(tmp_path, monkeypatch, name, message)
     with pytest.raises(SystemExit, match=message):
         cli.main()
     assert not list(tmp_path.iterdir())
+
+
+def write_precision(path, loss, seed=0, option="custom", rows=(), **keys):
+    unset = dict.fromkeys(["format", "products_only", "weights", "activations"])
+    origin = Origin({"precision": option}, ["precision", *(f"precision.{key}" for key in keys)])
+    (folder := RunFolder(path)).begin({"seed": seed, "precision": unset | keys}, origin)
+    summary = {"status": "finished", "val/loss": loss, "rounded": "products" if keys else "nothing"}
+    for row in rows:
+        folder.append_metrics(row)
+        summary |= row
+    folder.write_summary(summary)
+
+
+NOISE = {0: 0.0, 1: 5.0, 2: -0.5}  # of each seed, which a paired gap must not show
+GAPS = {("weights", "int3"): 0.1, ("weights", "int4"): 0.01}
+GAPS |= {("activations", "int3"): 0.3, ("activations", "int4"): 0.03}
+
+
+@pytest.fixture
+def roles(tmp_path):
+    for seed, noise in NOISE.items():
+        write_precision(tmp_path / f"0-{2 - seed}", 1 + noise, seed, "fp32")
+        for at, ((role, format), gap) in enumerate(GAPS.items(), start=1):
+            loss, keys = 1 + noise + gap * (1 + seed), {"products_only": True, role: format}
+            write_precision(tmp_path / f"{at}-{seed}", loss, seed, **keys)
+
+
+@pytest.mark.usefixtures("roles")
+def test_variants_are_named_by_what_differs_or_by_the_user(report):
+    table, rows, figures = report(options="--name weights=int3 '$W_3$'")
+    names = {"fp32", "$W_3$", "weights=int4", "activations=int3", "activations=int4"}
+    assert {tick.get_text() for tick in figures["accuracy"].axes[0].get_xticklabels()} == names
+    assert table[0][:2] == ["precision", "Runs"]
+    assert {row[0].replace("\\", "") for row in table[1:]} == names
+    assert {row["precision.weights"] for row in rows} == {"null", "int3", "int4"}
+    with pytest.raises(SystemExit, match="two variants would have one name"):
+        report(options="--name weights=int3 fp32")
+    with pytest.raises(SystemExit, match="nothing is called 'int5'; there are fp32; "):
+        report(options="--name int5 x")
+
+
+@pytest.mark.usefixtures("roles")
+def test_a_role_is_an_axis_and_a_baseline_gives_gaps_paired_by_seed(report):
+    table, rows, figures = report(options="--x role --lines format --baseline precision=fp32")
+    error = statistics.stdev([0.1, 0.2, 0.3]) / math.sqrt(3)
+    assert [row[-1] for row in table[:3]] == [
+        "Gap in validation loss",
+        "-",
+        f"+0.2000 ± {error:.4f}",
+    ]
+    assert float(rows[1]["gap/val/loss_se"]) == pytest.approx(error)
+    (axes,) = figures["plot"].axes
+    assert [tick.get_text() for tick in axes.get_xticklabels()] == ["weights", "activations"]
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["int3", "int4"]
+    lines = [list(bars.lines[0].get_ydata()) for bars in axes.containers]
+    assert lines == [pytest.approx([0.2, 0.6]), pytest.approx([0.02, 0.06])]
+
+
+def test_each_row_is_compared_with_the_baseline_that_is_like_it(report, tmp_path):
+    jobs = [("fp32", 1, 0.5), ("fp32", 2, 0.8), ("bf8", 1, 0.4), ("bf8", 2, 0.6)]
+    for number, (precision, lr, accuracy) in enumerate(jobs):
+        write_run(tmp_path / str(number), accuracy=accuracy, precision=precision, lr=lr)
+    table = report(options="--baseline precision=fp32 --metric val/accuracy")[0]
+    assert [row[-1] for row in table[1:]] == ["-", "-", "-10.00", "-20.00"]
+
+
+def test_diagnostics_are_drawn_by_layer_and_step_with_the_first_break(report, tmp_path):
+    def row(step, overflow):
+        values = {
+            "stem/weight/error": 0.01,
+            "stem/input/error": 0.05,
+            "head/input/overflow": overflow,
+        }
+        return {"step": step} | {f"diagnostics/{key}": x for key, x in values.items()}
+
+    write_precision(
+        tmp_path / "0", 1, rows=[row(5, 0.01), row(10, 0.25), row(11, 1)], format="e4m3"
+    )
+    overflow, _, error, _ = report()[2]["0"].axes
+    assert [tick.get_text() for tick in overflow.get_yticklabels()] == ["stem", "head"]
+    assert overflow.images[0].get_array().tolist() == [[None] * 3, [1, 25, 100]]
+    assert error.images[0].get_array().tolist()[0] == [5, 5, 5]
+    text = (tmp_path / "report" / "diagnostics.md").read_text()
+    assert "step 10, input of head: 25% overflow" in text
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("grid")
+def test_wandb_gets_the_figures_and_the_table(report, tmp_path):
+    report(draws=True, options="--wandb")
+    (media,) = tmp_path.glob("report/wandb/offline-run-*/files/media")
+    assert len([*media.rglob("*.png")]) == len(plots.NAMES)
+    (table,) = media.rglob("*.table.json")
+    assert json.loads(table.read_text())["data"][0][:3] == ["none", "fp32", "3 finished"]

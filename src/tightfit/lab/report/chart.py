@@ -14,9 +14,10 @@ from matplotlib.lines import Line2D
 from tightfit.lab.errors import UsageError, say_once
 from tightfit.lab.metrics import is_number
 from tightfit.lab.report.plots import DASHES, curves_of, draw_curve
-from tightfit.lab.report.runs import Group, order_of
+from tightfit.lab.report.runs import GAP, Group, order_of
 from tightfit.lab.report.style import MARKERS, colours, panels_in, plain_numbers
 from tightfit.lab.report.tables import ABSENT, Metric, shown_values
+from tightfit.lab.report.variants import short_names
 
 STEP = "step"
 _MOST_TICKS = 10
@@ -53,11 +54,13 @@ class Chart:
         if not any(math.isfinite(axes.dataLim.y0) for axes in every):
             say_once(f"warning: the plot is empty, because no finished run has {self.y.key} there")
         self._scale(every)
+        for axes in every if self.y.key.startswith(GAP) and "y" not in self.log else ():
+            axes.axhline(0, color="#444444", linewidth=0.8)  # the baseline
         if self.lines:
             rightmost = max(every, key=lambda axes: axes.get_position().x1)
             rightmost.legend(
                 [Line2D([], [], **look) for look in looks],
-                [", ".join(line) for line in lines],
+                [*short_names([group.runs[0] for group in self.groups], self.lines).values()],
                 title=", ".join(map(self._name, self.lines)),
                 loc="upper left",
                 bbox_to_anchor=(1.02, 1),

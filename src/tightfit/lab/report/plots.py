@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from tightfit.lab.errors import say_once
 from tightfit.lab.metrics import is_number
 from tightfit.lab.report.runs import Group
 from tightfit.lab.report.style import MARKERS, colours, plain_numbers, save_figure
-from tightfit.lab.report.tables import PEAK, TIME, TRAINING_LOSS, Metric, quality_of, shown_values
+from tightfit.lab.report.tables import PEAK, TIME, TRAINING_LOSS, Metric, quality_of
+from tightfit.lab.report.variants import short_names, title_of
 from tightfit.lab.runs.folder import RESULTS
 
 NAMES = ("memory_time", "accuracy", "curves")
@@ -28,29 +29,29 @@ DASHES = ("-", "--", ":", "-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 2)), (0, (1, 3)
 _MOST_POINTS = 200  # of a curve; more steps are averaged
 _LEGEND_ROWS = 16
 Curve = dict[int, list[float]]  # at each step, the value of each seed
+Names = Mapping[str, str]  # the user's own, for some settings
 
 
 class _Channel:
     """The columns whose values are shown by one visual property, such as colour."""
 
-    def __init__(self, groups: Sequence[Group], columns: Sequence[str]):
-        self.columns, self.title = columns, ", ".join(columns)
-        self.labels = list(dict.fromkeys(map(self._label_of, groups)))
-
-    def _label_of(self, group: Group) -> str:
-        return ", ".join(shown_values(group, self.columns))
+    def __init__(self, groups: Sequence[Group], columns: Sequence[str], names: Names):
+        self.columns, self.title = columns, title_of(columns, names)
+        self._names = short_names([group.runs[0] for group in groups], columns)
+        self.labels = [*self._names.values()]
 
     def index(self, group: Group) -> int:
-        return self.labels.index(self._label_of(group))
+        return [*self._names].index(group.runs[0].values_of(self.columns))
 
 
 class _Looks:
-    def __init__(self, groups: Sequence[Group], columns: Sequence[str]):
+    def __init__(self, groups: Sequence[Group], columns: Sequence[str], names: Names):
         formats = [column for column in columns if column.split(".")[0] == "precision"]
-        self.by_colour = _Channel(groups, formats or columns[:1])
-        self.by_shape = _Channel(groups, [c for c in columns if c not in self.by_colour.columns])
+        channel = functools.partial(_Channel, groups, names=names)
+        self.by_colour = channel(formats or columns[:1])
+        self.by_shape = channel([c for c in columns if c not in self.by_colour.columns])
         if len(self.by_shape.labels) > len(MARKERS):
-            self.by_colour, self.by_shape = _Channel(groups, columns), _Channel(groups, [])
+            self.by_colour, self.by_shape = channel(columns), channel([])
         self._colours = colours(len(self.by_colour.labels))
 
     def colour(self, group: Group) -> Any:
@@ -84,7 +85,9 @@ class _Looks:
                 text.set_fontweight("normal" if look else "bold")
 
 
-def save_plots(groups: Sequence[Group], columns: Sequence[str], folder: Path) -> list[Path]:
+def save_plots(
+    groups: Sequence[Group], columns: Sequence[str], names: Names, folder: Path
+) -> list[Path]:
     """Draws the plots, unless no run has a result. Plots from an earlier report are removed."""
     done = [group for group in groups if set(group.statuses) & set(RESULTS)]
     for name, suffix in itertools.product(NAMES, (".png", ".pdf")):
@@ -92,11 +95,15 @@ def save_plots(groups: Sequence[Group], columns: Sequence[str], folder: Path) ->
     draws = dict(zip(NAMES, (_memory_time, _accuracy, _curves), strict=True)) if done else {}
     if not any(group.spread(TIME.key) for group in done):  # evaluations take no steps
         draws = {name: draw for name, draw in draws.items() if draw is _accuracy}
-    return [save_figure(functools.partial(draws[n], done, columns), folder / n) for n in draws]
+    return [
+        save_figure(functools.partial(draws[n], done, columns, names), folder / n) for n in draws
+    ]
 
 
-def _memory_time(groups: Sequence[Group], columns: Sequence[str], figure: Figure) -> None:
-    axes, looks = figure.add_subplot(), _Looks(groups, columns)
+def _memory_time(
+    groups: Sequence[Group], columns: Sequence[str], names: Names, figure: Figure
+) -> None:
+    axes, looks = figure.add_subplot(), _Looks(groups, columns, names)
     for group in groups:
         (peak, across), (time, up) = PEAK.of(group), TIME.of(group)
         style = {"color": looks.colour(group), "marker": looks.marker(group), "markersize": 6}
@@ -107,8 +114,10 @@ def _memory_time(groups: Sequence[Group], columns: Sequence[str], figure: Figure
     looks.add_legend(axes)
 
 
-def _accuracy(groups: Sequence[Group], columns: Sequence[str], figure: Figure) -> None:
-    axes, looks, metric = figure.add_subplot(), _Looks(groups, columns), quality_of(groups)
+def _accuracy(
+    groups: Sequence[Group], columns: Sequence[str], names: Names, figure: Figure
+) -> None:
+    axes, looks, metric = figure.add_subplot(), _Looks(groups, columns, names), quality_of(groups)
     labels, shapes = looks.by_colour.labels, len(looks.by_shape.labels)
     for group in groups:
         x = looks.by_colour.index(group) + 0.6 * (
@@ -147,7 +156,7 @@ def curves_of(group: Group, metrics: Sequence[Metric]) -> list[Curve]:
     return curves
 
 
-def _curves(groups: Sequence[Group], columns: Sequence[str], figure: Figure) -> None:
+def _curves(groups: Sequence[Group], columns: Sequence[str], names: Names, figure: Figure) -> None:
     metrics = [TRAINING_LOSS, quality_of(groups)]
     curves = [curves_of(group, metrics) for group in groups]
 
@@ -164,7 +173,7 @@ def _curves(groups: Sequence[Group], columns: Sequence[str], figure: Figure) -> 
         if alike == curves and values > 1 and len(chosen) * values == len(one_for_each(kept)):
             kept = others
     shown = list(one_for_each(kept).values())
-    looks = _Looks(groups, kept)
+    looks = _Looks(groups, kept, names)
 
     panels = 1 + any(len(curves[at][1]) > 1 for at in shown)
     figure.set_size_inches(4.4 if panels == 1 else 7, 3.1)

@@ -28,6 +28,7 @@ def find_key(option: str, name: str, keys: Collection[str]) -> str:
 
     A setting goes before a metric such as `train/lr`.
     """
+    name = "roles" if name == "role" and name not in keys else name
     if name in keys:
         return name
     ending = [key for key in keys if key.endswith((f".{name}", f"/{name}"))]
@@ -41,19 +42,19 @@ def find_key(option: str, name: str, keys: Collection[str]) -> str:
     return ending[0]
 
 
-def filtered(runs: Sequence[Run], conditions: Sequence[str]) -> list[Run]:
+def filtered(runs: Sequence[Run], conditions: Sequence[str], option: str = "--where") -> list[Run]:
     """The runs that meet every condition, such as `precision=fp32,bf8` or `optim.lr<0.1`."""
     kept = list(runs)
     for condition in conditions:
         if (parts := re.fullmatch(r"\s*(.+?)\s*(!=|<=|>=|==?|<|>)\s*(.*?)\s*", condition)) is None:
-            raise UsageError(f"--where: {condition!r} is not of the form KEY=VALUE, or KEY<NUMBER")
+            raise UsageError(f"{option}: {condition!r} is not of the form KEY=VALUE, or KEY<NUMBER")
         name, sign, wanted = parts.groups()
-        key = find_key("--where", name, [*settings_of(runs), *metrics_of(runs), "status"])
+        key = find_key(option, name, [*settings_of(runs), *metrics_of(runs), "status"])
         values = [(run.summary | run.settings).get(key, "") for run in kept]
         kept = [run for run, x in zip(kept, values, strict=True) if _meets(x, sign, wanted)]
         if not kept:
             raise UsageError(
-                f"--where: no run is left after {condition}; {key} is {_shown(values)}"
+                f"{option}: no run is left after {condition}; {key} is {_shown(values)}"
             )
         if sign not in _ORDERINGS:
             _warn_of_absent(key, wanted, [(x.summary | x.settings).get(key, "") for x in runs])

@@ -19,6 +19,7 @@ from tightfit.lab.runs.folder import EARLIER, RESULTS, SUMMARY, Row, RunFolder
 from tightfit.lab.runs.origin import settings_in
 
 DATA_VERSION = "data_version"
+GAP = "gap/"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ class Run:
     def status(self) -> str:
         return str(self.summary["status"])
 
+    def result(self, key: str) -> float:
+        """NaN unless the run has finished. Memory and time also count for a run that diverged."""
+        counted = RESULTS if key.startswith(("memory/", "time/", "parameters")) else ("finished",)
+        value = self.summary.get(key)
+        return value if self.status in counted and isinstance(value, (int, float)) else math.nan
+
     def values_of(self, keys: Iterable[str]) -> tuple[str, ...]:
         return tuple(as_text(self.settings.get(key, "")) for key in keys)
 
@@ -64,15 +71,27 @@ class Spread(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     runs: list[Run]
+    pairs: Sequence[tuple[Run, Run]] = ()  # each run that has a match in a baseline, and that match
+
+    def against(self, baseline: Group, averaged: Sequence[str] = ()) -> Group:
+        """Runs with one seed share their first weights and their batches, and so most noise."""
+        keys = ["seed", *averaged]
+        theirs = {run.values_of(keys): run for run in baseline.runs}
+        matches = ((run, theirs.get(run.values_of(keys))) for run in self.runs)
+        return Group(self.runs, [(run, other) for run, other in matches if other is not None])
 
     def spread(self, key: str) -> Spread | None:
-        """Over the finished runs. Memory and time also count for a run that diverged."""
-        counted = RESULTS if key.startswith(("memory/", "time/", "parameters")) else ("finished",)
-        values = [run.summary.get(key) for run in self.runs if run.status in counted]
-        finite = [x for x in values if isinstance(x, (int, float)) and math.isfinite(x)]
-        if not finite:
+        """After `GAP`, a key gives the paired differences, whose deviation is a standard error."""
+        metric = key.removeprefix(GAP)
+        if metric == key:
+            values = [run.result(key) for run in self.runs]
+        else:
+            values = [run.result(metric) - other.result(metric) for run, other in self.pairs]
+        if not (finite := [value for value in values if math.isfinite(value)]):
             return None
-        deviation = statistics.stdev(finite) if len(finite) > 1 else None
+        if len(finite) == 1:
+            return Spread(finite[0], None, finite)
+        deviation = statistics.stdev(finite) / (1 if metric == key else math.sqrt(len(finite)))
         return Spread(statistics.mean(finite), deviation, finite)
 
     @property

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from tightfit.lab.files import write_atomically
 
 _AS_WIDE_AS_NEEDED = 10_000
 _IN_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
@@ -59,6 +62,11 @@ class Sheet:
             lines.append(rf"\cmidrule(l){{{self.labels + 1}-{len(self.columns)}}}")
         lines += [header, r"\midrule", *rows]
         return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+    def save(self, path: Path) -> None:
+        """Writes it beside `path`, as Markdown and as LaTeX."""
+        for suffix, text in (".md", self.as_markdown()), (".tex", self.as_latex()):
+            write_atomically(path.with_suffix(suffix), text.encode(errors="replace"))
 
     def show(self) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tightfit.lab.metrics import ROUNDED, is_the_labs
-from tightfit.lab.report.runs import Group, Spread, as_text
+from tightfit.lab.report.runs import GAP, Group, Spread, as_text
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.runs.folder import RESULTS
 
@@ -39,7 +39,8 @@ class Metric(NamedTuple):
             decimals += 1
         form = ".2e" if size >= 1e7 or 0 < size < 1e-5 else f".{decimals}f"
         numbers = [x for x in (spread.mean, spread.deviation) if x is not None]
-        return " ± ".join(f"{number * self.factor:{form}}" for number in numbers)
+        sign = "+" if self.key.startswith(GAP) and spread.mean >= 0 else ""
+        return sign + " ± ".join(f"{number * self.factor:{form}}" for number in numbers)
 
 
 ACCURACY = Metric("val/accuracy", "Validation accuracy (%)", 100, 1)
@@ -71,6 +72,14 @@ def metric_named(key: str) -> Metric:
         return PEAK._replace(key=key, name=f"{key.removesuffix('_bytes')} (MiB)")
     is_count = key in ("step", "steps", "parameters", "best/step", "train/skipped_updates")
     return Metric(key, key, 1, 0 if is_count else 3)
+
+
+def gap_in(metric: Metric) -> Metric:
+    """Of a group that has been set `against` a baseline."""
+    name = f"Gap in {metric.name[0].lower()}{metric.name[1:]}" if metric.name else "Gap"
+    return Metric(
+        GAP + metric.key, name.replace("(%)", "(points)"), metric.factor, metric.decimals + 1
+    )
 
 
 def usual_metrics(groups: Sequence[Group]) -> list[Metric]:
@@ -122,6 +131,11 @@ def as_sheet(
     if any(len(group.runs) > 1 for group in groups):
         over = " and ".join(["seeds", *averaged])
         notes.append(f"Mean ± sample standard deviation over {over}.")
+    if any(metric.key.startswith(GAP) for metric in metrics):
+        notes.append(
+            "A gap is the mean difference from the baseline's run with the same seed, ± its "
+            "standard error."
+        )
     if any(set(group.statuses) != {"finished"} for group in groups):
         notes.append(
             "Accuracy and loss are of finished runs; memory and time of diverged ones too."
@@ -147,8 +161,9 @@ def as_csv(groups: Sequence[Group], columns: Sequence[str], chosen: Sequence[Met
     shown = (metric.key for metric in _SHOWN if metric is not TOTAL)
     keys = dict.fromkeys([*shown, *_ALSO_IN_CSV, TOTAL.key, *(x.key for x in chosen), *own])
     present = [key for key in keys if any(group.spread(key) for group in groups)]
+    figures_of = {key: ("mean", "se" if key.startswith(GAP) else "std") for key in present}
     rows: list[list[Any]] = [
-        [*columns, *_STATUSES, *(f"{key}_{part}" for key in present for part in ("mean", "std"))]
+        [*columns, *_STATUSES, *(f"{key}_{part}" for key in present for part in figures_of[key])]
     ]
     for group in groups:
         row = [group.runs[0].settings.get(column, "") for column in columns]
