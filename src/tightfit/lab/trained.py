@@ -16,6 +16,7 @@ from tightfit.lab.train.building import build_model
 from tightfit.lab.train.evaluator import seed_everything
 from tightfit.lab.train.rank_state import restore_model
 from tightfit.lab.train.weights import add_adapters, encoding_for
+from tightfit.precision.own_modules import without_quantizers
 from tightfit.replay.randomness import RandomState
 
 
@@ -42,6 +43,6 @@ def load_model(run: str | os.PathLike[str]) -> nn.Module:
         add_adapters(model, settings, stored, is_text="vocabulary" in arguments)
     finally:
         callers_random.rewind()
-    model.load_state_dict(stored["model"])
+    model.load_state_dict(without_quantizers(stored["model"]))
     restore_model(model, stored["ranks"][0], cpu, with_histories=False)
     return model.eval()

@@ -89,21 +89,6 @@ def test_lora_trains_and_stores_the_adapters_alone(start, family):
         start("evaluate=run", "other")
 
 
-def test_a_model_whose_eval_would_end_the_rounding_is_refused(start, write_module):
-    source = """from torch import nn
-class Net(nn.Sequential):
-    def __init__(self, vocabulary):
-        super().__init__(nn.Embedding(vocabulary, 4), nn.Linear(4, vocabulary))
-    def train(self, mode=True):
-        vars(self[1]).pop("forward", None)
-        return super().train(mode)
-"""
-    write_module("resets", source)
-    own = "model=custom model._target_=resets.Net data=text data.path=text.txt data.context=4"
-    with pytest.raises(UsageError, match="replaces the forward of Linear"):
-        start(f"{own} train.batch_size=4 precision=bf8")
-
-
 def test_adapters_on_a_trained_run_keep_its_weights(start):
     save_language_model("llama")
     first = start(f"{TEXT} train.batch_size=4 optim.lr=0.02", "first")

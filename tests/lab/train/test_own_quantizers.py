@@ -3,9 +3,12 @@
 import pytest
 import torch
 from own_examples import FOLDER
-from run_files import assert_same_run, rows_of, weights_of
+from run_files import assert_same_run, rows_of, summary_of, weights_of
+from safetensors.torch import load_file
 
+from tightfit.lab import load_model
 from tightfit.lab.errors import UsageError
+from tightfit.lab.export.exporting import export
 
 GPT = (
     "model=gpt model.depth=1 model.width=32 model.heads=2 data=text data.path=text.txt "
@@ -53,3 +56,30 @@ def test_further_keys_go_to_the_users_code(trainer_of):
     assert model.head.tightfit_quantizers.own_weight.highest == 3
     with pytest.raises(UsageError, match=r"formats\.own: unknown key 'bit'.*did you mean bits"):
         trainer_of(f"{GPT} {EXAMPLES['lsq']} +precision.formats.own.bit=3")
+
+
+def test_a_later_job_gets_what_the_quantisers_learned_if_it_has_them(start):
+    folder = start(f"{GPT} {EXAMPLES['lsq']}")
+    scored = summary_of(start("evaluate=run", "scored"))["val/loss"]
+    assert scored == summary_of(folder)["val/loss"]
+    assert summary_of(start("evaluate=run precision.format=null", "plain"))["val/loss"] != scored
+    key = "head.tightfit_quantizers.own_input.first"
+    later = start(f"{GPT} {EXAMPLES['lsq']} init=run", "later")
+    assert torch.equal(weights_of(later)[key], weights_of(folder)[key])
+    assert key not in load_model(folder).state_dict()
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_diagnostics_and_the_export_see_your_own_rounding(start, tmp_path, name):
+    overrides = f"{GPT} {EXAMPLES[name]} precision.roles=weights"
+    run = start(f"{overrides} train.diagnose_every=3")
+    assert_same_run(run, start(overrides, "plain"), but=("time/", "diagnostics/"))
+    assert 0 < summary_of(run)["diagnostics/head/weight/error"] < 1
+
+    export(str(run), tmp_path / "out")  # which checks its outputs against the run's
+    exported, master = (
+        load_file(tmp_path / "out" / "model.safetensors"),
+        load_model(run).state_dict(),
+    )
+    assert exported.keys() == master.keys()
+    assert not torch.equal(exported["head.weight"], master["head.weight"])

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import tightfit
 from tightfit.core.views import storage_id
+from tightfit.formats.rounder import Rounder
 from tightfit.lab.errors import UsageError
 from tightfit.lab.train.evaluator import Evaluator
 from tightfit.precision.diagnostics import listen
@@ -63,7 +64,7 @@ class RoundedWeights:
         raise UsageError(f"no validation batch runs all of {unseen[0]}; {_INSTEAD}")
 
     def _hear(
-        self, module: nn.Module, point: str, x: Tensor, rounded: Tensor, rounder: Any
+        self, module: nn.Module, point: str, x: Tensor, rounded: Tensor, rounder: Rounder
     ) -> None:
         recipe = recipe_of(module) or NOTHING
         self.rounds_more |= point not in ("weight", "bias") or recipe.accumulator is not None
@@ -84,11 +85,15 @@ class RoundedWeights:
                 region.of(self.rounded[name]).copy_(rounded)
                 self.codes[name][region] = self._packed(name, x, rounded, rounder)
 
-    def _packed(self, name: str, x: Tensor, rounded: Tensor, rounder: Any) -> Any:
+    def _packed(
+        self, name: str, x: Tensor, rounded: Tensor, rounder: Rounder
+    ) -> tightfit.Packed | None:
         if not self._packs:
             return None
-        packed = rounder.packed(x) if hasattr(rounder, "packed") else None
-        if packed is None or not packed.unpack().equal(rounded):
+        element = rounder.format.element
+        # The user's own function has given its result, and must not run a second time.
+        packed = rounder.packed(x) if rounder.repeats else tightfit.pack(rounded, element.name)
+        if element.bits >= 32 or not packed.unpack().equal(rounded):
             self._problems.append(f"the format of {name} has no codes, so leave out --packed")
         return packed
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import statistics
 
 import torch
 
 import tightfit
-from tightfit.lab.report.runs import Group
 from tightfit.lab.report.sheet import Sheet
-from tightfit.lab.report.tables import ABSENT, ACCURACY, LOSS, NOT_RUN, PEAK, cell
+from tightfit.lab.report.tables import ABSENT, ACCURACY, LOSS, PEAK, cell, gap_in
 from tightfit.lab.reproduce.workspace import Workspace, describe
 
 _SMOKE = "model=convnet data=fashion_sample train.max_steps=1"
@@ -126,7 +124,8 @@ def fp8(workspace: Workspace) -> list[Sheet]:
     rows = []
     for name, group in trained.items():
         base = "nvfp4" if name.startswith("nvfp4,") else "fp32"
-        gap = ABSENT if name == base else f"{paired_gap(group, trained[base])} from {base}"
+        paired = cell(group.against(trained[base]), gap_in(LOSS))
+        gap = ABSENT if name == base else f"{paired} from {base}"
         rows.append([name, cell(group, LOSS), gap, cell(group, PEAK)])
     notes = [
         "No paper has these figures for this model. Every recipe rounds only what products read, "
@@ -136,15 +135,3 @@ def fp8(workspace: Workspace) -> list[Sheet]:
     ]
     columns = ["Recipe", LOSS.name, "Gap", PEAK.name]
     return [Sheet(columns, rows, "Training in 8 and 4 bits", notes)]
-
-
-def paired_gap(group: Group, base: Group) -> str:
-    """Runs with one seed share their first weights and their batches, and so most of the noise."""
-    gaps = [
-        run.summary[LOSS.key] - other.summary[LOSS.key]
-        for run, other in zip(group.runs, base.runs, strict=True)
-        if run.status == other.status == "finished"
-    ]
-    if len(gaps) < 2:
-        return f"{gaps[0]:+.4f}" if gaps else NOT_RUN
-    return f"{statistics.mean(gaps):+.4f} ± {statistics.stdev(gaps) / len(gaps) ** 0.5:.4f}"

@@ -21,11 +21,11 @@ from omegaconf import OmegaConf
 from tightfit.lab.keys import config_folder
 from tightfit.lab.runs.origin import EMULATING_KEYS, Config
 
-_NEED_ROUNDING = (
-    *("precision.rounding", "precision.roles", "precision.products_only", "precision.attention"),
-    *("precision.residuals", "precision.hadamard", "precision.history", "precision.keep_fp32"),
-    *("precision.six_operands", "precision.diagnostics", "train.diagnose_every"),
+_REFINEMENTS = (
+    *("rounding", "overflow", "roles", "products_only", "six_operands", "attention", "residuals"),
+    *("hadamard", "history", "keep_fp32", "diagnostics"),
 )
+_NEED_ROUNDING = (*(f"precision.{key}" for key in _REFINEMENTS), "train.diagnose_every")
 Job = list[str]
 
 

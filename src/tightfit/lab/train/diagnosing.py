@@ -53,8 +53,7 @@ def diagnosing(model: nn.Module) -> Iterator[Findings]:
         broken, total = counts[row.layer, row.point]
         figures |= {NOT_FINITE: broken / total} if broken else {}
         for figure, value in figures.items():
-            key = key_of(row.layer, row.point, figure)
-            findings.metrics[key] = math.nan if value is None else value
+            findings.metrics[key_of(row.layer, row.point, figure)] = value
 
 
 class _Beginning(NamedTuple):

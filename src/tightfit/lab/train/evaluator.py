@@ -101,6 +101,7 @@ class Evaluator:
         self.parameters = sum(weight.numel() for weight in self.model.parameters())
         self.outline = outline_of(self.model)
         if stored is not None and takes_weights:
+            self.precision.take_quantizers_from(stored["model"])
             load_weights(self.model, self.batches, stored, is_whole=settings.evaluate is not None)
             load_loss(self.objective, settings, stored)
 
@@ -184,14 +185,8 @@ class Evaluator:
     def evaluating(self) -> Iterator[None]:
         parts = [x for x in (self.model, self.objective.own_loss) if isinstance(x, nn.Module)]
         modes = {module: module.training for part in parts for module in part.modules()}
-        emulated = [module for module in modes if wrapper_of(module, "emulate")]
         for part in parts:
             part.eval()
-        for module in (module for module in emulated if not wrapper_of(module, "emulate")):
-            raise UsageError(
-                f"model: its eval() replaces the forward of {type(module).__name__}, and so ends "
-                "its rounding; load a transformers model with use_kernels=False"
-            )
         with torch.no_grad():
             yield
         for part in parts:

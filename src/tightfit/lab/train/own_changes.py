@@ -145,7 +145,9 @@ class OwnChanges:
         storer.of_state_dict(self._optimizer, "optim")  # for its tokens
 
         # Only building them again brings back the modules and hooks, so those must be the same.
-        structure = {f"model.{path}": x for path, x in self._model.named_modules()} | hooks
+        # A change of precision puts the user's quantisers into new containers of ours.
+        modules = (x for x in self._model.named_modules() if "tightfit" not in x[0].split(".")[-1])
+        structure = {f"model.{path}": module for path, module in modules} | hooks
         for name, value in structure.items():
             storer.leave_out(name, value, by_identity=True)
         tokens = storer.tokens() | {f"model.{x}": None for x, _ in self._model.named_parameters()}

@@ -16,6 +16,7 @@ from tightfit.lab.train.own_changes import attributes_of, restore_attributes
 from tightfit.lab.train.own_restore import StateRestorer, load_in_place
 from tightfit.lab.train.own_state import StateStorer
 from tightfit.lab.train.trainer import Trainer
+from tightfit.precision.own_modules import without_quantizers
 from tightfit.precision.sites import HISTORY
 from tightfit.replay.randomness import (
     GENERATOR_TYPES,
@@ -85,7 +86,9 @@ def _buffers_of(trainer: Trainer) -> dict[str, Any]:
 def restore_model(
     model: nn.Module, state: dict[str, Any], device: torch.device, with_histories: bool = True
 ) -> None:
-    """A scale history belongs to the precision that the run had."""
+    """Scale histories and quantisers belong to the precision that the run had."""
+    if not with_histories:
+        state = {part: without_quantizers(state[part]) for part in ("buffers", "attributes")}
     for key, value in state["buffers"].items():
         if with_histories or HISTORY not in key.split("."):
             _restore_buffer(model, key, value, device)

@@ -17,6 +17,7 @@ from tightfit.lab.targets import building
 from tightfit.lab.train.losses import CustomLoss
 from tightfit.lab.train.objective import Objective
 from tightfit.lab.train.own_restore import StateRestorer
+from tightfit.precision.own_modules import without_quantizers
 
 _TEXTS = ("text", "shakespeare", "huggingface")
 
@@ -59,7 +60,7 @@ def add_adapters(
 
 def load_weights(model: nn.Module, batches: Batches, stored: Snapshot, is_whole: bool) -> None:
     """Unless `is_whole`, a head for another number of classes keeps its new weights."""
-    weights, own = dict(stored["model"]), model.state_dict()
+    weights, own = without_quantizers(stored["model"]), model.state_dict()
     if is_whole and None not in (labels := stored["labels"], batches.labels):
         for theirs, ours in zip(labels, batches.labels or (), strict=False):
             if theirs != ours:
