@@ -10,8 +10,10 @@ PREFIX = "diagnostics/"
 FIGURES = ("overflow", "underflow", "error")
 NOT_FINITE = "not_finite"  # a further figure, which only points that gave such values have
 SKIPPED = f"{PREFIX}skipped_update"
-# At these shares a point counts as broken. Formats that train well stay far below them.
+# At these shares a point counts as broken. Underflow alone says little, since the elements that
+# vanish may be too small to matter; so it counts only with some error.
 MOST_OVERFLOW, MOST_ERROR = 0.1, 0.5
+MOST_UNDERFLOW, ERROR_WITH_UNDERFLOW = 0.9, 0.1
 
 
 class Diagnosis(NamedTuple):
@@ -34,7 +36,8 @@ class Diagnosis(NamedTuple):
             return f"{_share(self.not_finite)} of its results are not finite"
         if self.overflow >= MOST_OVERFLOW:
             return f"{_share(self.overflow)} overflow"
-        if self.error >= MOST_ERROR:
+        has_vanished = self.underflow >= MOST_UNDERFLOW and self.error >= ERROR_WITH_UNDERFLOW
+        if self.error >= MOST_ERROR or has_vanished:
             underflow = f", {_share(self.underflow)} underflow" if self.underflow > 0 else ""
             return f"{_share(self.error)} error{underflow}"
         return None

@@ -294,6 +294,12 @@ def test_a_role_is_an_axis_and_a_baseline_gives_gaps_paired_by_seed(report):
     assert lines == [pytest.approx([0.2, 0.6]), pytest.approx([0.02, 0.06])]
 
 
+def test_a_key_that_the_sweep_left_out_of_one_job_is_no_column(report, tmp_path):
+    write_run(tmp_path / "0", precision="fp32")
+    write_run(tmp_path / "1", precision="bf8", only_with_bf8=25)
+    assert report()[0][0][:2] == ["precision", "Runs"]
+
+
 def test_each_row_is_compared_with_the_baseline_that_is_like_it(report, tmp_path):
     jobs = [("fp32", 1, 0.5), ("fp32", 2, 0.8), ("bf8", 1, 0.4), ("bf8", 2, 0.6)]
     for number, (precision, lr, accuracy) in enumerate(jobs):

@@ -81,6 +81,12 @@ def test_the_first_break_goes_by_the_order_of_running_and_not_by_a_skipped_updat
     assert str(first_break(rows)) == expected
 
 
+@pytest.mark.parametrize(("error", "is_broken"), [(0.01, False), (0.2, True)])
+def test_underflow_breaks_a_point_only_if_it_matters(error, is_broken):
+    row = {"step": 1, "diagnostics/a/input/underflow": 0.95, "diagnostics/a/input/error": error}
+    assert (first_break([row]) is not None) == is_broken
+
+
 def test_diagnostics_need_a_rounding(start):
     with pytest.raises(UsageError, match="no rounding to see"):
         start(f"{OWN} train.diagnose_every=2")

@@ -185,11 +185,14 @@ def varied_settings(runs: Sequence[Run], averaged: Collection[str] = ()) -> list
         return distinct([*averaged, *columns, key]) > distinct([*averaged, *columns])
 
     asked = dict.fromkeys(key for run in runs for key in run.overridden if key not in ignored)
-    columns = [key for key in asked if distinct([key]) > 1]
-    for key in dict.fromkeys(key for run in runs for key in run.settings if key not in ignored):
+    # A key that a sweep has left out of some jobs differs, though the user gave it one value.
+    columns = [x for x in asked if distinct([x]) > 1 and all(x in run.overridden for run in runs)]
+    others = (key for run in runs for key in run.settings if key not in ignored)
+    keys = dict.fromkeys([*asked, *others])
+    for key in keys:
         if distinct([key]) > 1 and tells_apart(key):
             columns.append(key)
-    return columns
+    return [key for key in keys if key in columns]
 
 
 def grouped(runs: Sequence[Run], columns: Sequence[str]) -> list[Group]:

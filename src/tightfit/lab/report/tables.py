@@ -117,7 +117,10 @@ def as_sheet(
     """`names` are the user's own for some settings, and `averaged` are those beside the seed."""
     # Formats that round other things are not like for like, so that must show.
     rounded = [" / ".join(_rounded_in(group)) or ABSENT for group in groups]
-    shows_rounded = len({*rounded} - {ABSENT, "nothing"}) > 1
+    roles = ["precision.roles"] if "precision.roles" in columns else []  # which says it already
+    kinds = {(shown_values(g, roles), x) for g, x in zip(groups, rounded, strict=True)}
+    kinds = {(role, what) for role, what in kinds if what not in (ABSENT, "nothing")}
+    shows_rounded = len(kinds) > len({role for role, _ in kinds})
     rows = [
         [
             *shown_values(group, columns),

@@ -28,7 +28,7 @@ def short_names(runs: Sequence[Run], keys: Sequence[str]) -> dict[Values, str]:
         is_always_set = all(value not in (None, "") for value in given.values())
         is_bare = is_always_set or "." not in key or key in _SPEAK_FOR_THEMSELVES
         for values, value in given.items():
-            if value not in (None, "", []):
+            if value not in (None, "", []) and (key, value) != (ROLE, "none"):
                 words[values].append(_word(_end_of(key, keys), value, is_bare))
 
     # A word such as `custom`, which all but the plain variants have, does not tell them apart.
