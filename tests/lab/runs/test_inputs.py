@@ -11,6 +11,7 @@ from run_files import assert_same_run, files_of, summary_of
 
 from tightfit.lab.errors import UsageError
 from tightfit.lab.report import cli as report
+from tightfit.lab.report import reporting
 from tightfit.lab.runs.jobs import run_job
 
 OWN = (
@@ -207,7 +208,7 @@ def test_a_job_finds_the_process_as_the_first_one_did():
 def test_the_report_does_not_compare_runs_on_changed_data(start, monkeypatch, capsys):
     def show(*options):
         monkeypatch.setattr(sys, "argv", ["report", ".", *options])
-        monkeypatch.setattr(report, "save_plots", lambda *_: [])
+        monkeypatch.setattr(reporting, "save_plots", lambda *_: [])
         report.main()
         return Path("report/table.md").read_text()
 
