@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import tightfit
 from tightfit.core.views import storage_id
+from tightfit.formats.format import ComputedFormat
 from tightfit.formats.rounder import Rounder
 from tightfit.lab.errors import UsageError
 from tightfit.lab.train.evaluator import Evaluator
@@ -92,7 +93,8 @@ class RoundedWeights:
             return None
         element = rounder.format.element
         # The user's own function has given its result, and must not run a second time.
-        packed = rounder.packed(x) if rounder.repeats else tightfit.pack(rounded, element.name)
+        is_own = isinstance(rounder.format, ComputedFormat)
+        packed = tightfit.pack(rounded, element.name) if is_own else rounder.packed(x)
         if element.bits >= 32 or not packed.unpack().equal(rounded):
             self._problems.append(f"the format of {name} has no codes, so leave out --packed")
         return packed
