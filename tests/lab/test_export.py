@@ -86,6 +86,15 @@ def test_an_evaluation_is_exported_in_its_own_precision(start, export, capsys):
         export("run packed --packed")
 
 
+def test_autocast_rounds_the_products_weights_and_lora_trains_a_classifiers_head(start, export):
+    vit = "model=vit model.depth=1 model.width=8 train.batch_size=4 train.max_steps=1"
+    trained = weights_of(start(f"{vit} precision=bf16 lora.rank=2"))
+    assert {name for name in trained if ".lora_" not in name} == {"head.weight", "head.bias"}
+    exported = load_file(export("run out") / "model.safetensors")
+    same(exported["head.weight"], trained["head.weight"].bfloat16().float())
+    assert not any("lora" in name or "base_layer" in name for name in exported)
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

@@ -97,6 +97,12 @@ def test_a_file_that_cannot_be_used_is_one_line_with_the_cause(tmp_path, name, c
         TextFile(path=name, field="text").read()
 
 
+def test_a_data_set_that_the_hub_cannot_give_is_one_line(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UsageError, match=r"^data\.path: cannot read owner/name: .*$"):
+        HubData(path="owner/name", field="text").read()
+
+
 def test_each_record_is_a_document_and_the_validation_split_is_kept_apart(tmp_path):
     (tmp_path / "set").mkdir()
     write_jsonl(tmp_path / "set" / "train.jsonl", [{"text": "a a"}, {"text": " "}] * 9)

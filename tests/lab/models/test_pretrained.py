@@ -8,6 +8,7 @@ from tiny_pretrained import SIZES, TEXT, WORDS, save_language_model
 
 from tightfit.lab import load_model
 from tightfit.lab.errors import UsageError
+from tightfit.lab.export.exporting import export
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("write_module")]
 
@@ -56,6 +57,9 @@ def test_a_classifier_gets_its_own_preprocessing_and_a_new_head(start, tmp_path)
     )
     assert summary_of(run)["val/accuracy"] == 1
     assert load_model(run)(torch.zeros(1, 3, 12, 12)).logits.shape == (1, 2)
+    export(str(run), tmp_path / "out")
+    classify = transformers.pipeline("image-classification", "out", device="cpu")
+    assert classify(Image.new("RGB", (30, 30), "red"))[0]["label"] == "red"
 
 
 def test_no_steps_score_the_saved_model_and_store_no_weights(start):
