@@ -95,7 +95,7 @@ class Scope(Restoring):
             self._formulas.enter_module(module, entry.is_compiled)
         if entry.is_unit and self._tape is not None:
             self._tape.cut()
-        if entry.is_block and inside_torchs_checkpoint():
+        if inside_torchs_checkpoint():
             self._steps.timeline.has_own_checkpoints = True
         try:
             if entry.name in self._regions and not is_first_forward():
