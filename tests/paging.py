@@ -245,6 +245,20 @@ class Subclass(torch.optim.AdamW):
     """Nothing is known of it, so it cannot be run in pieces."""
 
 
+class OwnMomentum(torch.optim.Optimizer):
+    """It makes its state from a shape, and not from a weight."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if not (state := self.state[weight]):
+                state["momentum"] = torch.zeros(weight.shape, device=weight.device)
+            weight.sub_(state["momentum"].lerp_(weight.grad, 0.1), alpha=0.01)
+
+
 def _muon(weights):
     return torch.optim.Muon([weight for weight in weights if weight.dim() == 2])
 
@@ -252,6 +266,8 @@ def _muon(weights):
 OPTIMIZERS = {
     "fused": functools.partial(torch.optim.AdamW, fused=True),
     "adafactor": torch.optim.Adafactor,
+    "adagrad": torch.optim.Adagrad,
+    "own_momentum": OwnMomentum,
     "muon": _muon,
     "a_foreach_subclass": functools.partial(Subclass, foreach=True),
     "8_bit_state": functools.partial(tightfit.AdamW, state_format="8bit"),

@@ -72,6 +72,20 @@ def test_a_saved_tensor_loads_on_its_device(device):
     assert {t.device for t in torch.load(io.BytesIO(file.getvalue())).values()} == {device}
 
 
+def test_a_cast_on_the_way_to_the_device_keeps_the_budget_and_safetensors_saves(device, tmp_path):
+    model = Heavy()
+    expected = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    tightfit.fit(model, "400KiB", offload=tmp_path)
+    with simulated_device.watching() as use:
+        model.to(device, torch.bfloat16)
+        train(model, torch.optim.SGD(model.parameters(), lr=0), [0])
+        pytest.importorskip("safetensors.torch").save_file(model.state_dict(), tmp_path / "saved")
+    assert use.peak <= 400 * 2**10
+    assert_same_bits(
+        pytest.importorskip("safetensors.torch").load_file(tmp_path / "saved"), expected
+    )
+
+
 def test_a_host_that_is_short_says_so_at_the_start(device, monkeypatch):
     model = Heavy().to(device)
     monkeypatch.setattr(system, "free_bytes", lambda: 2**30 + 2**20)

@@ -203,12 +203,67 @@ def test_a_kernel_may_take_a_weights_address(tmp_path):
     assert_same_models(model, plain)
 
 
-def test_an_alias_that_torch_does_not_report_is_an_error(tmp_path):
+def test_reading_past_torchs_operators_is_an_error(tmp_path):
     model, _ = fitted(tmp_path)
-    alias = torch.empty(0)
-    alias.data = model.embedding.weight.data
     with pytest.raises(RuntimeError, match=r"offload pages.*weight.clone"):
-        alias.sum()
+        torch.utils.dlpack.to_dlpack(model.embedding.weight.detach())
+
+
+def test_functions_that_torch_computes_otherwise_for_a_subclass_keep_their_bits(tmp_path):
+    def measured(model):
+        model.square = square = nn.Parameter(torch.eye(40) + torch.randn(40, 40) / 20)
+        train(model, steps=[0])
+        with torch.no_grad():
+            weight = model.blocks[0].up.weight
+            seen.append([torch.linalg.matrix_norm(weight, 2), torch.linalg.eigvalsh(square)])
+        (square.det() + square.slogdet()[1] + square.prod(0).sum()).backward()
+        seen[-1] += [square.grad, float(f"{weight.detach()[0, 0]:.3f}")]
+
+    seen = []
+    pair(tmp_path, measured)
+    assert_same_bits(*seen)
+
+
+def test_data_may_be_swapped_with_a_plain_tensors_or_set(tmp_path):
+    def swapped(model):
+        layer = model.blocks[1].up
+        average = copy.deepcopy(layer)
+        for step in range(3):
+            train(model, steps=[step])
+            average.weight.data, layer.weight.data = layer.weight.data, average.weight.data
+            seen.append(average(torch.ones(paging.WIDTH)).detach())
+        with torch.no_grad():
+            layer.weight.set_(2 * layer.weight)
+            model.blocks[2].up.weight.set_(model.blocks[3].up.weight)
+        train(model, steps=[3])
+
+    seen = []
+    plain, model, _ = pair(tmp_path, swapped)
+    assert_same_models(model, plain)
+    assert_same_bits(seen[3:], seen[:3])
+
+
+def test_functional_calls_leave_the_callers_tensors_plain(tmp_path):
+    model, _ = fitted(tmp_path)
+    weights = {"embedding.weight": model.embedding.weight.detach().clone()}
+    tokens = torch.arange(4)
+    torch.func.functional_call(model, weights, tokens).sum().backward()
+    assert type(weights["embedding.weight"]) is torch.Tensor
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_cannot_change_its_parents_pages(tmp_path):
+    plain, model, _ = pair(tmp_path)
+    if not (child := os.fork()):
+        try:
+            torch.save(model.state_dict(), io.BytesIO())
+        except RuntimeError as error:
+            os._exit(0 if "a forked process" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_same_models(model, plain)
 
 
 def test_undo_brings_all_back_and_a_second_fit_does_not(tmp_path, traffic):

@@ -9,7 +9,7 @@ from torch import nn
 
 import tightfit
 from tightfit.core.nested import tensors_in
-from tightfit.fit.paging import page_the_state
+from tightfit.fit.paging import page_the_state, state_of
 from tightfit.optim.needs import bytes_on, needs_of
 from tightfit.optim.piecewise import Piecewise
 from tightfit.optim.samples import is_elementwise
@@ -176,7 +176,7 @@ def test_state_and_scratch_are_predicted_before_the_first_update(kind, options, 
     pieces = Piecewise(optimizer)
     assert tightfit.measure(optimizer.step).peak_bytes <= needs.scratch < plain / 5
     pieces.remove()
-    page_the_state(pager := in_pieces_with(optimizer, tmp_path).pager, optimizer)
+    page_the_state(pager := in_pieces_with(optimizer, tmp_path).pager, state_of(optimizer))
     pager.evict_all(CPU)
     assert tightfit.measure(optimizer.step).peak_bytes <= needs.scratch_with_offload < plain / 2
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from tightfit.core.nested import tensors_in
 from tightfit.core.views import is_paged
 from tightfit.fit.paging import page_the_state, state_of
 from tightfit.fit.timeline import storages_on
@@ -101,6 +103,8 @@ class Optimizers:
         self.is_paged = self.may_gain_state = False
         self._counted_weights: object = None
         self._counted_state: object = None
+        if pager is not None:
+            pager.before_updating_a_weight = weakref.WeakMethod(self._page_state_that_is_done)
         _listen_to_all_optimizers()
         _listening.add(listener)
         if given is not None:
@@ -133,8 +137,14 @@ class Optimizers:
 
     def page_new_state(self) -> None:
         if self._pager is not None:
-            for optimizer in self:
-                page_the_state(self._pager, optimizer)
+            page_the_state(self._pager, self.state_tensors())
+
+    def _page_state_that_is_done(self) -> None:
+        """Within the first update of an optimiser that makes its state with no look at a weight."""
+        assert self._pager is not None
+        for optimizer in self if self.state.unmade or not self.needs.is_predicted else ():
+            done = list(itertools.islice(reversed(optimizer.state.values()), 1, 3))
+            page_the_state(self._pager, tensors_in(done))
 
     def weights(self) -> list[Tensor]:
         return [weight for optimizer in self for weight in _weights_of(optimizer)]

@@ -19,6 +19,7 @@ from tightfit.fit.entries import is_compiled
 from tightfit.storage.homes import home_behind
 from tightfit.storage.mappings import private_mappings
 from tightfit.storage.meter import format_bytes
+from tightfit.storage.paging import overrides
 from tightfit.storage.paging.page import Role, page_in
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import adopt, bring_back, can_be_paged, page_of
@@ -29,6 +30,7 @@ class PagedWeights:
     """Being paged costs a weight nothing but some Python, until the guard needs its room."""
 
     def __init__(self, pager: Pager):
+        overrides.register()
         self.pager = pager
         self._staying: set[int] = set()  # the identities of weights that are not to be paged
 
@@ -46,7 +48,10 @@ class PagedWeights:
         mappings = functools.cache(private_mappings)
         for weight in weights:
             if not is_paged(weight):
-                if id(weight) in self._staying or not can_be_paged(weight):
+                is_a_weight = isinstance(
+                    weight, nn.Parameter
+                )  # `functional_call` puts others there
+                if id(weight) in self._staying or not (is_a_weight and can_be_paged(weight)):
                     continue
                 storage = storage_of(weight)
                 home = home_behind(storage, mappings) if users_of(storage) == 1 else None
@@ -95,8 +100,8 @@ def state_of(optimizer: Optimizer) -> list[Tensor]:
     return tensors_in(list(optimizer.state.values()))
 
 
-def page_the_state(pager: Pager, optimizer: Optimizer) -> None:
-    for tensor in state_of(optimizer):
+def page_the_state(pager: Pager, state: Iterable[Tensor]) -> None:
+    for tensor in state:
         if pager.place.takes_from(tensor.device) and tensor.grad_fn is None:
             adopt(pager, tensor, Role.STATE)
             if (page := page_of(tensor)) is not None and page.role is Role.COPY:

@@ -20,7 +20,7 @@ from tightfit.budget.guard.pages import PageAccount
 from tightfit.core.nested import map_leaves
 from tightfit.core.torch_hooks import after_reading_each_storage
 from tightfit.core.views import bytes_of, is_plain
-from tightfit.fit.paging import page_the_state
+from tightfit.fit.paging import page_the_state, state_of
 from tightfit.storage.homes import home_behind
 from tightfit.storage.mappings import private_mappings
 from tightfit.storage.paging.operators import away_copy
@@ -57,7 +57,7 @@ def _wrap_torch() -> None:
             load(self, paged)
         finally:
             pager.pages_results = pages_results
-        return page_the_state(pager, self)
+        return page_the_state(pager, state_of(self))
 
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
@@ -70,6 +70,7 @@ def _in_a_file_if_short(storage: UntypedStorage) -> UntypedStorage:
         account = pager.account_of(storage.device)
         if process == os.getpid() and isinstance(account, PageAccount) and account.is_half_full():
             with pager.working():
+                account.trim_the_heap()
                 home = pager.place.new_home(storage.nbytes(), storage.device)
                 home.store(0, bytes_of(storage))()
                 return home.storage()

@@ -130,7 +130,9 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
     size = (
         elements_at_a_time(optimizer, device, is_paged=False) if is_torchs else piece_size(device)
     )
-    count = min(largest + -largest % 4096, size - size % 4096)  # whole blocks of any format
+    paged_size = elements_at_a_time(optimizer, device, is_paged=True) if is_torchs else size
+    # The samples take room too. They are whole blocks of any format.
+    count = min(largest + -largest % 4096, paged_size - paged_size % 4096)
     # The 8-bit kernels update only contiguous weights in place.
     is_strided = not (is_torchs or all(weight.is_contiguous() for weight in weights))
     state, scratch = _measure(optimizer, group, weights[0], [(count // 64, 64)], is_strided)
@@ -158,7 +160,6 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
     in_pieces = 3 * scratch * at_a_time // (2 * count) + wide_bytes(at_a_time) * (scratch > 0)
     staying = [weight for weight in weights if weight.nbytes <= SMALL or weight.is_complex()]
     if is_torchs:
-        paged_size = elements_at_a_time(optimizer, device, is_paged=True)
         piece = max([min(paged_size, at_a_time), *whole])
         on_the_device = piece * (_BATCHES_ON_A_CPU if device.type == "cpu" else _BATCHES_ON_A_CARD)
     else:

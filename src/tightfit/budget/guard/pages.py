@@ -70,9 +70,14 @@ class PageAccount:
         return self._price if resident > self.protected_bytes(limit) else BEFORE_PARKING
 
     def evict_one(self, limit: int) -> bool:
-        if self.device.type == "cpu":  # where pages that come and go leave holes in the heap
-            self.heap.check(self._guard.gauge.live(), most=max(limit // 2, _LEAST_HEAP_GROWTH))
+        self.trim_the_heap(limit)
         return self.pager.evict_one(self.device, self.protected_bytes(limit))
+
+    def trim_the_heap(self, limit: int | None = None) -> None:
+        """On a CPU, pages that come and go leave holes there."""
+        if self.device.type == "cpu":
+            most = max((limit or self._limit()) // 2, _LEAST_HEAP_GROWTH)
+            self.heap.check(self._guard.gauge.live(), most)
 
     def is_half_full(self) -> bool:
         """With all that no page could make room for."""

@@ -26,6 +26,7 @@ from tightfit.storage.paging.tensor import (
     lend,
     mark_if_paged,
     page_of,
+    replace_data,
     set_data,
     view_of,
 )
@@ -37,7 +38,7 @@ _OVERWRITING = frozenset({"copy_", "fill_", "zero_"})
 # Each element is rounded once, so they give the same bits on any part of a tensor.
 _DEFERRABLE = frozenset({"mul_", "div_", "clamp_", "clamp_min_", "clamp_max_"})
 _FOR_EACH_OF_A_LIST = "_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"
-_ONLY_READING_THE_LAYOUT = frozenset({"is_same_size", "is_set_to", "is_pinned"})
+_ONLY_READING_THE_LAYOUT = frozenset({"is_same_size", "is_set_to"})
 
 
 class _Operator:
@@ -51,7 +52,7 @@ class _Operator:
             self.written = set(schema.arguments)
         changes_layout = torch.Tag.inplace_view in overload.tags and not name.startswith("resize")
         self.is_view = schema.returns_views or name in UNDECLARED_VIEWS
-        self.is_view |= changes_layout or name == "set_"
+        self.is_view |= changes_layout
         # In inference mode torch hands over such as `reshape`, which may or may not be a view.
         self.may_be_a_view = self.is_view and is_composite(overload)
         is_a_factory = name.endswith("_like") or name.startswith("new_")
@@ -59,6 +60,11 @@ class _Operator:
         self.is_for_each = name.startswith(_FOR_EACH_OF_A_LIST)
         self.overwrites = name.removeprefix("_foreach_") in _OVERWRITING
         self.may_be_deferred = name.removeprefix("_foreach_") in _DEFERRABLE
+        self.is_set, self.asks_if_pinned, self.is_a_factory = (
+            name == "set_",
+            name == "is_pinned",
+            is_a_factory,
+        )
         self.is_copy, self.is_conversion = name == "copy_", name == "_to_copy"
 
 
@@ -69,7 +75,11 @@ def dispatch(overload: Any, args: Arguments, kwargs: Keywords) -> Any:
     operator = _operator_of(overload)
     if operator.may_be_a_view:
         return run_decomposed(overload, args, kwargs)
+    if operator.asks_if_pinned:
+        return False
     with no_function_modes():
+        if operator.is_set:
+            return _set(operator, *args)
         if operator.is_view:
             with no_subclass_dispatch():
                 result = operator.call(*args, **kwargs)
@@ -89,6 +99,19 @@ def _tensors_in(values: Any) -> list[Tensor]:
         elif type(value) in (list, tuple):
             found += _tensors_in(value)
     return found
+
+
+def _set(operator: _Operator, target: Tensor, *args: Any) -> Tensor:
+    """Torch's own `set_` asks both storages for their addresses."""
+    if not (args and is_paged(args[0])):
+        values = operator.call(torch.empty(0, dtype=target.dtype, device=target.device), *args)
+    elif len(args) == 1:
+        values = args[0]
+    else:
+        source, offset, shape, strides = args
+        values = source.as_strided(shape, strides, source.storage_offset() + offset)
+    replace_data(target, values)
+    return target
 
 
 def _one_at_a_time(operator: _Operator, args: Arguments, kwargs: Keywords) -> list[Tensor] | None:
@@ -117,7 +140,7 @@ def _run(operator: _Operator, args: Arguments, kwargs: Keywords) -> Any:
         return None if operator.is_for_each else first
     if operator.is_copy and first is args[0] and _read_from_its_file(first, args[1]):
         return first
-    if operator.is_conversion and (moved := _moved(first, page, kwargs)) is not None:
+    if operator.is_conversion and (moved := _moved(operator, first, page, kwargs)) is not None:
         return moved
     pager = page.pager
     if account := pager.account_of(page.device):
@@ -127,16 +150,20 @@ def _run(operator: _Operator, args: Arguments, kwargs: Keywords) -> Any:
             result = operator.call(*args, **kwargs)
     else:
         result = _on_lent_memory(operator, args, kwargs)
-    if pager.pages_results or (operator.is_conversion and _is_kept_for_long(first, pager)):
+    if pager.pages_results or _is_kept_for_long(operator, first, pager):
         for tensor in _tensors_in([result]):
             if tensor.device == page.device and not any(tensor is each for each in args):
                 adopt(pager, tensor, Role.COPY)
     return result
 
 
-def _is_kept_for_long(source: Tensor, pager: Pager) -> bool:
-    """Autocast keeps a trained weight's cast, and `model.half()` may make a new weight of one."""
-    return isinstance(source, nn.Parameter) and (source.requires_grad or not pager.is_in_step)
+def _is_kept_for_long(operator: _Operator, source: Tensor, pager: Pager) -> bool:
+    """Such as autocast's copy of a trained weight, or the state that a new Adagrad makes."""
+    if not isinstance(source, nn.Parameter):
+        return False
+    if pager.is_in_step:
+        return operator.is_conversion and source.requires_grad
+    return operator.is_conversion or operator.is_a_factory
 
 
 class _Loan:
@@ -236,17 +263,20 @@ def _read_from_its_file(target: Tensor, source: Any) -> bool:
     return True
 
 
-def _moved(tensor: Tensor, page: Page, kwargs: Keywords) -> Tensor | None:
-    """`model.to(device)` leaves the bytes in their place. None for any other conversion."""
+def _moved(operator: _Operator, tensor: Tensor, page: Page, kwargs: Keywords) -> Tensor | None:
+    """`model.to(device)` leaves the bytes in their place. None unless they leave the CPU."""
     device = kwargs.get("device") or tensor.device
-    is_as_it_is = kwargs.get("dtype") in (None, tensor.dtype) and fills_its_page(tensor)
-    is_as_it_is &= kwargs.get("memory_format") in (None, torch.preserve_format)
-    if not is_as_it_is or page.device.type != "cpu" or device.type in ("cpu", "meta"):
+    if page.device.type != "cpu" or device.type in ("cpu", "meta") or not fills_its_page(tensor):
         return None
+    is_as_it_is = kwargs.get("dtype") in (None, tensor.dtype)
+    is_as_it_is &= kwargs.get("memory_format") in (None, torch.preserve_format)
     with page.pager.working():
-        source = page.home if page.memory is None and not (page.owns_home or page.changes) else None
-        values = tensor if source else lend(tensor)
-        return away_copy(page.pager, values, device, page.role, source)
+        if is_as_it_is and page.memory is None and not (page.owns_home or page.changes):
+            return away_copy(page.pager, tensor, device, page.role, page.home)
+        values = lend(tensor)
+        if not is_as_it_is:
+            values = operator.call(values, **{**kwargs, "device": values.device})
+        return away_copy(page.pager, values, device, page.role)
 
 
 def away_copy(

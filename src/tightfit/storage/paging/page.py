@@ -83,6 +83,8 @@ class Page:
 
     def lend(self, will_write: bool, needs_values: bool = True) -> Tensor:
         """Its bytes, which stay on the device for as long as the result or a view of it lives."""
+        if self.is_mapped:
+            self.pager.check_the_process()
         lent = self._fetch(needs_values) if self.memory is None else bytes_of(self.memory)
         if self._is_arriving or will_write:
             self._finish(lent)
@@ -105,6 +107,7 @@ class Page:
     def fetch_part(self, start: int, bytes_: Tensor) -> Finish:
         """From the home. The `changes` are still to be made."""
         assert self.home is not None
+        self.pager.check_the_process()
         self.pager.place.traffic.read += bytes_.numel()
         return self.home.fetch(start, bytes_)
 
@@ -134,6 +137,7 @@ class Page:
 
     def store_part(self, start: int, bytes_: Tensor) -> Finish:
         assert self.home is not None
+        self.pager.check_the_process()
         self.pager.place.traffic.written += bytes_.numel()
         return self.home.store(start, bytes_)
 
@@ -163,6 +167,7 @@ class Page:
         return True
 
     def new_home(self) -> Home:
+        self.pager.check_the_process()
         return self.pager.place.new_home(self.nbytes, self.device, self._lead)
 
     def make_home_writable(self) -> None:
@@ -201,16 +206,16 @@ class Page:
             self.home, self.owns_home, self.changes = None, False, ()
             self.is_dirty, self.is_stranded = True, False
 
-    def expose(self) -> UntypedStorage:
-        """Its true values as the CPU's memory, which takes no room. It must not be in use."""
+    def expose(self) -> UntypedStorage | None:
+        """Its true values as the CPU's memory, which takes no room. None if it is in use."""
+        self.pager.check_the_process()
         if self.is_mapped:
-            assert self.memory is not None
             return self.memory
-        if self.memory is not None:
-            self.evict()
+        if self.memory is not None and not self.evict():
+            return None
         self.make_home_writable()
         assert self.home is not None
-        storage = self.home.storage()
+        self.pager.exposed.append(storage := self.home.storage())
         if self.device.type == "cpu":  # operators use it too, so both see each other's writes
             self.take(storage, is_dirty=False, is_mapped=True)
         return storage

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -56,6 +57,9 @@ class Pager:
         self.is_in_step = False  # whether a call of the model, or a backward, is running
         self.pages_results = False  # whether what an operator makes of a page is paged too
         self.has_evicted = False
+        self.exposed: list[torch.UntypedStorage] = []  # their addresses hold until the next phase
+        self.before_updating_a_weight: Callable[[], Callable[[], object] | None] = lambda: None
+        self._process = os.getpid()
         self.failure: OSError | None = None  # of the place, in an update that went on to its end
         self.pins: list[tuple[object, Tensor]] = []  # lent by address, in which autograd node
         # Each page that takes room is in one of these, by its identity. The first leaves first.
@@ -79,6 +83,18 @@ class Pager:
         """No other thread moves pages meanwhile, and no mode sees the operators."""
         with self.lock, no_function_modes(), no_subclass_dispatch():
             yield
+
+    @property
+    def is_in_a_fork(self) -> bool:
+        return os.getpid() != self._process
+
+    def check_the_process(self) -> None:
+        """A fork shares the homes, which its parent goes on changing."""
+        if self.is_in_a_fork:
+            raise RuntimeError(
+                "a forked process, such as a loader's worker, cannot use weights, gradients or "
+                "state that offload has paged. Give it copies, made before the fork"
+            )
 
     def account_of(self, device: torch.device) -> Account | None:
         account = self.account()
@@ -171,6 +187,7 @@ class Pager:
     def begin(self, phase: Phase) -> None:
         with self.working():
             self.pins.clear()
+            self.exposed.clear()
             if phase is self.phase:
                 return
             if self._seen:
@@ -207,6 +224,9 @@ class Pager:
         self._enqueue(page)
         if page.key not in self._seen and page.role is not Role.COPY:
             self._seen[page.key] = None
+            is_updated = self.phase is Phase.UPDATE and page.role is Role.WEIGHT
+            if is_updated and not self.pins and (listener := self.before_updating_a_weight()):
+                listener()
             position, account = self._positions.get(page.key), self.account_of(page.device)
             if position is not None and account is not None and self.has_evicted:
                 self._prefetch(self._expected[position + 1 : position + 1 + _MOST_AHEAD], account)

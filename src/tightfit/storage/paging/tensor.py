@@ -42,7 +42,7 @@ from tightfit.storage.paging.pager import Pager
 SMALL = 4096  # bytes; a tensor of this size or less stays on the device
 _NO_ADDRESS = (
     "this tensor shares the memory of a weight, a gradient or a state that offload pages, and was "
-    "read past torch's operators, as by a C++ extension or after `plain.data = weight.data`. Give "
+    "read past torch's operators, as by a C++ extension or by another thread during a step. Give "
     "that code `weight.clone()`, or leave offload out"
 )
 _DATA: Any = Tensor.data
@@ -67,10 +67,7 @@ class Pageable(PagedTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        old = page_of(self)
-        set_data(self, value)
-        if old is not None and not is_paged(self):
-            adopt(old.pager, self, old.role)
+        replace_data(self, value)
 
     # Torch implements these by reading a tensor's memory, or refuses them to any subclass.
 
@@ -100,6 +97,9 @@ class Pageable(PagedTensor):
 
     def __repr__(self, **kwargs: Any) -> str:  # type: ignore[override]
         return repr(_plain_twin(self, lend(self)))
+
+    def __format__(self, spec: str) -> str:
+        return format(_plain_twin(self, lend(self)), spec)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         if _plain_class(self) is not Tensor:
@@ -183,10 +183,11 @@ def _by_address(tensor: Tensor, pins: bool = False, is_for_a_file: bool = False)
     pager = page.pager
     with pager.working():
         is_for_a_kernel = pager.is_in_step or pager.pages_results or inside_a_custom_function()
-        may_stay = page.takes_room and (page.is_in_use() or not pager.has_evicted)
+        may_stay = page.takes_room and (pager.is_in_a_fork or not pager.has_evicted)
         if (is_for_a_file or not is_for_a_kernel) and not may_stay:
             try:
-                return View.of(tensor).over(bytes_of(page.expose()))
+                if (home := page.expose()) is not None:
+                    return View.of(tensor).over(bytes_of(home))
             except OSError as error:  # after a disk has filled up, the run can still be saved
                 pager.note_failure(error)
         lent = lend(tensor, will_write=True)
@@ -217,9 +218,14 @@ def mark_if_paged(tensor: Tensor) -> None:
     """For a tensor that may have become a view of a placeholder."""
     has_storage = tensor.layout is torch.strided and not tensor.is_nested
     if not is_paged(tensor) and has_storage and "page" in vars(storage_of(tensor)):
-        if type(tensor) is nn.Parameter:
-            vars(tensor)[PARAMETER_MARK] = True
-        change_class(tensor, _paged_class(type(tensor)))
+        mark(tensor)
+
+
+def mark(tensor: Tensor) -> None:
+    """If it turns out to have no page, its next operator makes it plain again."""
+    if type(tensor) is nn.Parameter:
+        vars(tensor)[PARAMETER_MARK] = True
+    change_class(tensor, _paged_class(type(tensor)))
 
 
 def set_data(tensor: Tensor, value: Tensor) -> None:
@@ -231,6 +237,14 @@ def set_data(tensor: Tensor, value: Tensor) -> None:
             _DATA.__set__(tensor, plain)
         finally:
             mark_if_paged(tensor)
+
+
+def replace_data(tensor: Tensor, value: Tensor) -> None:
+    """`set_data`, after which a tensor that was paged still is."""
+    old = page_of(tensor)
+    set_data(tensor, value)
+    if old is not None and not is_paged(tensor):
+        adopt(old.pager, tensor, old.role)
 
 
 def view_of(page: Page, view: View) -> Tensor:
