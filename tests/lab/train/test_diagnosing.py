@@ -58,6 +58,17 @@ def test_every_nth_step_is_diagnosed_as_it_ran_and_the_run_is_unchanged(start):
     assert_same_run(diagnosed, start(overrides, "plain"), but=("time/", "diagnostics/"))
 
 
+@pytest.mark.slow
+def test_paged_weights_give_the_same_diagnostics_norms_and_adapters(start):
+    overrides = (
+        "model=gpt model.depth=2 model.width=256 data.path=text.txt data.context=4 lora.rank=64 "
+        "train.batch_size=2 train.max_steps=3 precision=weights_only train.diagnose_every=2"
+    )
+    paged = start(f"{overrides} ckpt=fit ckpt.budget=min ckpt.offload=pages")
+    assert summary_of(paged)["memory/moved_bytes"] > 0
+    assert_same_run(paged, start(overrides, "plain"), but=("time/", "memory/"))
+
+
 def test_a_divergence_is_diagnosed_at_its_last_finite_step(start, capsys):
     # The loss scale is off, so the overflow of step 4 reaches the weights.
     growing = "+callbacks.watch.blows_at=4 precision.loss_scale=null train.log_every=5"

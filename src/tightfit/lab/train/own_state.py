@@ -29,7 +29,7 @@ from tightfit import Packed
 from tightfit.core.object_kinds import CONTAINERS
 from tightfit.core.object_parts import held_by
 from tightfit.core.torch_private import MODULE_BOOKKEEPING
-from tightfit.core.views import is_plain, storage_id
+from tightfit.core.views import is_paged, is_plain, storage_id
 from tightfit.lab.train.own_objects import (
     definition_named,
     has_state_dict,
@@ -147,6 +147,7 @@ class StateStorer:
     def _of_tensor(self, tensor: Tensor, name: str) -> Any:
         kind = type(tensor)
         is_loadable = kind.__module__.partition(".")[0] == "torch" or kind in get_safe_globals()
+        is_loadable |= is_paged(tensor)  # it is saved as a plain one
         if not is_loadable or (not tensor.is_sparse and storage_id(tensor) in self._storages):
             return self.leave_out(name, tensor)
         if tensor.device.type == "cpu":
@@ -233,7 +234,7 @@ def checksum_of_stored(stored: Any, checksum: int = 0) -> int:
         for item in stored.items() if isinstance(stored, dict) else stored:
             checksum = checksum_of_stored(item, checksum)
         return checksum
-    if isinstance(stored, Tensor) and is_plain(stored):
+    if isinstance(stored, Tensor) and (is_plain(stored) or is_paged(stored)):
         checksum = checksum_of_stored([stored.dtype, *stored.shape], checksum)
         values = torch.empty(stored.shape, dtype=stored.dtype, device="cpu").copy_(stored)
         return zlib.crc32(values.flatten().view(torch.uint8).numpy().data, checksum)

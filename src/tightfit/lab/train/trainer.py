@@ -251,6 +251,10 @@ class Trainer(Evaluator):
         figures["memory/plain_step_peak_bytes"] = plain.peak_bytes
         figures["memory/plain_total_bytes"] = sum(parts.values()) + max(plain.peak_bytes, scratch)
         is_in_float32 = not (self.precision.changes_the_step or self.precision.optimizer_formats)
+        if self.fit is not None:
+            figures["memory/moved_bytes"] = (self.fit.read_bytes or 0) + (
+                self.fit.written_bytes or 0
+            )
         if self.fit is not None and is_in_float32:  # it has changed the state and the scratch
             figures["memory/plain_total_bytes"] = self.fit.plain_bytes
         if self.without_ckpt is not None:
