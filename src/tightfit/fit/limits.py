@@ -14,14 +14,13 @@ from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.fit.options import Options
 from tightfit.fit.timeline import Fates, Timeline
 from tightfit.storage.gauge import Gauge
-from tightfit.storage.paging.page import Role
-from tightfit.storage.paging.pager import Pager
-from tightfit.storage.places import place_for
+from tightfit.storage.homes import Traffic
+from tightfit.storage.places import Place
 
 # Left free for what the count cannot foresee, such as the scratch of a kernel's other threads.
 _SLACK_SHARE, _SLACK_BYTES, _MOST_SLACK_SHARE = 1 / 200, 2**19, 1 / 20
 # On an accelerator: the reserve as a multiple of the largest known rise, or of all that is new.
-_RESERVE, _RESERVE_IN_A_NEW_STEP = 1.25, 32
+RESERVE, _RESERVE_IN_A_NEW_STEP = 1.25, 32
 
 
 class _Rise(NamedTuple):
@@ -39,8 +38,10 @@ class Owner(Protocol):
 
 
 class RunGuard(Guard):
-    def __init__(self, gauge: Gauge, pager: Pager | None, options: Options, timeline: Timeline):
-        super().__init__(gauge, place_for(None) if pager is None else pager.place)
+    pages: PageAccount | None = None  # see `paging_guard.py`
+
+    def __init__(self, gauge: Gauge, place: Place, options: Options, timeline: Timeline):
+        super().__init__(gauge, place)
         self._budget, self._timeline = options.budget, timeline
         self.owner: Callable[[], Owner | None] = lambda: None
         self.unmade_state = 0  # bytes that the first update is yet to make,
@@ -53,27 +54,19 @@ class RunGuard(Guard):
         self._parked: Counter[str] = Counter()
         self._evicted: set[int] = set()
         self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
-        self._rise_between = 0  # steps
         self._has_checked = False  # in this step
         self._kind: Hashable = None
         self._size, self._is_studying = 1, False
         self.is_in_step = False
-        self._is_updating = self._place_has_failed = False
-        self.pages: PageAccount | None = None
-        if pager is not None and pager.place.takes_from(gauge.device):
-            self._lock = pager.lock  # each calls the other
-            self.pages = PageAccount(self, pager)
-            self._evictions.allowance = self.pages.allowance
+        self._place_has_failed = False
+
+    def before_step(self) -> None: ...
 
     def begin_step(self, kind: Hashable, size: int, gradients_to_come: int) -> None:
         self._kind, self._size, self._has_checked = kind, size, False
         self.forget_the_dead()
         self.at_start, self._gradients_to_come = self.unpaged_bytes(), gradients_to_come
         self.plain_at_start = self.gauge.live()
-        if self.pages is not None:
-            self.pages.heap.skip()
-            self.plain_at_start += self.pages.away_bytes()
-            self._away_state = self.pages.away_bytes(Role.STATE)
         self.has_evicted, self.largest_tensor, self.is_in_step = False, 0, True
         for counts in (self.saved, self._dropped, self._parked, self._evicted):
             counts.clear()
@@ -84,8 +77,17 @@ class RunGuard(Guard):
         self.gauge.forget_peak()
         self._is_studying = self.gauge.resets_its_peak = True
 
+    def note_backward(self, is_running: bool) -> None: ...
+
     def end_step(self) -> None:
         self.is_in_step = self._is_studying = self.gauge.resets_its_peak = False
+
+    def begin_update(self, scratch: int, is_in_pieces: bool) -> None:
+        self.make_room(scratch)
+        self.unallocated = self.unmade_state = 0  # the update is about to allocate it
+
+    def end_update(self) -> None:
+        self._timeline.traffic, self.place.traffic = self.place.traffic, Traffic()
 
     def fates(self) -> dict[str, Fates]:
         dropped, parked = self._dropped, self._parked
@@ -108,13 +110,6 @@ class RunGuard(Guard):
         if (owner := self.owner()) is not None:
             owner.on_new_least()
 
-    def evict_one(self, limit: int, most: float = math.inf) -> bool:
-        if self.pages is None:
-            return super().evict_one(limit)
-        self.pages.pager.catch_up_with_autograd()
-        is_cheaper_to_drop = super().evict_one(limit, most=self.pages.price(limit))
-        return is_cheaper_to_drop or self.pages.evict_one(limit) or super().evict_one(limit)
-
     def fail_later(self, error: BaseException) -> None:
         """Between steps a full disk raises nothing, so that the run can be saved."""
         self._place_has_failed |= isinstance(error, OSError)
@@ -130,27 +125,12 @@ class RunGuard(Guard):
         self._place_has_failed = False
         return True
 
-    def note_update(self, is_running: bool) -> None:
-        """Its pieces are no part of the plain run."""
-        self.observe()
-        self._own_work += is_running - self._is_updating
-        self._is_updating = is_running
-
-    def has_room_to_prefetch(self, nbytes: int) -> bool:
-        """Pages take whatever room there is, and give it up."""
-        if self.pages is None:
-            return super().has_room_to_prefetch(nbytes)
-        limit = min(self.limit(0), self.ceiling)
-        needed = self.unpaged_bytes() + self.pages.protected_bytes(limit) + nbytes + self.reserve()
-        return needed <= limit and self.pages.try_to_make_room(nbytes)
-
     def make_room_for_the_loop(self) -> None:
-        is_told_in_time = self.pages is None or self.gauge.sees_each_allocation
-        self.make_room(0 if is_told_in_time else self.reserve())
+        self.make_room(0)
 
     def unpaged_bytes(self) -> int:
         """The count, but for the pages that are on the device just now."""
-        return self.gauge.live() - (0 if self.pages is None else self.pages.resident_bytes)
+        return self.gauge.live()
 
     def budget_bytes(self, plain_peak: int = 0) -> int:
         """What the user asked for. A share grows with the plain peak, and "min" with the least."""
@@ -180,8 +160,7 @@ class RunGuard(Guard):
         return min(self.limit(0), self.ceiling) - self.plain_at_start + self._away_state
 
     def room_to_rebuild(self, limit: int) -> int:
-        for_pages = 0 if self.pages is None else self.pages.protected_bytes(limit)
-        return limit - self.at_start - self._gradients_to_come - for_pages
+        return limit - self.at_start - self._gradients_to_come
 
     def is_short_of(self, nbytes: int) -> bool:
         """Whether so many more bytes would have to be made room for."""
@@ -189,27 +168,19 @@ class RunGuard(Guard):
         return all_kept + nbytes > min(self.limit(0), self.ceiling)
 
     def on_peak(self, peak: int) -> None:
-        if self.has_skipped_checks or not self._has_checked:
-            return
-        if not self.is_in_step:
-            self._rise_between = max(self._rise_between, peak - self.count_at_last_check)
-        else:
+        if self._has_checked and self.is_in_step and not self.has_skipped_checks:
             rise, known = peak - self.count_at_last_check, self._rises.get(self._kind)
             if known is None or rise > known.scaled(self._size, power=1):
                 self._rises[self._kind] = _Rise(max(rise, 0), self._size)
 
     def may_skip_checks(self) -> bool:
-        return self.is_in_step and not self._is_studying
+        return not self._is_studying
 
     def reserve(self) -> int:
         self._has_checked = True
-        if self.pages is not None and not self.is_in_step:
-            # Pages would fill the device, and the loop may allocate at any time, as for a batch.
-            unforeseen = self.pages.protected_bytes(min(self.limit(0), self.ceiling))
-            return max(unforeseen, int(_RESERVE * self._rise_between), self.pages.kept_free)
         known = self._rises.get(self._kind)
         # Attention and contrastive losses grow with the square of their input.
-        expected = 0 if known is None else int(_RESERVE * known.scaled(self._size, power=2))
+        expected = 0 if known is None else int(RESERVE * known.scaled(self._size, power=2))
         if self._is_studying or known is None:
             added = max(self.unpaged_bytes() - self.at_start, self.largest_tensor)
             return max(expected, _RESERVE_IN_A_NEW_STEP * added)

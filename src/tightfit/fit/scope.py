@@ -30,6 +30,7 @@ class Scope(Restoring):
     def __init__(self, steps: Steps, step: Step, entry: Entry, options: Options):
         self._steps, self._step, self._entry, self._options = steps, step, entry, options
         self._guard = steps.guard
+        self._pager = None if steps.guard.pages is None else steps.guard.pages.pager
         self._tiling: LiveTiling | None = None
         self._formulas: PlainFormulas | None = None
         self._regions: frozenset[str] = frozenset()
@@ -39,7 +40,7 @@ class Scope(Restoring):
         step = self._step
         self.defer(setattr, step, "calls_open", step.calls_open)
         step.calls_open += 1
-        if (pager := self._steps.pager) is not None:
+        if (pager := self._pager) is not None:
             self.defer(setattr, pager, "is_in_step", pager.is_in_step)
             pager.is_in_step = True
         self._guard.check_now()
@@ -87,7 +88,7 @@ class Scope(Restoring):
         guard, module = self._guard, entry.module()
         assert module is not None
         outer, guard.module = guard.module, entry.name
-        pins = [] if self._steps.pager is None else self._steps.pager.pins
+        pins = [] if self._pager is None else self._pager.pins
         outer_pins = len(pins)
         if self._tiling is not None:
             self._tiling.enter_module(module)

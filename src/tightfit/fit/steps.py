@@ -24,13 +24,13 @@ from tightfit.fit.lingering import Lingering
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.paging import PagedWeights
+from tightfit.fit.paging_guard import PagingGuard
 from tightfit.fit.residents import Residents
 from tightfit.fit.sharding import Ranks
 from tightfit.fit.timeline import Timeline, gradient_bytes
 from tightfit.fit.verdict import Judge
 from tightfit.storage.gauge import Gauge
-from tightfit.storage.homes import Traffic
-from tightfit.storage.paging.pager import Phase
+from tightfit.storage.places import place_for
 
 
 @dataclass
@@ -62,9 +62,13 @@ class Steps:
         paged: PagedWeights | None,
     ):
         self._options, self._optimizers, self._paged = options, optimizers, paged
-        self.pager = None if paged is None else paged.pager
         self.device, self.timeline = gauge.device, Timeline()
-        self.guard = guard = RunGuard(gauge, self.pager, options, self.timeline)
+        self.guard: RunGuard
+        if paged is not None and paged.pager.place.takes_from(gauge.device):
+            self.guard = PagingGuard(gauge, paged.pager, options, self.timeline)
+        else:
+            self.guard = RunGuard(gauge, place_for(None), options, self.timeline)
+        guard = self.guard
         guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
         self.heads, self.findings, self._history = Heads(options.reorder), Findings(), History()
         self.residents = Residents(guard, optimizers, self.timeline)
@@ -109,8 +113,7 @@ class Steps:
     def begin(self, model: nn.Module, kind: Hashable, size: int) -> Step:
         guard = self.guard
         self._thread, self._set_aside = threading.get_ident(), Peaks()
-        guard.note_update(is_running=False)  # it may have raised
-        self.begin_phase(Phase.FORWARD)
+        guard.before_step()
         if guard.recover_from_a_full_disk():
             self._between, self.is_disturbed = Peaks(), True
         self._collect_between()
@@ -129,21 +132,9 @@ class Steps:
         guard.make_room(0)
         return self.step
 
-    def begin_phase(self, phase: Phase) -> None:
-        if self.pager is not None:
-            self.pager.begin(phase)
-
     def note_backward(self, is_running: bool) -> None:
         self.is_in_backward = is_running
-        if self.pager is not None:
-            self.pager.is_in_step = is_running
-            self.pager.catch_up()
-            if is_running and self.step is not None:
-                self.pager.begin(Phase.BACKWARD)
-
-    def _end_step(self) -> None:
-        self.guard.end_step()
-        self.begin_phase(Phase.BETWEEN)
+        self.guard.note_backward(is_running)
 
     def note_call(self, kind: Hashable, batch: list[Tensor]) -> None:
         assert self.step is not None
@@ -163,7 +154,7 @@ class Steps:
         step, guard = self.step, self.guard
         assert step is not None
         peaks, self.step = guard.take_peaks(), None
-        self._end_step()
+        self.guard.end_step()
         self._learn_from(step, peaks)
         try:
             with self._refusing():
@@ -213,7 +204,7 @@ class Steps:
     def set_aside_another_models_step(self) -> None:
         """Its memory does not count, unless this model's optimiser is the next to update."""
         self._set_aside, self.step = self._set_aside | self.guard.take_peaks(), None
-        self._end_step()
+        self.guard.end_step()
 
     def _learn_from(self, step: Step, peaks: Peaks) -> None:
         guard, timeline, regions = self.guard, self.timeline, step.advice.regions
@@ -260,7 +251,7 @@ class Steps:
         """After an error, whose step says nothing about the next."""
         self.step, self.is_disturbed = None, True
         self.lingering.close()
-        self._end_step()
+        self.guard.end_step()
         self.heads.this_step.clear()
 
     # Updates.
@@ -286,13 +277,7 @@ class Steps:
             self._judge.check(peaks)
 
     def _begin_update(self) -> None:
-        guard, scratch = self.guard, self._optimizers.scratch
-        guard.make_room(scratch)
-        guard.unallocated = guard.unmade_state = 0  # the update is about to allocate it
-        if guard.pages is not None:
-            guard.pages.kept_free = scratch
-            guard.note_update(is_running=self._optimizers.needs.is_in_pieces)
-        self.begin_phase(Phase.UPDATE)
+        self.guard.begin_update(self._optimizers.scratch, self._optimizers.needs.is_in_pieces)
 
     def before_another_models_update(self) -> None:
         self._set_aside = Peaks()
@@ -305,24 +290,13 @@ class Steps:
 
     def after_update(self, model: nn.Module) -> None:
         self._update = _Update.NONE
-        self.guard.note_update(is_running=False)
         self._optimizers.page_new_state()
-        self.begin_phase(Phase.BETWEEN)
+        self.guard.end_update()
         self.residents.note_what_is_paged()
-        self._note_traffic()
-        if self.guard.pages is not None:
-            self.guard.pages.kept_free = 0
-            self.guard.pages.make_room(0)
         if self.step is None:
             self._collect_between()
             self.timeline.real_peak = max(self.timeline.real_peak, self._between.real)
         self.residents.follow_the_optimizers(model, self._trained)
-
-    def _note_traffic(self) -> None:
-        place = self.guard.place
-        self.timeline.traffic, place.traffic = place.traffic, Traffic()
-        if self.guard.pages is not None:
-            self.guard.pages.allowance.end_iteration(self.timeline.traffic, self.timeline.weights)
 
 
 def _within(block: str, names: Iterable[str]) -> list[str]:
