@@ -342,3 +342,18 @@ def test_a_step_on_other_kinds_of_weight_is_refused_and_changes_nothing(convert,
     with pytest.raises(TypeError, match=f"a weight must be .*{message}"):
         tightfit.SGD(weights).step()
     assert weights[0].tolist() == [1, 1, 1]
+
+
+def test_state_in_a_format_with_its_own_scales_is_packed_by_that_rule():
+    def rule(blocks):
+        sizes.append(blocks.numel())
+        return blocks.abs().amax(-1) / 256
+
+    sizes, weight = [], torch.nn.Parameter(torch.ones(600, 512))
+    tightfit.register_format("own_scales_for_state", like="mxfp8", scale=rule)
+    optimizer = tightfit.SGD([weight], 0.1, 0.9, state_format="own_scales_for_state")
+    weight.grad = torch.ones_like(weight)
+    for _ in range(2):
+        optimizer.step()
+    assert sizes.count(weight.numel()) == 2
+    torch.testing.assert_close(weight.detach(), torch.full_like(weight, 1 - 0.1 - 0.19))

@@ -181,8 +181,6 @@ def pack_vector(
     x: Tensor, quantizer: Quantizer, seed: Tensor | None, may_wait: bool
 ) -> list[Tensor]:
     """The tensors that pack a contiguous one-dimensional tensor, with the given seed."""
-    if getattr(parse_format(quantizer.format), "scale", None) and not may_wait:
-        raise ValueError(f"the scale rule of {quantizer.format!r} cannot pack a state in pieces")
     return list(pack_with_seed(x, quantizer, seed, -1, may_wait)._tensors)
 
 

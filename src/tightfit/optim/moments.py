@@ -93,7 +93,8 @@ def _with_rules(group: _Group) -> Packing:
     if group["update"] in _NEAREST and not (is_fine_enough or isinstance(format, ComputedFormat)):
         packing = packing._replace(rounding="stochastic", noise_from_step=True)
     if isinstance(format, ScaledFormat):
-        if format.rule == "floor":  # the same codes and scales, and only chosen otherwise
+        # The same codes and scales, and only chosen otherwise.
+        if format.rule == "floor" and format.scale is None:
             packing = packing._replace(format=f"{format.element.name}_g{format.block}")
         if "betas" in group and isinstance(format.element, Format):
             packing = packing._replace(floor=2 / _span(format.element))

@@ -35,7 +35,8 @@ def has_tensor_scale(format: str | None) -> bool:
 def needs_the_whole(format: str | None) -> bool:
     """Blocks of several rows need the tensor's shape, and a user's function may read all of it."""
     parsed = None if format in (None, EIGHT_BIT) else parse_format(format)
-    return isinstance(parsed, ComputedFormat) or getattr(parsed, "rows", 1) > 1
+    is_own = isinstance(parsed, ComputedFormat) or getattr(parsed, "scale", None) is not None
+    return is_own or getattr(parsed, "rows", 1) > 1
 
 
 def _extents(format: str, count: int) -> list[int | None]:
