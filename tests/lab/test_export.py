@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tiny_pretrained import TEXT, save_language_model
 
 import tightfit
-from tightfit.lab import load_packed
+from tightfit.lab import load_model, load_packed
 from tightfit.lab.export import cli
 
 GPT = "model=gpt model.depth=1 model.width=32 data.path=text.txt data.context=4 train.batch_size=4"
@@ -84,6 +84,26 @@ def test_an_evaluation_is_exported_in_its_own_precision(start, export, capsys):
     assert "also rounds activations" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="rounds no weight"):
         export("run packed --packed")
+
+
+@pytest.mark.parametrize("layers", ["", "lora.layers=head"])  # the head is tied
+def test_merging_adapters_changes_no_other_weight(start, export, layers):
+    adapted = load_model(start(f"{GPT} lora.rank=2 optim.lr=0.1 {layers}"))
+    expected = {k.replace(".base_layer", ""): x for k, x in adapted.state_dict().items()}
+    for name, layer in adapted.named_modules():
+        if hasattr(layer, "base_layer"):
+            expected[f"{name}.weight"] = layer.weight + layer.get_delta_weight("default")
+    expected = {name: x for name, x in expected.items() if ".lora_" not in name}
+    for words in "run master --master", "run out":
+        torch.testing.assert_close(load_file(export(words) / "model.safetensors"), expected)
+
+
+@pytest.mark.parametrize(("first", "last"), [("bf8", "fp32"), ("fp32", "bf8")])
+def test_a_run_that_switches_is_exported_as_it_ended(start, export, first, last):
+    run = start(f"{GPT} precision={first} precision.switch_after=1 precision.switch_to={last}")
+    dtype = torch.float8_e5m2 if last == "bf8" else torch.float32
+    expected = {name: x.to(dtype).float() for name, x in weights_of(run).items()}
+    same(load_file(export("run out") / "model.safetensors"), expected)
 
 
 def test_autocast_rounds_the_products_weights_and_lora_trains_a_classifiers_head(start, export):

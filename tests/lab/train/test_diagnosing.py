@@ -26,6 +26,11 @@ class Net(nn.Module):
         hidden = nn.functional.dropout(self.early(x.flatten(1)), 0.5, self.training)
         return self.late(hidden * self.gain)
 
+class Spoil:
+    def after_step(self, step):
+        if step.number in (2, 3):
+            step.model.late.bias.data[0] = torch.inf if step.number == 2 else torch.nan
+
 class Watch:
     def __init__(self, blows_at=0):
         self.blows_at = blows_at
@@ -78,6 +83,13 @@ def test_a_divergence_is_diagnosed_at_its_last_finite_step(start, capsys):
     (row,) = [row for row in rows_of(run) if ERROR in row]
     assert (row["step"], row[ERROR]) == (4, pytest.approx(row["true_error"]))
     assert "first point that broke: step 4, input of late" in capsys.readouterr().out
+
+
+def test_a_divergence_is_diagnosed_though_saturation_hides_an_infinite_weight(start):
+    spoiled = "+callbacks.spoil._target_=probed.Spoil precision.loss_scale=null train.log_every=1"
+    run = start(f"{OWN} precision=bf8 {spoiled} train.diagnose_every=100")
+    assert (summary_of(run)["status"], summary_of(run)["steps"]) == ("diverged", 4)
+    assert [row["step"] for row in rows_of(run) if ERROR in row] == [2]
 
 
 def test_the_first_break_goes_by_the_order_of_running_and_not_by_a_skipped_update():

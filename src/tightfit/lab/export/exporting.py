@@ -138,9 +138,13 @@ def _plain_model(
     settings.lora.add_to(model, batches.is_text)
     with torch.no_grad():
         model.eval()(batches.first()[0][:2])  # gives lazy modules their shapes
-    model.load_state_dict(weights, assign=True)
+    # An adapter is merged in place, and the run's model or a tied layer may share that weight.
+    copies = {name: x.clone() for name, x in weights.items() if ".base_layer." in name}
+    model.load_state_dict({**weights, **copies}, assign=True)
     modules = dict(model.named_modules())
     own = {key: x for key, x in attributes.items() if key.rpartition(".")[0] in modules}
+    # A switch of precision wraps each `forward`, which the plain model must keep as it is.
+    own = {key: x for key, x in own.items() if key.rpartition(".")[2] != "forward"}
     restore_attributes(model, own, torch.device("cpu"))
     if settings.lora.rank:
         merge_adapters(model)

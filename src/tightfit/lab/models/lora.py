@@ -64,7 +64,7 @@ def merge_adapters(model: nn.Module) -> None:
     adapted = optional_module("peft", "lora.rank").tuners.lora.LoraLayer
     for name, layer in [*model.named_modules()]:
         if isinstance(layer, adapted):
-            layer.merge(safe_merge=True)  # into a copy, as the weight may be tied
+            layer.merge(safe_merge=True)  # which refuses a sum that is not finite
             model.set_submodule(name, layer.get_base_layer())
     del model.peft_config
 

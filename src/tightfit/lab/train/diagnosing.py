@@ -81,6 +81,8 @@ class Diagnoser:
         diverges = self._last_finite == step - 1 or step - 1 not in self._begun
         if math.isfinite(loss.item()):
             self._last_finite, diverges = step, False
+        # A format that saturates can give a finite loss from weights that are already infinite.
+        diverges |= not self._is_sound(step)
         steps = [step - 1, step] if diverges else [step] if is_due else []
         found = {}
         for number in steps:

@@ -126,6 +126,12 @@ class OwnChanges:
             for section in ("attributes", "globals", "hooks")
         }
 
+    def note_switch(self) -> None:
+        """A switch to float32 takes the lab's wrapper off each `forward`, and a resume does too."""
+        first = self._first_checksums["attributes"]
+        for key in [key for key in first if key.rpartition(".")[2] == "forward"]:
+            del first[key]
+
     def _shared(self) -> dict[str, object]:
         return shared_in(self._model) | {"optim": self._optimizer}
 

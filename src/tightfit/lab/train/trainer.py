@@ -132,6 +132,7 @@ class Trainer(Evaluator):
     def switch_precision(self) -> None:
         """Another recipe saves other tensors, so the step is planned again."""
         self.precision.switch(self.model, self.optimizer)
+        self.own_changes.note_switch()
         with self.keeping_the_loss():
             self._plan()
         self._total_bytes = None
