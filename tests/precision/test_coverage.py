@@ -337,3 +337,14 @@ def test_a_large_weight_is_never_held_beside_its_gradient(recipe):
     plain = peak()
     tightfit.emulate(model, recipe)
     assert peak() < 1.1 * plain
+
+
+def test_the_last_layer_is_spared_with_its_adapters():
+    peft = pytest.importorskip("peft")
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["1"]), model)
+    x = torch.randn(4, 8)
+    expected = model[1](x)
+    tightfit.emulate(model, "e2m1", {"last": None})
+    model(x)
+    assert torch.equal(model[1](x), expected)

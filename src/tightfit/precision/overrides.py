@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from tightfit.core.torch_private import module_tables
 from tightfit.precision.recipe import NOTHING, Recipe, as_recipe
 from tightfit.recompute.selectors import Selector, as_test, no_match
 
@@ -57,9 +58,18 @@ class Assignment:
             if isinstance(selected, int) and not is_product_layer(layers[selected]):
                 recipes[layers[selected]] = recipe  # it owns the weight, as for a tied head
                 continue
-            for part in [layers[selected]] if isinstance(selected, int) else selected:
+            parts = (
+                [_with_adapters(model, layers[selected])] if isinstance(selected, int) else selected
+            )
+            for part in parts:
                 recipes |= dict.fromkeys(part.modules(), recipe)
         return recipes
+
+
+def _with_adapters(model: nn.Module, layer: nn.Module) -> nn.Module:
+    """A layer and the adapters beside it, as of LoRA, are one layer."""
+    adapted = (module for module in model.modules() if "base_layer" in module_tables(module)[2])
+    return next((each for each in adapted if layer in each.modules()), layer)
 
 
 def _selected(model: nn.Module, selector: Selector) -> list[nn.Module] | int:

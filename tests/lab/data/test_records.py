@@ -85,6 +85,8 @@ def test_every_kind_of_file_gives_the_same_text(tmp_path, name):
         ("a.csv", b"id;text\n1;a", "if ';' separates them, set data.delimiter"),
         ("a.csv", b"text\nyes, and no\n", "more cells than the first"),
         ("a.csv", b"text\nyes\nyes, and no\n", "line 3"),
+        ("a.tsv", b'text\n"Hello" she said\n', "line 2 of .*starts with a quote"),
+        ("a.tsv", b'text\n"so\nthen\na "b" c\n', "line 4 of .*starts with a quote"),
         ("a.csv", b"id,text\n", "it has no records"),
         ("a.csv", b"id,text\n1,\n", "is blank"),
         ("a.parquet", b"text", "cannot read a.parquet"),

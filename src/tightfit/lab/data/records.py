@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import csv
 import glob
 import json
 import logging
@@ -12,6 +14,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
 
 from tightfit.core.names import suggestion
 from tightfit.lab.errors import UsageError, first_line, optional_module
@@ -29,6 +34,7 @@ _CSV_RULES = (
     "the first row must name the fields, a text with a delimiter needs quotes, and a delimiter "
     "other than the comma needs data.delimiter"
 )
+_LONGEST_CELL = 2**31 - 1  # characters
 Splits = Mapping[str, Any]  # each is a `datasets.Dataset`
 
 
@@ -98,6 +104,8 @@ class RecordReader:
         usual = "\t" if _suffix_of(files[0]) == ".tsv" else ","
         options |= {"sep": (self.delimiter or usual).replace("\\t", "\t"), "na_filter": False}
         options["index_col"] = False  # or a row with one cell too many would lose its first
+        for file in files:
+            _check_quotes(file, options["sep"], self.encoding)
         # Every cell is text. Pandas would make 007 a number, and NA a missing value.
         names = datasets.Dataset.from_csv(patterns[:1], nrows=1, **options).column_names
         features = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
@@ -127,6 +135,26 @@ class RecordReader:
             elif type(error).__name__ == "ParserError":
                 cause = f"{cause.rpartition('error: ')[2]}; {_CSV_RULES}"
             raise UsageError(f"data.path: cannot read {name}: {cause}") from wrapped
+
+
+def _check_quotes(file: Path, delimiter: str, encoding: str) -> None:
+    """Pandas would drop quotes that do not enclose a whole cell, or join the rows between them."""
+    if len(delimiter) != 1:
+        return
+    longest = csv.field_size_limit(_LONGEST_CELL)
+    with OpenFile(LocalFileSystem(), str(file), "rt", "infer", encoding, newline="") as text:
+        lines = (line.removeprefix("\ufeff") for line in text)
+        rows = csv.reader(lines, delimiter=delimiter, strict=True)
+        try:
+            collections.deque(rows, maxlen=0)
+        except csv.Error:
+            raise UsageError(
+                f"data.path: at or before line {rows.line_num:,} of {file}, a cell starts with a "
+                "quote but does not end with it. Put quotes around such a cell and double those "
+                "within it, or save the records as JSONL"
+            ) from None
+        finally:
+            csv.field_size_limit(longest)
 
 
 def _first_bad_line(path: Path, encoding: str) -> str | None:
