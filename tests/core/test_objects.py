@@ -72,3 +72,10 @@ def test_twins_share_the_walk_of_their_code_until_something_there_changes(what, 
     assert _shared_lists(Block())[0].reaches == first.reaches
     CHANGES[what](monkeypatch)
     assert ["new"] in _shared_lists(Block())[1]
+
+
+def test_a_walk_stops_short_of_all_of_an_installed_package():
+    def uses_a_package():
+        return pytest.main, pytest.raises
+
+    assert sum(1 for _ in Walk().from_values([uses_a_package])) < 2000

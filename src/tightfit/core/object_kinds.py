@@ -11,6 +11,7 @@ import threading
 import types
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,6 +26,7 @@ CONTAINERS = (tuple, list, dict, OrderedDict, set, deque)
 DISTRIBUTED = ("torch.distributed", "torch.nn.parallel")
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "numba", "triton", "tightfit"}
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local, UserDict, UserList)
 _SERVICES = type(threading.Lock()), type(threading.RLock()), threading.Thread, io.IOBase
 _IMMUTABLE_TYPE = 1 << 8  # one of Python's flags, which only a class from C can have
@@ -43,6 +45,16 @@ def is_a_library(module_name: object) -> bool:
 def is_users_function(value: object) -> bool:
     """By its globals, since a library's decorator copies `__module__` from what it wraps."""
     return type(value) is types.FunctionType and not is_a_library(value.__globals__.get("__name__"))
+
+
+def is_installed(function: types.FunctionType) -> bool:
+    """Whether it is of a package from pip or its like, and not of the user's own project."""
+    return _is_in_a_package(function.__code__.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_in_a_package(file: str) -> bool:
+    return not _PACKAGE_FOLDERS.isdisjoint(PurePath(file).parts)
 
 
 def is_written_in_c(kind: type) -> bool:

@@ -29,6 +29,7 @@ from tightfit.core.object_kinds import (
     are_of_a_service,
     container_class,
     is_a_library,
+    is_installed,
     is_users_function,
     kind_of,
     open_attributes,
@@ -272,6 +273,8 @@ class Walk:
         if not self._enters_code:
             return
         if place.distance > _NEAR:
+            if is_installed(function):  # global names lead on to all of a package, and to others
+                return
             place = place._replace(is_distant=True)
         if not is_users_function(function):
             self._add(place, enumerate(wrapped_by(function)))
