@@ -123,6 +123,13 @@ def _host_has_room_for(bytes_: Tensor) -> bool:
     return not bytes_.is_cpu and bytes_.numel() + _LEFT_TO_THE_HOST <= system.free_bytes()
 
 
+class UnpinnedMemory(Place):
+    """For work that is done once, and should leave no pinned memory behind."""
+
+    def park(self, bytes_: Tensor) -> Parked:
+        return park_unpinned(bytes_)
+
+
 class HostMemory(Place):
     """Pinned memory, with copies on the side stream."""
 

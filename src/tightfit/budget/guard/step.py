@@ -25,7 +25,7 @@ from tightfit.replay.graph import ancestry
 from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge, allocated, gauge_for
 from tightfit.storage.meter import format_bytes
-from tightfit.storage.places import place_for
+from tightfit.storage.places import HostMemory, UnpinnedMemory
 from tightfit.storage.saved import Kept, Store, Stored, storing
 
 _SCALARS = 1 << 14  # bytes that a loop may hold beside the step, such as losses and random states
@@ -68,7 +68,7 @@ class StepGuard(Guard):
     """The step's graph keeps it alive."""
 
     def __init__(self, leaves: list[weakref.ref[Tensor]], planned: Planned):
-        super().__init__(_likely_gauge(), place_for(None))
+        super().__init__(_likely_gauge(), UnpinnedMemory() if is_trial() else HostMemory())
         self._leaves, self._planned, self._budget = leaves, planned, planned.budget
         self.cursor: Cursor | None = None
         self.is_in_forward = self.has_ended = self.has_strayed = False
