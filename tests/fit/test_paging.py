@@ -337,6 +337,17 @@ def test_the_least_budget_of_a_refusal_works(tmp_path):
     assert fit.total_bytes <= raised.value.minimum
 
 
+def test_another_models_gradients_do_not_count_once_they_are_gone(tmp_path):
+    plain = Heavy()
+    train(plain, others := torch.optim.AdamW(plain.parameters()), [0])
+    model, fit = fitted(tmp_path)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(3):
+        train(model, optimizer, [step])
+        train(plain, others, [step])
+    assert fit.total_bytes <= TIGHT
+
+
 def test_the_report_has_a_row_for_each_role(tmp_path):
     *_, fit = pair(tmp_path)
     assert [line[2:22].strip() for line in str(fit).splitlines()[2:-1]] == [

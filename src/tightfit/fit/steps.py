@@ -87,6 +87,7 @@ class Steps:
         self._calls_studied: set[Hashable] = set()
         self._trained = 0  # how many weights were, in the last step
         self._between = Peaks()  # not judged yet
+        self._other_models = 0  # the most bytes that they have held since the last step
         self._set_aside = Peaks()  # of a backward that seemed to be another model's
 
     # For the guard.
@@ -117,6 +118,7 @@ class Steps:
         if guard.recover_from_a_full_disk():
             self._between, self.is_disturbed = Peaks(), True
         self._collect_between()
+        self._leave_out_what_other_models_have_freed()
         if self._paged is not None:
             self._paged.follow(model.parameters())
         weights = [w for w in model.parameters() if w.requires_grad and not nn.parameter.is_lazy(w)]
@@ -148,6 +150,12 @@ class Steps:
         if not self.is_disturbed:
             self._between |= peaks
         self.is_disturbed = False
+
+    def _leave_out_what_other_models_have_freed(self) -> None:
+        """The judge leaves out what they hold by then, but their gradients may be gone."""
+        if self._other_models:
+            freed = self._other_models - self._optimizers.other_models_bytes(self.guard.gauge)
+            self._between, self._other_models = self._between.less(max(freed, 0)), 0
 
     def end(self, has_trained: bool) -> None:
         """Raises if the budget was not kept, or the update that follows would not keep it."""
@@ -287,6 +295,8 @@ class Steps:
     def after_another_models_update(self) -> None:
         if self.step is None:
             self.guard.take_peaks()
+            held = self._optimizers.other_models_bytes(self.guard.gauge)
+            self._other_models = max(self._other_models, held)
 
     def after_update(self, model: nn.Module) -> None:
         self._update = _Update.NONE

@@ -56,6 +56,9 @@ class Peaks:
         """Those of both stretches of time together."""
         return Peaks(**{name: max(own, vars(other)[name]) for name, own in vars(self).items()})
 
+    def less(self, nbytes: int) -> Peaks:
+        return Peaks(**{name: max(peak - nbytes, 0) for name, peak in vars(self).items()})
+
 
 class Guard:
     """A subclass says what the limit is."""
