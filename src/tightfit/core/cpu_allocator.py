@@ -67,6 +67,7 @@ class _Allocator:
         self._counts = (_Counts * _MOST_TALLIES).from_address(self._address("tallies"))
         self._count = ctypes.c_int64.from_address(self._address("tally_count"))
         self._tallies: dict[int, weakref.ref[Tally]] = {}
+        self._no_alarm = NO_ALARM  # a tally may outlive this module's globals
         self._lock = threading.RLock()
         self._message = ctypes.create_string_buffer(1024)
         self._open = ctypes.PYFUNCTYPE(None, _WORD, ctypes.c_int64, ctypes.c_int64)(
@@ -122,7 +123,7 @@ class _Allocator:
 
     def _close(self, number: int, _: object) -> None:
         with self._lock:
-            self._counts[number].alarm = NO_ALARM
+            self._counts[number].alarm = self._no_alarm
             del self._tallies[number]
             self._count.value = max(self._tallies, default=-1) + 1
 

@@ -67,6 +67,8 @@ class PageAccount:
         """Of evicting the next page, in seconds for each byte."""
         if not (resident := self.resident_bytes):
             return math.inf
+        if self.pager.is_down_to_the_page_at_work(resident):
+            return math.inf
         return self._price if resident > self.protected_bytes(limit) else BEFORE_PARKING
 
     def evict_one(self, limit: int) -> bool:

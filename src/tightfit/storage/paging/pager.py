@@ -74,6 +74,8 @@ class Pager:
         self._positions: dict[Hashable, int] = {}  # in that
         self._seen: dict[Hashable, None] = {}  # in this phase
         self._put_off: tuple[object, Callable[[], object]] | None = None
+        self._latest: Callable[[], Page | None] = lambda: None  # that was used,
+        self._repeats = 0  # and how many more times in a row
         self._announced: set[Hashable] = set()
         self._newest_gradient: Callable[[], Page | None] = lambda: None
         self._evicted_gradients: set[Hashable] = set()
@@ -170,6 +172,13 @@ class Pager:
                     return True
         return False
 
+    def is_down_to_the_page_at_work(self, resident: int) -> bool:
+        """Whether all that is left is one that operators keep reading, as a head's tiles do."""
+        page = self._latest()
+        return (
+            self._repeats > 1 and page is not None and page.takes_room and page.nbytes >= resident
+        )
+
     def evict_all(self, device: torch.device) -> None:
         while self.place.takes_from(device) and self.evict_one(device):
             pass
@@ -222,6 +231,8 @@ class Pager:
         if self.pins and self.pins[-1][0] is not (node := running_node()):
             self.pins[:] = [pin for pin in self.pins if pin[0] in (None, node)]
         self._enqueue(page)
+        self._repeats = self._repeats + 1 if page is self._latest() else 0
+        self._latest = weakref.ref(page)
         if page.key not in self._seen and page.role is not Role.COPY:
             self._seen[page.key] = None
             is_updated = self.phase is Phase.UPDATE and page.role is Role.WEIGHT
