@@ -17,7 +17,7 @@ from bits import assert_same_bits
 from torch import nn
 
 import tightfit
-from tightfit.core.torch_private import Range, profiler_events
+from tightfit.core.torch_private.profiler import Range, profiler_events
 
 WIDTH, WORDS, DEPTH = 96, 160, 12
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from tightfit.core.torch_hooks import CALL_OVERRIDE
+from tightfit.core.torch_private.modules import CALL_OVERRIDE
 
 Forward = Callable[..., Any]
 Wrapper = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]

@@ -12,7 +12,8 @@ from torch import nn
 from twin import Log, batch, held_after
 
 import tightfit
-from tightfit.core.torch_private import KERNEL_SWITCHES, TorchDispatchMode
+from tightfit.core.torch_private.modes import TorchDispatchMode
+from tightfit.core.torch_private.switches import KERNEL_SWITCHES
 from tightfit.storage.saved import savings_off
 
 RECIPES = [

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 import tightfit
-from tightfit.core.torch_private import function_modes, innermost_saved_tensor_hooks
+from tightfit.core.torch_private.graph import innermost_saved_tensor_hooks
+from tightfit.core.torch_private.modes import function_modes
 from tightfit.storage.shared_codes import running_forward
 
 

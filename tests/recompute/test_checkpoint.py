@@ -25,7 +25,7 @@ from twin import (
 
 import tightfit
 from tightfit import CheckpointError, CheckpointOptions
-from tightfit.core.torch_private import TorchDispatchMode
+from tightfit.core.torch_private.modes import TorchDispatchMode
 from tightfit.replay.fingerprint import fingerprint
 
 

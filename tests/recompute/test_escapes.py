@@ -10,7 +10,7 @@ from twin import assert_exact, batch, checkpointer, held_after, mlp
 
 import tightfit
 from tightfit import CheckpointError
-from tightfit.core.torch_hooks import users_of
+from tightfit.core.torch_private.tensors import users_of
 
 WRITES = {
     "data": lambda y: y.data.clamp_(0.4, 0.6),

@@ -12,7 +12,8 @@ from torch import nn
 from twin import checkpointer, mlp
 
 import tightfit
-from tightfit.core.torch_private import function_modes, innermost_saved_tensor_hooks
+from tightfit.core.torch_private.graph import innermost_saved_tensor_hooks
+from tightfit.core.torch_private.modes import function_modes
 
 _PLUMBING = ("contextlib.py", "overrides.py")
 

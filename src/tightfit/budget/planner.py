@@ -27,7 +27,8 @@ from tightfit.budget.search.problem import Problem
 from tightfit.budget.search.solution import program_of, shares_of
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.restoring import interruptible
-from tightfit.core.torch_private import inside_functorch, profiler_is_running
+from tightfit.core.torch_private.modes import inside_functorch
+from tightfit.core.torch_private.profiler import profiler_is_running
 from tightfit.logits.sites import LogitsPlan
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.storage.meter import format_bytes, measurement_of, traced

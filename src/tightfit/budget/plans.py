@@ -27,7 +27,7 @@ from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.tape import Tape
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import dispatch_modes, inside_functorch
+from tightfit.core.torch_private.modes import dispatch_modes, inside_functorch
 from tightfit.logits.sites import LogitsPlan
 from tightfit.logits.tiling import Tiling
 from tightfit.recompute.region import is_first_forward, is_recomputing

@@ -24,7 +24,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import torch
 
-from tightfit.core.torch_private import left_uncompiled
+from tightfit.core.torch_private.compiler import left_uncompiled
 
 # It gets the size that is wanted, and whether the system has refused that already. If it returns a
 # message, the allocation raises a RuntimeError with that. It must raise nothing but Ctrl-C.

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from torch.overrides import TorchFunctionMode
 
-from tightfit.core.torch_private import function_modes, is_default_device_mode, set_function_modes
+from tightfit.core.torch_private.modes import (
+    function_modes,
+    is_default_device_mode,
+    set_function_modes,
+)
 
 
 def switch_mode(mode: TorchFunctionMode, is_on: bool) -> None:

@@ -9,7 +9,8 @@ import weakref
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import leaf_of_class, no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.subclasses import leaf_of_class
 from tightfit.core.views import inner_tensors, storage_id
 
 

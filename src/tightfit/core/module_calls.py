@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import left_uncompiled, set_global_module_hooks
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.hooks import set_global_module_hooks
 
 
 class Listener(Protocol):

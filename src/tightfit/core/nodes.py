@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.identity import Identity
-from tightfit.core.torch_private import no_function_modes
+from tightfit.core.torch_private.modes import no_function_modes
 
 Backward = Callable[..., Sequence[Tensor | None] | None]
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from tightfit.core.object_kinds import ATOMS, container_class, is_users_function, kind_of
-from tightfit.core.torch_private import MODULE_BOOKKEEPING
+from tightfit.core.torch_private.modules import MODULE_BOOKKEEPING
 
 Parts = list[tuple[Any, Any]]
 """Values, each after the key under which it is held."""

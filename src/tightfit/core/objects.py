@@ -46,12 +46,8 @@ from tightfit.core.object_parts import (
     value_in,
     wrapped_by,
 )
-from tightfit.core.torch_private import (
-    forward_hooks_of,
-    is_set_up,
-    module_tables,
-    script_attributes,
-)
+from tightfit.core.torch_private.hooks import forward_hooks_of
+from tightfit.core.torch_private.modules import is_set_up, module_tables, script_attributes
 
 Found = Iterator[tuple["Place", Any]]
 

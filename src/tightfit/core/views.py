@@ -7,14 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import (
-    base_of,
-    has_memory,
-    no_dispatch_modes,
-    no_function_modes,
-    sparse_parts,
-)
-from tightfit.core.torch_subclasses import storage_of
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.subclasses import storage_of
+from tightfit.core.torch_private.tensors import base_of, has_memory, sparse_parts
 
 # Some kernels round differently at another alignment, so a copy keeps its place in a cache line.
 CACHE_LINE = 64  # bytes

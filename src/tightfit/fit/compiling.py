@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from tightfit.core.torch_hooks import CALL_OVERRIDE, compiler_of, own_call
-from tightfit.core.torch_private import uncompiled
+from tightfit.core.torch_private.compiler import compiler_of, uncompiled
+from tightfit.core.torch_private.modules import CALL_OVERRIDE, own_call
 from tightfit.fit.entries import Entries, Entry, is_compiled
 from tightfit.wrapping import Forward
 

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from tightfit.core.torch_hooks import CALL_OVERRIDE, compiler_of, own_call
-from tightfit.core.torch_private import compiled_attribute
+from tightfit.core.torch_private.compiler import compiled_attribute, compiler_of
+from tightfit.core.torch_private.modules import CALL_OVERRIDE, own_call
 from tightfit.fit.sharding import is_unit
 from tightfit.wrapping import Forward
 

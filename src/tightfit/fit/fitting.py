@@ -13,7 +13,7 @@ from tightfit.budget.amounts import parse_budget
 from tightfit.budget.plans import grade_of
 from tightfit.budget.report import table
 from tightfit.budget.runtime.packing import storage_format
-from tightfit.core.torch_private import uncompiled
+from tightfit.core.torch_private.compiler import uncompiled
 from tightfit.fit import wording
 from tightfit.fit.entries import listener_of
 from tightfit.fit.optimizers import innermost, trains

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.ledger import GuardedLedger
-from tightfit.core.torch_private import running_node
+from tightfit.core.torch_private.backward import running_node
 from tightfit.logits.calls import Head
 from tightfit.logits.deferred import make_plain
 from tightfit.logits.origin import Origin, Outcome

@@ -13,7 +13,7 @@ import weakref
 from torch import Tensor
 
 from tightfit.budget.guard.guard import Guard
-from tightfit.core.torch_private import innermost_saved_tensor_hooks, pop_saved_tensor_hooks
+from tightfit.core.torch_private.graph import innermost_saved_tensor_hooks, pop_saved_tensor_hooks
 from tightfit.storage.saved import Kept, Stored, push_store
 
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_hooks import hooks_on, remove_gradient_hook, users_of
-from tightfit.core.torch_subclasses import storage_of
+from tightfit.core.torch_private.hooks import hooks_on, remove_gradient_hook
+from tightfit.core.torch_private.subclasses import storage_of
+from tightfit.core.torch_private.tensors import users_of
 from tightfit.core.views import is_paged
 from tightfit.fit.entries import is_compiled
 from tightfit.storage.homes import home_behind

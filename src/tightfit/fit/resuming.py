@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from tightfit.budget.guard.pages import PageAccount
 from tightfit.core.nested import map_leaves
-from tightfit.core.torch_hooks import after_reading_each_storage
+from tightfit.core.torch_private.tensors import after_reading_each_storage
 from tightfit.core.views import bytes_of, is_plain
 from tightfit.fit.paging import page_the_state, state_of
 from tightfit.storage.homes import home_behind

@@ -18,21 +18,22 @@ from tightfit.budget.plans import is_under_a_plan
 from tightfit.core.devices import accelerator_in_use, accelerator_type, refuse_graph_capture
 from tightfit.core.nested import tensors_in
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_hooks import (
+from tightfit.core.torch_private.backward import (
     Backward,
     listen_to_backwards,
-    listen_to_compiled_code,
-    saved_tensor_hooks_are_allowed,
+    running_node,
     stop_listening_to_backwards,
 )
-from tightfit.core.torch_private import (
-    inside_torchs_checkpoint,
+from tightfit.core.torch_private.compiler import (
     is_exporting,
-    is_tracing,
     left_uncompiled,
-    no_function_modes,
-    running_node,
+    listen_to_compiled_code,
 )
+from tightfit.core.torch_private.graph import (
+    inside_torchs_checkpoint,
+    saved_tensor_hooks_are_allowed,
+)
+from tightfit.core.torch_private.modes import is_tracing, no_function_modes
 from tightfit.fit.compiling import BlockCompiler
 from tightfit.fit.entries import Entries, Entry, data_parallel_error
 from tightfit.fit.optimizers import Optimizers

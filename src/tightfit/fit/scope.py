@@ -10,8 +10,11 @@ from tightfit.budget.runtime.open_tape import OpenTape
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.plain_formulas import PlainFormulas
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_hooks import saved_tensor_hooks_are_allowed
-from tightfit.core.torch_private import inside_torchs_checkpoint, left_uncompiled
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.graph import (
+    inside_torchs_checkpoint,
+    saved_tensor_hooks_are_allowed,
+)
 from tightfit.fit.entries import Entry
 from tightfit.fit.heads import LiveTiling
 from tightfit.fit.options import Options

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
 from tightfit.budget.runtime.open_tape import Findings
-from tightfit.core.torch_private import running_node
+from tightfit.core.torch_private.backward import running_node
 from tightfit.core.views import is_paged
 from tightfit.fit import wording
 from tightfit.fit.advice import Advice, History, Record

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from tightfit.core.torch_hooks import compiled_module_class, has_first_buckets
-from tightfit.core.torch_private import uncompiled
+from tightfit.core.torch_private.compiler import compiled_module_class, uncompiled
+from tightfit.core.torch_private.modules import has_first_buckets
 from tightfit.fit.entries import data_parallel_error
 from tightfit.fit.optimizers import trains
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tightfit.core.torch_private import inside_a_custom_function
+from tightfit.core.torch_private.graph import inside_a_custom_function
 from tightfit.formats.format import ComputedFormat
 
 Rounding = Callable[[Tensor], Tensor]

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from tightfit.core.devices import refuse_graph_capture
-from tightfit.core.torch_private import dispatcher_has_work, no_function_modes
+from tightfit.core.torch_private.modes import no_function_modes
+from tightfit.core.torch_private.tensors import dispatcher_has_work
 from tightfit.formats.kernels import reference
 from tightfit.formats.kernels.cpu import backend
 from tightfit.formats.kernels.fallback import TritonOrReference

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import dispatcher_has_work, no_function_modes
+from tightfit.core.torch_private.modes import no_function_modes
+from tightfit.core.torch_private.tensors import dispatcher_has_work
 from tightfit.formats import operators
 from tightfit.formats.computed import own_rounding
 from tightfit.formats.format import (

@@ -16,13 +16,9 @@ import torch
 from torch import Tensor
 
 from tightfit.core.nested import map_leaves
-from tightfit.core.torch_private import (
-    consulting_subclasses,
-    left_uncompiled,
-    no_subclass_dispatch,
-    tensor_without_memory,
-)
-from tightfit.core.torch_subclasses import change_class
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.modes import consulting_subclasses, no_subclass_dispatch
+from tightfit.core.torch_private.subclasses import change_class, tensor_without_memory
 from tightfit.core.views import View
 from tightfit.logits.formulas import Formula, columns
 from tightfit.logits.origin import Cell, Origin

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import base_of
+from tightfit.core.torch_private.tensors import base_of
 from tightfit.logits import rules
 from tightfit.logits.anticipation import seed_if_expected
 from tightfit.logits.deferred import Deferred, Table, table_of, true_values

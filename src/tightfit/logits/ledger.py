@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from tightfit.core.torch_private import Allocation, Range, no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.profiler import Allocation, Range
 
 _PREFIX = "tightfit.logits "
 

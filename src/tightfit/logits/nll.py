@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.core.torch_private import no_dispatch_modes
+from tightfit.core.torch_private.modes import no_dispatch_modes
 from tightfit.core.views import is_plain
 from tightfit.logits.anticipation import NONE, Seed, anticipate
 from tightfit.logits.deferred import Deferred, Table, table_of

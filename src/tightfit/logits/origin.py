@@ -12,12 +12,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import (
-    no_autocast,
-    no_dispatch_modes,
-    no_function_modes,
-    running_node,
-)
+from tightfit.core.torch_private.backward import running_node
+from tightfit.core.torch_private.modes import no_autocast, no_dispatch_modes, no_function_modes
 from tightfit.logits.formulas import Formula, Rows, Source, Tile, uses_in
 from tightfit.logits.ledger import Ledger
 from tightfit.logits.selection import Selection

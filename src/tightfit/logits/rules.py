@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import out_of_place
+from tightfit.core.torch_private.operators import out_of_place
 from tightfit.core.views import is_plain
 from tightfit.logits import nll, picking
 from tightfit.logits.deferred import Deferred, Rule, Table, table_of

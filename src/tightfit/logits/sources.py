@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.core.torch_private import running_node, storage_has_one_tensor, versions_of
+from tightfit.core.torch_private.backward import running_node
+from tightfit.core.torch_private.tensors import storage_has_one_tensor, versions_of
 from tightfit.logits.formulas import Rows, Source
 from tightfit.replay.fingerprint import differing, fingerprint
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from tightfit.core.torch_private import base_of
+from tightfit.core.torch_private.tensors import base_of
 from tightfit.logits.calls import Head
 from tightfit.logits.ledger import Ledger
 from tightfit.replay.graph import nodes_behind

@@ -17,14 +17,11 @@ from torch.overrides import TorchFunctionMode
 from tightfit.core.function_modes import switch_mode
 from tightfit.core.module_calls import listen
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import (
-    inside_a_custom_function,
-    inside_functorch,
-    inside_torchs_checkpoint,
-    left_uncompiled,
-    module_tables,
-    running_node,
-)
+from tightfit.core.torch_private.backward import running_node
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.graph import inside_a_custom_function, inside_torchs_checkpoint
+from tightfit.core.torch_private.modes import inside_functorch
+from tightfit.core.torch_private.modules import module_tables
 from tightfit.logits.calls import LOSSES, PRODUCTS, Head, has_rows, head_of
 from tightfit.logits.heads import NoCopy, OneCopy
 from tightfit.logits.ledger import Ledger

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import dispatcher_has_work
+from tightfit.core.torch_private.tensors import dispatcher_has_work
 from tightfit.formats.kernels.fallback import TritonOrReference
 from tightfit.optim.kernels import cpu, reference
 from tightfit.optim.kernels.reference import BLOCK, Coefficients, Moment

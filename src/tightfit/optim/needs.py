@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tightfit.core.nested import leaves, tensors_in
-from tightfit.core.torch_subclasses import storage_of
+from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.views import is_paged, parts_of
 from tightfit.formats.shards import is_dtensor
 from tightfit.optim.optimizers import SGD, AdamW

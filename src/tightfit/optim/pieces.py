@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import version_of
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import is_paged, is_plain
 from tightfit.formats.layout import is_dense
 from tightfit.optim.samples import is_per_element

@@ -15,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from tightfit.core.devices import refuse_graph_capture
-from tightfit.core.torch_private import optimizer_like, step_without_hooks
+from tightfit.core.torch_private.optimizers import optimizer_like, step_without_hooks
 from tightfit.optim.pieces import Piece, can_be_cut
 from tightfit.optim.samples import is_per_element
 from tightfit.optim.spans import equal_spans, piece_size, spans_with_torchs_tails

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tightfit.core.torch_private import optimizer_like, step_without_hooks
+from tightfit.core.torch_private.optimizers import optimizer_like, step_without_hooks
 
 # Each element's update depends on no other's, and their state is scalars and one value per element.
 _ELEMENTWISE = {

@@ -16,7 +16,7 @@ from torch import Tensor
 from tightfit.core.identity import Identity
 from tightfit.core.nested import substitute, tensors_in
 from tightfit.core.nodes import attach
-from tightfit.core.torch_private import backward_number
+from tightfit.core.torch_private.backward import backward_number
 
 
 def is_on(tensor: Tensor, device: torch.device) -> bool:

@@ -11,12 +11,10 @@ from torch import nn
 
 from tightfit.core.names import check_choice
 from tightfit.core.restoring import interruptible
-from tightfit.core.torch_private import (
-    has_call_hooks,
-    inside_functorch,
-    left_uncompiled,
-    module_tables,
-)
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.hooks import has_call_hooks
+from tightfit.core.torch_private.modes import inside_functorch
+from tightfit.core.torch_private.modules import module_tables
 from tightfit.pipeline.balance import COSTS, find_balance
 from tightfit.pipeline.batch_norm import DeferredBatchNorm, deferrable_layers
 from tightfit.pipeline.copies import resolve_device

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from tightfit.core.identity import Identity
 from tightfit.core.nodes import attach
-from tightfit.core.torch_private import after_this_backward, backward_number, version_of
+from tightfit.core.torch_private.backward import after_this_backward, backward_number
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.pipeline import copies
 from tightfit.pipeline.copies import Parcel, resolve_device
 from tightfit.pipeline.ordering import needing_gradients, new_phony

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.nodes import attach
-from tightfit.core.torch_private import backward_keeps_graph, backward_number
+from tightfit.core.torch_private.backward import backward_keeps_graph, backward_number
 from tightfit.core.views import exact_copy
 from tightfit.pipeline.ordering import Value, fork, join, needing_gradients
 from tightfit.pipeline.portal import Portal

@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from tightfit.core.nested import substitute, tensors_in
-from tightfit.core.torch_private import versions_of
+from tightfit.core.torch_private.tensors import versions_of
 from tightfit.pipeline.copies import Crossing
 from tightfit.pipeline.micro_batches import separated
 from tightfit.pipeline.ordering import depend, fork, needing_gradients, tie

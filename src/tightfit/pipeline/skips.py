@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import version_of
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.pipeline.portal import changed_since_stash
 from tightfit.recompute.region import is_recomputing
 

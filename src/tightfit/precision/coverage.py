@@ -17,7 +17,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import base_of, module_tables, no_function_modes, tensors_held_by
+from tightfit.core.torch_private.graph import tensors_held_by
+from tightfit.core.torch_private.modes import no_function_modes
+from tightfit.core.torch_private.modules import module_tables
+from tightfit.core.torch_private.tensors import base_of
 from tightfit.precision import diagnostics, origins
 from tightfit.precision.origins import Origin
 from tightfit.precision.recipe import NOTHING

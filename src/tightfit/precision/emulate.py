@@ -19,11 +19,10 @@ from torch import Tensor, nn
 
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_private import (
+from tightfit.core.torch_private.compiler import is_exporting, left_uncompiled
+from tightfit.core.torch_private.modes import (
     function_modes,
     inside_functorch,
-    is_exporting,
-    left_uncompiled,
     no_function_modes,
     set_function_modes,
 )

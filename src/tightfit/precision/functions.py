@@ -12,14 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tightfit.core.torch_private import (
-    base_of,
-    convolve_with,
-    left_uncompiled,
-    module_tables,
-    no_function_modes,
-    without_own_dispatch,
-)
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.modes import no_function_modes, without_own_dispatch
+from tightfit.core.torch_private.modules import convolve_with, module_tables
+from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import is_plain, is_weight
 from tightfit.formats.format import DTYPES
 from tightfit.precision import coverage, equations, origins, recurrent

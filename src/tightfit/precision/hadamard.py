@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.core.torch_private import no_autocast, no_dispatch_modes
+from tightfit.core.torch_private.modes import no_autocast, no_dispatch_modes
 from tightfit.formats.layout import working_dtype
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import base_of
+from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import View, is_plain
 from tightfit.formats.layout import dense, is_dense
 from tightfit.formats.quantize import pack_without_waiting

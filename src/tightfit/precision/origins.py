@@ -18,7 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.nested import are_leaves, tensors_in
-from tightfit.core.torch_private import base_of, has_memory, module_tables, no_function_modes
+from tightfit.core.torch_private.modes import no_function_modes
+from tightfit.core.torch_private.modules import module_tables
+from tightfit.core.torch_private.tensors import base_of, has_memory
 
 _KEY = "tightfit_origin"
 # These read only the type or the shape of any further tensor.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from tightfit.core.torch_private import module_tables
+from tightfit.core.torch_private.modules import module_tables
 from tightfit.precision.recipe import NOTHING, Recipe, as_recipe
 from tightfit.recompute.selectors import Selector, as_test, no_match
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import module_tables
+from tightfit.core.torch_private.modules import module_tables
 from tightfit.formats.computed import Rounding
 from tightfit.formats.format import ComputedFormat
 from tightfit.formats.names import parse_format

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import inside_a_custom_function
+from tightfit.core.torch_private.graph import inside_a_custom_function
 from tightfit.core.views import is_weight
 from tightfit.precision import coverage, origins
 from tightfit.precision.layer_calls import LINEAR

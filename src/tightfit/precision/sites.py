@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import base_of, module_tables
+from tightfit.core.torch_private.modules import module_tables
+from tightfit.core.torch_private.tensors import base_of
 from tightfit.formats.computed import own_rounding
 from tightfit.formats.format import ComputedFormat
 from tightfit.formats.names import parse_format

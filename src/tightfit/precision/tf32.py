@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import after_this_backward
+from tightfit.core.torch_private.backward import after_this_backward
 from tightfit.formats.names import parse_format
 from tightfit.replay.kernel_settings import current_settings, switch_off_tf32, switch_to
 

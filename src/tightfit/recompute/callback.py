@@ -17,11 +17,8 @@ from torch import Tensor
 
 from tightfit.core.nested import substitute, tensors_in
 from tightfit.core.nodes import attach
-from tightfit.core.torch_private import (
-    after_this_backward,
-    backward_keeps_graph,
-    next_node_number,
-)
+from tightfit.core.torch_private.backward import after_this_backward, backward_keeps_graph
+from tightfit.core.torch_private.graph import next_node_number
 from tightfit.replay.graph import made_since, stand_alone
 from tightfit.replay.trial import is_trial
 

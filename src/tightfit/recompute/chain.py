@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import version_of
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import exact_copy, storage_id
 from tightfit.recompute.checkpoint import run_region
 from tightfit.recompute.options import CheckpointOptions

@@ -12,7 +12,8 @@ from torch import nn
 
 from tightfit.core.names import check_choice
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import inside_functorch, is_exporting, left_uncompiled
+from tightfit.core.torch_private.compiler import is_exporting, left_uncompiled
+from tightfit.core.torch_private.modes import inside_functorch
 from tightfit.recompute.callback import with_callback
 from tightfit.recompute.options import CheckpointOptions, ContextPair, resolve_options
 from tightfit.recompute.reentrant import run_reentrant

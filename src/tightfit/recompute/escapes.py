@@ -13,8 +13,8 @@ import weakref
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_hooks import users_of
-from tightfit.core.torch_private import no_dispatch_modes, no_function_modes, version_of
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.tensors import users_of, version_of
 from tightfit.core.views import bytes_of
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing

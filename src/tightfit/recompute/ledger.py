@@ -21,7 +21,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import Node
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import next_node_number, node_number
+from tightfit.core.torch_private.graph import next_node_number, node_number
 from tightfit.core.views import is_plain, is_weight, parts_of
 from tightfit.recompute.escapes import Escape
 from tightfit.recompute.tips import Tips

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from tightfit.core.torch_private import left_uncompiled
+from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.recompute.chain import Link
 from tightfit.recompute.checkpoint import run_region
 from tightfit.recompute.options import CheckpointOptions, resolve_options

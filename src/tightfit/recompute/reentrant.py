@@ -14,12 +14,9 @@ from torch import Tensor
 from tightfit.core.nested import substitute, tensors_in
 from tightfit.core.nodes import attach
 from tightfit.core.restoring import interruptible
-from tightfit.core.torch_private import (
-    backward_keeps_graph,
-    next_hook_number,
-    next_node_number,
-    without_gradient_hooks,
-)
+from tightfit.core.torch_private.backward import backward_keeps_graph
+from tightfit.core.torch_private.graph import next_node_number
+from tightfit.core.torch_private.hooks import next_hook_number, without_gradient_hooks
 from tightfit.recompute.options import CheckpointError
 from tightfit.recompute.region import Region
 from tightfit.replay.graph import EDGE, Ancestry, ancestry, edge_of, made_since, stand_alone

@@ -7,7 +7,8 @@ from collections.abc import Callable, Container
 
 from torch import Tensor
 
-from tightfit.core.torch_private import left_uncompiled, no_function_modes
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.recompute.ledger import Audit, Mismatch
 from tightfit.recompute.slots import Slot, current_reader
 from tightfit.storage.saved import Store, Stored

@@ -20,19 +20,16 @@ from torch import Tensor, nn
 
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_private import (
-    after_this_backward,
-    anything_was_compiled,
-    base_of,
-    early_stop_override,
-    left_uncompiled,
+from tightfit.core.torch_private.backward import after_this_backward
+from tightfit.core.torch_private.compiler import anything_was_compiled, left_uncompiled
+from tightfit.core.torch_private.graph import early_stop_override
+from tightfit.core.torch_private.modes import (
     no_dispatch_modes,
     no_function_modes,
-    parametrizations_are_cached,
     remove_dispatch_mode,
-    version_of,
-    versions_of,
 )
+from tightfit.core.torch_private.modules import parametrizations_are_cached
+from tightfit.core.torch_private.tensors import base_of, version_of, versions_of
 from tightfit.core.views import exact_copy, is_plain
 from tightfit.recompute import escapes
 from tightfit.recompute.arguments import Arguments, Input

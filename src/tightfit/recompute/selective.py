@@ -11,15 +11,14 @@ from torch import Tensor
 
 from tightfit.core.names import suggestion
 from tightfit.core.nested import map_leaves, tensors_in
-from tightfit.core.torch_private import (
-    UncompiledDispatchMode,
-    detach_below_autograd,
+from tightfit.core.torch_private.modes import UncompiledDispatchMode
+from tightfit.core.torch_private.operators import (
     is_composite,
     makes_new_tensors,
     operator_names,
     schema_of,
-    version_of,
 )
+from tightfit.core.torch_private.tensors import detach_below_autograd, version_of
 from tightfit.core.views import UNDECLARED_VIEWS, storage_id
 from tightfit.replay.randomness import default_generators, get_state, set_state
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tightfit.core.torch_private import backward_keeps_graph, backward_number
+from tightfit.core.torch_private.backward import backward_keeps_graph, backward_number
 from tightfit.storage.saved import Stored
 
 

@@ -10,7 +10,8 @@ from __future__ import annotations
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from tightfit.core.torch_private import next_node_number, node_number, version_of
+from tightfit.core.torch_private.graph import next_node_number, node_number
+from tightfit.core.torch_private.tensors import version_of
 
 
 class Tips:

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parameter import is_lazy
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import without_gradient_hooks
+from tightfit.core.torch_private.hooks import without_gradient_hooks
 from tightfit.recompute.differences import MARGIN, Comparison, Drawn, Output, Results
 from tightfit.recompute.region import is_recomputing
 from tightfit.replay.fingerprint import fingerprint

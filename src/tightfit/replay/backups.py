@@ -7,7 +7,8 @@ import ctypes
 import torch
 from torch import Tensor, UntypedStorage
 
-from tightfit.core.torch_private import copy_each, no_dispatch_modes
+from tightfit.core.torch_private.modes import no_dispatch_modes
+from tightfit.core.torch_private.tensors import copy_each
 from tightfit.core.views import bytes_of
 from tightfit.replay.raw_memory import read_bytes
 

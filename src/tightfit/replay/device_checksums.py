@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import no_dispatch_modes, no_function_modes, version_of
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import byte_range, bytes_of, parts_of
 from tightfit.formats.layout import flat, is_dense
 

@@ -14,7 +14,7 @@ import torch
 from numba import types
 from torch import Tensor
 
-from tightfit.core.torch_private import no_dispatch_modes
+from tightfit.core.torch_private.modes import no_dispatch_modes
 from tightfit.core.views import PLAIN_TYPES, parts_of
 from tightfit.formats.kernels.cpu.compiler import compiled
 from tightfit.formats.kernels.cpu.launch import compile_loop, launch

@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from tightfit.core.nested import leaves, tensors_in
-from tightfit.core.torch_private import (
+from tightfit.core.torch_private.graph import (
     function_of,
     next_node_number,
-    no_dispatch_modes,
-    no_function_modes,
     node_number,
     settings_of,
 )
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.views import storage_id
 
 _ADOPTED_AS = "tightfit.number"

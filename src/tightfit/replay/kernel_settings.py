@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from tightfit.core.devices import accelerator_in_use
-from tightfit.core.torch_hooks import listen_to_backwards
-from tightfit.core.torch_private import KERNEL_SWITCHES
+from tightfit.core.torch_private.backward import listen_to_backwards
+from tightfit.core.torch_private.switches import KERNEL_SWITCHES
 
 KernelSettings = tuple[Any, ...]
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tightfit.core.identity import Identity
 from tightfit.core.nested import leaves
 from tightfit.core.object_kinds import DISTRIBUTED, cached_by_class
-from tightfit.core.torch_private import module_tables, script_attributes
+from tightfit.core.torch_private.modules import module_tables, script_attributes
 from tightfit.core.views import storage_id
 from tightfit.replay.randomness import Undos
 

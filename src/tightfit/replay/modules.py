@@ -17,16 +17,14 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tightfit.core.object_kinds import cached_by_class
-from tightfit.core.torch_private import (
+from tightfit.core.torch_private.hooks import has_hooks_since, next_hook_number
+from tightfit.core.torch_private.modules import (
     buffer_table,
     child_table,
-    has_hooks_since,
     module_tables,
-    next_hook_number,
     parameter_table,
-    version_of,
-    versions_of,
 )
+from tightfit.core.torch_private.tensors import version_of, versions_of
 from tightfit.core.views import storage_id
 from tightfit.replay.contents import hold_the_same, values_of
 from tightfit.replay.module_state import ModuleState, Tables, have_set_attributes, holds_a_tensor

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.backends import cudnn
 
-from tightfit.core.torch_private import schema_of
+from tightfit.core.torch_private.operators import schema_of
 from tightfit.core.views import UNDECLARED_VIEWS, is_plain
 from tightfit.replay.kernel_settings import current_settings, thread_settings
 from tightfit.replay.randomness import default_generator_of

@@ -18,7 +18,7 @@ import numpy as np
 
 from tightfit.core.objects import Walk
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import left_uncompiled
+from tightfit.core.torch_private.compiler import left_uncompiled
 
 GLOBAL_GENERATORS = (random, np.random)
 _MODULE_OF = {id(random.random.__self__): random, id(np.random.rand.__self__): np.random}  # type: ignore[attr-defined]

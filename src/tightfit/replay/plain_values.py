@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from tightfit.core.object_parts import Parts
 from tightfit.core.objects import Place, Walk
-from tightfit.core.torch_private import MODULE_BOOKKEEPING, no_function_modes, version_of
+from tightfit.core.torch_private.modes import no_function_modes
+from tightfit.core.torch_private.modules import MODULE_BOOKKEEPING
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.replay.contents import contents_of
 from tightfit.replay.repeats import describe
 

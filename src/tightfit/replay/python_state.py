@@ -19,7 +19,8 @@ from torch import nn
 from tightfit.core.object_kinds import cached_by_class
 from tightfit.core.objects import Found, Place, Walk
 from tightfit.core.shared_walk import Reach, SharedWalk
-from tightfit.core.torch_private import next_hook_number, no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.hooks import next_hook_number
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.replay.containers import Changed, Changes, Containers
 from tightfit.replay.contents import fill, has_contents
 from tightfit.replay.randomness import GENERATOR_TYPES

@@ -15,13 +15,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import (
-    BackwardLocal,
-    after_this_backward,
-    backward_number,
-    no_dispatch_modes,
-    no_function_modes,
-)
+from tightfit.core.torch_private.backward import BackwardLocal, after_this_backward, backward_number
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 
 Use = Callable[[list[list[int]]], object]
 DISCARD_GRADIENTS = "This was found when the backward had ended, so discard its gradients."

@@ -9,7 +9,7 @@ import torch
 
 from tightfit.core.devices import accelerator_type
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import (
+from tightfit.core.torch_private.modes import (
     consulting_subclasses,
     is_default_device_mode,
     subclasses_are_consulted,

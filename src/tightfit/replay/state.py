@@ -11,13 +11,10 @@ from torch import Tensor, nn
 
 from tightfit.core.objects import Place, Walk
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import (
-    base_of,
-    next_hook_number,
-    next_node_number,
-    no_dispatch_modes,
-    no_function_modes,
-)
+from tightfit.core.torch_private.graph import next_node_number
+from tightfit.core.torch_private.hooks import next_hook_number
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import exact_copy
 from tightfit.replay import watch
 from tightfit.replay.graph import is_made_since, made_since

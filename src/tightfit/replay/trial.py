@@ -13,7 +13,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import BackwardLocal, no_function_modes
+from tightfit.core.torch_private.backward import BackwardLocal
+from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.views import storage_id
 from tightfit.replay import watch
 from tightfit.replay.own_draws import GLOBAL_GENERATORS, Listening

@@ -18,14 +18,9 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import (
-    anything_was_compiled,
-    function_modes,
-    left_uncompiled,
-    no_function_modes,
-    set_function_modes,
-    set_global_module_hooks,
-)
+from tightfit.core.torch_private.compiler import anything_was_compiled, left_uncompiled
+from tightfit.core.torch_private.hooks import set_global_module_hooks
+from tightfit.core.torch_private.modes import function_modes, no_function_modes, set_function_modes
 from tightfit.replay.drawing import device_drawn_on, draws_within_cudnn, may_draw
 from tightfit.replay.graph import adopting_new_nodes
 

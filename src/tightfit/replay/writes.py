@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import (
+from tightfit.core.torch_private.tensors import (
     base_of,
     copy_each,
     set_versions,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tightfit.core.torch_private import uncompiled
+from tightfit.core.torch_private.compiler import uncompiled
 
 
 def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:

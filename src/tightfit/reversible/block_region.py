@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from tightfit.core.nested import substitute, tensors_in
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_private import left_uncompiled, no_function_modes
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.views import exact_copy, inner_tensors, storage_id
 from tightfit.formats.layout import flat
 from tightfit.recompute.ledger import other_output

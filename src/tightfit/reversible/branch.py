@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import version_of
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.grid import add_on_grid
 

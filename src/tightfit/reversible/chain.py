@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import versions_of
+from tightfit.core.torch_private.tensors import versions_of
 from tightfit.recompute.options import CheckpointOptions
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.block_region import BlockRegion, as_hidden, same_bits, trailing_arguments

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.devices import is_capturing_a_graph
-from tightfit.core.torch_private import inside_functorch, is_tracing
+from tightfit.core.torch_private.modes import inside_functorch, is_tracing
 from tightfit.recompute.region import is_recomputing
 from tightfit.replay.readings import read
 from tightfit.reversible.arguments import Shared

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.views import is_plain, is_weight
 from tightfit.replay import watch
 from tightfit.replay.fingerprint import Fingerprint, fingerprint

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tightfit.core.nodes import attach
-from tightfit.core.torch_private import no_dispatch_modes, no_function_modes, version_of
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import is_plain
 from tightfit.replay.fingerprint import Fingerprint, fingerprint
 from tightfit.reversible.grid_loop import SPACING, Findings, add_in_loop, exact_range, loop_format

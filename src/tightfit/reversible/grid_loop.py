@@ -11,7 +11,7 @@ import torch
 from numba import types
 from torch import Tensor
 
-from tightfit.core.torch_private import dispatcher_has_work
+from tightfit.core.torch_private.tensors import dispatcher_has_work
 from tightfit.formats.kernels.cpu.launch import compile_loop, launch
 from tightfit.formats.kernels.cpu.scalars import add_atomically, bits_of, pointer_to, u32
 from tightfit.replay.fingerprint import Fingerprint, mixed

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.replay.readings import read
 from tightfit.reversible.branch_region import BranchRegion
 from tightfit.reversible.grid import refuse_coarse_rounding, to_grid

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import after_this_backward, backward_keeps_graph
+from tightfit.core.torch_private.backward import after_this_backward, backward_keeps_graph
 from tightfit.core.views import is_plain
 from tightfit.formats.layout import is_dense, with_strides
 from tightfit.recompute.options import CheckpointError, CheckpointOptions

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from tightfit.core.restoring import interruptible
-from tightfit.core.torch_private import is_exporting, left_uncompiled, module_tables
+from tightfit.core.torch_private.compiler import is_exporting, left_uncompiled
+from tightfit.core.torch_private.modules import module_tables
 from tightfit.recompute.checkpoint import can_save_memory
 from tightfit.recompute.options import CheckpointOptions, resolve_options
 from tightfit.recompute.region import is_recomputing

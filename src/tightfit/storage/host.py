@@ -14,7 +14,9 @@ import weakref
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import after_this_backward, next_node_number, version_of
+from tightfit.core.torch_private.backward import after_this_backward
+from tightfit.core.torch_private.graph import next_node_number
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.storage.pinned import Extent, PinnedPool
 from tightfit.storage.saved import changed_in_place, describe
 

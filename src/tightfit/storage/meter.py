@@ -16,7 +16,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from tightfit.core.devices import accelerator_in_use, accelerator_type
-from tightfit.core.torch_private import Allocation, Range, profiler_events, profiler_is_running
+from tightfit.core.torch_private.profiler import (
+    Allocation,
+    Range,
+    profiler_events,
+    profiler_is_running,
+)
 
 OUTSIDE = "(backward, and outside modules)"
 _MARK = "tightfit.module:"

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import backward_number, version_of
+from tightfit.core.torch_private.backward import backward_number
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import View, byte_range, bytes_of, is_plain, is_weight, storage_bytes
 from tightfit.storage.host import Group, InPinnedMemory, current_group, pool_of
 from tightfit.storage.places import HOST as HOST

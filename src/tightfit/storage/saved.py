@@ -20,20 +20,18 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 from tightfit.core.identity import Identity
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import (
-    BackwardLocal,
-    base_of,
+from tightfit.core.torch_private.backward import BackwardLocal, running_node
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.graph import (
     function_of,
     innermost_saved_tensor_hooks,
-    left_uncompiled,
     next_node_number,
     node_number,
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
-    running_node,
     unpack_saved_tensors,
-    version_of,
 )
+from tightfit.core.torch_private.tensors import base_of, version_of
 from tightfit.core.views import is_plain, is_weight
 
 

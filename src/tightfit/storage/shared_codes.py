@@ -13,7 +13,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import version_of
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import View, is_plain, storage_id
 
 

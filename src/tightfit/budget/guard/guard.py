@@ -28,7 +28,7 @@ from tightfit.budget.guard.balance import Amount, Balance
 from tightfit.budget.guard.evictions import Evictions
 from tightfit.budget.guard.holdings import Held, Holding, as_saved
 from tightfit.core.cpu_allocator import NO_ALARM
-from tightfit.core.torch_private import no_function_modes, no_subclass_dispatch
+from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.views import bytes_of, is_plain, is_weight
 from tightfit.storage.gauge import Gauge, is_out_of_memory
 from tightfit.storage.places import Place

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from tightfit.budget.guard.balance import Amount
-from tightfit.core.torch_hooks import users_of
-from tightfit.core.torch_private import detach_below_autograd, version_of
+from tightfit.core.torch_private.tensors import detach_below_autograd, users_of, version_of
 from tightfit.core.views import View, bytes_of
 from tightfit.storage.files import Finish
 from tightfit.storage.places import Parked

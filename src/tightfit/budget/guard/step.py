@@ -18,8 +18,9 @@ from tightfit.budget.guard.holdings import Held, as_saved
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.devices import accelerator_in_use, accelerator_type
-from tightfit.core.torch_hooks import Backward, listen_to_backwards, saved_tensor_hooks_are_allowed
-from tightfit.core.torch_private import no_function_modes
+from tightfit.core.torch_private.backward import Backward, listen_to_backwards
+from tightfit.core.torch_private.graph import saved_tensor_hooks_are_allowed
+from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.views import is_plain
 from tightfit.replay.graph import ancestry
 from tightfit.replay.trial import is_trial

@@ -32,7 +32,7 @@ from tightfit.budget.runtime.packing import Packer, exact_packer
 from tightfit.budget.runtime.recorder import fills_its_storage, is_copied
 from tightfit.core.devices import clock
 from tightfit.core.module_calls import listen
-from tightfit.core.torch_private import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.views import byte_range, bytes_of, is_plain
 from tightfit.formats.format import DTYPES
 from tightfit.replay import watch

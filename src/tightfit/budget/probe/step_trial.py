@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
-from tightfit.core.torch_private import next_node_number, without_gradient_hooks
+from tightfit.core.torch_private.graph import next_node_number
+from tightfit.core.torch_private.hooks import without_gradient_hooks
 from tightfit.replay.graph import ancestry
 from tightfit.replay.trial import Trial
 

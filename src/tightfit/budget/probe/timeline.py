@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch.profiler import record_function
 
-from tightfit.core.torch_private import Allocation, Range
+from tightfit.core.torch_private.profiler import Allocation, Range
 
 _MARK = "tightfit.mark"
 _NODE = "autograd::engine::evaluate_function: "

@@ -23,7 +23,7 @@ from tightfit.budget.runtime.instructions import (
     instruction_name,
 )
 from tightfit.budget.runtime.values import NEVER
-from tightfit.core.torch_private import running_node
+from tightfit.core.torch_private.backward import running_node
 from tightfit.core.views import is_plain
 from tightfit.replay.operators import Arguments, Operator, makes_a_node, tensors_of
 

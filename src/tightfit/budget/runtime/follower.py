@@ -20,19 +20,25 @@ from tightfit.budget.runtime.plain_formulas import (
     without_the_tape,
 )
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_hooks import Backward, listen_to_backwards, stop_listening_to_backwards
-from tightfit.core.torch_private import (
-    UncompiledDispatchMode,
-    innermost_dispatch_mode,
+from tightfit.core.torch_private.backward import (
+    Backward,
+    listen_to_backwards,
+    stop_listening_to_backwards,
+)
+from tightfit.core.torch_private.graph import (
     innermost_saved_tensor_hooks,
-    leave_dispatch_mode,
     next_node_number,
-    no_dispatch_modes,
-    no_function_modes,
     pop_saved_tensor_hooks,
     push_saved_tensor_hooks,
-    tracking_changes,
 )
+from tightfit.core.torch_private.modes import (
+    UncompiledDispatchMode,
+    innermost_dispatch_mode,
+    leave_dispatch_mode,
+    no_dispatch_modes,
+    no_function_modes,
+)
+from tightfit.core.torch_private.tensors import tracking_changes
 from tightfit.core.views import storage_id
 from tightfit.replay.operators import (
     Arguments,

@@ -21,7 +21,8 @@ from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
-from tightfit.core.torch_private import inside_torchs_checkpoint, version_of
+from tightfit.core.torch_private.graph import inside_torchs_checkpoint
+from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import View, bytes_of, exact_copy, is_paged, is_plain, is_weight
 from tightfit.formats.format import DTYPES
 from tightfit.recompute.region import is_first_forward

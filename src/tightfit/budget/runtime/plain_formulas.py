@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from tightfit.core.function_modes import switch_mode
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private import dispatch_modes, left_uncompiled, no_dispatch_modes
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.modes import dispatch_modes, no_dispatch_modes
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.graph import nodes_behind
 from tightfit.replay.operators import Arguments, Operator

@@ -18,7 +18,7 @@ from tightfit.budget.guard.holdings import Held
 from tightfit.budget.runtime.batch_norm import batch_norm_again
 from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.values import Blank, Call, Dropped, Read, Value
-from tightfit.core.torch_private import detach_below_autograd, version_of
+from tightfit.core.torch_private.tensors import detach_below_autograd, version_of
 from tightfit.core.views import View, bytes_of, is_plain, is_weight, storage_id
 from tightfit.formats.layout import is_dense
 from tightfit.replay.fingerprint import fingerprint

@@ -19,17 +19,14 @@ from torch import Tensor
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held, Holding, Pin
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_private import (
-    backward_keeps_graph,
-    base_of,
+from tightfit.core.torch_private.backward import backward_keeps_graph, running_node
+from tightfit.core.torch_private.modes import (
     calls_are_intercepted,
     no_autocast,
     no_dispatch_modes,
     no_function_modes,
-    running_node,
-    version_counter_of,
-    version_of,
 )
+from tightfit.core.torch_private.tensors import base_of, version_counter_of, version_of
 from tightfit.core.views import View, bytes_of, is_paged
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import Fingerprint, fingerprint, sample_of_storage

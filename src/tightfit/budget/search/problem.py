@@ -29,7 +29,7 @@ from tightfit.budget.probe.timeline import Timeline
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import SMALL
 from tightfit.budget.search.simulate import EVENT, LOAD, OPERATOR, RELEASE, SAVE, VALUE, Arrays
-from tightfit.core.torch_private import Allocation, Range
+from tightfit.core.torch_private.profiler import Allocation, Range
 from tightfit.storage.gauge import allocated
 
 # The smallest storages are simply kept, up to this share of all that is saved.

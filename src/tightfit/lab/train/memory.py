@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import tightfit
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import profiler_is_running
+from tightfit.core.torch_private.profiler import profiler_is_running
 from tightfit.lab.data.batches import Batch
 from tightfit.replay.trial import Trial
 from tightfit.storage.saved import SavedBytes, storing

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tightfit.core.torch_hooks import hooks_on
+from tightfit.core.torch_private.hooks import hooks_on
 from tightfit.lab.own_code import Definition
 from tightfit.lab.train.own_objects import is_a_librarys
 from tightfit.lab.train.own_restore import StateRestorer

@@ -28,7 +28,7 @@ from torch.serialization import get_safe_globals
 from tightfit import Packed
 from tightfit.core.object_kinds import CONTAINERS
 from tightfit.core.object_parts import held_by
-from tightfit.core.torch_private import MODULE_BOOKKEEPING
+from tightfit.core.torch_private.modules import MODULE_BOOKKEEPING
 from tightfit.core.views import is_paged, is_plain, storage_id
 from tightfit.lab.train.own_objects import (
     definition_named,

@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private import (
-    is_composite,
-    no_function_modes,
-    no_subclass_dispatch,
-    schema_of,
-)
-from tightfit.core.torch_subclasses import run_decomposed, storage_of
+from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
+from tightfit.core.torch_private.operators import is_composite, run_decomposed, schema_of
+from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.views import UNDECLARED_VIEWS, View, bytes_of, is_paged, is_plain
 from tightfit.storage.homes import Home, home_behind
 from tightfit.storage.mappings import private_mappings

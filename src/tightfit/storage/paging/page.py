@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, UntypedStorage
 
-from tightfit.core.torch_hooks import users_of
+from tightfit.core.torch_private.tensors import users_of
 from tightfit.core.views import bytes_of
 from tightfit.storage.files import Finish, cannot_offload
 from tightfit.storage.homes import Home, HostHome

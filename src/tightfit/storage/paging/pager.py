@@ -15,7 +15,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private import no_function_modes, no_subclass_dispatch, running_node
+from tightfit.core.torch_private.backward import running_node
+from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.storage.paging.page import Page, Role
 from tightfit.storage.places import Place
 

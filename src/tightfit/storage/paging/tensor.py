@@ -18,13 +18,10 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private import (
-    inside_a_custom_function,
-    left_uncompiled,
-    no_function_modes,
-    no_subclass_dispatch,
-)
-from tightfit.core.torch_subclasses import (
+from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.graph import inside_a_custom_function
+from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
+from tightfit.core.torch_private.subclasses import (
     PARAMETER_MARK,
     bytes_without_an_address,
     change_class,

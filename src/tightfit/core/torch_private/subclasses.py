@@ -1,23 +1,45 @@
-"""Private torch APIs that turn a tensor into a subclass's instance and back, in place."""
+"""Making a tensor subclass's instances, and turning a tensor into one and back in place."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from typing import Any
+import importlib
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _foreach_supported_types as _optimizers_foreach_types
-from torch.utils._foreach_utils import _foreach_supported_types
+
+from tightfit.core.torch_private.binding import bind
 
 _C: Any = torch._C
+_T = TypeVar("_T")
 _WORDS_IN_A_TENSOR = 24  # c10::TensorImpl has at least so many, and its dispatch keys among them
-
-no_torch_function = _C._disabled_torch_function_impl
-storage_of = _C.TensorBase.untyped_storage  # whatever a subclass makes of that method
+no_torch_function = bind("_C._disabled_torch_function_impl")
+storage_of = bind("_C.TensorBase.untyped_storage")  # whatever a subclass makes of that method
 PARAMETER_MARK = "_is_param"
 """An attribute with which a subclass's instance counts as an `nn.Parameter`."""
+
+
+def leaf_of_class(tensor: Tensor, kind: type[Tensor]) -> Tensor:
+    """An alias of a tensor that has no history, as an instance of a subclass."""
+    return Tensor._make_subclass(kind, tensor, tensor.requires_grad)
+
+
+def tensor_without_memory(
+    kind: type[_T],
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    device: torch.device,
+) -> _T:
+    """A wrapper subclass's instance. A C++ kernel that asks for its memory gets an error."""
+    make: Any = Tensor._make_wrapper_subclass
+    tensor: _T = make(kind, shape, strides, offset, dtype=dtype, device=device)
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def change_class(tensor: Tensor, kind: type[Tensor]) -> None:
@@ -73,11 +95,7 @@ def bytes_without_an_address(storage: torch.UntypedStorage, message: str) -> Ten
 
 def count_as_plain_for_foreach(kind: type[Tensor]) -> None:
     """Torch picks its foreach kernels by a tensor's class, and on CUDA they give other bits."""
-    for kinds in (_foreach_supported_types, _optimizers_foreach_types):
-        if kind not in kinds:
+    for home in ("torch.utils._foreach_utils", "torch.optim.optimizer"):
+        kinds = getattr(importlib.import_module(home), "_foreach_supported_types", None)
+        if kinds is not None and kind not in kinds:
             kinds.append(kind)
-
-
-def run_decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs an operator that `is_composite` as the others that torch makes of it."""
-    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Private torch APIs, by subject. A test of each fails if torch changes it."""

@@ -1,0 +1,65 @@
+"""What the dispatcher knows of an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+_C: Any = torch._C
+
+
+def makes_new_tensors(operator: Any) -> bool:
+    """Whether an operator returns tensors that are neither views nor changed arguments."""
+    schema = operator._schema
+    return not schema.is_mutable and any(
+        "Tensor" in str(result.type) and result.alias_info is None for result in schema.returns
+    )
+
+
+class Schema(NamedTuple):
+    name: str  # as "aten::add.Tensor"
+    call: Callable[..., Any]
+    arguments: list[str]
+    written: list[int]  # positions in `arguments`
+    returns_views: bool
+
+
+def schema_of(operator: Any) -> Schema:
+    """What an operator declares. A higher-order one, such as `cond`, declares nothing."""
+    if not isinstance(operator, torch._ops.OpOverload):
+        return Schema(f"higher_order::{operator.name()}", operator, [], [], False)
+    schema = operator._schema
+    return Schema(
+        operator.name(),
+        operator._op,
+        [argument.name for argument in schema.arguments],
+        [at for at, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write],
+        any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
+    )
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether torch splits an operator into others before a dispatch mode can see it."""
+    name = operator.name()
+    return not _C._dispatch_has_kernel(name) or bool(
+        _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+    )
+
+
+def operator_names() -> set[str]:
+    return {name.partition("::")[2].partition(".")[0] for name in _C._dispatch_get_all_op_names()}
+
+
+def out_of_place(operator: Any) -> Any:
+    """The overload that does what one such as `add_.Tensor` does, in a new tensor; or None."""
+    space, _, name = operator._schema.name.partition("::")
+    if space != "aten" or not name.endswith("_") or name.endswith("__"):
+        return None
+    return getattr(getattr(torch.ops.aten, name[:-1], None), operator._overloadname, None)
+
+
+def run_decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator that `is_composite` as the others that torch makes of it."""
+    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
