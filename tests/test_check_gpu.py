@@ -11,6 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tightfit.lab.comparison import Comparison
+
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 TROUBLED_PARTS = """
 import os, signal, time
@@ -111,12 +113,11 @@ def test_a_part_that_fails_crashes_or_hangs_does_not_stop_the_rest(script, tmp_p
         ("cuda", 1e-4, torch.nan, False),
     ],
 )
-def test_the_kernels_own_noise_is_not_a_savings_error(script, device, noise, error, holds):
+def test_the_kernels_own_noise_is_not_a_savings_error(device, noise, error, holds):
     plain = iter([1, 1 + noise, 1 - noise])
     work = SimpleNamespace(
         device=torch.device(device),
         step=lambda: next(plain),
         gradients=lambda step: torch.full((3,), float(step())),
     )
-    gradients = script("benchmarks.gradients").PlainGradients(work)
-    assert gradients.compare(lambda: 1 + error).holds == holds
+    assert Comparison(work, pairs=1).agreement(lambda: 1 + error).holds == holds

@@ -6,9 +6,8 @@ import torch
 import torch.utils.checkpoint
 
 import tightfit
-from benchmarks.gradients import PlainGradients
 from benchmarks.workloads import each_workload
-from tightfit.lab.timing import time_ratio
+from tightfit.lab.comparison import Comparison
 
 
 def run(device: torch.device, pairs: int) -> None:
@@ -18,7 +17,6 @@ def run(device: torch.device, pairs: int) -> None:
             partial(work.step, partial(work.checkpointed, checkpoint))
             for checkpoint in (torch.utils.checkpoint.checkpoint, tightfit.checkpoint)
         )
-        gradients = PlainGradients(work).compare(ours).text
-        peak = tightfit.measure(ours).peak_bytes / tightfit.measure(torchs).peak_bytes
-        time = time_ratio(ours, torchs, pairs, device)
-        print(f"  {name:36}peak {peak:6.1%}  time {time:.3f}x  gradients: {gradients}", flush=True)
+        comparison = Comparison(work, pairs, baseline=torchs)
+        gradients = comparison.agreement(ours).text
+        print(f"  {name:36}{comparison.cost(ours)}  gradients: {gradients}", flush=True)

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.plans import Comparison
+from benchmarks.plans import PlanTable
 from benchmarks.workloads import each_workload, llama, tied_gpt2
 
 
 def run(device: torch.device, pairs: int) -> None:
     for name, work in each_workload(device, (llama, tied_gpt2)):
-        each, every_block = Comparison(work, pairs), partial(work.checkpointed, checkpoint)
+        each, every_block = PlanTable(work, pairs), partial(work.checkpointed, checkpoint)
         print(f"\nplans for {name}, beside the plain step (peak {each.plain_peak / 2**20:.0f} MiB)")
         each.plan("plan, 35%", "35%")
         each.plan("plan, least budget", "min")

@@ -9,8 +9,8 @@ import torch
 
 import tightfit
 from benchmarks.total import Training
-from benchmarks.workloads import Workload
 from tightfit.lab.timing import time_ratio
+from tightfit.lab.workload import Workload
 from tightfit.storage.gauge import gauge_for
 
 _TOKENS = 1024

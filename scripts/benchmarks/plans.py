@@ -9,9 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tightfit
-from benchmarks.gradients import PlainGradients
-from benchmarks.workloads import Context, Workload, each_workload
-from tightfit.lab.timing import time_ratio
+from benchmarks.workloads import each_workload
+from tightfit.lab.comparison import Comparison
+from tightfit.lab.workload import Context, Workload
 
 PLOT = Path(__file__).parents[2] / "outputs" / "frontier.png"
 
@@ -27,22 +27,18 @@ def torchs_ways(work: Workload) -> dict[str, Context]:
     }
 
 
-class Comparison:
+class PlanTable:
     def __init__(self, work: Workload, pairs: int):
-        self.work, self.pairs = work, pairs
-        self.expected = PlainGradients(work)
-        self.plain_peak = tightfit.measure(work.step).peak_bytes
+        self.work, self.comparison = work, Comparison(work, pairs)
+        self.plain_peak = self.comparison.baseline_peak
         self.points: dict[str, list[tuple[float, float]]] = {}
         self.frontiers: dict[str, list[tuple[float, float]]] = {}
 
     def row(self, label: str, series: str, step: Callable[[], None], note: str = "") -> int:
-        gradients = self.expected.compare(step).text
-        peak = tightfit.measure(step).peak_bytes
-        share = peak / self.plain_peak
-        ratio = time_ratio(step, self.work.step, self.pairs, self.work.device)
-        self.points.setdefault(series, []).append((share, ratio))
-        print(f"  {label:36}peak {share:6.1%}  time {ratio:.2f}x  {gradients}{note}", flush=True)
-        return peak
+        gradients, cost = self.comparison.agreement(step).text, self.comparison.cost(step)
+        self.points.setdefault(series, []).append((cost.peak_share, cost.time_ratio))
+        print(f"  {label:36}{cost}  {gradients}{note}", flush=True)
+        return cost.peak_bytes
 
     def plan(
         self, label: str, budget: int | str, lossy: str | None = None, reorder: bool = False
@@ -56,7 +52,7 @@ class Comparison:
         self.frontiers[series] = [(p / plain_peak, s / plain_seconds) for p, s in plan.frontier]
 
 
-def draw(comparisons: dict[str, Comparison]) -> None:
+def draw(comparisons: dict[str, PlanTable]) -> None:
     try:
         from matplotlib.figure import Figure
         from matplotlib.ticker import PercentFormatter
@@ -85,7 +81,7 @@ def draw(comparisons: dict[str, Comparison]) -> None:
 def run(device: torch.device, pairs: int) -> None:
     comparisons = {}
     for name, work in each_workload(device):
-        comparisons[name] = each = Comparison(work, pairs)
+        comparisons[name] = each = PlanTable(work, pairs)
         print(f"\nplans for {name}, beside the plain step (peak {each.plain_peak / 2**20:.0f} MiB)")
         each.plan("plan, 50%", "50%")
         each.plan("plan, 30%, int8", "30%", "int8")

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 import tightfit
-from benchmarks.workloads import Builder, Workload, llama, resnet50
+from benchmarks.workloads import Builder, llama, resnet50
+from tightfit.lab.workload import Workload
 
 _STEPS = 3
 _CASES = [(resnet50, "50%", False), (llama, "20%", True)]

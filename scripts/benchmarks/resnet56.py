@@ -2,39 +2,33 @@
 
 import copy
 import math
-from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 
 import tightfit
+from tightfit.lab.comparison import Comparison
 from tightfit.lab.models.resnet import ResNet
-from tightfit.lab.timing import time_ratio
+from tightfit.lab.workload import Workload, with_random_labels
 from tightfit.recompute.blocks import Blocks
 
 
 def run(device: torch.device, pairs: int) -> None:
     plain = ResNet((1, 28, 28), classes=10, depth=56).to(device)
-    images, labels = torch.randn(128, 1, 28, 28).to(device), torch.randint(10, (128,)).to(device)
+    images = torch.randn(128, 1, 28, 28).to(device)
 
-    def make_step(sequential: bool, bf8: bool) -> Callable[[], None]:
-        model = tightfit.emulate(copy.deepcopy(plain), "bf8") if bf8 else copy.deepcopy(plain)
+    def workload(sequential: bool, bf8: bool) -> Workload:
+        model = copy.deepcopy(plain)
+        if bf8:
+            tightfit.emulate(model, "bf8")
         if sequential:
             blocks = Blocks(model, lambda: model(images[:8]))
             lengths = blocks.balanced_lengths(math.ceil(math.sqrt(len(blocks))))
             blocks.checkpoint_segments(lengths, tightfit.CheckpointOptions())
+        return with_random_labels(model, images, classes=10)
 
-        def step() -> None:
-            F.cross_entropy(model(images), labels).backward()
-
-        step()  # allocates the gradients
-        return step
-
-    baseline = make_step(sequential=False, bf8=False)
-    peak = tightfit.measure(baseline).peak_bytes
+    comparison = Comparison(workload(sequential=False, bf8=False), pairs)
+    peak = comparison.baseline_peak
     print(f"\nresnet56 at batch 128, beside plain fp32 (step peak {peak / 2**20:.0f} MiB)")
     for name in ("ckpt=sequential", "precision=bf8", "ckpt=sequential precision=bf8"):
-        step = make_step("sequential" in name, "bf8" in name)
-        share = tightfit.measure(step).peak_bytes / peak
-        time = time_ratio(step, baseline, pairs, device)
-        print(f"  {name:36}peak {share:6.1%}  time {time:.2f}x", flush=True)
+        saving = workload(sequential="sequential" in name, bf8="bf8" in name)
+        print(f"  {name:36}{comparison.cost(saving.step)}", flush=True)

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import nn
 
 import tightfit
+from tightfit.lab.comparison import Comparison
 from tightfit.lab.models.revnet import RevNet
 from tightfit.lab.models.streams import TwoStreams
 from tightfit.lab.reversal import reverse_blocks
-from tightfit.lab.timing import time_ratio
+from tightfit.lab.workload import with_random_labels
 from tightfit.recompute.blocks import run_blocks_with
 
 torchs_checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
@@ -90,13 +90,9 @@ def gradient_errors(libraries: dict[str, Callable], device: torch.device) -> Non
 
 def revnet110(libraries: dict[str, Callable], device: torch.device, pairs: int) -> None:
     plain = RevNet((3, 32, 32), classes=10, units=9, channels=(32, 32, 64, 128)).to(device)
-    images, labels = torch.randn(100, 3, 32, 32).to(device), torch.randint(10, (100,)).to(device)
-
-    def step(model: nn.Module) -> None:
-        F.cross_entropy(model(images), labels).backward()
-
-    baseline = partial(step, plain)
-    peak = peak_of(baseline)
+    images = torch.randn(100, 3, 32, 32).to(device)
+    comparison = Comparison(with_random_labels(plain, images, classes=10), pairs)
+    peak = comparison.baseline_peak
     print(f"\nrevnet110 at batch 100, beside ckpt=none (step peak {peak / 2**20:.0f} MiB)")
     for name, run in libraries.items():
         model = copy.deepcopy(plain)
@@ -105,9 +101,8 @@ def revnet110(libraries: dict[str, Callable], device: torch.device, pairs: int) 
         else:
             model.stem.forward = partial(torchs_checkpoint, model.stem.forward)
             run_blocks_with(model.blocks, run)
-        share = peak_of(partial(step, model)) / peak
-        time = time_ratio(partial(step, model), baseline, pairs, device)
-        print(f"  {name:36}peak {share:6.1%}  time {time:.2f}x", flush=True)
+        reversed_ = with_random_labels(model, images, classes=10)
+        print(f"  {name:36}{comparison.cost(reversed_.step)}", flush=True)
 
 
 def run(device: torch.device, pairs: int) -> None:

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
-from benchmarks.workloads import Context, Workload, llama
+from benchmarks.workloads import llama
 from tightfit.lab.timing import time_ratio
+from tightfit.lab.workload import Workload
 from tightfit.optim.needs import resident_state_bytes
 from tightfit.storage.gauge import peak_of
 
@@ -25,10 +26,9 @@ eight_bit_adamw = functools.partial(tightfit.AdamW, state_format="8bit")
 class Training:
     def __init__(self, work: Workload, make_optimizer: MakeOptimizer = torch.optim.AdamW):
         self.work, self.optimizer = work, make_optimizer(work.model.parameters())
-        self.context: list[Context] = []
 
     def iteration(self) -> None:
-        self.work.step(*self.context)
+        self.work.step()
         nn.utils.clip_grad_norm_(self.work.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -63,7 +63,7 @@ def run(device: torch.device, pairs: int) -> None:
 
     def checkpointed() -> Training:
         training = start()
-        training.context = [functools.partial(training.work.checkpointed, checkpoint)]
+        training.work.context = functools.partial(training.work.checkpointed, checkpoint)
         return training
 
     plain, plain_peak = whole_run(start, device)

@@ -1,60 +1,12 @@
 """Models that others wrote, each with a batch and the blocks that one would checkpoint."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import tightfit
-
-Context = Callable[[], AbstractContextManager[object]]
-
-
-@dataclass
-class Workload:
-    model: nn.Module
-    loss: Callable[[], Tensor]
-    blocks: list[nn.Module]
-    fused_loss: Callable[[], Tensor] | None = None  # the same through `F.linear_cross_entropy`
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.model.parameters()).device
-
-    def step(self, context: Context = nullcontext) -> None:
-        """The forward runs within `context`."""
-        with context():
-            loss = self.loss()
-        loss.backward()
-
-    @contextmanager
-    def checkpointed(
-        self, checkpoint: Callable[..., object], count: int | None = None, **options: object
-    ) -> Iterator[None]:
-        """Within it, the first `count` blocks or all run through torch's or tightfit's function."""
-        for block in self.blocks[:count]:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
-        try:
-            yield
-        finally:
-            for block in self.blocks[:count]:
-                del block.forward
-
-    def least_budget(self) -> int:
-        """As measured. The start of a plan's frontier is only a prediction on a device."""
-        return tightfit.plan(self.loss, "min").budget_bytes
-
-    def gradients(self, step: Callable[[], None]) -> Tensor:
-        """A copy on the host. It also leaves them allocated, as the step peak assumes."""
-        self.model.zero_grad()
-        torch.manual_seed(1)
-        step()
-        return torch.cat([weight.grad.flatten().cpu() for weight in self.model.parameters()])
-
+from tightfit.lab.workload import Workload, with_random_labels
 
 Builder = Callable[[torch.device], Workload]
 
@@ -62,11 +14,7 @@ Builder = Callable[[torch.device], Workload]
 def on_images(
     model: nn.Module, blocks: list[nn.Module], batch: int, device: torch.device
 ) -> Workload:
-    images, labels = (
-        torch.randn(batch, 3, 96, 96).to(device),
-        torch.randint(10, (batch,)).to(device),
-    )
-    return Workload(model.to(device), lambda: F.cross_entropy(model(images), labels), blocks)
+    return with_random_labels(model, torch.randn(batch, 3, 96, 96).to(device), 10, blocks)
 
 
 def resnet50(device: torch.device) -> Workload:
@@ -125,6 +73,13 @@ def tied_gpt2(device: torch.device) -> Workload:
     """GPT-2's own vocabulary. Its head shares the embedding's weight."""
     sizes = {"n_layer": 6, "n_head": 6, "n_embd": 384, "n_positions": 512}
     return on_tokens("gpt2", sizes | _NO_DROPOUT, (3, 512), device)
+
+
+def tiny_llama(device: torch.device) -> Workload:
+    """Its kernels cost next to nothing, so only the host's time shows, as on a fast card."""
+    sizes = {"num_hidden_layers": 24, "num_attention_heads": 2}
+    sizes |= {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 256}
+    return on_tokens("llama", sizes, (1, 32), device)
 
 
 def each_workload(

@@ -1,13 +1,12 @@
 """The lab's models, at a size that suits the device. They need nothing but torch."""
 
 import torch
-import torch.nn.functional as F
-from benchmarks.workloads import Workload
 
 from gpu_check.memory import free_bytes, power_of_two_within
 from tightfit.lab.models.gpt import GPT
 from tightfit.lab.models.resnet import ResNet
 from tightfit.lab.models.revnet import RevNet
+from tightfit.lab.workload import Workload, with_random_labels
 
 # Enough to keep a large card busy. Planning copies this much to the host, and time is short.
 _MOST_ACTIVATIONS = 2.5 * 2**30
@@ -23,11 +22,7 @@ def _on_images(
     model: ResNet | RevNet, batch: int, side: int, device: torch.device
 ) -> tuple[str, Workload]:
     images = torch.randn(batch, 3, side, side, device=device)
-    labels = torch.randint(10, (batch,), device=device)
-    work = Workload(
-        model.to(device), lambda: F.cross_entropy(model(images), labels), [*model.blocks]
-    )
-    return f"{batch} images of {side}²", work
+    return f"{batch} images of {side}²", with_random_labels(model, images, 10, [*model.blocks])
 
 
 def resnet(device: torch.device) -> tuple[str, Workload]:
@@ -50,13 +45,9 @@ def gpt(device: torch.device, reversible: bool = False) -> tuple[str, Workload]:
     depth, width, context = (2, 16, 16) if is_tiny else (8, 512, 512)
     batch, vocabulary = 4 if is_tiny else _batch_size(device, 140), 256
     model = GPT(vocabulary, context, depth, width, 2 if is_tiny else 8, reversible=reversible)
-    tokens, targets = torch.randint(vocabulary, (2, batch, context), device=device)
-
-    def loss() -> torch.Tensor:
-        return F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
-
+    tokens = torch.randint(vocabulary, (batch, context), device=device)
     name = f"GPT of {depth} layers, width {width}, {batch} texts of {context}"
-    return name, Workload(model.to(device), loss, [*model.blocks])
+    return name, with_random_labels(model, tokens, vocabulary, [*model.blocks])
 
 
 def reversible_gpt(device: torch.device) -> tuple[str, Workload]:

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from benchmarks.total import Training
-from benchmarks.workloads import Workload
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
@@ -19,6 +18,7 @@ import tightfit
 from gpu_check.capped import capped
 from gpu_check.journal import Journal
 from tightfit.lab.timing import seconds
+from tightfit.lab.workload import Workload
 from tightfit.storage.gauge import gauge_for
 from tightfit.storage.meter import format_bytes
 

@@ -7,17 +7,17 @@ from functools import partial
 
 import torch
 import torch.utils.checkpoint
-from benchmarks.gradients import Agreement, PlainGradients
-from benchmarks.workloads import Context, Workload
 from torch import nn
 
 import tightfit
 from gpu_check import models
 from gpu_check.journal import Journal
 from gpu_check.memory import Peaks, peaks_of
+from tightfit.lab.comparison import Agreement, Comparison
 from tightfit.lab.models.gpt import GPT
 from tightfit.lab.reversal import reverse_blocks
-from tightfit.lab.timing import seconds, time_ratio
+from tightfit.lab.timing import seconds
+from tightfit.lab.workload import Context, Workload
 from tightfit.storage.meter import format_bytes
 
 Build = Callable[[torch.device], tuple[str, Workload]]
@@ -32,12 +32,12 @@ class _Table:
     def __init__(self, build: Callable[[], tuple[str, Workload]], journal: Journal):
         self._name, work = build()
         self.work, self._build, self._journal = work, build, journal
-        self._expected = PlainGradients(work)
+        work.step()  # the first is slow, and allocates the gradients
         self._seconds = min(seconds(work.step, work.device) for _ in range(2))
         pairs = min(max(int(_SECONDS_OF_PLAIN_STEPS / self._seconds), 2), _MOST_PAIRS)
-        self._pairs = 1 if work.device.type == "cpu" else pairs
+        self._comparison = Comparison(work, 1 if work.device.type == "cpu" else pairs)
         self.plain = peaks_of(work.step, work.device)
-        noise = self._expected.noise
+        noise = self._comparison.noise
         self._write("plain", 1, self.plain, f"vary by {noise:.0e}" if noise else "repeat exactly")
 
     def add(self, label: str, context: Context) -> None:
@@ -74,10 +74,9 @@ class _Table:
             is_finite = bool(work.gradients(step).isfinite().all())
             agreement = Agreement(is_finite, "finite" if is_finite else "not finite")
         else:
-            agreement = self._expected.compare(step)
+            agreement = self._comparison.agreement(step)
         peaks = peaks_of(step, work.device)
-        ratio = time_ratio(step, work.step, self._pairs, work.device)
-        self._write(label, ratio, peaks, agreement.text)
+        self._write(label, self._comparison.time_ratio(step), peaks, agreement.text)
         if not agreement.holds:
             self._journal.error(f"{self._name}: {label}: wrong gradients ({agreement.text})")
         return peaks

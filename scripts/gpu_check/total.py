@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from benchmarks.total import MakeOptimizer, Training, eight_bit_adamw, whole_run
-from benchmarks.workloads import Workload
 
 import tightfit
 from gpu_check.journal import Journal
 from tightfit.lab.models.gpt import GPT
 from tightfit.lab.timing import seconds
+from tightfit.lab.workload import Workload, with_random_labels
 from tightfit.storage.meter import format_bytes
 
 _CASES = {
@@ -26,12 +25,8 @@ def _language_model(device: torch.device) -> Workload:
     torch.manual_seed(0)
     vocabulary, context, width = (1024, 32, 16) if device.type == "cpu" else (32000, 512, 256)
     model = GPT(vocabulary, context, 2, width, 2).to(device)
-    tokens, targets = torch.randint(vocabulary, (2, 4, context), device=device)
-
-    def loss() -> torch.Tensor:
-        return F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
-
-    return Workload(model, loss, [*model.blocks])
+    tokens = torch.randint(vocabulary, (4, context), device=device)
+    return with_random_labels(model, tokens, vocabulary, [*model.blocks])
 
 
 def run(device_name: str, journal: Journal) -> None:

@@ -13,15 +13,16 @@ from matplotlib.ticker import NullFormatter
 from torch import Tensor
 
 import tightfit
+from tightfit.lab.comparison import Comparison
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.report.style import MARKERS, save_figure
 from tightfit.lab.report.tables import NOT_RUN
-from tightfit.lab.reproduce.workload import MIB, Workload
+from tightfit.lab.reproduce.workload import MIB, workload_of
 from tightfit.lab.reproduce.workspace import Workspace
-from tightfit.lab.timing import time_ratio
 
 _STRATEGIES = ("none", "sequential", "binomial", "auto")
 _REVOLVE_CASES = ((10, 3), (50, 5), (100, 10), (1000, 10), (1000, 50))
+_DEEP = 200  # layers, from which a step is slow enough to be timed less often
 _ByDepth = dict[int, dict[str, float]]
 
 
@@ -32,12 +33,13 @@ def sublinear(workspace: Workspace) -> list[Sheet]:
     deepest_plan = workspace.by_scale(smoke=8, cpu=1004, paper=1004)
 
     def measure(depth: int, strategy: str) -> dict[str, float]:
-        plain = Workload(workspace, f"model.depth={depth}", batch_size)
+        plain = workload_of(workspace, f"model.depth={depth}", batch_size)
         if strategy == "none":
             return {"peak": plain.peak_bytes(), "time": 1}
-        step = Workload(workspace, f"model.depth={depth} ckpt={strategy}", batch_size)
-        pairs = 1 if workspace.scale == "smoke" else 11 if depth < 200 else 5
-        return {"peak": step.peak_bytes(), "time": time_ratio(step, plain, pairs, workspace.device)}
+        saving = workload_of(workspace, f"model.depth={depth} ckpt={strategy}", batch_size)
+        pairs = 11 if depth < _DEEP else 5
+        cost = Comparison(plain, 1 if workspace.scale == "smoke" else pairs).cost(saving.step)
+        return {"peak": cost.peak_bytes, "time": cost.time_ratio}
 
     found: dict[str, _ByDepth] = {strategy: {} for strategy in _STRATEGIES}
     for depth in depths:
@@ -51,7 +53,8 @@ def sublinear(workspace: Workspace) -> list[Sheet]:
     def text(strategy: str, depth: int) -> str:
         if (cell := found[strategy].get(depth)) is None:
             return NOT_RUN
-        return f"{cell['peak'] / MIB:,.1f} MiB" + f", {cell['time']:.2f}x" * (strategy != "none")
+        peak = f"{cell['peak'] / MIB:,.1f} MiB"
+        return peak if strategy == "none" else f"{peak}, {cell['time']:.2f}x"
 
     def share(of: _ByDepth) -> str:
         last = of.get(depths[-1])

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 import tightfit
 from tightfit.lab.parallel.layers import as_layers
 from tightfit.lab.report.sheet import Sheet
-from tightfit.lab.reproduce.workload import MIB, Workload
+from tightfit.lab.reproduce.workload import MIB, workload_of
 from tightfit.lab.reproduce.workspace import Workspace
+from tightfit.lab.workload import with_random_labels
 from tightfit.pipeline import Pipeline
 
 _STAGES = 4
@@ -63,12 +64,15 @@ def gpipe(workspace: Workspace) -> list[Sheet]:
     depth, size = workspace.by_scale(smoke=(14, 4), cpu=(56, 128), paper=(110, 1024))
 
     def peak(chunks: int | None) -> int:
-        step = Workload(workspace, f"model.depth={depth}", size)
-        if chunks is not None:
-            layers, devices = as_layers(step.model, step.images[:2]), [workspace.device] * _STAGES
-            # On a few images the weights would outweigh the activations, and skew the stages.
-            step.model = Pipeline(layers, "memory", devices, chunks, "always", sample=step.images)
-        return step.peak_bytes()
+        work = workload_of(workspace, f"model.depth={depth}", size)
+        if chunks is None:
+            return work.peak_bytes()
+        images = work.inputs
+        assert images is not None
+        layers, devices = as_layers(work.model, images[:2]), [workspace.device] * _STAGES
+        # On a few images the weights would outweigh the activations, and skew the stages.
+        pipeline = Pipeline(layers, "memory", devices, chunks, "always", sample=images)
+        return with_random_labels(pipeline, images, classes=10).peak_bytes()
 
     plain, rows = workspace.measured("plain", functools.partial(peak, None)), []
     for chunks in (count for count in (1, 2, 4, 8, 16, 32) if count <= size):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tightfit.lab.report.runs import Group
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.report.tables import ABSENT, ACCURACY, LOSS, NOT_RUN, PEAK, cell
-from tightfit.lab.reproduce.workload import Workload
+from tightfit.lab.reproduce.workload import workload_of
 from tightfit.lab.reproduce.workspace import Workspace, describe
 
 _SMOKE = "train.max_steps=1 train.batch_size=32"
@@ -83,8 +83,8 @@ def _family(
     is_cifar = workspace.scale == "paper"
 
     def measure(name: str, strategy: str) -> list[int]:
-        step = Workload(workspace, f"model={name} ckpt={strategy}", batch_size)
-        return [step.parameters, step.peak_bytes()]
+        work = workload_of(workspace, f"model={name} ckpt={strategy}", batch_size)
+        return [work.parameter_count, work.peak_bytes()]
 
     rows = []
     for name in trained if workspace.scale == "smoke" else published:
@@ -117,7 +117,7 @@ def rev_vit(workspace: Workspace) -> list[Sheet]:
     def per_image(model: str, depth: int, width: int, heads: int) -> float:
         overrides = f"{model} model.depth={depth} model.width={width} model.heads={heads}"
         low, high = (
-            Workload(
+            workload_of(
                 workspace, f"{overrides} model.patch=16", size, (3, side, side), 1000
             ).peak_bytes()
             for size in (few, more)
