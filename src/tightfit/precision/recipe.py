@@ -151,17 +151,32 @@ class Recipe:
         """
         if not isinstance(name, str):
             raise TypeError(f"a recipe is a Recipe or a name such as 'bf8', not {name!r}")
-        name = name.strip().lower()
-        is_first_version, name = name.endswith(FIRST_VERSION), name.removesuffix(FIRST_VERSION)
-        rounding = next((r for r in ROUNDINGS if name.endswith(f"_{r}")), None)
-        name = name.removesuffix(f"_{rounding}")
-        recipe = PRESETS.get(name) or _of_format(name)
-        if is_first_version:
-            recipe = _FIRST_PRESETS.get(name) or dataclasses.replace(recipe, backward=None)
+        if name.strip().lower().endswith(FIRST_VERSION):
+            return first_release_recipe(name)
+        base, rounding = _split_rounding(name)
+        recipe = PRESETS.get(base) or _of_format(base)
         return recipe if rounding is None else with_each(recipe, rounding=rounding)
 
 
 NOTHING = Recipe()
+
+
+def _split_rounding(name: str) -> tuple[str, str | None]:
+    name = name.strip().lower()
+    for rounding in ROUNDINGS:
+        if name.endswith(f"_{rounding}"):
+            return name.removesuffix(f"_{rounding}"), rounding
+    return name, None
+
+
+def first_release_recipe(name: str) -> Recipe:
+    """What a name meant in the first release, whose backward reused the forward's codes.
+
+    It serves stored runs. Those of the second release asked for it with the suffix "_v1".
+    """
+    base, rounding = _split_rounding(name.strip().lower().removesuffix(FIRST_VERSION))
+    recipe = _FIRST_PRESETS.get(base) or dataclasses.replace(Recipe.named(base), backward=None)
+    return recipe if rounding is None else with_each(recipe, rounding=rounding)
 
 
 def backward_quantizers(recipe: Recipe) -> dict[str, Quantizer | None]:
