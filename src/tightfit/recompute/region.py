@@ -30,6 +30,7 @@ from tightfit.core.torch_private.modes import (
 )
 from tightfit.core.torch_private.modules import parametrizations_are_cached
 from tightfit.core.torch_private.tensors import base_of, version_of, versions_of
+from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import exact_copy, is_plain
 from tightfit.recompute import escapes
 from tightfit.recompute.arguments import Arguments, Input
@@ -46,7 +47,6 @@ from tightfit.replay.python_state import Snapshot
 from tightfit.replay.state import ReplayState
 from tightfit.storage.offload import offload
 from tightfit.storage.saved import (
-    ChangeGuard,
     Kept,
     Saver,
     Store,
@@ -81,8 +81,8 @@ class Region:
             output_is_used=options.reentrant or not options.early_stop,
         )
         self.slots: list[weakref.ref[Slot]] = []
-        self._guards: list[ChangeGuard] = []
-        self._older: dict[int, ChangeGuard] = {}  # by slot, saved tensors that have no history
+        self._guards: list[WeaklyVersioned] = []
+        self._older: dict[int, WeaklyVersioned] = {}  # by slot, saved tensors that have no history
         self._stored: list[Stored] = []
         self._running_inputs: list[Tensor] | None = None
         self._has_finished = False
@@ -195,7 +195,7 @@ class Region:
     def _guard(self, tensor: Tensor) -> bool:
         """For a saved tensor with no history. Returns whether a replay is sure to rewind it."""
         writes = self._state.writes
-        guard = self._older[len(self.slots)] = ChangeGuard(tensor)
+        guard = self._older[len(self.slots)] = WeaklyVersioned(tensor)
         if tensor not in writes:
             self._guards.append(guard)
             return False

@@ -25,12 +25,12 @@ from tightfit.core.torch_private.modules import (
     parameter_table,
 )
 from tightfit.core.torch_private.tensors import version_of, versions_of
+from tightfit.core.versions import changed_in_place
 from tightfit.core.views import storage_id
 from tightfit.replay.contents import hold_the_same, values_of
 from tightfit.replay.module_state import ModuleState, Tables, have_set_attributes, holds_a_tensor
 from tightfit.replay.randomness import Undos
 from tightfit.replay.writes import Writes
-from tightfit.storage.saved import changed_in_place
 
 _mode_of, _is_trainable = attrgetter("training"), attrgetter("requires_grad")
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.torch_private.tensors import versions_of
+from tightfit.core.versions import changed_in_place
 from tightfit.recompute.options import CheckpointOptions
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.block_region import BlockRegion, as_hidden, same_bits, trailing_arguments
@@ -19,7 +20,6 @@ from tightfit.reversible.branch import Branch
 from tightfit.reversible.branch_region import BranchRegion
 from tightfit.reversible.ranges import RangeCheck
 from tightfit.reversible.region import Hidden, Joint, ReversibleRegion
-from tightfit.storage.saved import changed_in_place
 
 
 class Chain:

@@ -17,8 +17,8 @@ from torch import Tensor
 from tightfit.core.torch_private.backward import after_this_backward
 from tightfit.core.torch_private.graph import next_node_number
 from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.versions import changed_in_place, describe
 from tightfit.storage.pinned import Extent, PinnedPool
-from tightfit.storage.saved import changed_in_place, describe
 
 
 class Transfer:

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from tightfit.core.torch_private.backward import backward_number
 from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import View, byte_range, bytes_of, is_plain, is_weight, storage_bytes
 from tightfit.storage.host import Group, InPinnedMemory, current_group, pool_of
 from tightfit.storage.places import HOST as HOST
 from tightfit.storage.places import Folder, Parked, park_unpinned, warn_of_a_full_pool
 from tightfit.storage.places import offload_target as offload_target
-from tightfit.storage.saved import ChangeGuard, Store, Stored
+from tightfit.storage.saved import Store, Stored
 
 UNPINNED = "unpinned"  # for planning, which stores too much to pin it
 _SMALL_VIEW = 8  # a view of under 1/8 of its storage, such as a batch of a data set, goes alone
@@ -76,7 +77,7 @@ class _StorageCopy:
 class _Offloaded:
     copy: _StorageCopy
     view: View
-    guard: ChangeGuard
+    guard: WeaklyVersioned
     group: Group | None
 
     def load(self) -> Tensor:
@@ -103,4 +104,4 @@ def offload(target: str | Path, tensor: Tensor, beneath: Store) -> Stored:
         copy = _copies[key] = _StorageCopy(tensor, target)
     if group is not None and isinstance(copy.away, InPinnedMemory):
         group.copies.add(copy.away)
-    return _Offloaded(copy, View.of(tensor, copy.part.start), ChangeGuard(tensor), group)
+    return _Offloaded(copy, View.of(tensor, copy.part.start), WeaklyVersioned(tensor), group)

@@ -31,7 +31,7 @@ from tightfit.core.torch_private.graph import (
     push_saved_tensor_hooks,
     unpack_saved_tensors,
 )
-from tightfit.core.torch_private.tensors import base_of, version_of
+from tightfit.core.versions import Versioned
 from tightfit.core.views import is_plain, is_weight
 
 
@@ -44,62 +44,25 @@ Store = Callable[[Tensor], Stored]
 Saver = Callable[[Tensor, Store], Stored]
 
 
-def changed_in_place(what: str) -> RuntimeError:
-    return RuntimeError(
-        f"{what} is needed for the backward, but has been modified by an inplace operation since "
-        "the forward. Change it after the backward, or change a clone."
-    )
-
-
-def describe(tensor: Tensor) -> str:
-    return f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
-
-
-class Kept:
+class Kept(Versioned):
     """A tensor stored as it is."""
 
-    __slots__ = ("_is_itself", "_tensor", "_version")
+    __slots__ = ("_is_itself",)
 
     def __init__(self, tensor: Tensor, itself: bool = False):
         # An operator's own output would keep itself alive. A parameter is held `itself`, as
         # autograd holds any input, so that the backward sees new `.data` in the same way.
         self._is_itself = itself or type(tensor) is nn.Parameter
-        self._tensor = tensor if self._is_itself else tensor.detach()
-        self._version = version_of(tensor)
+        Versioned.__init__(self, tensor if self._is_itself else tensor.detach())
 
     def load(self) -> Tensor:
-        if version_of(self._tensor) != self._version:
-            raise changed_in_place(describe(self._tensor))
-        return self._tensor.detach() if self._is_itself else self._tensor
+        self.check()
+        return self.tensor.detach() if self._is_itself else self.tensor
 
 
 def is_saved_as_output(tensor: Tensor) -> bool:
     """Whether the tensor that autograd is saving is a result of the operator that saves it."""
     return tensor.grad_fn is not None and node_number(tensor.grad_fn) == next_node_number() - 1
-
-
-class ChangeGuard:
-    """The in-place check for a tensor that is stored in another form, without keeping it alive."""
-
-    __slots__ = ("_tensor", "_version")
-
-    def __init__(self, tensor: Tensor):
-        self._tensor = weakref.ref(base_of(tensor))
-        self._version = version_of(tensor)
-
-    def changed(self) -> Tensor | None:
-        """The tensor, if it is still alive and has changed."""
-        tensor = self._tensor()
-        return tensor if tensor is not None and version_of(tensor) != self._version else None
-
-    def is_intact(self) -> bool:
-        """Whether the tensor is still alive and has not changed."""
-        tensor = self._tensor()
-        return tensor is not None and version_of(tensor) == self._version
-
-    def check(self) -> None:
-        if (tensor := self.changed()) is not None:
-            raise changed_in_place(describe(tensor))
 
 
 @dataclass(slots=True)

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from tightfit.budget.guard.balance import Amount
 from tightfit.core.torch_private.tensors import detach_below_autograd, users_of, version_of
+from tightfit.core.versions import changed_in_place, describe
 from tightfit.core.views import View, bytes_of
 from tightfit.storage.files import Finish
 from tightfit.storage.places import Parked
-from tightfit.storage.saved import changed_in_place, describe, is_saved_as_output
+from tightfit.storage.saved import is_saved_as_output
 
 if TYPE_CHECKING:
     from tightfit.budget.guard.guard import Guard

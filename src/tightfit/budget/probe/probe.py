@@ -33,6 +33,7 @@ from tightfit.budget.runtime.recorder import fills_its_storage, is_copied
 from tightfit.core.devices import clock
 from tightfit.core.module_calls import listen
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.versions import describe
 from tightfit.core.views import byte_range, bytes_of, is_plain
 from tightfit.formats.format import DTYPES
 from tightfit.replay import watch
@@ -49,7 +50,7 @@ from tightfit.replay.randomness import get_state
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.meter import name_modules
 from tightfit.storage.offload import UNPINNED, offload
-from tightfit.storage.saved import Kept, Store, Stored, describe, is_saved_as_output
+from tightfit.storage.saved import Kept, Store, Stored, is_saved_as_output
 
 _T = TypeVar("_T")
 OUTSIDE_MODULES = "(outside modules)"

@@ -23,13 +23,14 @@ from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
 from tightfit.core.torch_private.graph import inside_torchs_checkpoint
 from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import View, bytes_of, exact_copy, is_paged, is_plain, is_weight
 from tightfit.formats.format import DTYPES
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of, tensors_of
 from tightfit.storage.compact import Compact, as_bits, as_lossy
-from tightfit.storage.saved import ChangeGuard, Store, Stored
+from tightfit.storage.saved import Store, Stored
 
 _MOST_DROPS = 3  # of one tensor, after which it is parked, so that no chain is rebuilt on and on
 _MOST_CALLS = 256  # in one rebuild
@@ -263,7 +264,11 @@ def _checksum(tensor: Tensor) -> Fingerprint:
 
 class _Packed:
     def __init__(self, tensor: Tensor, codes: Compact):
-        self._view, self._codes, self._change_guard = View.of(tensor), codes, ChangeGuard(tensor)
+        self._view, self._codes, self._change_guard = (
+            View.of(tensor),
+            codes,
+            WeaklyVersioned(tensor),
+        )
 
     def load(self) -> Tensor:
         self._change_guard.check()

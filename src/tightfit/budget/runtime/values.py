@@ -27,6 +27,7 @@ from tightfit.core.torch_private.modes import (
     no_function_modes,
 )
 from tightfit.core.torch_private.tensors import base_of, version_counter_of, version_of
+from tightfit.core.versions import changed_in_place, describe
 from tightfit.core.views import View, bytes_of, is_paged
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import Fingerprint, fingerprint, sample_of_storage
@@ -36,7 +37,7 @@ from tightfit.replay.randomness import get_state, set_state
 from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
 from tightfit.replay.turns import turn
 from tightfit.storage.paging.tensor import lend
-from tightfit.storage.saved import Stored, changed_in_place, describe
+from tightfit.storage.saved import Stored
 
 NEVER = 100  # as a number of builds: the value is rebuilt each time that it is needed
 WRITTEN_ONCE_SAVED = NEVER + 1  # the same, and the forward will write to it after saving it
