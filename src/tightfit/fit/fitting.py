@@ -16,12 +16,12 @@ from tightfit.budget.runtime.packing import storage_format
 from tightfit.core.torch_private.compiler import uncompiled
 from tightfit.fit import wording
 from tightfit.fit.entries import listener_of
+from tightfit.fit.figures import Fates
 from tightfit.fit.optimizers import innermost, trains
 from tightfit.fit.options import Options
 from tightfit.fit.run import Run, refuse_what_cannot_be_fitted
 from tightfit.fit.steps import Steps
 from tightfit.fit.surroundings import unwrapped
-from tightfit.fit.timeline import Fates
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.places import offload_target, place_for
@@ -134,7 +134,7 @@ class Fit:
     @property
     def _steps(self) -> Steps | None:
         steps = self._run.steps
-        return steps if steps is not None and steps.timeline.steps else None
+        return steps if steps is not None and steps.figures.steps else None
 
     @property
     def budget_bytes(self) -> int | None:
@@ -144,34 +144,34 @@ class Fit:
     @property
     def total_bytes(self) -> int | None:
         """The run's real peak."""
-        return None if self._steps is None else self._steps.timeline.real_peak
+        return None if self._steps is None else self._steps.figures.real_peak
 
     @property
     def plain_bytes(self) -> int | None:
         """The peak that it would have without `fit`."""
-        return None if self._steps is None else self._steps.timeline.plain_peak
+        return None if self._steps is None else self._steps.figures.plain_peak
 
     @property
     def plan(self) -> str | None:
         """A table of what each module kept, recomputed and parked in the largest step."""
         if self._steps is None:
             return None
-        return "\n".join(table(self._steps.timeline.fates, Fates()))
+        return "\n".join(table(self._steps.figures.fates, Fates()))
 
     @property
     def read_bytes(self) -> int | None:
         """What the latest iteration has read from host memory or from files."""
-        return None if self._steps is None else self._steps.timeline.traffic.read
+        return None if self._steps is None else self._steps.figures.traffic.read
 
     @property
     def written_bytes(self) -> int | None:
         """What it has written there."""
-        return None if self._steps is None else self._steps.timeline.traffic.written
+        return None if self._steps is None else self._steps.figures.traffic.written
 
     @property
     def plannings(self) -> int:
         """How many calls it has studied, which makes them slower: the first of each kind."""
-        return 0 if self._run.steps is None else len(self._run.steps.timeline.audited)
+        return 0 if self._run.steps is None else len(self._run.steps.figures.audited)
 
     def __repr__(self) -> str:
         return f"<Fit {self._headline()}>"
@@ -180,9 +180,9 @@ class Fit:
         lines = [f"fit {self._headline()}"]
         if (steps := self._steps) is not None:
             optimizers = self._run.optimizers
-            lines += wording.report(steps.timeline, self._run.options, optimizers, steps.heads)
+            lines += wording.report(steps.figures, self._run.options, optimizers, steps.heads)
             lines += wording.remarks(
-                steps.timeline,
+                steps.figures,
                 self._run.options,
                 steps.heads,
                 steps.guard.budget_bytes(),

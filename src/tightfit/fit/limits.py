@@ -11,8 +11,8 @@ from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL, Guard
 from tightfit.budget.guard.holdings import Holding
 from tightfit.budget.guard.pages import PageAccount
 from tightfit.core.cpu_allocator import NO_ALARM
+from tightfit.fit.figures import Fates, RunFigures
 from tightfit.fit.options import Options
-from tightfit.fit.timeline import Fates, Timeline
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.homes import Traffic
 from tightfit.storage.places import Place
@@ -40,9 +40,9 @@ class Owner(Protocol):
 class RunGuard(Guard):
     pages: PageAccount | None = None  # see `paging_guard.py`
 
-    def __init__(self, gauge: Gauge, place: Place, options: Options, timeline: Timeline):
+    def __init__(self, gauge: Gauge, place: Place, options: Options, figures: RunFigures):
         super().__init__(gauge, place)
-        self._budget, self._timeline = options.budget, timeline
+        self._budget, self._figures = options.budget, figures
         self.owner: Callable[[], Owner | None] = lambda: None
         self.unmade_state = 0  # bytes that the first update is yet to make,
         self.unallocated = 0  # and how many of them will be on the device
@@ -87,7 +87,7 @@ class RunGuard(Guard):
         self.unallocated = self.unmade_state = 0  # the update is about to allocate it
 
     def end_update(self) -> None:
-        self._timeline.traffic, self.place.traffic = self.place.traffic, Traffic()
+        self._figures.traffic, self.place.traffic = self.place.traffic, Traffic()
 
     def fates(self) -> dict[str, Fates]:
         dropped, parked = self._dropped, self._parked
@@ -138,8 +138,8 @@ class RunGuard(Guard):
         if budget is None:
             return self.gauge.capacity(NO_ALARM)
         if budget.takes_the_least:
-            return self._timeline.least_peak
-        return budget.in_bytes(max(plain_peak, self._timeline.plain_peak))
+            return self._figures.least_peak
+        return budget.in_bytes(max(plain_peak, self._figures.plain_peak))
 
     @property
     def has_room_for_the_plain_run(self) -> bool:

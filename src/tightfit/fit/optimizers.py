@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 from tightfit.core.nested import tensors_in
 from tightfit.core.views import is_paged
 from tightfit.fit.paging import page_the_state, state_of
-from tightfit.fit.timeline import storages_on
+from tightfit.fit.tensors import storages_on
 from tightfit.optim.needs import Needs, bytes_on, needs_of
 from tightfit.optim.piecewise import Piecewise
 from tightfit.optim.samples import is_elementwise

@@ -6,9 +6,9 @@ import math
 from collections.abc import Hashable
 
 from tightfit.budget.guard.pages import PageAccount
+from tightfit.fit.figures import RunFigures
 from tightfit.fit.limits import RESERVE, RunGuard
 from tightfit.fit.options import Options
-from tightfit.fit.timeline import Timeline
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.paging.page import Role
 from tightfit.storage.paging.pager import Pager, Phase
@@ -17,8 +17,8 @@ from tightfit.storage.paging.pager import Pager, Phase
 class PagingGuard(RunGuard):
     pages: PageAccount
 
-    def __init__(self, gauge: Gauge, pager: Pager, options: Options, timeline: Timeline):
-        super().__init__(gauge, pager.place, options, timeline)
+    def __init__(self, gauge: Gauge, pager: Pager, options: Options, figures: RunFigures):
+        super().__init__(gauge, pager.place, options, figures)
         self._pager, self._lock = pager, pager.lock  # each calls the other
         self._rise_between_steps = 0  # on an accelerator, in bytes
         self._is_updating = False
@@ -57,7 +57,7 @@ class PagingGuard(RunGuard):
         super().end_update()
         self._note_updating(False)
         self._pager.begin(Phase.BETWEEN)
-        self.pages.allowance.end_iteration(self._timeline.traffic, self._timeline.weights)
+        self.pages.allowance.end_iteration(self._figures.traffic, self._figures.weights)
         self.pages.kept_free = 0
         self.pages.make_room(0)
 

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Peaks
 from tightfit.core.views import is_paged, is_plain, is_weight
+from tightfit.fit.figures import RunFigures
 from tightfit.fit.limits import RunGuard
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.paging import check_room
-from tightfit.fit.timeline import Timeline, gradient_bytes, storages_on, tensors_held_by
+from tightfit.fit.tensors import gradient_bytes, storages_on, tensors_held_by
 from tightfit.optim.needs import bytes_on
 from tightfit.storage.gauge import allocated
 from tightfit.storage.paging.page import Role
@@ -24,8 +25,8 @@ _SAMPLES = 32  # tensors of a weight's size, that trying an optimiser on three w
 class Residents:
     """Tells the guard of what its gauge cannot see: memory that is older, or is yet to come."""
 
-    def __init__(self, guard: RunGuard, optimizers: Optimizers, timeline: Timeline):
-        self._guard, self._optimizers, self._timeline = guard, optimizers, timeline
+    def __init__(self, guard: RunGuard, optimizers: Optimizers, figures: RunFigures):
+        self._guard, self._optimizers, self._figures = guard, optimizers, figures
         self._device = guard.gauge.device
         self._older_bytes = 0  # that count in this step only
         self._older_batches: set[int] = set()  # the identities of their storages
@@ -40,9 +41,9 @@ class Residents:
         self._guard.observe()
         self._guard.model_storages |= storages_on(self._device, weights)
         self._guard.gauge.include(storages)
-        self._timeline.weights = bytes_on(self._device, weights)
-        self._timeline.unpaged_weights = bytes_on(self._device, filterfalse(is_paged, weights))
-        self._timeline.largest_weight = max(
+        self._figures.weights = bytes_on(self._device, weights)
+        self._figures.unpaged_weights = bytes_on(self._device, filterfalse(is_paged, weights))
+        self._figures.largest_weight = max(
             (bytes_on(self._device, [w]) for w in weights), default=0
         )
 
@@ -82,7 +83,7 @@ class Residents:
     def _make_room_for_samples(self) -> None:
         guard = self._guard
         if guard.pages is not None and not guard.gauge.sees_each_allocation:
-            guard.try_to_make_room(_SAMPLES * self._timeline.largest_weight)
+            guard.try_to_make_room(_SAMPLES * self._figures.largest_weight)
 
     def leave_out_unused_weights(self) -> None:
         """Call it after a backward. Only the weights that have a gradient will get state."""
@@ -93,8 +94,8 @@ class Residents:
     def _note_state(self) -> None:
         state, guard = self._optimizers.state, self._guard
         guard.unmade_state, guard.unallocated = state.unmade, state.unallocated
-        self._timeline.state = state.unpaged + state.paged + state.unmade
-        self._timeline.unpaged_state = state.unpaged + state.unallocated
+        self._figures.state = state.unpaged + state.paged + state.unmade
+        self._figures.unpaged_state = state.unpaged + state.unallocated
 
     def update_bytes(self) -> int:
         """What an update would now take, with all that is held."""
@@ -112,10 +113,10 @@ class Residents:
             now = Counter[Role]()
             for page in pages.pages():
                 now[page.role] += 0 if page.home is None else page.nbytes
-            self._timeline.paged |= now
+            self._figures.paged |= now
 
     def check_room_to_page(self, model: nn.Module) -> None:
         if (pages := self._guard.pages) is not None:
             trained = [w for w in model.parameters() if w.requires_grad and is_paged(w)]
-            total = self._timeline.weights + gradient_bytes(trained, self._device)
-            check_room(pages.pager, total + self._timeline.state - self._guard.limit(0))
+            total = self._figures.weights + gradient_bytes(trained, self._device)
+            check_room(pages.pager, total + self._figures.state - self._guard.limit(0))

@@ -44,7 +44,7 @@ from tightfit.fit.scope import Scope
 from tightfit.fit.sharding import Ranks, refuse_other_sharding
 from tightfit.fit.steps import Step, Steps
 from tightfit.fit.surroundings import Surroundings
-from tightfit.fit.timeline import main_device, storages_on, tensors_held_by
+from tightfit.fit.tensors import main_device, storages_on, tensors_held_by
 from tightfit.fit.wording import larger_than_the_device
 from tightfit.recompute.region import is_recomputing
 from tightfit.storage.gauge import Gauge, gauge_for, is_out_of_memory

@@ -73,7 +73,7 @@ class Scope(Restoring):
             self._formulas = tape.formulas if tape.formulas.is_on else None
 
     def _audits(self) -> bool:
-        module, audited = self._entry.module(), self._steps.timeline.audited
+        module, audited = self._entry.module(), self._steps.figures.audited
         kind = self._entry.name, module is not None and module.training
         is_new = kind not in audited
         audited.add(kind)
@@ -100,7 +100,7 @@ class Scope(Restoring):
         if entry.is_unit and self._tape is not None:
             self._tape.cut()
         if inside_torchs_checkpoint():
-            self._steps.timeline.has_own_checkpoints = True
+            self._steps.figures.has_own_checkpoints = True
         try:
             if entry.name in self._regions and not is_first_forward():
                 return run_as_a_region(guard, module, entry.name, function, args, kwargs)

@@ -18,6 +18,7 @@ from tightfit.core.torch_private.backward import running_node
 from tightfit.core.views import is_paged
 from tightfit.fit import wording
 from tightfit.fit.advice import Advice, History, Record
+from tightfit.fit.figures import RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.limits import RunGuard
 from tightfit.fit.lingering import Lingering
@@ -27,7 +28,7 @@ from tightfit.fit.paging import PagedWeights
 from tightfit.fit.paging_guard import PagingGuard
 from tightfit.fit.residents import Residents
 from tightfit.fit.sharding import Ranks
-from tightfit.fit.timeline import Timeline, gradient_bytes
+from tightfit.fit.tensors import gradient_bytes
 from tightfit.fit.verdict import Judge
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.places import place_for
@@ -62,18 +63,18 @@ class Steps:
         paged: PagedWeights | None,
     ):
         self._options, self._optimizers, self._paged = options, optimizers, paged
-        self.device, self.timeline = gauge.device, Timeline()
+        self.device, self.figures = gauge.device, RunFigures()
         self.guard: RunGuard
         if paged is not None and paged.pager.place.takes_from(gauge.device):
-            self.guard = PagingGuard(gauge, paged.pager, options, self.timeline)
+            self.guard = PagingGuard(gauge, paged.pager, options, self.figures)
         else:
-            self.guard = RunGuard(gauge, place_for(None), options, self.timeline)
+            self.guard = RunGuard(gauge, place_for(None), options, self.figures)
         guard = self.guard
         guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
         self.heads, self.findings, self._history = Heads(options.reorder), Findings(), History()
-        self.residents = Residents(guard, optimizers, self.timeline)
+        self.residents = Residents(guard, optimizers, self.figures)
         self._judge = Judge(
-            model, options, guard, optimizers, self.residents, self.heads, self.timeline
+            model, options, guard, optimizers, self.residents, self.heads, self.figures
         )
         self.lingering = Lingering(guard)
         self.step: Step | None = None
@@ -181,10 +182,10 @@ class Steps:
         if has_trained:
             peaks, self._between = peaks | self._between, Peaks()
             self._judge.check_training(peaks)
-            self.timeline.steps += 1
+            self.figures.steps += 1
             if self._update is _Update.WITH_A_CLOSURE and self.guard.pages is not None:
                 self._begin_update()
-        elif self._options.limits_bytes or self.timeline.steps:
+        elif self._options.limits_bytes or self.figures.steps:
             self._judge.check(peaks)
         else:  # a share is not known until a step has trained
             self._between |= peaks
@@ -205,7 +206,7 @@ class Steps:
             return
         # A graph is alive. It may be waiting for its backward, or be kept for good.
         self.guard.observe()
-        if self.timeline.steps and self.guard.peaks.real > self.guard.budget_bytes():
+        if self.figures.steps and self.guard.peaks.real > self.guard.budget_bytes():
             with self._refusing():
                 self._judge.check(self.guard.take_peaks())
 
@@ -215,18 +216,18 @@ class Steps:
         self.guard.end_step()
 
     def _learn_from(self, step: Step, peaks: Peaks) -> None:
-        guard, timeline, regions = self.guard, self.timeline, step.advice.regions
+        guard, figures, regions = self.guard, self.figures, step.advice.regions
         self.heads.end_step()
         self.residents.note_what_is_paged()
         self._calls_studied |= step.calls
-        if not timeline.steps:
+        if not figures.steps:
             with_gradient = [weight for weight in step.weights if weight.grad is not None]
-            timeline.gradients = gradient_bytes(with_gradient, self.device)
+            figures.gradients = gradient_bytes(with_gradient, self.device)
         if regions:  # they have hidden what they save
-            timeline.regions = max(timeline.regions, len(regions))
+            figures.regions = max(figures.regions, len(regions))
             return
-        if guard.saved.total() >= sum(map(sum, timeline.fates.values())):
-            timeline.fates = guard.fates()
+        if guard.saved.total() >= sum(map(sum, figures.fates.values())):
+            figures.fates = guard.fates()
         record = Record(
             size=step.size,
             plain=peaks.plain - guard.plain_at_start,
@@ -278,9 +279,9 @@ class Steps:
     def _judge_since_the_backward(self, model: nn.Module) -> None:
         self._collect_between()
         self._between, self._set_aside = self._between | self._set_aside, Peaks()
-        if self.residents.follow_the_optimizers(model, self._trained) and self.timeline.steps:
+        if self.residents.follow_the_optimizers(model, self._trained) and self.figures.steps:
             self._judge.check_training(Peaks())  # as for one that was made after the backward
-        if self.timeline.steps and self._between.real > self.guard.budget_bytes():
+        if self.figures.steps and self._between.real > self.guard.budget_bytes():
             peaks, self._between = self._between, Peaks()
             self._judge.check(peaks)
 
@@ -305,7 +306,7 @@ class Steps:
         self.residents.note_what_is_paged()
         if self.step is None:
             self._collect_between()
-            self.timeline.real_peak = max(self.timeline.real_peak, self._between.real)
+            self.figures.real_peak = max(self.figures.real_peak, self._between.real)
         self.residents.follow_the_optimizers(model, self._trained)
 
 

@@ -12,12 +12,13 @@ from tightfit.budget.guard.guard import Peaks
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.views import is_paged
 from tightfit.fit import wording
+from tightfit.fit.figures import Moment, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.limits import RunGuard
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.residents import Residents
-from tightfit.fit.timeline import Moment, Timeline, gradient_bytes
+from tightfit.fit.tensors import gradient_bytes
 
 # Added to a least budget, for what a later step holds of the one before: its loss, and the like.
 _MARGIN_SHARE, _MARGIN_BYTES = 1 / 1000, 4096
@@ -32,11 +33,11 @@ class Judge:
         optimizers: Optimizers,
         residents: Residents,
         heads: Heads,
-        timeline: Timeline,
+        figures: RunFigures,
     ):
         self._model, self._options, self._guard = weakref.ref(model), options, guard
         self._optimizers, self._residents = optimizers, residents
-        self._heads, self._timeline = heads, timeline
+        self._heads, self._figures = heads, figures
         self._moment: Moment | None = None  # of the highest least that has not been judged
         self._other_models = 0  # their bytes, as last counted
 
@@ -76,15 +77,15 @@ class Judge:
         self._check(peaks.least, peaks.real, peaks.plain, is_a_whole_step=False)
 
     def _check(self, least: int, real: int, plain: int, is_a_whole_step: bool) -> None:
-        guard, timeline, budget = self._guard, self._timeline, self._options.budget
+        guard, figures, budget = self._guard, self._figures, self._options.budget
         moment, self._moment = self._moment, None
         highest, others = max(least, real), self._other_models
-        if highest - others > guard.budget_bytes() or plain - others > timeline.plain_peak:
+        if highest - others > guard.budget_bytes() or plain - others > figures.plain_peak:
             others = self._other_models = self._optimizers.other_models_bytes(guard.gauge)
-        least, real, plain = least - others, real - others, max(plain - others, timeline.plain_peak)
+        least, real, plain = least - others, real - others, max(plain - others, figures.plain_peak)
         if budget is not None and budget.takes_the_least:
-            if max(least, real) > timeline.least_peak:
-                timeline.least_peak = _with_margin(max(least, real))
+            if max(least, real) > figures.least_peak:
+                figures.least_peak = _with_margin(max(least, real))
         elif budget is not None and not guard.has_room_for_the_plain_run:
             limit = guard.budget_bytes(plain)
             if least > limit:
@@ -95,7 +96,7 @@ class Judge:
             if real > limit:
                 guard.gauge.forget_peak()
                 raise BudgetError(wording.overrun(real, limit), _with_margin(real))
-        timeline.plain_peak, timeline.real_peak = plain, max(timeline.real_peak, real)
+        figures.plain_peak, figures.real_peak = plain, max(figures.real_peak, real)
 
     def out_of_memory(self, place: str) -> BudgetError:
         """The refusal for a step that the device had no room for."""
@@ -114,7 +115,7 @@ class Judge:
             budget=budget,
             plain=plain,
             weights=wording.weights_by_part(model, gauge.device) if model else Counter(),
-            timeline=self._timeline,
+            figures=self._figures,
             update=self._residents.update_bytes(),
             largest_saved=self._guard.largest_tensor,
             needs=self._optimizers.needs,

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL
+from tightfit.fit.figures import Fates, Moment, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
-from tightfit.fit.timeline import Fates, Moment, Timeline
 from tightfit.optim.needs import Needs, bytes_on
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.page import Role
@@ -26,44 +26,46 @@ _TILES_SHARE = 1 / 8  # of the logits, that their tiles take
 _EIGHT_BIT_SHARE = 2.12 / 8  # of float32 state
 
 
-def report(timeline: Timeline, options: Options, optimizers: Optimizers, heads: Heads) -> list[str]:
-    fates = Fates(*map(sum, zip(*timeline.fates.values(), strict=True)))
-    done = [f"{timeline.regions} blocks checkpointed"] if timeline.regions else []
+def report(
+    figures: RunFigures, options: Options, optimizers: Optimizers, heads: Heads
+) -> list[str]:
+    fates = Fates(*map(sum, zip(*figures.fates.values(), strict=True)))
+    done = [f"{figures.regions} blocks checkpointed"] if figures.regions else []
     done += [f"{format_bytes(n)} {fate}" for fate, n in list(fates._asdict().items())[1:] if n]
     if heads.were_tiled:
         done.append("logits in tiles")
-    share = timeline.real_peak / max(timeline.plain_peak, 1)
+    share = figures.real_peak / max(figures.plain_peak, 1)
     place = "host memory" if options.offload == HOST else options.offload
 
     def row(name: str, total: int, role: Role, if_kept: str) -> tuple[str, int, int, str]:
-        paged = min(timeline.paged[role], total)
+        paged = min(figures.paged[role], total)
         text = f"{format_bytes(paged)} paged to {place}" if paged else if_kept
         return name, total, total - paged, text
 
     rows = [
-        row("weights and buffers", timeline.weights, Role.WEIGHT, "kept"),
-        row("gradients", timeline.gradients, Role.GRADIENT, "kept, while they exist"),
-        row("optimiser state", timeline.state, Role.STATE, _state(optimizers)),
+        row("weights and buffers", figures.weights, Role.WEIGHT, "kept"),
+        row("gradients", figures.gradients, Role.GRADIENT, "kept, while they exist"),
+        row("optimiser state", figures.state, Role.STATE, _state(optimizers)),
         ("saved tensors", sum(fates), fates.kept, ", ".join(done) or "kept"),
-        ("peak", timeline.plain_peak, timeline.real_peak, f"{share:.0%}"),
+        ("peak", figures.plain_peak, figures.real_peak, f"{share:.0%}"),
     ]
     lines = [f"  {'':20}{'plain':>11}{'with fit':>12}"]
     for name, plain, fitted, text in rows:
         lines.append(f"  {name:20}{format_bytes(plain):>11}{format_bytes(fitted):>12}  {text}")
-    if (traffic := timeline.traffic).read or traffic.written:
+    if (traffic := figures.traffic).read or traffic.written:
         read, written = format_bytes(traffic.read), format_bytes(traffic.written)
         lines.append(f"  The latest iteration read {read} and wrote {written}.")
     return lines
 
 
 def remarks(
-    timeline: Timeline, options: Options, heads: Heads, budget: int, compiled_blocks: int
+    figures: RunFigures, options: Options, heads: Heads, budget: int, compiled_blocks: int
 ) -> list[str]:
     found = []
     if compiled_blocks:
         found.append(f"The model is compiled block by block, in {compiled_blocks} blocks.")
-    if timeline.has_own_checkpoints:
-        if timeline.plain_peak > budget:
+    if figures.has_own_checkpoints:
+        if figures.plain_peak > budget:
             found.append(
                 "The model's own checkpointing is on, and the budget needs more than that."
             )
@@ -120,7 +122,7 @@ class Refusal(NamedTuple):
     budget: int
     plain: int | None  # None if the device ran out, and the step could not go on; 0 with no step
     weights: Counter[str]
-    timeline: Timeline
+    figures: RunFigures
     update: int  # the bytes that an update takes, with all that is held then
     largest_saved: int
     needs: Needs
@@ -148,8 +150,8 @@ def refusal(facts: Refusal) -> str:
         )
     lines = [f"{opening}.", f"No weight has changed. The run holds this {facts.moment.place}:"]
     lines += _rows(_holders(facts))
-    missing = facts.timeline.gradients - facts.moment.gradients
-    if facts.plain and missing > 0 and not facts.timeline.paged[Role.GRADIENT]:
+    missing = facts.figures.gradients - facts.moment.gradients
+    if facts.plain and missing > 0 and not facts.figures.paged[Role.GRADIENT]:
         lines.append(f"Gradients that accumulate over steps would add {format_bytes(missing)}.")
     if options := _options(facts):
         lines += ["The least budget would be about:", *_rows(options)]
@@ -165,14 +167,14 @@ def _holders(facts: Refusal) -> dict[str, int]:
     parts = facts.weights.most_common(_MOST_MODULES)
     largest = [f"{format_bytes(size)} in {name}" for name, size in parts if size >= worth]
     weights = f"weights: {', '.join(largest)}" if largest else "weights"
-    if facts.timeline.unpaged_weights < facts.timeline.weights:
+    if facts.figures.unpaged_weights < facts.figures.weights:
         weights = "buffers, and weights that are small, compiled or recurrent, and so not paged"
     sizes = Counter(
         {
-            weights: facts.timeline.unpaged_weights,
+            weights: facts.figures.unpaged_weights,
             "paged weights, gradients and state that are in use": moment.pages,
             "gradients": moment.gradients,
-            "optimiser state": facts.timeline.unpaged_state,
+            "optimiser state": facts.figures.unpaged_state,
             "logits": moment.logits,
         }
     )
@@ -187,14 +189,14 @@ def _holders(facts: Refusal) -> dict[str, int]:
 def _options(facts: Refusal) -> dict[str, int]:
     """Only those that help."""
     least, moment, needs, options = facts.least, facts.moment, facts.needs, facts.options
-    state, gradients = facts.timeline.unpaged_state, facts.timeline.gradients
+    state, gradients = facts.figures.unpaged_state, facts.figures.gradients
     found = {}
-    weights = facts.timeline.unpaged_weights
+    weights = facts.figures.unpaged_weights
     with_the_batch = least - weights - moment.gradients - moment.pages - state
     is_on_the_host = options.offload == HOST and facts.device.type == "cpu"
     if options.offload is None or is_on_the_host:
         place = "a folder" if facts.device.type == "cpu" else f"{HOST!r} or a folder"
-        in_a_step = facts.timeline.largest_weight + TENSORS_IN_A_KERNEL * facts.largest_saved
+        in_a_step = facts.figures.largest_weight + TENSORS_IN_A_KERNEL * facts.largest_saved
         if moment.place != IN_THE_UPDATE:
             in_a_step = max(in_a_step, with_the_batch)
         found[f"offload={place}, which is exact"] = needs.state_that_stays + max(
@@ -208,7 +210,7 @@ def _options(facts: Refusal) -> dict[str, int]:
         found["reorder=True, so that the logits are never whole"] = max(
             without_logits, facts.update
         )
-    if gradients > facts.timeline.weights / 2:
+    if gradients > facts.figures.weights / 2:
         found["most weights frozen, as by LoRA"] = least - moment.gradients - state
     if moment.place != IN_THE_UPDATE:
         found["half the batch"] = max(least - with_the_batch // 2, facts.update)

@@ -21,10 +21,18 @@ from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
-from tightfit.core.torch_private.graph import inside_torchs_checkpoint
+from tightfit.core.torch_private.graph import inside_a_custom_function, inside_torchs_checkpoint
 from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.versions import WeaklyVersioned
-from tightfit.core.views import View, bytes_of, exact_copy, is_paged, is_plain, is_weight
+from tightfit.core.views import (
+    View,
+    byte_range,
+    bytes_of,
+    exact_copy,
+    is_paged,
+    is_plain,
+    is_weight,
+)
 from tightfit.formats.format import DTYPES
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
@@ -34,6 +42,7 @@ from tightfit.storage.saved import Store, Stored
 
 _MOST_DROPS = 3  # of one tensor, after which it is parked, so that no chain is rebuilt on and on
 _MOST_CALLS = 256  # in one rebuild
+_MOST_SPAN = 2  # times its own bytes, that the copy of an input may take with its gaps
 # Shares of the room for a rebuild: for one operator's tensors, and for all that it brings back.
 _ONE_CALL, _ONE_CHAIN = 1 / 3, 2 / 3
 
@@ -104,6 +113,8 @@ class OpenTape(Recorder):
             return False  # its target would have to be copied
         if operator.reads_a_part and self._may_change(args[0]):
             return False  # all of it would have to be copied
+        if any(map(self._is_too_dear_to_copy, inputs)):
+            return False
         if (
             operator.short_name == "clone"
             and args[0].grad_fn is None
@@ -127,6 +138,14 @@ class OpenTape(Recorder):
         is_watched_by_autograd = holding is not None and holding.is_saved and storage.resizable()
         return not is_watched_by_autograd
 
+    def _is_too_dear_to_copy(self, tensor: Tensor) -> bool:
+        """An input that may change is copied. That is meant for a batch, which is small."""
+        if not self._may_change(tensor):
+            return False
+        # A custom Function is often there to save memory, and reuses its scratch buffers.
+        is_scratch = inside_a_custom_function()
+        return is_scratch or len(byte_range(tensor)) > _MOST_SPAN * tensor.nbytes
+
     def _read_from_outside(self, tensor: Tensor) -> Read:
         if is_plain(tensor) and is_weight(tensor):  # which FSDP may have gathered just now
             self._guard.model_storages.add(tensor.untyped_storage())
@@ -138,7 +157,9 @@ class OpenTape(Recorder):
         if key not in copies or not storage.resizable():  # NumPy's writes raise no version
             with self._guard.own_work():
                 copy = exact_copy(tensor)
-                copies[key] = Read(Value(None, guard=self._guard).hold(copy), View.of(copy))
+                # With its gaps, so that the guard leaves all of it out of the plain run's peak.
+                value = Value(None, guard=self._guard).hold(bytes_of(copy.untyped_storage()))
+                copies[key] = Read(value, View.of(copy))
         return copies[key]
 
     def cut(self) -> None:

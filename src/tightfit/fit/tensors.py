@@ -1,11 +1,9 @@
-"""A run's bytes by their role: what it holds, what each step saves, and its peaks."""
+"""Finds the tensors that a model holds, their device and their bytes."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +11,6 @@ from torch import Tensor, nn
 from tightfit.core.views import parts_of
 from tightfit.optim.needs import local_part
 from tightfit.storage.gauge import allocated
-from tightfit.storage.homes import Traffic
-from tightfit.storage.paging.page import Role
 
 _DEEPEST = 3  # objects; the scales of a weight's scales are that far from it
 
@@ -57,45 +53,3 @@ def gradient_bytes(weights: Sequence[Tensor], device: torch.device) -> int:
     """Of a gradient for each of these."""
     shards = (local_part(weight) for weight in weights if weight.device == device)
     return sum(allocated(shard.numel() * shard.itemsize, device) for shard in shards)
-
-
-class Fates(NamedTuple):
-    """What became of the bytes that a module saved."""
-
-    kept: int = 0
-    recomputed: int = 0
-    parked: int = 0
-
-
-@dataclass
-class Moment:
-    """What a run held when nothing was left to evict."""
-
-    total: int
-    place: str  # in words
-    gradients: int = 0
-    logits: int = 0
-    pages: int = 0  # that are in use
-    in_use: Counter[str] = field(default_factory=Counter)  # saved tensors, by module
-
-
-@dataclass
-class Timeline:
-    """The figures of the run so far. `fates` and `regions` are those of its largest step."""
-
-    real_peak: int = 0
-    plain_peak: int = 0
-    least_peak: int = 0  # the least budget, as far as the steps have shown it
-    weights: int = 0
-    gradients: int = 0
-    state: int = 0
-    largest_weight: int = 0
-    unpaged_weights: int = 0
-    unpaged_state: int = 0
-    paged: Counter[Role] = field(default_factory=Counter)  # the bytes that have had to leave
-    traffic: Traffic = field(default_factory=Traffic)  # in the latest iteration
-    fates: dict[str, Fates] = field(default_factory=dict)
-    regions: int = 0
-    has_own_checkpoints: bool = False  # torch's, which a trainer may have turned on
-    steps: int = 0  # that had a backward
-    audited: set[tuple[str, bool]] = field(default_factory=set)  # modules, and their modes
