@@ -10,7 +10,7 @@ from twin import assert_exact, observe
 import tightfit
 from tightfit.budget.guard.guard import EVERYTHING, Guard
 from tightfit.budget.runtime.instructions import Instruction, Program, Treatment
-from tightfit.budget.runtime.open_tape import Findings, OpenTape
+from tightfit.budget.runtime.open_tape import OpenTape, TapeFindings
 from tightfit.budget.runtime.tape import Tape
 from tightfit.budget.runtime.values import NEVER
 from tightfit.core.module_calls import listen
@@ -131,7 +131,7 @@ def under_a_guard(drops):
 
     def run(function, /, *args, **kwargs):
         guard = _Evicting(drops)
-        with storing(guard.save), OpenTape(guard, Findings(), None, audits=True) as tape:
+        with storing(guard.save), OpenTape(guard, TapeFindings(), None, audits=True) as tape:
             listen(tape.formulas, until=tape)
             result = function(*args, **kwargs)
         guard.control_point()

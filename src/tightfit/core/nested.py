@@ -49,6 +49,17 @@ def tensors_in(value: Any) -> list[Tensor]:
     return list({id(leaf): leaf for leaf in leaves(value) if isinstance(leaf, Tensor)}.values())
 
 
+def tensors_of(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an operator's arguments or results, which nest one level at most."""
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
 def map_leaves(
     value: Any,
     replace: Callable[[Any], Any],

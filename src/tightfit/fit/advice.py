@@ -10,7 +10,7 @@ _CLASSES_PER_DOUBLING = 4  # of sizes; each class keeps its latest step
 _GROWTH = 1.25  # the power of its size with which a larger step is taken to grow
 
 
-class Record(NamedTuple):
+class PastStep(NamedTuple):
     """One step. Its peaks are in bytes, above what the run held as the step began."""
 
     size: int  # the elements in the arguments of its first call
@@ -32,11 +32,11 @@ class Advice(NamedTuple):
     regions: frozenset[str] = frozenset()  # the blocks to checkpoint
 
 
-class History:
+class Adviser:
     def __init__(self) -> None:
-        self._records: dict[Hashable, dict[int, Record]] = {}
+        self._records: dict[Hashable, dict[int, PastStep]] = {}
 
-    def add(self, kind: Hashable, record: Record) -> None:
+    def add(self, kind: Hashable, record: PastStep) -> None:
         size_class = round(_CLASSES_PER_DOUBLING * math.log2(record.size))
         self._records.setdefault(kind, {})[size_class] = record
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from tightfit.core.torch_private.compiler import compiler_of, uncompiled
 from tightfit.core.torch_private.modules import CALL_OVERRIDE, own_call
-from tightfit.fit.entries import Entries, Entry, is_compiled
+from tightfit.fit.interceptors import Interceptor, Interceptors, is_compiled
 from tightfit.wrapping import Forward
 
 
@@ -27,28 +27,30 @@ class BlockCompiler:
     def has_taken_over(self) -> bool:
         return self._compiler is not None
 
-    def take_over(self, model: nn.Module, entries: Entries, wrappers: Iterable[nn.Module]) -> bool:
-        """Returns whether it has compiled more. The entries are then to be installed again."""
+    def take_over(
+        self, model: nn.Module, interceptors: Interceptors, wrappers: Iterable[nn.Module]
+    ) -> bool:
+        """Returns whether it has compiled more. The interceptors are then to be installed again."""
         for wrapper in wrappers:
             compiler = compiler_of(vars(wrapper).get("forward"))
             if compiler is not None:
                 self._wrappers[wrapper] = vars(wrapper)["forward"]
                 vars(wrapper)["forward"] = uncompiled(wrapper)
                 self._compiler = compiler
-        root = next((entry for entry in entries if entry.is_root), None)
+        root = next((interceptor for interceptor in interceptors if interceptor.is_root), None)
         own = root and root.compiled, vars(model).get("forward")
         self._compiler = next(filter(None, map(compiler_of, own)), self._compiler)
-        blocks = [block for block in _blocks_of(model, entries) if not is_compiled(block)]
+        blocks = [block for block in _blocks_of(model, interceptors) if not is_compiled(block)]
         if self._compiler is None or not blocks:
             return False
-        entries.remove()
+        interceptors.remove()
         for block in blocks:
             vars(block)[CALL_OVERRIDE] = self._compiler(own_call(block))
             self.blocks.add(block)
         return True
 
     def undo(self) -> None:
-        """Once the entries have been removed."""
+        """Once the interceptors have been removed."""
         for block in self.blocks:
             vars(block).pop(CALL_OVERRIDE, None)
         for wrapper, forward in self._wrappers.items():
@@ -57,6 +59,8 @@ class BlockCompiler:
         self._wrappers.clear()
 
 
-def _blocks_of(model: nn.Module, entries: Iterable[Entry]) -> list[Any]:
+def _blocks_of(model: nn.Module, interceptors: Iterable[Interceptor]) -> list[Any]:
     """A model with no repeated blocks has its children for blocks."""
-    return [entry.module() for entry in entries if entry.is_block] or list(model.children())
+    return [interceptor.module() for interceptor in interceptors if interceptor.is_block] or list(
+        model.children()
+    )

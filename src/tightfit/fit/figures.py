@@ -19,7 +19,7 @@ class Fates(NamedTuple):
 
 
 @dataclass
-class Moment:
+class Breakdown:
     """What a run held when nothing was left to evict."""
 
     total: int

@@ -15,12 +15,12 @@ from tightfit.budget.report import table
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.core.torch_private.compiler import uncompiled
 from tightfit.fit import wording
-from tightfit.fit.entries import listener_of
 from tightfit.fit.figures import Fates
+from tightfit.fit.interceptors import listener_of
 from tightfit.fit.optimizers import innermost, trains
 from tightfit.fit.options import Options
-from tightfit.fit.run import Run, refuse_what_cannot_be_fitted
-from tightfit.fit.steps import Steps
+from tightfit.fit.run import FittedRun, refuse_what_cannot_be_fitted
+from tightfit.fit.steps import StepTracker
 from tightfit.fit.surroundings import unwrapped
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.pager import Pager
@@ -87,7 +87,7 @@ def fit(
         _check_folder(target)
     pager = None if target is None else _pager_for(model, target)
     undo(model, "fit")
-    wrap_forward(model, "fit", run := Run(model, options, optimizer, pager))
+    wrap_forward(model, "fit", run := FittedRun(model, options, optimizer, pager))
     run.compile_by_block(model, [] if uncompiled(given) is given else [given])
     try:
         run.start_paging(model)
@@ -100,7 +100,11 @@ def fit(
 def _pager_for(model: nn.Module, target: str | Path) -> Pager:
     """A second `fit` takes the pages over, since the model may not fit on its device whole."""
     earlier = listener_of(model)
-    if isinstance(earlier, Run) and earlier.pager is not None and earlier.options.offload == target:
+    if (
+        isinstance(earlier, FittedRun)
+        and earlier.pager is not None
+        and earlier.options.offload == target
+    ):
         earlier.keeps_pages = True
         return earlier.pager
     return Pager(place_for(target))
@@ -128,11 +132,11 @@ class Fit:
         fit to 1.0 MiB (exact)...
     """
 
-    def __init__(self, _run: Run):
+    def __init__(self, _run: FittedRun):
         self._run = _run
 
     @property
-    def _steps(self) -> Steps | None:
+    def _steps(self) -> StepTracker | None:
         steps = self._run.steps
         return steps if steps is not None and steps.figures.steps else None
 

@@ -14,7 +14,7 @@ from tightfit.budget.guard.ledger import GuardedLedger
 from tightfit.core.torch_private.backward import running_node
 from tightfit.logits.calls import Head
 from tightfit.logits.deferred import make_plain
-from tightfit.logits.origin import Origin, Outcome
+from tightfit.logits.origin import LogitsOrigin, Outcome
 from tightfit.logits.sites import Handling, LogitsPlan, Site
 from tightfit.logits.sources import Product
 from tightfit.logits.survey import may_be_a_head
@@ -32,7 +32,9 @@ class Heads:
     def __init__(self, reorders: bool):
         self.reorders = reorders
         self.running: list[nn.Module] = []  # the modules that are, outermost first
-        self.origins: weakref.WeakSet[Origin] = weakref.WeakSet()  # of this step's deferred logits
+        self.origins: weakref.WeakSet[LogitsOrigin] = (
+            weakref.WeakSet()
+        )  # of this step's deferred logits
         self.owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a head may be called in these
         self.shapes: set[tuple[int, int]] = set()
         self.outcomes: dict[Site, list[Outcome]] = {}  # in the last step that deferred each
@@ -136,7 +138,7 @@ class LiveTiling(Tiling):
             defers=True, is_tied=heads.tied[site], anticipates=anticipates, whole_bytes=0
         )
 
-    def _origin(self, site: Site, how: Handling, rows: Tensor, dtype: torch.dtype) -> Origin:
+    def _origin(self, site: Site, how: Handling, rows: Tensor, dtype: torch.dtype) -> LogitsOrigin:
         self._heads.origins.add(origin := super()._origin(site, how, rows, dtype))
         return origin
 

@@ -31,7 +31,7 @@ from tightfit.storage.paging.tensor import bring_back, page_of
 
 # One for each optimiser, though several fitted models may share it.
 _pieces: weakref.WeakKeyDictionary[Optimizer, Piecewise] = weakref.WeakKeyDictionary()
-_listening: weakref.WeakSet[Listener] = weakref.WeakSet()
+_listening: weakref.WeakSet[UpdateListener] = weakref.WeakSet()
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -55,12 +55,12 @@ def trains(optimizer: Optimizer, model: nn.Module) -> bool:
     return not set(map(id, model.parameters())).isdisjoint(map(id, _weights_of(optimizer)))
 
 
-class Listener(Protocol):
+class UpdateListener(Protocol):
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None: ...
     def after_update(self, optimizer: Optimizer) -> None: ...
 
 
-def _listeners() -> list[Listener]:
+def _listeners() -> list[UpdateListener]:
     is_quiet = torch.compiler.is_compiling() or not _listening or is_trial()
     return [] if is_quiet else list(_listening)
 
@@ -93,7 +93,7 @@ class StateBytes(NamedTuple):
 class Optimizers:
     """It holds them weakly, since a trainer that starts again makes new ones."""
 
-    def __init__(self, pager: Pager | None, given: Optimizer | None, listener: Listener):
+    def __init__(self, pager: Pager | None, given: Optimizer | None, listener: UpdateListener):
         """The `listener` hears of every optimiser in the process."""
         self._pager, self._is_given = pager, given is not None
         self._listener = weakref.ref(listener)

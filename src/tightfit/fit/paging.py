@@ -16,7 +16,7 @@ from tightfit.core.torch_private.hooks import hooks_on, remove_gradient_hook
 from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.torch_private.tensors import users_of
 from tightfit.core.views import is_paged
-from tightfit.fit.entries import is_compiled
+from tightfit.fit.interceptors import is_compiled
 from tightfit.storage.homes import home_behind
 from tightfit.storage.mappings import private_mappings
 from tightfit.storage.meter import format_bytes

@@ -7,11 +7,12 @@ from collections.abc import Hashable
 
 from tightfit.budget.guard.pages import PageAccount
 from tightfit.fit.figures import RunFigures
-from tightfit.fit.limits import RESERVE, RunGuard
 from tightfit.fit.options import Options
+from tightfit.fit.run_guard import RESERVE, RunGuard
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.paging.page import Role
-from tightfit.storage.paging.pager import Pager, Phase
+from tightfit.storage.paging.pager import Pager
+from tightfit.storage.paging.phases import LoopPhase
 
 
 class PagingGuard(RunGuard):
@@ -29,7 +30,7 @@ class PagingGuard(RunGuard):
 
     def before_step(self) -> None:
         self._note_updating(False)  # the last update may have raised
-        self._pager.begin(Phase.FORWARD)
+        self._pager.begin(LoopPhase.FORWARD)
 
     def begin_step(self, kind: Hashable, size: int, gradients_to_come: int) -> None:
         super().begin_step(kind, size, gradients_to_come)
@@ -41,22 +42,22 @@ class PagingGuard(RunGuard):
         self._pager.is_in_step = is_running
         self._pager.catch_up()
         if is_running and self.is_in_step:
-            self._pager.begin(Phase.BACKWARD)
+            self._pager.begin(LoopPhase.BACKWARD)
 
     def end_step(self) -> None:
         super().end_step()
-        self._pager.begin(Phase.BETWEEN)
+        self._pager.begin(LoopPhase.BETWEEN)
 
     def begin_update(self, scratch: int, is_in_pieces: bool) -> None:
         super().begin_update(scratch, is_in_pieces)
         self.pages.kept_free = scratch
         self._note_updating(is_in_pieces)
-        self._pager.begin(Phase.UPDATE)
+        self._pager.begin(LoopPhase.UPDATE)
 
     def end_update(self) -> None:
         super().end_update()
         self._note_updating(False)
-        self._pager.begin(Phase.BETWEEN)
+        self._pager.begin(LoopPhase.BETWEEN)
         self.pages.allowance.end_iteration(self._figures.traffic, self._figures.weights)
         self.pages.kept_free = 0
         self.pages.make_room(0)

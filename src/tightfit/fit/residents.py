@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from tightfit.budget.guard.guard import Peaks
 from tightfit.core.views import is_paged, is_plain, is_weight
 from tightfit.fit.figures import RunFigures
-from tightfit.fit.limits import RunGuard
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.paging import check_room
+from tightfit.fit.run_guard import RunGuard
 from tightfit.fit.tensors import gradient_bytes, storages_on, tensors_held_by
 from tightfit.optim.needs import bytes_on
 from tightfit.storage.gauge import allocated

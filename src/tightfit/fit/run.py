@@ -35,14 +35,14 @@ from tightfit.core.torch_private.graph import (
 )
 from tightfit.core.torch_private.modes import is_tracing, no_function_modes
 from tightfit.fit.compiling import BlockCompiler
-from tightfit.fit.entries import Entries, Entry, data_parallel_error
+from tightfit.fit.interceptors import Interceptor, Interceptors, data_parallel_error
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
+from tightfit.fit.outermost_call import OutermostCall
 from tightfit.fit.paging import PagedWeights, release
 from tightfit.fit.resuming import keep_resumes_within_the_budget, leave_resumes_alone
-from tightfit.fit.scope import Scope
-from tightfit.fit.sharding import Ranks, refuse_other_sharding
-from tightfit.fit.steps import Step, Steps
+from tightfit.fit.sharding import ShardedRanks, refuse_other_sharding
+from tightfit.fit.steps import OpenStep, StepTracker
 from tightfit.fit.surroundings import Surroundings
 from tightfit.fit.tensors import main_device, storages_on, tensors_held_by
 from tightfit.fit.wording import larger_than_the_device
@@ -54,14 +54,14 @@ from tightfit.wrapping import Forward
 
 
 class _InThisThread(threading.local):
-    scope: Scope | None = None
-    run: Run | None = None  # whose scope that is; other fitted models within it stand aside
+    scope: OutermostCall | None = None
+    run: FittedRun | None = None  # whose scope that is; other fitted models within it stand aside
 
 
 _current = _InThisThread()
 
 
-class Run:
+class FittedRun:
     """It also wraps the model's `forward`, for a loop that calls that, and for the compiler."""
 
     def __init__(
@@ -72,12 +72,12 @@ class Run:
         self.keeps_pages = False  # when it is removed, since another run takes them over
         self._gauges = _open_gauges(model)
         self.optimizers = Optimizers(pager, optimizer, self)
-        self.steps: Steps | None = None
+        self.steps: StepTracker | None = None
         self._surroundings: Surroundings | None = None
         self.compiler = BlockCompiler()
-        self._entries = Entries()
-        self._entries.install(model, self)
-        self._entries.is_stale = True  # a trainer may yet move or wrap the model
+        self._interceptors = Interceptors()
+        self._interceptors.install(model, self)
+        self._interceptors.is_stale = True  # a trainer may yet move or wrap the model
         self._has_warned = self._has_seen_a_backward = self._has_seen_a_call = False
         self._thread = threading.current_thread()  # that trains
         listen_to_backwards(self)
@@ -96,13 +96,13 @@ class Run:
             steps.guard.make_room_for_the_loop()
 
     def remove_from(self, _: nn.Module) -> None:
-        self._entries.remove()
+        self._interceptors.remove()
         self.compiler.undo()
         stop_listening_to_backwards(self)
         model = self._model()
         self._model = lambda: None  # type: ignore[assignment]
         if self.steps is not None:
-            self.steps.lingering.close()
+            self.steps.between_calls.close()
             self.steps.guard.stop()
         self.optimizers.release(self.keeps_pages)
         if self.pager is not None and model is not None and not self.keeps_pages:
@@ -118,14 +118,14 @@ class Run:
         if not torch.compiler.is_compiling():
             if _current.scope is not None:
                 return forward(*args, **kwargs)
-            return self.call(Entry(model, type(model).__name__, self), forward, args, kwargs)
-        needs_a_look = self._entries.is_stale or self._paged is not None
+            return self.call(Interceptor(model, type(model).__name__, self), forward, args, kwargs)
+        needs_a_look = self._interceptors.is_stale or self._paged is not None
         if is_exporting() or not (torch.is_grad_enabled() or needs_a_look):
             return forward(*args, **kwargs)
         return torch.compiler.disable(self._run_outside_the_graph)(model, forward, args, kwargs)
 
     def _run_outside_the_graph(self, *call: Any) -> Any:
-        self._entries.is_stale |= not (self.compiler.has_taken_over or self._has_warned)
+        self._interceptors.is_stale |= not (self.compiler.has_taken_over or self._has_warned)
         output = self(*call)
         if not (self.compiler.has_taken_over or self._has_warned):
             self._has_warned = True
@@ -141,19 +141,21 @@ class Run:
             self.steps.heads.before_compiled_code()
 
     def compile_by_block(self, model: nn.Module, wrappers: list[nn.Module]) -> None:
-        if self.compiler.take_over(model, self._entries, wrappers):
-            self._entries.install(model, self)
-            self._entries.is_stale = True
+        if self.compiler.take_over(model, self._interceptors, wrappers):
+            self._interceptors.install(model, self)
+            self._interceptors.is_stale = True
 
     @left_uncompiled
-    def call(self, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         if (scope := _current.scope) is not None:
             if _current.run is not self:
                 return function(*args, **kwargs)
-            return scope.call(entry, function, args, kwargs)
+            return scope.call(interceptor, function, args, kwargs)
         if (model := self._model()) is None or self._stands_aside():
             return function(*args, **kwargs)
-        return self._call_from_outside(model, entry, function, args, kwargs)
+        return self._call_from_outside(model, interceptor, function, args, kwargs)
 
     def _owns_the_run(self) -> bool:
         return threading.current_thread() is self._thread
@@ -175,19 +177,24 @@ class Run:
 
     @interruptible
     def _call_from_outside(
-        self, model: nn.Module, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]
+        self,
+        model: nn.Module,
+        interceptor: Interceptor,
+        function: Forward,
+        args: Any,
+        kwargs: dict[str, Any],
     ) -> Any:
         refuse_graph_capture("A fitted model", "the host chooses what to keep")
         with no_function_modes():
-            steps, step = self._step_for(model, entry, tensors_in((args, kwargs)))
+            steps, step = self._step_for(model, interceptor, tensors_in((args, kwargs)))
         guard = steps.guard
         try:
             with Restoring() as restoring:
                 restoring.defer(vars(_current).clear)
-                scope = Scope(steps, step, entry, self.options)
+                scope = OutermostCall(steps, step, interceptor, self.options)
                 _current.scope, _current.run = scope, self
                 with scope:
-                    output = scope.call(entry, function, args, kwargs)
+                    output = scope.call(interceptor, function, args, kwargs)
             guard.check_now()
         except BaseException as error:
             if step.calls_open or steps.is_in_backward or steps.step is not step:
@@ -204,9 +211,9 @@ class Run:
         raise refusal  # from here, so that it holds no frame of the step, and none of its tensors
 
     def _step_for(
-        self, model: nn.Module, entry: Entry, batch: list[torch.Tensor]
-    ) -> tuple[Steps, Step]:
-        steps, kind = self.steps, (entry.name, torch.is_grad_enabled())
+        self, model: nn.Module, interceptor: Interceptor, batch: list[torch.Tensor]
+    ) -> tuple[StepTracker, OpenStep]:
+        steps, kind = self.steps, (interceptor.name, torch.is_grad_enabled())
         if steps is not None and steps.step is not None:
             if steps.step.calls_open or steps.is_in_backward or steps.guard.holdings:
                 steps.note_call(kind, batch)
@@ -219,7 +226,7 @@ class Run:
         steps.note_call(kind, batch)
         return steps, step
 
-    def _ready_steps(self, model: nn.Module) -> Steps:
+    def _ready_steps(self, model: nn.Module) -> StepTracker:
         steps = self.steps
         first = next(model.parameters(), None)
         has_moved = steps is None or (first is not None and first.device != steps.device)
@@ -227,8 +234,8 @@ class Run:
             steps = self._start_counting(model)
         assert steps is not None
         self._gauges.clear()
-        if not self._entries.are_in_place():
-            self._entries.install(model, self)
+        if not self._interceptors.are_in_place():
+            self._interceptors.install(model, self)
             self._look_around(model, steps)
         assert self._surroundings is not None
         steps.older_buckets = (
@@ -236,36 +243,36 @@ class Run:
         )
         return steps
 
-    def _start_counting(self, model: nn.Module) -> Steps:
+    def _start_counting(self, model: nn.Module) -> StepTracker:
         if self.steps is not None:
             self.steps.guard.stop()
         device = main_device(model)
         gauge = self._gauges.get(device) or gauge_for(device)
-        self.steps = Steps(model, self.options, gauge, self.optimizers, self._paged)
-        self._entries.is_stale = True
+        self.steps = StepTracker(model, self.options, gauge, self.optimizers, self._paged)
+        self._interceptors.is_stale = True
         self.steps.residents.include_older_memory(model)
         budget, capacity = self.options.budget, gauge.capacity(0)
         if budget is not None and self.options.limits_bytes and budget.amount > capacity:
             warnings.warn(larger_than_the_device(budget.amount, capacity, device), stacklevel=2)
         return self.steps
 
-    def _look_around(self, model: nn.Module, steps: Steps) -> None:
-        self._entries.is_stale = True  # in case this raises
+    def _look_around(self, model: nn.Module, steps: StepTracker) -> None:
+        self._interceptors.is_stale = True  # in case this raises
         refuse_what_cannot_be_fitted(model, self.options)
         self._surroundings = around = Surroundings(model)
         self.compile_by_block(model, around.compiled_wrappers)
         around.compiled_wrappers.clear()
         if self._paged is not None:
             self._paged.take(model)
-        steps.ranks = Ranks.of(model)
+        steps.ranks = ShardedRanks.of(model)
         self.optimizers.adopt_found(around.optimizers)
         around.optimizers.clear()
         steps.heads.look_for_them_in(model)
         # A region around one of FSDP's units would run its hooks again.
-        steps.blocks = [e.name for e in self._entries if e.is_block and not e.is_unit]
-        steps.findings.opaque_modules |= {e.name for e in self._entries if e.is_compiled}
+        steps.blocks = [e.name for e in self._interceptors if e.is_block and not e.is_fsdp_unit]
+        steps.findings.opaque_modules |= {e.name for e in self._interceptors if e.is_compiled}
         steps.residents.include_older_memory(model)
-        self._entries.is_stale = False
+        self._interceptors.is_stale = False
 
     # Backwards.
 
@@ -277,7 +284,7 @@ class Run:
         if steps is None or model is None or not is_ours:
             yield
             return
-        steps.lingering.close()
+        steps.between_calls.close()
         guard, was_in_a_step = steps.guard, steps.step is not None
         guard.was_read = False
         if not was_in_a_step and guard.holdings:

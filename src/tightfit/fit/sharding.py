@@ -19,7 +19,7 @@ from tightfit.formats.shards import is_dtensor
 _FSDP2 = "torch.distributed.fsdp"  # slow to import, and nothing is sharded until it has been
 
 
-def is_unit(module: nn.Module) -> bool:
+def is_fsdp_unit(module: nn.Module) -> bool:
     """Whether its weights are gathered for its forward and its backward, and freed after each."""
     return _FSDP2 in sys.modules and isinstance(module, sys.modules[_FSDP2].FSDPModule)
 
@@ -37,7 +37,7 @@ def refuse_other_sharding(model: nn.Module, has_offload: bool) -> None:
             "fit cannot keep a budget under DeepSpeed's ZeRO-3, which replaces the weights' "
             "memory unseen. Use FSDP2's fully_shard, or fit's own offload= on one card"
         )
-    is_sharded = any(map(is_unit, model.modules()))
+    is_sharded = any(map(is_fsdp_unit, model.modules()))
     if any(map(is_dtensor, weights)) and not is_sharded:
         raise ValueError(
             "fit cannot keep a budget under tensor parallelism, whose saved tensors are DTensors. "
@@ -50,16 +50,16 @@ def refuse_other_sharding(model: nn.Module, has_offload: bool) -> None:
         )
 
 
-class Ranks:
+class ShardedRanks:
     """Those that share a model's weights."""
 
     def __init__(self, mesh: Any):
         self._groups, self._device_type = mesh.get_all_groups(), mesh.device_type
 
     @staticmethod
-    def of(model: nn.Module) -> Ranks | None:
+    def of(model: nn.Module) -> ShardedRanks | None:
         shard: Any = next(filter(is_dtensor, model.parameters()), None)
-        return None if shard is None else Ranks(shard.device_mesh)
+        return None if shard is None else ShardedRanks(shard.device_mesh)
 
     def agree_on(self, refusal: BudgetError | None) -> BudgetError | None:
         """Each rank calls this after each backward. All get the refusal that asks for the most."""

@@ -13,29 +13,29 @@ from torch import Tensor, nn
 
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
-from tightfit.budget.runtime.open_tape import Findings
+from tightfit.budget.runtime.open_tape import TapeFindings
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.views import is_paged
 from tightfit.fit import wording
-from tightfit.fit.advice import Advice, History, Record
+from tightfit.fit.advice import Advice, Adviser, PastStep
+from tightfit.fit.between_calls import HooksBetweenCalls
 from tightfit.fit.figures import RunFigures
 from tightfit.fit.heads import Heads
-from tightfit.fit.limits import RunGuard
-from tightfit.fit.lingering import Lingering
+from tightfit.fit.judge import Judge
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.paging import PagedWeights
 from tightfit.fit.paging_guard import PagingGuard
 from tightfit.fit.residents import Residents
-from tightfit.fit.sharding import Ranks
+from tightfit.fit.run_guard import RunGuard
+from tightfit.fit.sharding import ShardedRanks
 from tightfit.fit.tensors import gradient_bytes
-from tightfit.fit.verdict import Judge
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.places import place_for
 
 
 @dataclass
-class Step:
+class OpenStep:
     kind: Hashable  # steps of one kind differ only in their size
     size: int
     advice: Advice
@@ -51,7 +51,7 @@ class _Update(enum.Enum):
     WITH_A_CLOSURE = enum.auto()  # so a step runs within it
 
 
-class Steps:
+class StepTracker:
     """The count of one run on one device."""
 
     def __init__(
@@ -71,16 +71,16 @@ class Steps:
             self.guard = RunGuard(gauge, place_for(None), options, self.figures)
         guard = self.guard
         guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
-        self.heads, self.findings, self._history = Heads(options.reorder), Findings(), History()
+        self.heads, self.findings, self._adviser = Heads(options.reorder), TapeFindings(), Adviser()
         self.residents = Residents(guard, optimizers, self.figures)
         self._judge = Judge(
             model, options, guard, optimizers, self.residents, self.heads, self.figures
         )
-        self.lingering = Lingering(guard)
-        self.step: Step | None = None
+        self.between_calls = HooksBetweenCalls(guard)
+        self.step: OpenStep | None = None
         self._thread = threading.get_ident()  # of the latest step
         self.blocks: list[str] = []  # the names of the model's
-        self.ranks: Ranks | None = None  # if they share the weights
+        self.ranks: ShardedRanks | None = None  # if they share the weights
         self._refusal: BudgetError | None = None  # that waits until they can agree on it
         self.older_buckets = 0  # copies of the gradients that DDP made before the count began
         self.is_in_backward, self._update = False, _Update.NONE
@@ -112,7 +112,7 @@ class Steps:
 
     # Steps.
 
-    def begin(self, model: nn.Module, kind: Hashable, size: int) -> Step:
+    def begin(self, model: nn.Module, kind: Hashable, size: int) -> OpenStep:
         guard = self.guard
         self._thread, self._set_aside = threading.get_ident(), Peaks()
         guard.before_step()
@@ -130,8 +130,8 @@ class Steps:
         self.residents.begin_step(self.older_buckets * buckets)
         unpaged = [weight for weight in without_gradient if not is_paged(weight)]
         guard.begin_step(kind, size, gradient_bytes(unpaged, self.device))
-        advice = self._history.advice(kind, size, guard.room())
-        self.step = Step(kind, size, advice, weights, without_gradient)
+        advice = self._adviser.advice(kind, size, guard.room())
+        self.step = OpenStep(kind, size, advice, weights, without_gradient)
         guard.make_room(0)
         return self.step
 
@@ -144,7 +144,7 @@ class Steps:
         self.residents.count_batch(batch)
         if (self.step.kind, kind) not in self._calls_studied:
             self.step.calls.add((self.step.kind, kind))
-            self.guard.study()
+            self.guard.measure_rises()
 
     def _collect_between(self) -> None:
         peaks = self.guard.take_peaks()
@@ -215,7 +215,7 @@ class Steps:
         self._set_aside, self.step = self._set_aside | self.guard.take_peaks(), None
         self.guard.end_step()
 
-    def _learn_from(self, step: Step, peaks: Peaks) -> None:
+    def _learn_from(self, step: OpenStep, peaks: Peaks) -> None:
         guard, figures, regions = self.guard, self.figures, step.advice.regions
         self.heads.end_step()
         self.residents.note_what_is_paged()
@@ -228,14 +228,14 @@ class Steps:
             return
         if guard.saved.total() >= sum(map(sum, figures.fates.values())):
             figures.fates = guard.fates()
-        record = Record(
+        record = PastStep(
             size=step.size,
             plain=peaks.plain - guard.plain_at_start,
             all_kept=peaks.all_kept - guard.plain_at_start,
             gradients=gradient_bytes(step.without_gradient, self.device),
             opaque_blocks=self._opaque_blocks(),
         )
-        self._history.add(step.kind, record)
+        self._adviser.add(step.kind, record)
 
     def _opaque_blocks(self) -> dict[str, int]:
         """The bytes that each has saved. A region would undo lossy storage, so that has none."""
@@ -259,14 +259,14 @@ class Steps:
     def abandon(self) -> None:
         """After an error, whose step says nothing about the next."""
         self.step, self.is_disturbed = None, True
-        self.lingering.close()
+        self.between_calls.close()
         self.guard.end_step()
         self.heads.this_step.clear()
 
     # Updates.
 
     def before_update(self, model: nn.Module, has_closure: bool) -> None:
-        self.lingering.close()
+        self.between_calls.close()
         if has_closure:
             self._update = _Update.WITH_A_CLOSURE
             return
@@ -314,7 +314,7 @@ def _within(block: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if f"{name}.".startswith(f"{block}.")]
 
 
-def _discard_new_gradients(step: Step) -> None:
+def _discard_new_gradients(step: OpenStep) -> None:
     """So that a loop which skips the batch does not train on it."""
     for weight in step.without_gradient:
         weight.grad = None

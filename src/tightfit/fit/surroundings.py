@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from tightfit.core.torch_private.compiler import compiled_module_class, uncompiled
 from tightfit.core.torch_private.modules import has_first_buckets
-from tightfit.fit.entries import data_parallel_error
+from tightfit.fit.interceptors import data_parallel_error
 from tightfit.fit.optimizers import trains
 
 

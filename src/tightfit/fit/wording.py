@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL
-from tightfit.fit.figures import Fates, Moment, RunFigures
+from tightfit.fit.figures import Breakdown, Fates, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
@@ -117,7 +117,7 @@ def _made(module: nn.Module) -> list[nn.Parameter]:
 
 
 class Refusal(NamedTuple):
-    moment: Moment
+    moment: Breakdown
     least: int
     budget: int
     plain: int | None  # None if the device ran out, and the step could not go on; 0 with no step

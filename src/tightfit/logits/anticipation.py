@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.logits.deferred import Table
+from tightfit.logits.deferred import RowTable
 from tightfit.logits.formulas import Applied, Formula, Merged, Tile, cast, padded
 from tightfit.logits.sources import Product
 
@@ -29,7 +29,7 @@ class Seed(Formula):
 
     def __init__(
         self,
-        logp: Table,
+        logp: RowTable,
         gradient: Tensor,
         target: Tensor,
         weight: Tensor | None,
@@ -60,7 +60,7 @@ class Seed(Formula):
 
 
 def anticipate(
-    logp: Table,
+    logp: RowTable,
     target: Tensor,
     weight: Tensor | None,
     ignore_index: int,

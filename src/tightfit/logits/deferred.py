@@ -15,15 +15,15 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from tightfit.core.nested import map_leaves
+from tightfit.core.nested import map_leaves, tensors_of
 from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.core.torch_private.modes import consulting_subclasses, no_subclass_dispatch
 from tightfit.core.torch_private.subclasses import change_class, tensor_without_memory
 from tightfit.core.views import View
 from tightfit.logits.formulas import Formula, columns
-from tightfit.logits.origin import Cell, Origin
+from tightfit.logits.origin import Cell, LogitsOrigin
 from tightfit.logits.selection import Selection
-from tightfit.replay.operators import Arguments, Keywords, Operator, operator_of, tensors_of
+from tightfit.replay.operators import Arguments, Keywords, Operator, operator_of
 
 Rule = Callable[[Operator, Arguments, Keywords], Any]  # returns None to leave the call to torch
 _DEEPEST = 100  # formulas are computed by recursion
@@ -31,17 +31,17 @@ _FEW = 8  # a read of under an eighth of the rows computes just those
 _LAYOUT_QUERIES = frozenset({"__get__", "size", "dim", "numel", "stride", "__len__"})
 
 
-class Table(NamedTuple):
+class RowTable(NamedTuple):
     """A deferred tensor seen as rows."""
 
-    origin: Origin
+    origin: LogitsOrigin
     formula: Formula
     selection: Selection
 
-    def matches(self, other: Table) -> bool:
+    def matches(self, other: RowTable) -> bool:
         return self.origin is other.origin and self.selection.equals(other.selection)
 
-    def with_formula(self, formula: Formula) -> Table:
+    def with_formula(self, formula: Formula) -> RowTable:
         return self._replace(formula=formula)
 
     def as_tensor(
@@ -140,7 +140,7 @@ def _note_the_compiler(args: Arguments) -> None:
             tensor.cell.origin.outcome.met_the_compiler = True
 
 
-def table_of(tensor: Any) -> Table | None:
+def table_of(tensor: Any) -> RowTable | None:
     """None unless it is a deferred tensor whose last dimension runs along distinct rows."""
     if type(tensor) is not Deferred or tensor.dim() == 0 or tensor.numel() == 0:
         return None
@@ -156,7 +156,7 @@ def table_of(tensor: Any) -> Table | None:
             return None
         reach += (size - 1) * stride
     selection = cell.selection.strided(shape, [each // cell.width for each in strides], first)
-    return Table(cell.origin, columns(cell.formula, column, width), selection)
+    return RowTable(cell.origin, columns(cell.formula, column, width), selection)
 
 
 def true_values(tensor: Deferred, cause: str) -> Tensor:
@@ -189,7 +189,7 @@ def _lent(tensor: Any, cause: str) -> Any:
         return View.of(tensor).over(tensor.cell.memory_to_write(cause)).detach()
 
 
-def make_plain(origin: Origin) -> None:
+def make_plain(origin: LogitsOrigin) -> None:
     """Turns all deferred tensors of these logits into plain ones, in place, for compiled code."""
     origin.outcome.met_the_compiler = True
     tensors = list(origin.tensors.values())

@@ -11,9 +11,9 @@ from torch import Tensor
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.logits import rules
 from tightfit.logits.anticipation import seed_if_expected
-from tightfit.logits.deferred import Deferred, Table, table_of, true_values
-from tightfit.logits.origin import BACKWARD, Origin
-from tightfit.logits.sources import Gradients, Held, Product
+from tightfit.logits.deferred import Deferred, RowTable, table_of, true_values
+from tightfit.logits.origin import BACKWARD, LogitsOrigin
+from tightfit.logits.sources import Gradients, Product, StoredLogits
 
 rules.install()
 
@@ -21,7 +21,7 @@ STILL_HELD = "their gradient, since they are still held in the backward"
 _GRADIENT = "their gradient"
 
 
-def _own_table(gradient: Tensor, origin: Origin) -> Table | None:
+def _own_table(gradient: Tensor, origin: LogitsOrigin) -> RowTable | None:
     table = table_of(gradient)
     return table if table and table.origin is origin and table.selection.is_everything else None
 
@@ -30,11 +30,11 @@ class OneCopy(torch.autograd.Function):
     """Defers whatever follows from real logits. Their gradient goes over them, if it may."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, origin: Origin, is_private: bool) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, origin: LogitsOrigin, is_private: bool) -> Tensor:
         ctx.origin = origin
         with origin.working():
-            held = Held(logits)
-            deferred = Table(origin, held, origin.everything).as_tensor(
+            held = StoredLogits(logits)
+            deferred = RowTable(origin, held, origin.everything).as_tensor(
                 logits.shape, held.memory, stands_in=False
             )
             origin.ledger.is_held_by(deferred.cell if is_private else base_of(logits), logits)
@@ -61,7 +61,7 @@ class NoCopy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         dtype: torch.dtype,
-        origin: Origin,
+        origin: LogitsOrigin,
         needs: list[bool],
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
@@ -72,7 +72,7 @@ class NoCopy(torch.autograd.Function):
             for operand in hidden, weight:  # autocast's copies
                 nbytes = operand.numel() * dtype.itemsize * (operand.dtype != dtype)
                 origin.ledger.stands_in(product, nbytes, origin.device)
-        return Table(origin, product, origin.everything).as_tensor(
+        return RowTable(origin, product, origin.everything).as_tensor(
             (*hidden.shape[:-1], len(weight))
         )
 
@@ -110,7 +110,7 @@ def _whole_gradients(gradient: Tensor, operands: Any, needs: tuple[bool, ...]) -
     )
 
 
-def _tiled_gradients(table: Table, product: Product) -> Gradients:
+def _tiled_gradients(table: RowTable, product: Product) -> Gradients:
     origin, (expected, gradients) = table.origin, table.origin.anticipated or (None, None)
     origin.anticipated, product.has_run_backward = None, True
     seed = seed_if_expected(table.formula, expected) if origin.outcome.nll_losses == 1 else None

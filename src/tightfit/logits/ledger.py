@@ -22,7 +22,7 @@ from tightfit.core.torch_private.profiler import Allocation, Range
 _PREFIX = "tightfit.logits "
 
 
-class Ledger:
+class TileLedger:
     """The ledger of an ordinary step, which writes nothing."""
 
     is_open = False
@@ -48,7 +48,7 @@ class Ledger:
         return None
 
 
-class OpenLedger(Ledger):
+class OpenLedger(TileLedger):
     is_open = True
 
     def __init__(self) -> None:

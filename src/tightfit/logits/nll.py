@@ -13,16 +13,16 @@ from torch import Tensor
 from tightfit.core.torch_private.modes import no_dispatch_modes
 from tightfit.core.views import is_plain
 from tightfit.logits.anticipation import NONE, Seed, anticipate
-from tightfit.logits.deferred import Deferred, Table, table_of
+from tightfit.logits.deferred import Deferred, RowTable, table_of
 from tightfit.logits.formulas import PerRow
-from tightfit.logits.sources import Held
+from tightfit.logits.sources import StoredLogits
 from tightfit.replay.graph import nodes_behind
 from tightfit.replay.operators import Arguments, Keywords, Operator
 
 aten = torch.ops.aten
 
 
-def _table_if_usual(logp: Tensor, target: Tensor, weight: Tensor | None) -> Table | None:
+def _table_if_usual(logp: Tensor, target: Tensor, weight: Tensor | None) -> RowTable | None:
     """Anything else goes to torch, which has the errors for it."""
     table = table_of(logp)
     if table is None or logp.dim() != 2 or not is_plain(target) or target.dtype != torch.int64:
@@ -69,15 +69,20 @@ def forward(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _weighted(
-    table: Table, picked: Tensor, classes: Tensor, weights: Tensor, ignored: Tensor, args: Arguments
+    table: RowTable,
+    picked: Tensor,
+    classes: Tensor,
+    weights: Tensor,
+    ignored: Tensor,
+    args: Arguments,
 ) -> Any:
     """The kernel may fuse each weight's product into its sum, so it must do that product itself.
 
     It then needs a matrix in which each row has its number in the column of its weight.
     """
     (logp, *options), source, count = args, table.formula.source, len(picked)
-    is_roomy = isinstance(source, Held) and source.memory.numel() >= logp.numel()
-    if isinstance(source, Held) and is_roomy and source.dtype == logp.dtype:
+    is_roomy = isinstance(source, StoredLogits) and source.memory.numel() >= logp.numel()
+    if isinstance(source, StoredLogits) and is_roomy and source.dtype == logp.dtype:
         matrix = source.memory.flatten()[: logp.numel()].view(logp.shape)
         borrowed = matrix.gather(1, classes)
         try:
@@ -123,7 +128,7 @@ def _loss(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return loss
 
 
-def _defer_smoothings_gradient(loss: Tensor, logits: Tensor, table: Table) -> None:
+def _defer_smoothings_gradient(loss: Tensor, logits: Tensor, table: RowTable) -> None:
     """It is one number for each row, until it is multiplied by the class weights."""
     origin, _, selection = table
 
@@ -133,7 +138,7 @@ def _defer_smoothings_gradient(loss: Tensor, logits: Tensor, table: Table) -> No
             return None
         with origin.working():
             formula = PerRow(selection, gradient[:, 0], gradient.shape[1])
-            rows = Table(origin, formula, selection)
+            rows = RowTable(origin, formula, selection)
             return (rows.as_tensor(gradient.shape, stands_in=False),)
 
     for node in nodes_behind([loss], {logits.grad_fn}):

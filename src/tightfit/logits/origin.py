@@ -15,9 +15,9 @@ from torch import Tensor
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.modes import no_autocast, no_dispatch_modes, no_function_modes
 from tightfit.logits.formulas import Formula, Rows, Source, Tile, uses_in
-from tightfit.logits.ledger import Ledger
+from tightfit.logits.ledger import TileLedger
 from tightfit.logits.selection import Selection
-from tightfit.logits.sources import Gradients, Held
+from tightfit.logits.sources import Gradients, StoredLogits
 
 BACKWARD = "the backward"  # as the cause of a pass
 _TILES = 32  # at least, so that the few tiles that are alive at once are a small share
@@ -47,13 +47,13 @@ class Outcome:
         self.wholes.append((cause, nbytes))
 
 
-class Origin:
+class LogitsOrigin:
     def __init__(
         self,
         count: int,
         device: torch.device,
         outcome: Outcome,
-        ledger: Ledger,
+        ledger: TileLedger,
         keeps_bits: bool,
         anticipates: bool,
     ):
@@ -156,7 +156,7 @@ class Cell:
     """Stands for one dense block of rows that the plain step allocates. Its views share it."""
 
     def __init__(
-        self, origin: Origin, formula: Formula, selection: Selection, memory: Tensor | None
+        self, origin: LogitsOrigin, formula: Formula, selection: Selection, memory: Tensor | None
     ):
         self.origin, self.selection, self.memory = origin, selection, memory
         self.formula: Formula | None = formula  # until it is written to
@@ -185,14 +185,19 @@ class Cell:
             self.memory = values
         return values
 
-    def _source_of_its_size(self) -> Held | None:
+    def _source_of_its_size(self) -> StoredLogits | None:
         """The logits that it is computed from, if it fits over them and no tensor shares them."""
         held = self.formula and self.formula.source
-        if not isinstance(held, Held) or (held.width, held.dtype) != (self.width, self.dtype):
+        if not isinstance(held, StoredLogits) or (held.width, held.dtype) != (
+            self.width,
+            self.dtype,
+        ):
             return None
         return held if held.is_private() and self.selection.is_everything else None
 
-    def _write_over(self, held: Held, cause: str, copy: Callable[[], Tensor] | None) -> Tensor:
+    def _write_over(
+        self, held: StoredLogits, cause: str, copy: Callable[[], Tensor] | None
+    ) -> Tensor:
         assert self.formula is not None
         memory = self.origin.collect(cause, self.formula, self.selection, held.memory)
         if copy is not None:
@@ -200,7 +205,7 @@ class Cell:
             for cell in self.origin.cells:
                 if cell.memory is memory:
                     cell.memory = None
-        self.formula = Held(memory)
+        self.formula = StoredLogits(memory)
         self.memory = self.formula.memory
         return self.memory
 

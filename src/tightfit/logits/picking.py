@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.views import is_plain
-from tightfit.logits.deferred import Deferred, Table, table_of, true_values
+from tightfit.logits.deferred import Deferred, RowTable, table_of, true_values
 from tightfit.logits.formulas import Applied, Merged, PerRow
 
 
@@ -23,7 +23,7 @@ def _scattered(index: Tensor, gradient: Tensor, width: int) -> Tensor:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, index: Tensor, table: Table) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, index: Tensor, table: RowTable) -> Tensor:
         ctx.save_for_backward(index)
         ctx.origin, ctx.selection, ctx.shape = table.origin, table.selection, logits.shape
         with table.origin.working():
@@ -45,7 +45,7 @@ class _Gather(torch.autograd.Function):
         with ctx.origin.working():
             args = PerRow(ctx.selection, index), PerRow(ctx.selection, gradient), width
             formula = Applied(_scattered, args, width, gradient.dtype)
-            return Table(ctx.origin, formula, ctx.selection).as_tensor(ctx.shape), None, None
+            return RowTable(ctx.origin, formula, ctx.selection).as_tensor(ctx.shape), None, None
 
 
 def _is_index_for(index: Any, logits: Tensor) -> bool:
@@ -85,7 +85,7 @@ def _from_the_end(index: Tensor, width: int) -> Tensor:
 
 class _Masked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, mask: Tensor, table: Table) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, mask: Tensor, table: RowTable) -> Tensor:
         ctx.save_for_backward(mask)
         origin = table.origin
         with origin.working():
@@ -107,7 +107,7 @@ class _Masked(torch.autograd.Function):
             # Torch adds the gradient to zeros, which turns -0 into 0.
             added = Applied(torch.add, (table.formula, 0), shape[-1], gradient.dtype)
             formula = Merged([(added, ctx.picked)], gradient.device)
-            return Table(ctx.origin, formula, ctx.selection).as_tensor(shape), None, None
+            return RowTable(ctx.origin, formula, ctx.selection).as_tensor(shape), None, None
 
 
 def _index(function: Callable[..., Tensor], logits: Tensor, key: Any) -> Tensor:

@@ -19,7 +19,7 @@ from torch import Tensor
 from tightfit.core.torch_private.operators import out_of_place
 from tightfit.core.views import is_plain
 from tightfit.logits import nll, picking
-from tightfit.logits.deferred import Deferred, Rule, Table, table_of
+from tightfit.logits.deferred import Deferred, RowTable, Rule, table_of
 from tightfit.logits.formulas import Applied, Formula, Merged, PerRow, cast, padded
 from tightfit.replay.operators import Arguments, Keywords, Operator, operator_of
 
@@ -38,7 +38,7 @@ def _is_in_order(tensor: Tensor) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
-def _operand(argument: Any, table: Table, shape: torch.Size) -> Any:
+def _operand(argument: Any, table: RowTable, shape: torch.Size) -> Any:
     """What stands for an argument in a formula, or NotImplemented. Plain tensors are copied."""
     if not isinstance(argument, Tensor):
         return argument
@@ -65,7 +65,7 @@ def _operand(argument: Any, table: Table, shape: torch.Size) -> Any:
     return NotImplemented
 
 
-def _deferred_among(args: Arguments) -> tuple[Table | None, torch.Size]:
+def _deferred_among(args: Arguments) -> tuple[RowTable | None, torch.Size]:
     tensor = next((each for each in args if type(each) is Deferred), None)
     table = table_of(tensor)
     if tensor is None or table is None or len(table.selection) < 2:
@@ -74,7 +74,11 @@ def _deferred_among(args: Arguments) -> tuple[Table | None, torch.Size]:
 
 
 def _apply(
-    function: Callable[..., Any], args: Arguments, kwargs: Keywords, table: Table, shape: torch.Size
+    function: Callable[..., Any],
+    args: Arguments,
+    kwargs: Keywords,
+    table: RowTable,
+    shape: torch.Size,
 ) -> Formula | None:
     operands = [_operand(argument, table, shape) for argument in args]
     if any(each is NotImplemented for each in operands):
@@ -90,7 +94,7 @@ def _apply(
     return Applied(function, operands, shape[-1], result.dtype, kwargs)
 
 
-def _pointwise_formula(operator: Operator, args: Arguments, kwargs: Keywords) -> Table | None:
+def _pointwise_formula(operator: Operator, args: Arguments, kwargs: Keywords) -> RowTable | None:
     table, shape = _deferred_among(args)
     if table is None or any(isinstance(value, Tensor) for value in kwargs.values()):
         return None
@@ -190,7 +194,7 @@ def _reduce(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _each_row(
-    cause: str, table: Table, shape: torch.Size, function: Callable[[Tensor], Any]
+    cause: str, table: RowTable, shape: torch.Size, function: Callable[[Tensor], Any]
 ) -> Any:
     """`function` gets tiles with as many dimensions as the tensor, so that its `dim` holds."""
     ones, parts = [1] * (len(shape) - 2), []
@@ -208,7 +212,7 @@ def _each_row(
     return join(parts) if type(parts[0]) is Tensor else tuple(map(join, zip(*parts, strict=True)))
 
 
-def _column_sums(cause: str, table: Table) -> Tensor:
+def _column_sums(cause: str, table: RowTable) -> Tensor:
     wide = torch.promote_types(table.formula.dtype, torch.float32)
     total = torch.zeros(table.formula.width, dtype=wide, device=table.origin.device)
     table.origin.sweep(
@@ -218,7 +222,7 @@ def _column_sums(cause: str, table: Table) -> Tensor:
 
 
 def _in_a_sliced_tensor(
-    shape: Sequence[int], dim: int, parts: Sequence[tuple[Table, slice | int]]
+    shape: Sequence[int], dim: int, parts: Sequence[tuple[RowTable, slice | int]]
 ) -> Tensor | None:
     """The gradient of a tensor that the forward took these parts from, along `dim`."""
     origin, before = parts[0][0].origin, (slice(None),) * (dim % len(shape))
@@ -231,7 +235,7 @@ def _in_a_sliced_tensor(
             for part, place in parts
         ):
             merged = Merged([(part.formula, part.selection) for part, _ in parts], origin.device)
-            return Table(origin, merged, selection).as_tensor(shape)
+            return RowTable(origin, merged, selection).as_tensor(shape)
     return None
 
 

@@ -34,7 +34,7 @@ class _Unchanged:
         return not differing(self._samples, [fingerprint(t, whole=False) for t in self._sampled])
 
 
-class Held(Source):
+class StoredLogits(Source):
     """Logits that torch has computed whole."""
 
     def __init__(self, logits: Tensor):

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.logits.calls import Head
-from tightfit.logits.ledger import Ledger
+from tightfit.logits.ledger import TileLedger
 from tightfit.replay.graph import nodes_behind
 
 _TRANSPOSES = frozenset({"TBackward0", "TransposeBackward0", "PermuteBackward0"})
@@ -27,7 +27,7 @@ def other_uses(head: Head) -> list[Node]:
     return [node for node in nodes_behind([head.hidden], ()) if _feeds(node, leaf)]
 
 
-def add_gradients_in_place(logits: Tensor, head: Head, ledger: Ledger, is_tiled: bool) -> None:
+def add_gradients_in_place(logits: Tensor, head: Head, ledger: TileLedger, is_tiled: bool) -> None:
     leaf = base_of(head.weight)
     if not leaf.is_leaf:
         return

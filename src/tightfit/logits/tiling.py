@@ -24,14 +24,14 @@ from tightfit.core.torch_private.modes import inside_functorch
 from tightfit.core.torch_private.modules import module_tables
 from tightfit.logits.calls import LOSSES, PRODUCTS, Head, has_rows, head_of
 from tightfit.logits.heads import NoCopy, OneCopy
-from tightfit.logits.ledger import Ledger
-from tightfit.logits.origin import Origin, Outcome
+from tightfit.logits.ledger import TileLedger
+from tightfit.logits.origin import LogitsOrigin, Outcome
 from tightfit.logits.sites import Handling, LogitsPlan, Site
 from tightfit.logits.tied import add_gradients_in_place
 from tightfit.recompute.region import is_first_forward, is_recomputing
 
 
-class _Mode(TorchFunctionMode):
+class _HeadMode(TorchFunctionMode):
     tiling: Tiling | None = None  # a checkpoint may keep the mode for its replay
 
     @left_uncompiled
@@ -56,12 +56,12 @@ def _may_defer() -> bool:
 class Tiling(Restoring):
     """Open it within the tape."""
 
-    def __init__(self, plan: LogitsPlan, ledger: Ledger | None = None):
-        self._plan, self._ledger = plan, ledger or Ledger()
+    def __init__(self, plan: LogitsPlan, ledger: TileLedger | None = None):
+        self._plan, self._ledger = plan, ledger or TileLedger()
         self._owners = {site[:2] for site in plan.sites}
         self._kinds = {site.module for site in plan.sites}
         self._running: list[nn.Module] = []
-        self._mode, self._is_on = _Mode(), False
+        self._mode, self._is_on = _HeadMode(), False
 
     def start(self) -> None:
         if self._plan.sites or self._looks_here():
@@ -115,11 +115,11 @@ class Tiling(Restoring):
     def _outcome(self, site: Site, handling: Handling, nbytes: int) -> Outcome:
         return Outcome()
 
-    def _origin(self, site: Site, how: Handling, rows: Tensor, dtype: torch.dtype) -> Origin:
+    def _origin(self, site: Site, how: Handling, rows: Tensor, dtype: torch.dtype) -> LogitsOrigin:
         count = rows.shape[:-1].numel()
         outcome = self._outcome(site, how, count * site.width * dtype.itemsize)
         keeps_bits = not (self._plan.reorders and site.features)
-        return Origin(count, rows.device, outcome, self._ledger, keeps_bits, how.anticipates)
+        return LogitsOrigin(count, rows.device, outcome, self._ledger, keeps_bits, how.anticipates)
 
     def run_head(self, head: Head, run: Callable[[], Tensor]) -> Tensor:
         site = self._site(head.width, head.hidden.shape[-1], head.tensors)

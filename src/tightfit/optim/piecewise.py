@@ -21,7 +21,8 @@ from tightfit.optim.samples import is_per_element
 from tightfit.optim.spans import equal_spans, piece_size, spans_with_torchs_tails
 from tightfit.storage.files import Finish
 from tightfit.storage.paging.page import Page
-from tightfit.storage.paging.pager import Pager, Phase
+from tightfit.storage.paging.pager import Pager
+from tightfit.storage.paging.phases import LoopPhase
 from tightfit.storage.paging.tensor import page_of
 
 _Group = dict[str, Any]
@@ -64,7 +65,7 @@ class Piecewise:
                     self._update(optimizer)
             finally:  # after an error no hook says that it has ended
                 if self.pager is not None:
-                    self.pager.begin(Phase.BETWEEN)
+                    self.pager.begin(LoopPhase.BETWEEN)
             return loss
 
         return (optimizer_like(optimizer, [], {}), update), {}

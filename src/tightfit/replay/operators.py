@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.backends import cudnn
 
+from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.operators import schema_of
 from tightfit.core.views import UNDECLARED_VIEWS, is_plain
 from tightfit.replay.kernel_settings import current_settings, thread_settings
@@ -221,17 +222,6 @@ def operator_of(overload: Any) -> Operator:
     if operator is None:
         operator = _known[id(overload)] = Operator(overload)
     return operator
-
-
-def tensors_of(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among an operator's arguments or results, which nest one level at most."""
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) in (list, tuple):
-            found += [item for item in value if isinstance(item, Tensor)]
-    return found
 
 
 def outputs_of(result: Any) -> list[Tensor]:

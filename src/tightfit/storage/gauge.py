@@ -165,7 +165,7 @@ class _CpuGauge(Gauge):
             system.return_freed_blocks()
 
 
-class _Reading(NamedTuple):
+class _Counters(NamedTuple):
     live: int
     record: int  # the most that has been live since the peak was last reset
 
@@ -184,12 +184,12 @@ class _AcceleratorGauge(Gauge):
         self._others = self._last.live  # the bytes that are not the run's
         self._read_at, self._whole = -math.inf, 0
 
-    def _read(self) -> _Reading:
+    def _read(self) -> _Counters:
         statistics = self._module.memory_stats_as_nested_dict(self.device)
         if not statistics:  # nothing has been allocated yet
-            return _Reading(0, 0)
+            return _Counters(0, 0)
         counts = statistics["allocated_bytes"]["all"]
-        return _Reading(counts["current"], counts["peak"])
+        return _Counters(counts["current"], counts["peak"])
 
     def live(self) -> int:
         return self._read().live - self._others
@@ -200,7 +200,7 @@ class _AcceleratorGauge(Gauge):
         self._last = now
         if self.resets_its_peak:
             self._module.reset_peak_memory_stats(self.device)
-            self._last = _Reading(now.live, now.live)
+            self._last = _Counters(now.live, now.live)
         return peak - self._others
 
     def forget_peak(self) -> None:

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from tightfit.core.torch_private.backward import after_this_backward
 from tightfit.core.torch_private.graph import next_node_number
-from tightfit.core.torch_private.tensors import version_of
-from tightfit.core.versions import changed_in_place, describe
+from tightfit.core.versions import Versioned, changed_in_place, describe
 from tightfit.storage.pinned import Extent, PinnedPool
 
 
@@ -64,13 +63,13 @@ class InPinnedMemory:
         self._device, self._size, self._extents = bytes_.device, bytes_.numel(), extents
         self._pinned = [extent.memory for extent in extents]
         self._transfer: Transfer | None = Transfer(bytes_, self._pinned, is_upload=False)
-        self._source: tuple[Tensor, int] | None = source.detach(), version_of(source)
+        self._source: Versioned | None = Versioned(source.detach())
         self._changed: str | None = None
 
     def leave_device(self) -> None:
         # A write by the compute stream may have overtaken the copy.
-        if self._source is not None and version_of(self._source[0]) != self._source[1]:
-            self._changed = describe(self._source[0])
+        if self._source is not None and self._source.has_changed():
+            self._changed = describe(self._source.tensor)
         self._transfer = self._source = None
 
     def prefetch(self) -> Transfer:
@@ -91,10 +90,10 @@ def pool_of(device: torch.device) -> PinnedPool:
     return _route_of(device).pool
 
 
-class Group:
+class CopyGroup:
     """Its offloaded tensors keep it alive."""
 
-    def __init__(self, device: torch.device, previous: weakref.ref[Group] | None):
+    def __init__(self, device: torch.device, previous: weakref.ref[CopyGroup] | None):
         self._device, self._previous = device, previous
         self.node_number = next_node_number()
         self.copies: weakref.WeakSet[InPinnedMemory] = weakref.WeakSet()
@@ -111,22 +110,22 @@ class Group:
             after_this_backward(route.end_backward)
 
 
-def current_group(device: torch.device) -> Group:
+def current_group(device: torch.device) -> CopyGroup:
     """A new one, if autograd has recorded an operator since the last tensor was offloaded."""
     route = _route_of(device)
     group = _alive(route.latest)
     if group is None or group.node_number != next_node_number():
         _leave_device(route.latest)
-        group = Group(device, route.latest)
+        group = CopyGroup(device, route.latest)
         route.latest = weakref.ref(group)
     return group
 
 
-def _alive(reference: weakref.ref[Group] | None) -> Group | None:
+def _alive(reference: weakref.ref[CopyGroup] | None) -> CopyGroup | None:
     return None if reference is None else reference()
 
 
-def _leave_device(reference: weakref.ref[Group] | None) -> None:
+def _leave_device(reference: weakref.ref[CopyGroup] | None) -> None:
     if (group := _alive(reference)) is not None:
         for copy in group.copies:
             copy.leave_device()
@@ -137,8 +136,8 @@ class _Route:
 
     def __init__(self, device: torch.device):
         self.stream, self.pool = torch.Stream(device), PinnedPool()
-        self.latest: weakref.ref[Group] | None = None
-        self.coming_back: weakref.ref[Group] | None = None
+        self.latest: weakref.ref[CopyGroup] | None = None
+        self.coming_back: weakref.ref[CopyGroup] | None = None
 
     def end_backward(self) -> None:
         _leave_device(self.coming_back)

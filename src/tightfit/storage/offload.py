@@ -13,7 +13,7 @@ from tightfit.core.torch_private.backward import backward_number
 from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import View, byte_range, bytes_of, is_plain, is_weight, storage_bytes
-from tightfit.storage.host import Group, InPinnedMemory, current_group, pool_of
+from tightfit.storage.host import CopyGroup, InPinnedMemory, current_group, pool_of
 from tightfit.storage.places import HOST as HOST
 from tightfit.storage.places import Folder, Parked, park_unpinned, warn_of_a_full_pool
 from tightfit.storage.places import offload_target as offload_target
@@ -78,7 +78,7 @@ class _Offloaded:
     copy: _StorageCopy
     view: View
     guard: WeaklyVersioned
-    group: Group | None
+    group: CopyGroup | None
 
     def load(self) -> Tensor:
         self.guard.check()

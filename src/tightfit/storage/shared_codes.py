@@ -45,14 +45,14 @@ def _shared_by_value(codes: Tensor, source: Tensor) -> Tensor:
 _CodesByOrigin = weakref.WeakValueDictionary[Hashable, torch.UntypedStorage]
 
 
-class _Forward(threading.local):
+class _ThisForward(threading.local):
     """`emulate` gives `codes` a dictionary for the length of each outermost forward."""
 
     # Keyed by the storage that was rounded. None marks a storage whose version cannot be trusted.
     codes: weakref.WeakKeyDictionary[torch.UntypedStorage, _CodesByOrigin | None] | None = None
 
 
-running_forward = _Forward()
+running_forward = _ThisForward()
 
 
 def note_raw_access(tensor: Tensor) -> None:

@@ -11,8 +11,6 @@ refuses the step once it has ended, and can name the budget that would have work
 from __future__ import annotations
 
 import functools
-import heapq
-import itertools
 import math
 import threading
 import weakref
@@ -27,6 +25,7 @@ from torch import Tensor
 from tightfit.budget.guard.balance import Amount, Balance
 from tightfit.budget.guard.evictions import Evictions
 from tightfit.budget.guard.holdings import Held, Holding, as_saved
+from tightfit.budget.guard.parked import ParkedHoldings
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.views import bytes_of, is_plain, is_weight
@@ -77,10 +76,7 @@ class Guard:
         self.ceiling = NO_ALARM  # it falls when the device refuses an allocation
         self.holdings: dict[int, weakref.ref[Holding]] = {}  # by the identity of the storage
         self._evictions, self._numbers = Evictions(), 0
-        self._in_the_place: list[
-            tuple[tuple[int, int], weakref.ref[Holding]]
-        ] = []  # a heap, newest first
-        self._parkings = itertools.count()
+        self._parked_holdings = ParkedHoldings()
         self._lock = threading.RLock()
         self._is_evicting = self._is_exhausted = self._is_stopped = False
         self._own_work = 0
@@ -209,16 +205,13 @@ class Guard:
         self._evictions.add(holding)
 
     def _prefetch(self) -> None:
-        """A backward reads tensors in the reverse of the order in which they were saved."""
-        while self._in_the_place:
-            holding = self._in_the_place[0][1]()
-            if holding is not None and holding.parked is not None:
-                if self.gauge.device.type == "cpu":  # whose own threads would have to copy
-                    holding.parked.expect_a_fetch()
-                elif self.has_room_to_prefetch(holding.nbytes):
-                    self._start_unparking(holding)
-                return
-            heapq.heappop(self._in_the_place)
+        if (holding := self._parked_holdings.next_to_be_read()) is None:
+            return
+        assert holding.parked is not None
+        if self.gauge.device.type == "cpu":  # whose own threads would have to copy
+            holding.parked.expect_a_fetch()
+        elif self.has_room_to_prefetch(holding.nbytes):
+            self._start_unparking(holding)
 
     def has_room_to_prefetch(self, nbytes: int) -> bool:
         return self.gauge.live() + nbytes + self.reserve() <= min(self.limit(0), self.ceiling)
@@ -226,9 +219,7 @@ class Guard:
     def forget_the_dead(self) -> None:
         with self._lock:
             self._evictions.forget_the_dead()
-            self._in_the_place = sorted(
-                entry for entry in self._in_the_place if entry[1]() is not None
-            )
+            self._parked_holdings.forget_the_dead()
 
     # Counting.
 
@@ -372,9 +363,7 @@ class Guard:
             return False
         self.has_evicted = True
         if holding.parked is not None:
-            heapq.heappush(
-                self._in_the_place, ((-holding.number, next(self._parkings)), weakref.ref(holding))
-            )
+            self._parked_holdings.add(holding)
         self.on_eviction(holding)
         return True
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from tightfit.budget.guard.balance import Amount
-from tightfit.core.torch_private.tensors import detach_below_autograd, users_of, version_of
-from tightfit.core.versions import changed_in_place, describe
+from tightfit.core.torch_private.tensors import detach_below_autograd, users_of
+from tightfit.core.versions import Versioned
 from tightfit.core.views import View, bytes_of
 from tightfit.storage.files import Finish
 from tightfit.storage.places import Parked
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tightfit.budget.guard.guard import Guard
 
 
-class Source(Protocol):
+class Rebuilder(Protocol):
     """What can make a holding's bytes again."""
 
     def price(self, room: int) -> float:
@@ -38,24 +38,32 @@ class Source(Protocol):
         """Calls the holding's `refill`."""
 
 
-class Held:
-    """One tensor. It does autograd's check for changes in place, unless `version` is None."""
+class Held(Versioned):
+    """One tensor. Loading it does autograd's check for changes in place."""
 
-    __slots__ = ("__weakref__", "guard", "holding", "is_saved", "tensor", "version")
+    __slots__ = ("__weakref__", "_expects_a_version", "guard", "holding", "is_saved")
 
     def __init__(self, tensor: Tensor, is_saved: bool = False):
         """What autograd saves is held as autograd would, so a backward sees its new `.data`."""
-        self.tensor, self.is_saved = tensor, is_saved
-        self.version: int | None = version_of(tensor)
+        Versioned.__init__(self, tensor)
+        self.is_saved, self._expects_a_version = is_saved, False
         self.holding: Holding | None = None
         self.guard: Guard | None = None  # that will give it a holding, should it need the room
 
+    def expect_a_new_version(self) -> None:
+        """Until `take_the_version`, a new version is no change."""
+        self._expects_a_version = True
+
+    def take_the_version(self) -> None:
+        Versioned.__init__(self, self.tensor)
+        self._expects_a_version = False
+
     def has_changed(self) -> bool:
-        return self.version is not None and self.version != version_of(self.tensor)
+        return not self._expects_a_version and Versioned.has_changed(self)
 
     def load(self) -> Tensor:
-        if self.has_changed():
-            raise changed_in_place(describe(self.tensor))
+        if not self._expects_a_version:
+            self.check()
         tensor = self.tensor  # from here on it is in use
         if self.holding is not None:
             return self.holding.guard.lend(self)
@@ -95,7 +103,7 @@ class Holding:
         self._tensors: list[weakref.ref[Held]] = []
         self.is_saved = False  # so the plain step holds it too
         self.is_extra = False  # only a tape holds it
-        self.source: Source | None = None
+        self.source: Rebuilder | None = None
         self.parked: Parked | None = None
         self.arrive: Finish | None = None  # while its bytes are on their way back
         self.is_dropped = False

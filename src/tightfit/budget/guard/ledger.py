@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.core.views import View, bytes_of
-from tightfit.logits.ledger import Ledger
+from tightfit.logits.ledger import TileLedger
 
 
-class GuardedLedger(Ledger):
+class GuardedLedger(TileLedger):
     def __init__(self, guard: Guard):
         self._guard = guard
 

@@ -32,6 +32,7 @@ from tightfit.budget.runtime.packing import Packer, exact_packer
 from tightfit.budget.runtime.recorder import fills_its_storage, is_copied
 from tightfit.core.devices import clock
 from tightfit.core.module_calls import listen
+from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.versions import describe
 from tightfit.core.views import byte_range, bytes_of, is_plain
@@ -44,7 +45,6 @@ from tightfit.replay.operators import (
     Operator,
     makes_a_node,
     outputs_of,
-    tensors_of,
 )
 from tightfit.replay.randomness import get_state
 from tightfit.storage.compact import as_bits, as_lossy

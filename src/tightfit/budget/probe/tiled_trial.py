@@ -11,7 +11,7 @@ from torch import Tensor
 from tightfit.budget.probe.probe import Probe
 from tightfit.budget.probe.step_trial import StepTrial
 from tightfit.budget.search.problem import Problem, build_problem
-from tightfit.logits.ledger import Ledger, OpenLedger
+from tightfit.logits.ledger import OpenLedger, TileLedger
 from tightfit.logits.sites import LogitsPlan
 from tightfit.logits.survey import Survey
 from tightfit.logits.tiling import Tiling
@@ -30,7 +30,7 @@ class TiledTrial(StepTrial):
         self.logits = LogitsPlan({}, reorder)
 
     def step(
-        self, context: AbstractContextManager[object], ledger: Ledger | None = None
+        self, context: AbstractContextManager[object], ledger: TileLedger | None = None
     ) -> Callable[[], None]:
         return super().step(_nested(context, Tiling(self.logits, ledger)))
 

@@ -23,9 +23,10 @@ from tightfit.budget.runtime.instructions import (
     instruction_name,
 )
 from tightfit.budget.runtime.values import NEVER
+from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.views import is_plain
-from tightfit.replay.operators import Arguments, Operator, makes_a_node, tensors_of
+from tightfit.replay.operators import Arguments, Operator, makes_a_node
 
 # For an operator that the plan lacks. The budget has no room for its output, so that is dropped
 # if it is cheap to make again.

@@ -21,6 +21,7 @@ from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
+from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.graph import inside_a_custom_function, inside_torchs_checkpoint
 from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.versions import WeaklyVersioned
@@ -36,7 +37,7 @@ from tightfit.core.views import (
 from tightfit.formats.format import DTYPES
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
-from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of, tensors_of
+from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.storage.compact import Compact, as_bits, as_lossy
 from tightfit.storage.saved import Store, Stored
 
@@ -48,7 +49,7 @@ _ONE_CALL, _ONE_CHAIN = 1 / 3, 2 / 3
 
 
 @dataclass
-class Findings:
+class TapeFindings:
     """What the tapes of a run have found out. Modules go by their names."""
 
     # Operators whose output a custom kernel then changes in place, which no tape can see.
@@ -58,7 +59,7 @@ class Findings:
 
 
 class OpenTape(Recorder):
-    def __init__(self, guard: Guard, findings: Findings, lossy: str | None, audits: bool):
+    def __init__(self, guard: Guard, findings: TapeFindings, lossy: str | None, audits: bool):
         """One that `audits` takes checksums of whole tensors, to find writes that it cannot see."""
         super().__init__(lossy, guard, is_first_step=audits)
         self._guard, self._findings, self._audits = guard, findings, audits

@@ -18,11 +18,12 @@ from tightfit.budget.guard.holdings import Held
 from tightfit.budget.runtime.batch_norm import batch_norm_again
 from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.values import Blank, Call, Dropped, Read, Value
-from tightfit.core.torch_private.tensors import detach_below_autograd, version_of
+from tightfit.core.nested import tensors_of
+from tightfit.core.torch_private.tensors import detach_below_autograd
 from tightfit.core.views import View, bytes_of, is_plain, is_weight, storage_id
 from tightfit.formats.layout import is_dense
 from tightfit.replay.fingerprint import fingerprint
-from tightfit.replay.operators import Arguments, Keywords, Operator, tensors_of
+from tightfit.replay.operators import Arguments, Keywords, Operator
 from tightfit.replay.randomness import get_state
 
 SMALL = 4096  # bytes
@@ -162,12 +163,12 @@ class Recorder(Follower):
         returns, it does so for a write that the tape has already seen.
         """
         assert value.memory is not None
-        value.memory.version = None
+        value.memory.expect_a_new_version()
         self._unversioned.append(value.memory)
 
     def _take_versions(self) -> None:
         for held in self._unversioned:
-            held.version = version_of(held.tensor)
+            held.take_the_version()
         self._unversioned.clear()
         self._written_without_grad.clear()
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.torch_private.operators import is_composite, run_decomposed, schema_of
 from tightfit.core.torch_private.subclasses import storage_of
@@ -51,17 +52,15 @@ class _Operator:
         self.is_view |= changes_layout
         # In inference mode torch hands over such as `reshape`, which may or may not be a view.
         self.may_be_a_view = self.is_view and is_composite(overload)
-        is_a_factory = name.endswith("_like") or name.startswith("new_")
-        self.reads_no_values = is_a_factory or name in _ONLY_READING_THE_LAYOUT
+        self.is_a_factory = name.endswith("_like") or name.startswith("new_")
+        self.reads_no_values = self.is_a_factory or name in _ONLY_READING_THE_LAYOUT
         self.is_for_each = name.startswith(_FOR_EACH_OF_A_LIST)
         self.overwrites = name.removeprefix("_foreach_") in _OVERWRITING
         self.may_be_deferred = name.removeprefix("_foreach_") in _DEFERRABLE
-        self.is_set, self.asks_if_pinned, self.is_a_factory = (
-            name == "set_",
-            name == "is_pinned",
-            is_a_factory,
-        )
-        self.is_copy, self.is_conversion = name == "copy_", name == "_to_copy"
+        self.is_set = name == "set_"
+        self.is_copy = name == "copy_"
+        self.is_conversion = name == "_to_copy"
+        self.asks_if_pinned = name == "is_pinned"
 
 
 _operator_of = functools.cache(_Operator)
@@ -79,22 +78,12 @@ def dispatch(overload: Any, args: Arguments, kwargs: Keywords) -> Any:
         if operator.is_view:
             with no_subclass_dispatch():
                 result = operator.call(*args, **kwargs)
-            for view in _tensors_in([result]):
+            for view in tensors_of([result]):
                 mark_if_paged(view)
             return result
         if operator.is_for_each and len(args[0]) > 1:
             return _one_at_a_time(operator, args, kwargs)
         return _run(operator, args, kwargs)
-
-
-def _tensors_in(values: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif type(value) in (list, tuple):
-            found += _tensors_in(value)
-    return found
 
 
 def _set(operator: _Operator, target: Tensor, *args: Any) -> Tensor:
@@ -126,7 +115,7 @@ def _one_at_a_time(operator: _Operator, args: Arguments, kwargs: Keywords) -> li
 
 
 def _run(operator: _Operator, args: Arguments, kwargs: Keywords) -> Any:
-    paged = [tensor for tensor in _tensors_in((*args, *kwargs.values())) if page_of(tensor)]
+    paged = [tensor for tensor in tensors_of((*args, *kwargs.values())) if page_of(tensor)]
     if not paged:
         return _on_lent_memory(operator, args, kwargs)
     first = paged[0]
@@ -147,7 +136,7 @@ def _run(operator: _Operator, args: Arguments, kwargs: Keywords) -> Any:
     else:
         result = _on_lent_memory(operator, args, kwargs)
     if pager.pages_results or _is_kept_for_long(operator, first, pager):
-        for tensor in _tensors_in([result]):
+        for tensor in tensors_of([result]):
             if tensor.device == page.device and not any(tensor is each for each in args):
                 adopt(pager, tensor, Role.COPY)
     return result
@@ -209,7 +198,7 @@ def _on_lent_memory(operator: _Operator, args: Arguments, kwargs: Keywords) -> A
 
 def _is_sure_to_succeed(args: Arguments) -> bool:
     """An overwrite that raised would leave the page with no values, so only plain ones skip it."""
-    first, *others = _tensors_in(args)
+    first, *others = tensors_of(args)
     return len(args) == 1 or (
         bool(others)
         and all(x.shape == first.shape and (is_paged(x) or is_plain(x)) for x in others)
@@ -219,7 +208,7 @@ def _is_sure_to_succeed(args: Arguments) -> bool:
 def _defer(operator: _Operator, args: Arguments) -> bool:
     """Clipping scales each gradient, which is then read just once more."""
     target = args[0][0] if operator.is_for_each else args[0]
-    page, others = page_of(target), _tensors_in(args[1:])
+    page, others = page_of(target), tensors_of(args[1:])
     if page is None or not (target.is_floating_point() and fills_its_page(target)):
         return False
     if not all(is_plain(other) and other.dim() == 0 for other in others):

@@ -1,13 +1,11 @@
-"""Keeps track of one run's pages: which are on the device, which leaves next, and which comes."""
+"""Moves one run's pages. `EvictionOrder` says which leaves next, and `Forecast` which comes."""
 
 from __future__ import annotations
 
-import enum
 import itertools
 import os
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -17,20 +15,11 @@ from torch import Tensor
 
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
+from tightfit.storage.paging.eviction_order import EvictionOrder
+from tightfit.storage.paging.forecast import Forecast
 from tightfit.storage.paging.page import Page, Role
+from tightfit.storage.paging.phases import LoopPhase
 from tightfit.storage.places import Place
-
-_Queue = OrderedDict[int, weakref.ref[Page]]
-_MOST_AHEAD = 32  # pages that are prefetched
-
-
-class Phase(enum.Enum):
-    """Of an iteration. Each uses the pages in much the same order as it did the last time."""
-
-    FORWARD = enum.auto()
-    BACKWARD = enum.auto()
-    BETWEEN = enum.auto()  # as when gradients are clipped, or the model is saved
-    UPDATE = enum.auto()
 
 
 class Account(Protocol):
@@ -54,7 +43,7 @@ class Pager:
         self.place, self.lock = place, threading.RLock()
         self.account: Callable[[], Account | None] = lambda: None
         self.pages: weakref.WeakSet[Page] = weakref.WeakSet()
-        self.phase = Phase.BETWEEN
+        self.phase = LoopPhase.BETWEEN
         self.is_in_step = False  # whether a call of the model, or a backward, is running
         self.pages_results = False  # whether what an operator makes of a page is paged too
         self.has_evicted = False
@@ -63,21 +52,11 @@ class Pager:
         self._process = os.getpid()
         self.failure: OSError | None = None  # of the place, in an update that went on to its end
         self.pins: list[tuple[object, Tensor]] = []  # lent by address, in which autograd node
-        # Each page that takes room is in one of these, by its identity. The first leaves first.
-        self._idle: _Queue = OrderedDict()  # not needed before the update
-        self._used: _Queue = OrderedDict()
-        self._gradients: _Queue = OrderedDict()  # that are never written, if they can stay
-        self._coming: _Queue = OrderedDict()  # prefetched, and not used yet
-        self._by_key: weakref.WeakValueDictionary[Hashable, Page] = weakref.WeakValueDictionary()
+        self._order, self._forecast = EvictionOrder(), Forecast()
         self._keys = itertools.count()
-        self._orders: dict[Phase, list[Hashable]] = {}  # of first uses, as each phase last had it
-        self._expected: list[Hashable] = []
-        self._positions: dict[Hashable, int] = {}  # in that
-        self._seen: dict[Hashable, None] = {}  # in this phase
         self._put_off: tuple[object, Callable[[], object]] | None = None
         self._latest: Callable[[], Page | None] = lambda: None  # that was used,
         self._repeats = 0  # and how many more times in a row
-        self._announced: set[Hashable] = set()
         self._newest_gradient: Callable[[], Page | None] = lambda: None
         self._evicted_gradients: set[Hashable] = set()
 
@@ -113,7 +92,7 @@ class Pager:
     def add(self, page: Page, key: Hashable = None) -> None:
         page.key = next(self._keys) if key is None else key
         self.pages.add(page)
-        self._by_key[page.key] = page
+        self._forecast.add(page)
         self.note(page)
         if page.role is Role.GRADIENT:
             self._write_behind()
@@ -121,26 +100,9 @@ class Pager:
 
     def note(self, page: Page) -> None:
         """It has come or gone."""
-        self._enqueue(page)
+        self._order.note(page, self.phase)
         if account := self.account_of(page.device):
             account.note(page, page.takes_room)
-
-    def _dequeue(self, page: Page) -> None:
-        for queue in (self._idle, self._used, self._gradients, self._coming):
-            queue.pop(id(page), None)
-
-    def _enqueue(self, page: Page) -> None:
-        self._dequeue(page)
-        if not page.takes_room:
-            return
-        if page.role is Role.GRADIENT and page.is_dirty:
-            self._gradients[id(page)] = weakref.ref(page)
-        elif self.phase is Phase.BETWEEN and not page.is_dirty:
-            # A pass over all pages, as for a norm, must not push out those that need a write.
-            self._idle[id(page)] = weakref.ref(page)
-            self._idle.move_to_end(id(page), last=False)
-        else:
-            self._used[id(page)] = weakref.ref(page)
 
     def allocate(self, page: Page, nbytes: int) -> Tensor:
         if account := self.account_of(page.device):
@@ -156,29 +118,21 @@ class Pager:
     # Leaving.
 
     def evict_one(self, device: torch.device, protected: int = 0) -> bool:
-        """The least recently used. A backward retraces its forward, so that is needed last.
-
-        The latest `protected` bytes of those go after the gradients.
-        """
-        used = sum(page.nbytes for each in list(self._used.values()) if (page := each()))
-        rest = (self._used, self._gradients) if used > protected else (self._gradients, self._used)
-        for queue in (self._idle, *rest, self._coming):
-            for number, reference in list(queue.items()):
-                if (page := reference()) is None:
-                    queue.pop(number, None)
-                elif page.device == device and page.takes_room and page.evict():
-                    self.has_evicted = True
-                    if page.role is Role.GRADIENT:
-                        self._evicted_gradients.add(page.key)
-                    return True
+        """The `protected` bytes that were used last stay longer. False if no page can leave."""
+        for page in self._order.candidates(protected):
+            if page.device == device and page.takes_room and page.evict():
+                self.has_evicted = True
+                if page.role is Role.GRADIENT:
+                    self._evicted_gradients.add(page.key)
+                return True
         return False
 
     def is_down_to_the_page_at_work(self, resident: int) -> bool:
         """Whether all that is left is one that operators keep reading, as a head's tiles do."""
         page = self._latest()
-        return (
-            self._repeats > 1 and page is not None and page.takes_room and page.nbytes >= resident
-        )
+        if page is None or self._repeats <= 1:
+            return False
+        return page.takes_room and page.nbytes >= resident
 
     def evict_all(self, device: torch.device) -> None:
         while self.place.takes_from(device) and self.evict_one(device):
@@ -194,28 +148,18 @@ class Pager:
 
     # Coming.
 
-    def begin(self, phase: Phase) -> None:
+    def begin(self, phase: LoopPhase) -> None:
         with self.working():
             self.pins.clear()
             self.exposed.clear()
             if phase is self.phase:
                 return
-            if self._seen:
-                self._orders[self.phase] = list(self._seen)
-            self._idle.update(self._coming)
-            self._coming.clear()
-            if phase is Phase.FORWARD:
+            self._order.end_phase()
+            if phase is LoopPhase.FORWARD:
                 self._tidy_up()
-            self._expected = self._orders.get(phase) or self._guess(phase)
-            self._positions = {key: position for position, key in enumerate(self._expected)}
-            self.phase, self._seen, self._announced = phase, {}, set()
-            self.pages_results = phase is Phase.UPDATE
-
-    def _guess(self, phase: Phase) -> list[Hashable]:
-        if phase is Phase.BACKWARD:
-            return self._orders.get(Phase.FORWARD, [])[::-1]
-        role = {Phase.FORWARD: Role.WEIGHT, Phase.BETWEEN: Role.GRADIENT}.get(phase)
-        return [key for key, page in self._by_key.items() if page.role is role]
+            self._forecast.change_phase(self.phase, phase)
+            self.phase = phase
+            self.pages_results = phase is LoopPhase.UPDATE
 
     def _tidy_up(self) -> None:
         for page in list(self.pages):
@@ -223,43 +167,36 @@ class Pager:
                 page.evict()
             if page.is_stranded:
                 page.try_to_return()
-            if page.role is Role.STATE and id(page) in self._used:
-                self._idle[id(page)] = self._used.pop(id(page))
+            if page.role is Role.STATE:
+                self._order.note_idle(page)
 
     def use(self, page: Page) -> None:
         """An operator has borrowed it."""
         self.catch_up_with_autograd()
         if self.pins and self.pins[-1][0] is not (node := running_node()):
             self.pins[:] = [pin for pin in self.pins if pin[0] in (None, node)]
-        self._enqueue(page)
+        self._order.note(page, self.phase)
         self._repeats = self._repeats + 1 if page is self._latest() else 0
         self._latest = weakref.ref(page)
-        if page.key not in self._seen and page.role is not Role.COPY:
-            self._seen[page.key] = None
-            is_updated = self.phase is Phase.UPDATE and page.role is Role.WEIGHT
-            if is_updated and not self.pins and (listener := self.before_updating_a_weight()):
-                listener()
-            position, account = self._positions.get(page.key), self.account_of(page.device)
-            if position is not None and account is not None and self.has_evicted:
-                self._prefetch(self._expected[position + 1 : position + 1 + _MOST_AHEAD], account)
+        if page.role is Role.COPY or not self._forecast.note_use(page):
+            return
+        is_updated = self.phase is LoopPhase.UPDATE and page.role is Role.WEIGHT
+        if is_updated and not self.pins and (listener := self.before_updating_a_weight()):
+            listener()
+        if self.has_evicted and (account := self.account_of(page.device)) is not None:
+            for coming in self._forecast.to_prefetch(page, account.bytes_to_prefetch()):
+                self._prefetch(coming, account)
 
-    def _prefetch(self, keys: list[Hashable], account: Account) -> None:
+    def _prefetch(self, page: Page, account: Account) -> None:
         """A CPU's own threads would have to copy, so there it only has the disk read ahead."""
-        left = account.bytes_to_prefetch()
-        for page in filter(None, map(self._by_key.get, keys)):
-            if left <= 0:
-                return
-            left -= page.nbytes
-            if page.memory is not None or page.home is None or page.key in self._announced:
-                continue
-            self._announced.add(page.key)
-            if page.device.type == "cpu":
-                page.home.expect_a_fetch(0, page.nbytes)
-            elif page.device == account.device and account.try_to_make_room(page.nbytes):
-                page.prefetch()
-                self._dequeue(page)
-                self._coming[id(page)] = weakref.ref(page)
-                self._coming.move_to_end(id(page), last=False)
+        assert page.home is not None
+        if page.device.type == "cpu":
+            page.home.expect_a_fetch(0, page.nbytes)
+        elif page.device == account.device and account.try_to_make_room(page.nbytes):
+            page.prefetch()
+            self._order.note_prefetched(page)
+
+    # Following autograd.
 
     def after_this_node(self, action: Callable[[], object]) -> None:
         """Runs it when autograd is seen to have gone on, or at `catch_up`."""

@@ -1,7 +1,7 @@
 """Hears each call of a fitted model or of any of its parts, whatever their `forward` is by then.
 
 Hooks would be copied and pickled with the model, and would turn some of torch's fast kernels off.
-So each module gets an `Entry`, in the attribute where `Module.compile` puts its compiled call.
+So each module gets an `Interceptor`, where `Module.compile` would put its compiled call.
 """
 
 from __future__ import annotations
@@ -18,35 +18,37 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from tightfit.core.torch_private.compiler import compiled_attribute, compiler_of
 from tightfit.core.torch_private.modules import CALL_OVERRIDE, own_call
-from tightfit.fit.sharding import is_unit
+from tightfit.fit.sharding import is_fsdp_unit
 from tightfit.wrapping import Forward
 
 _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
-class Listener(Protocol):
-    def call(self, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any: ...
+class CallListener(Protocol):
+    def call(
+        self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
+    ) -> Any: ...
 
     def remove_from(self, module: nn.Module) -> None: ...
 
 
-class Entry:
+class Interceptor:
     __slots__ = (
         "__weakref__",
         "compiled",
         "is_block",
         "is_compiled",
-        "is_unit",
+        "is_fsdp_unit",
         "listener",
         "module",
         "name",
     )
 
-    def __init__(self, module: nn.Module, name: str, listener: Listener):
+    def __init__(self, module: nn.Module, name: str, listener: CallListener):
         self.module, self.name, self.listener = weakref.ref(module), name, listener
         self.compiled: Forward | None = vars(module).get(CALL_OVERRIDE)
         self.is_compiled = compiled_attribute(module) is not None
-        self.is_block, self.is_unit = False, is_unit(module)
+        self.is_block, self.is_fsdp_unit = False, is_fsdp_unit(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiled = self.compiled if self.is_compiled else None
@@ -75,88 +77,90 @@ class Entry:
                 vars(module)[CALL_OVERRIDE] = self.compiled
 
 
-def _entry_of(module: nn.Module) -> Entry | None:
+def _interceptor_of(module: nn.Module) -> Interceptor | None:
     found = vars(module).get(CALL_OVERRIDE)
-    return found if isinstance(found, Entry) else None
+    return found if isinstance(found, Interceptor) else None
 
 
 def is_compiled(module: nn.Module) -> bool:
-    if (entry := _entry_of(module)) is None:
+    if (interceptor := _interceptor_of(module)) is None:
         return compiled_attribute(module) is not None
-    return entry.is_compiled or (not entry.is_root and _compiles_forward(module))
+    return interceptor.is_compiled or (not interceptor.is_root and _compiles_forward(module))
 
 
-def listener_of(module: nn.Module) -> Listener | None:
-    entry = _entry_of(module)
-    return None if entry is None else entry.listener
+def listener_of(module: nn.Module) -> CallListener | None:
+    interceptor = _interceptor_of(module)
+    return None if interceptor is None else interceptor.listener
 
 
-class Entries:
+class Interceptors:
     """Those of one model. The modules hold them, and this does not."""
 
     def __init__(self) -> None:
-        self._entries: list[weakref.ref[Entry]] = []
+        self._interceptors: list[weakref.ref[Interceptor]] = []
         self.is_stale = True  # the model may have gained a module
         _watch_registrations()
 
-    def __iter__(self) -> Iterator[Entry]:
-        return filter(None, (reference() for reference in self._entries))
+    def __iter__(self) -> Iterator[Interceptor]:
+        return filter(None, (reference() for reference in self._interceptors))
 
     def are_in_place(self) -> bool:
-        """`block.compile()` takes an entry's place, and `torch.compile` may wrap its forward."""
+        """`block.compile()` replaces an interceptor, and `torch.compile` may wrap a forward."""
         if self.is_stale:
             return False
-        for reference in self._entries:
-            entry = reference()
-            module = None if entry is None else entry.module()
-            if entry is None or module is None or _entry_of(module) is not entry:
+        for reference in self._interceptors:
+            interceptor = reference()
+            module = None if interceptor is None else interceptor.module()
+            if interceptor is None or module is None or _interceptor_of(module) is not interceptor:
                 return False
-            if not (entry.is_compiled or entry.is_root) and _compiles_forward(module):
+            if not (interceptor.is_compiled or interceptor.is_root) and _compiles_forward(module):
                 return False
         return True
 
-    def install(self, model: nn.Module, listener: Listener) -> None:
+    def install(self, model: nn.Module, listener: CallListener) -> None:
         self.remove()
-        self._entries = list(map(weakref.ref, _enter(model, listener)))
+        self._interceptors = list(map(weakref.ref, _enter(model, listener)))
         self.is_stale = False
-        _all_entries.add(self)
+        _all_interceptors.add(self)
 
     def remove(self) -> None:
-        for entry in self:
-            entry.leave()
-        self._entries = []
-        _all_entries.discard(self)
+        for interceptor in self:
+            interceptor.leave()
+        self._interceptors = []
+        _all_interceptors.discard(self)
 
 
 def _compiles_forward(module: nn.Module) -> bool:
     return hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
 
 
-def _enter(model: nn.Module, listener: Listener) -> Iterator[Entry]:
+def _enter(model: nn.Module, listener: CallListener) -> Iterator[Interceptor]:
     # Each with its name, whether it may be a block, and whether it lies within one.
     pending = [(model, type(model).__name__, False, False)]
     while pending:
         module, name, may_be_a_block, is_in_a_block = pending.pop()
-        if _entry_of(module) is not None:  # a shared part, of this model or of another fitted one
+        if (
+            _interceptor_of(module) is not None
+        ):  # a shared part, of this model or of another fitted one
             continue
-        vars(module)[CALL_OVERRIDE] = entry = Entry(module, name, listener)
-        if module is model and compiler_of(entry.compiled or vars(module).get("forward")):
-            entry.is_compiled = False  # its blocks are compiled in its place
-        is_compiled_part = entry.is_compiled and module is not model
-        entry.is_block = not is_in_a_block and (may_be_a_block or is_compiled_part)
-        yield entry
-        # The compiler would take an entry for code of the user's, and compile otherwise.
+        vars(module)[CALL_OVERRIDE] = interceptor = Interceptor(module, name, listener)
+        if module is model and compiler_of(interceptor.compiled or vars(module).get("forward")):
+            interceptor.is_compiled = False  # its blocks are compiled in its place
+        is_compiled_part = interceptor.is_compiled and module is not model
+        interceptor.is_block = not is_in_a_block and (may_be_a_block or is_compiled_part)
+        yield interceptor
+        # The compiler would take an interceptor for code of the user's, and compile otherwise.
         if is_compiled_part or isinstance(module, torch.jit.ScriptModule):
             continue
         kinds = Counter(map(type, module.children()))
         for child_name, child in reversed(list(module.named_children())):
             repeats = isinstance(module, _LISTS) and kinds[type(child)] > 1
             has_parts = next(child.children(), None) is not None
-            is_within = is_in_a_block or entry.is_block
+            is_within = is_in_a_block or interceptor.is_block
             pending.append((child, f"{name}.{child_name}", repeats and has_parts, is_within))
 
 
-_all_entries: weakref.WeakSet[Entries] = weakref.WeakSet()
+_all_interceptors: weakref.WeakSet[Interceptors] = weakref.WeakSet()
 
 
 def data_parallel_error() -> ValueError:
@@ -167,13 +171,15 @@ def data_parallel_error() -> ValueError:
 
 
 def _on_registration(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    if not _all_entries or child is None:
+    if not _all_interceptors or child is None:
         return
-    if isinstance(parent, nn.DataParallel) and any(map(_entry_of, child.modules())):
+    if isinstance(parent, nn.DataParallel) and any(map(_interceptor_of, child.modules())):
         raise data_parallel_error()
-    if _entry_of(parent) is not None or _entry_of(child) is not None:
-        for entries in _all_entries:
-            entries.is_stale |= _entry_of(parent) is not None or not isinstance(parent, _LISTS)
+    if _interceptor_of(parent) is not None or _interceptor_of(child) is not None:
+        for interceptors in _all_interceptors:
+            interceptors.is_stale |= _interceptor_of(parent) is not None or not isinstance(
+                parent, _LISTS
+            )
 
 
 @functools.cache

@@ -15,11 +15,11 @@ from tightfit.core.torch_private.graph import (
     inside_torchs_checkpoint,
     saved_tensor_hooks_are_allowed,
 )
-from tightfit.fit.entries import Entry
 from tightfit.fit.heads import LiveTiling
+from tightfit.fit.interceptors import Interceptor
 from tightfit.fit.options import Options
 from tightfit.fit.regions import run_as_a_region
-from tightfit.fit.steps import Step, Steps
+from tightfit.fit.steps import OpenStep, StepTracker
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.replay.watch import Observer, watching
@@ -27,11 +27,18 @@ from tightfit.storage.saved import Kept, current_store, storing
 from tightfit.wrapping import Forward
 
 
-class Scope(Restoring):
+class OutermostCall(Restoring):
     """Each context that it opens is closed along with it."""
 
-    def __init__(self, steps: Steps, step: Step, entry: Entry, options: Options):
-        self._steps, self._step, self._entry, self._options = steps, step, entry, options
+    def __init__(
+        self, steps: StepTracker, step: OpenStep, interceptor: Interceptor, options: Options
+    ):
+        self._steps, self._step, self._interceptor, self._options = (
+            steps,
+            step,
+            interceptor,
+            options,
+        )
         self._guard = steps.guard
         self._pager = None if steps.guard.pages is None else steps.guard.pages.pager
         self._tiling: LiveTiling | None = None
@@ -56,14 +63,14 @@ class Scope(Restoring):
 
     def _guard_what_is_saved(self) -> None:
         steps, guard, lossy = self._steps, self._guard, self._options.lossy
-        steps.lingering.close()
+        steps.between_calls.close()
         if current_store() is not Kept:  # the user's own hooks or checkpoint decide
             return
         share_cudnns_choices_with_the_backward(guard)
         may_evict = self._step.advice.needs_tape or guard.has_evicted
         may_evict &= not guard.has_room_for_the_plain_run
-        if may_evict and not self._entry.is_root and not steps.is_in_backward:
-            self.defer(steps.lingering.open)
+        if may_evict and not self._interceptor.is_root and not steps.is_in_backward:
+            self.defer(steps.between_calls.open)
         storing(guard.save).__enter__()
         self._regions = self._step.advice.regions
         if may_evict or lossy is not None:
@@ -73,8 +80,8 @@ class Scope(Restoring):
             self._formulas = tape.formulas if tape.formulas.is_on else None
 
     def _audits(self) -> bool:
-        module, audited = self._entry.module(), self._steps.figures.audited
-        kind = self._entry.name, module is not None and module.training
+        module, audited = self._interceptor.module(), self._steps.figures.audited
+        kind = self._interceptor.name, module is not None and module.training
         is_new = kind not in audited
         audited.add(kind)
         return is_new
@@ -86,33 +93,35 @@ class Scope(Restoring):
         return needs_tiles or self._guard.has_evicted
 
     @left_uncompiled
-    def call(self, entry: Entry, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         """Runs the outermost module, or any within it."""
-        guard, module = self._guard, entry.module()
+        guard, module = self._guard, interceptor.module()
         assert module is not None
-        outer, guard.module = guard.module, entry.name
+        outer, guard.module = guard.module, interceptor.name
         pins = [] if self._pager is None else self._pager.pins
         outer_pins = len(pins)
         if self._tiling is not None:
             self._tiling.enter_module(module)
         if self._formulas is not None:
-            self._formulas.enter_module(module, entry.is_compiled)
-        if entry.is_unit and self._tape is not None:
+            self._formulas.enter_module(module, interceptor.is_compiled)
+        if interceptor.is_fsdp_unit and self._tape is not None:
             self._tape.cut()
         if inside_torchs_checkpoint():
             self._steps.figures.has_own_checkpoints = True
         try:
-            if entry.name in self._regions and not is_first_forward():
-                return run_as_a_region(guard, module, entry.name, function, args, kwargs)
-            if entry.is_block and entry.is_compiled and not is_first_forward():
+            if interceptor.name in self._regions and not is_first_forward():
+                return run_as_a_region(guard, module, interceptor.name, function, args, kwargs)
+            if interceptor.is_block and interceptor.is_compiled and not is_first_forward():
                 # As in a region, which it may be later. Other modes would compile it again.
                 with watching(Observer()):
                     return function(*args, **kwargs)
             return function(*args, **kwargs)
         finally:
-            guard.module = outer or entry.name
+            guard.module = outer or interceptor.name
             del pins[outer_pins:]
-            if entry.is_unit and self._tape is not None:
+            if interceptor.is_fsdp_unit and self._tape is not None:
                 self._tape.cut()
             if self._tiling is not None:
                 self._tiling.leave_module(module)

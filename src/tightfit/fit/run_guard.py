@@ -56,7 +56,7 @@ class RunGuard(Guard):
         self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
         self._has_checked = False  # in this step
         self._kind: Hashable = None
-        self._size, self._is_studying = 1, False
+        self._size, self._measures_rises = 1, False
         self.is_in_step = False
         self._place_has_failed = False
 
@@ -71,16 +71,16 @@ class RunGuard(Guard):
         for counts in (self.saved, self._dropped, self._parked, self._evicted):
             counts.clear()
 
-    def study(self) -> None:
+    def measure_rises(self) -> None:
         """For a step that does something new. An accelerator's rises are measured until it ends."""
         self.observe()
         self.gauge.forget_peak()
-        self._is_studying = self.gauge.resets_its_peak = True
+        self._measures_rises = self.gauge.resets_its_peak = True
 
     def note_backward(self, is_running: bool) -> None: ...
 
     def end_step(self) -> None:
-        self.is_in_step = self._is_studying = self.gauge.resets_its_peak = False
+        self.is_in_step = self._measures_rises = self.gauge.resets_its_peak = False
 
     def begin_update(self, scratch: int, is_in_pieces: bool) -> None:
         self.make_room(scratch)
@@ -174,14 +174,14 @@ class RunGuard(Guard):
                 self._rises[self._kind] = _Rise(max(rise, 0), self._size)
 
     def may_skip_checks(self) -> bool:
-        return not self._is_studying
+        return not self._measures_rises
 
     def reserve(self) -> int:
         self._has_checked = True
         known = self._rises.get(self._kind)
         # Attention and contrastive losses grow with the square of their input.
         expected = 0 if known is None else int(RESERVE * known.scaled(self._size, power=2))
-        if self._is_studying or known is None:
+        if self._measures_rises or known is None:
             added = max(self.unpaged_bytes() - self.at_start, self.largest_tensor)
             return max(expected, _RESERVE_IN_A_NEW_STEP * added)
         return max(expected, TENSORS_IN_A_KERNEL * self.largest_tensor)

@@ -12,12 +12,12 @@ from tightfit.budget.guard.guard import Peaks
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.views import is_paged
 from tightfit.fit import wording
-from tightfit.fit.figures import Moment, RunFigures
+from tightfit.fit.figures import Breakdown, RunFigures
 from tightfit.fit.heads import Heads
-from tightfit.fit.limits import RunGuard
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.residents import Residents
+from tightfit.fit.run_guard import RunGuard
 from tightfit.fit.tensors import gradient_bytes
 
 # Added to a least budget, for what a later step holds of the one before: its loss, and the like.
@@ -38,14 +38,14 @@ class Judge:
         self._model, self._options, self._guard = weakref.ref(model), options, guard
         self._optimizers, self._residents = optimizers, residents
         self._heads, self._figures = heads, figures
-        self._moment: Moment | None = None  # of the highest least that has not been judged
+        self._moment: Breakdown | None = None  # of the highest least that has not been judged
         self._other_models = 0  # their bytes, as last counted
 
     def note_moment(self, place: str) -> None:
         if self._moment is None or self._moment.total < self._guard.peaks.least:
             self._moment = self._moment_now(self._guard.peaks.least, place)
 
-    def _moment_now(self, total: int, place: str) -> Moment:
+    def _moment_now(self, total: int, place: str) -> Breakdown:
         model, guard, gauge = self._model(), self._guard, self._guard.gauge
         gradients = (weight.grad for weight in (model.parameters() if model else ()))
         unpaged = [each for each in gradients if each is not None and not is_paged(each)]
@@ -53,7 +53,7 @@ class Judge:
         for holding in self._guard.live_holdings():
             if holding.is_saved and not (holding.is_away or gauge.has_missed(holding.storage)):
                 in_use[holding.module] += holding.nbytes
-        return Moment(
+        return Breakdown(
             total,
             place,
             gradients=gradient_bytes(unpaged, gauge.device),
@@ -106,7 +106,9 @@ class Judge:
         capacity = min(guard.ceiling, guard.gauge.capacity(NO_ALARM))
         return self._refusal(moment, max(least, moment.total), capacity, plain=None)
 
-    def _refusal(self, moment: Moment, least: int, budget: int, plain: int | None) -> BudgetError:
+    def _refusal(
+        self, moment: Breakdown, least: int, budget: int, plain: int | None
+    ) -> BudgetError:
         model, gauge = self._model(), self._guard.gauge
         gauge.forget_peak()
         facts = wording.Refusal(
