@@ -1,6 +1,6 @@
-"""Tells a listener when each module's forward starts and ends in its thread.
+"""Tells listeners when each module's forward starts and ends in their thread.
 
-`replay/watch.py` does so too, but with a function mode, which costs too much for each step.
+It uses torch's global module hooks, which are installed only while some thread listens.
 """
 
 from __future__ import annotations
@@ -8,8 +8,8 @@ from __future__ import annotations
 import threading
 from typing import Protocol
 
-import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private.compiler import left_uncompiled
@@ -21,35 +21,46 @@ class Listener(Protocol):
     def leave_module(self, module: nn.Module) -> None: ...
 
 
-class _Current(threading.local):
+class _ThisThread(threading.local):
     listeners: tuple[Listener, ...] = ()
 
 
-_current = _Current()
+_HOOKS_KEY = "tightfit"
+_this_thread = _ThisThread()
 _lock = threading.RLock()
-_listeners: set[int] = set()  # of all threads; the hooks are installed while there is one
+_subscriptions: set[object] = set()  # of all threads
+
+
+def listen(listener: Listener, until: Restoring) -> None:
+    """Does nothing if it is listening in this thread already."""
+    earlier = _this_thread.listeners
+    if id(listener) in map(id, earlier):
+        return
+    subscription = object()
+    until.defer(_unsubscribe, subscription, earlier)
+    with _lock:
+        _subscriptions.add(subscription)
+        set_global_module_hooks(_HOOKS_KEY, (_enter, _leave))
+    _this_thread.listeners = (*earlier, listener)
+
+
+def _unsubscribe(subscription: object, earlier: tuple[Listener, ...]) -> None:
+    _this_thread.listeners = earlier
+    with _lock:
+        _subscriptions.discard(subscription)
+        if not _subscriptions:
+            set_global_module_hooks(_HOOKS_KEY, None)
 
 
 @left_uncompiled
 def _enter(module: nn.Module, _: object) -> None:
-    for listener in () if torch.compiler.is_compiling() else _current.listeners:
-        listener.enter_module(module)
+    if not is_compiling():
+        for listener in _this_thread.listeners:
+            listener.enter_module(module)
 
 
 @left_uncompiled
 def _leave(module: nn.Module, *_: object) -> None:
-    for listener in () if torch.compiler.is_compiling() else _current.listeners:
-        listener.leave_module(module)
-
-
-def _use_hooks(listener: Listener, needs_them: bool) -> None:
-    with _lock:
-        (_listeners.add if needs_them else _listeners.discard)(id(listener))
-        set_global_module_hooks("tightfit.plan", (_enter, _leave) if _listeners else None)
-
-
-def listen(listener: Listener, until: Restoring) -> None:
-    until.defer(_use_hooks, listener, False)
-    until.defer(setattr, _current, "listeners", _current.listeners)
-    _use_hooks(listener, True)
-    _current.listeners += (listener,)
+    if not is_compiling():
+        for listener in _this_thread.listeners:
+            listener.leave_module(module)

@@ -26,8 +26,8 @@ from tightfit.precision.origins import Origin
 from tightfit.precision.recipe import NOTHING
 from tightfit.precision.sites import recipe_of
 from tightfit.recompute.region import is_recomputing
+from tightfit.replay.effects import RAW_ACCESS
 from tightfit.replay.graph import nodes_behind
-from tightfit.replay.watch import RAW_ACCESS
 from tightfit.wrapping import wrapper_of
 
 _PRODUCT_NAMES = re.compile(r"mm|mv$|matmul|dot|einsum|inner|linear|conv(?!ert)|lstm|gru|rnn_")

@@ -11,7 +11,7 @@ from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.recompute.ledger import Audit, Mismatch
 from tightfit.recompute.slots import Slot, current_reader
-from tightfit.storage.saved import Store, Stored
+from tightfit.storage.saved import Kept, Store, Stored
 
 
 class _StopRecomputing(Exception):
@@ -23,6 +23,7 @@ class Refill:
         self,
         audit: Audit,
         hold: Callable[[Tensor, bool], Stored],
+        kept_saves: Container[int],
         intact: Container[int],
         slots: list[weakref.ref[Slot]] | None,
         may_stop: bool,
@@ -31,6 +32,7 @@ class Refill:
         """Unless it `stops_at_once` with the last tensor, it may stop when one more is saved."""
         self.audit, self._hold, self._intact, self._slots = audit, hold, intact, slots
         self.may_stop, self._stops_at_once = may_stop, may_stop and stops_at_once
+        self._kept_saves, self._saves = kept_saves, 0
         self.reader = current_reader()
         self.failures: list[Mismatch] = []  # in case the function swallows the exception
 
@@ -44,8 +46,11 @@ class Refill:
         audit = self.audit
         if audit.is_settled and self.may_stop:
             raise _StopRecomputing
-        position = audit.count
+        position, save = audit.count, self._saves
+        self._saves += 1
         with no_function_modes():
+            if save in self._kept_saves:
+                return Kept(tensor)
             try:
                 audit.add(tensor)
             except Mismatch as mismatch:

@@ -81,6 +81,7 @@ class Region:
             output_is_used=options.reentrant or not options.early_stop,
         )
         self.slots: list[weakref.ref[Slot]] = []
+        self._kept_saves: set[int] = set()  # which of autograd's saves, in order, got no slot
         self._guards: list[WeaklyVersioned] = []
         self._older: dict[int, WeaklyVersioned] = {}  # by slot, saved tensors that have no history
         self._stored: list[Stored] = []
@@ -144,7 +145,7 @@ class Region:
             self._running_inputs, phase.recording = tensors, True
             with state.recording(tensors, reachable, module):
                 keeping = _NOTHING if self._keeping is None else self._keeping
-                with storing(self._drop), self._first_context(), keeping:
+                with storing(self._save), self._first_context(), keeping:
                     output = self._call(args, kwargs)
                     self._running_inputs = None
                 if self._running_inputs is not None:
@@ -175,18 +176,27 @@ class Region:
         return first
 
     @left_uncompiled
-    def _drop(self, tensor: Tensor, beneath: Store) -> Stored:
+    def _save(self, tensor: Tensor, beneath: Store) -> Stored:
+        """The saver of the first forward."""
         state = self._state
         if state.has_lazy_module:  # its first call initialises it, which cannot be repeated
             return beneath(tensor)
-        with no_function_modes():
-            base = base_of(tensor)
-            history = base.grad_fn
-            # What the region made itself is made again, so a later change to it does no harm.
-            is_rewound = history is None and self._guard(tensor)
-            self._ledger.add(tensor, base, history, is_rewound, state)
         if watch.running_call() is None and anything_was_compiled():  # compiled code may be saving
             state.random.may_draw_unheard = True
+        with no_function_modes():
+            base = base_of(tensor)
+            if not state.is_steady_weight(base):
+                return self._drop(tensor, base)
+            # Dropping it would free nothing, and keeping it spares both passes their checks.
+            self._kept_saves.add(len(self.slots) + len(self._kept_saves))
+            return Kept(tensor)
+
+    def _drop(self, tensor: Tensor, base: Tensor) -> Stored:
+        """`tensor` is `base`, or a view of it."""
+        history = base.grad_fn
+        # What the region made itself is made again, so a later change to it does no harm.
+        is_rewound = history is None and self._guard(tensor)
+        self._ledger.add(tensor, base, history, is_rewound, self._state)
         slot = Slot()
         slot.region = self
         self.slots.append(weakref.ref(slot))
@@ -196,10 +206,11 @@ class Region:
         """For a saved tensor with no history. Returns whether a replay is sure to rewind it."""
         writes = self._state.writes
         guard = self._older[len(self.slots)] = WeaklyVersioned(tensor)
+        if writes.is_copied_buffer(tensor):
+            return not tensor.requires_grad
         if tensor not in writes:
             self._guards.append(guard)
-            return False
-        return not tensor.requires_grad and writes.rewinds(tensor)
+        return False
 
     def _check_repeatable(self) -> None:
         if not self.saved_anything:
@@ -275,6 +286,7 @@ class Region:
         refill = Refill(
             Audit(self._ledger),
             self._hold,
+            kept_saves=self._kept_saves,
             intact={position for position, guard in self._older.items() if guard.is_intact()},
             slots=self.slots if fill_slots else None,
             may_stop=(stops_at_once and not whole) or self._running_inputs is not None,

@@ -15,6 +15,7 @@ from tightfit.replay.raw_memory import read_bytes
 # Bytes. Up to here, torch's operators take far longer than the copy. Beyond it, the copy should
 # be one that budgets and meters count.
 _COPIED_BY_PYTHON = 1 << 13
+_CPU = torch.device("cpu")
 
 
 def _copies(memories: list[Tensor]) -> list[Tensor]:
@@ -30,19 +31,22 @@ class Backup:
     def __init__(self, storages: list[UntypedStorage]):
         self.storages = storages
         self._on_host: list[tuple[UntypedStorage, bytes]] = []
+        self._aliases: list[Tensor] = []
+        self._copies: list[Tensor] = []
         others = []
         for storage in storages:
             size = storage.nbytes()
-            if size <= _COPIED_BY_PYTHON and storage.device.type == "cpu":
+            if size <= _COPIED_BY_PYTHON and storage.device == _CPU:
                 self._on_host.append((storage, read_bytes(storage.data_ptr(), size)))
             else:
                 others.append(storage)
-        with no_dispatch_modes():
-            self._aliases = list(map(bytes_of, others))
-            self._copies = _copies(self._aliases)
+        if others:
+            with no_dispatch_modes():
+                self._aliases = list(map(bytes_of, others))
+                self._copies = _copies(self._aliases)
 
     def restore(self) -> None:
         for storage, contents in self._on_host:
-            if storage.nbytes() >= len(contents):
-                ctypes.memmove(storage.data_ptr(), contents, len(contents))
+            if storage.nbytes() >= (size := len(contents)):
+                ctypes.memmove(storage.data_ptr(), contents, size)
         copy_each(self._aliases, self._copies)

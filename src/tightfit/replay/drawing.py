@@ -27,7 +27,6 @@ def _always_draws(function: Any) -> bool:
     return is_extension or getattr(function, "__name__", "").lstrip("_").startswith(_ALWAYS)
 
 
-@functools.lru_cache(maxsize=4096)
 def may_draw(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     return _always_draws(function) or any(part in name for part in _WITH_DROPOUT)
@@ -36,9 +35,7 @@ def may_draw(function: Any) -> bool:
 def device_drawn_on(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> torch.device | None:
-    """For a function that `may_draw`. None if this call leaves the default generators alone."""
-    if kwargs.get("generator") is not None:
-        return None
+    """For a call with no `generator`, of a function that `may_draw`. None if it draws nothing."""
     if not _always_draws(function):
         rates = kwargs.get("p"), kwargs.get("dropout_p"), *(x for x in args if type(x) is float)
         if not any(rates) or not kwargs.get("training", True):

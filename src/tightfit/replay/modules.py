@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from operator import attrgetter, is_
+from operator import attrgetter, is_, is_not
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ from tightfit.replay.randomness import Undos
 from tightfit.replay.writes import Writes
 
 _mode_of, _is_trainable = attrgetter("training"), attrgetter("requires_grad")
+_is_not_none = functools.partial(is_not, None)
 
 
 def _is_uninitialised(module: nn.Module) -> bool:
@@ -49,7 +50,7 @@ def _is_ordinary(kind: type) -> bool:
 
 
 def _tensors_among(tables: Iterable[dict[str, Any]]) -> list[Tensor]:
-    return [tensor for tensor in values_of(tables) if tensor is not None]
+    return list(filter(_is_not_none, values_of(tables)))
 
 
 def _are_quiet(modules: list[nn.Module]) -> bool:
@@ -119,6 +120,8 @@ class Modules:
         self.by_id: dict[int, nn.Module] = {}
         self.called: set[int] = set()
         """Those that were called, or lie within one that was."""
+        self.called_weights: set[int] = set()
+        """The ids of their parameters."""
         self.has_lazy_module = self.has_script = False
         self._named: set[int] = set()  # those that may have run without a call
         self._quiet = _QuietModules()
@@ -143,8 +146,9 @@ class Modules:
                     family.append(child)
         self.add(family, may_have_run=True)
         self.has_lazy_module |= not all(map(self.by_id.__contains__, map(id, family)))
-        for table in filter(None, map(parameter_table, family)):
-            self._guarded += [weight for weight in table.values() if weight is not None]
+        weights = [weight for module in family for weight in parameter_table(module).values()]
+        self._guarded += filter(_is_not_none, weights)
+        self.called_weights.update(map(id, weights))
         return family
 
     def add(self, modules: list[nn.Module], may_have_run: bool) -> None:
@@ -165,7 +169,7 @@ class Modules:
         self._quiet.add(modules)
         self._add_weights(_tensors_among(map(parameter_table, modules)))
         for module in filter(buffer_table, modules):
-            self._add_buffers(module, _tensors_among([buffer_table(module)]))
+            self._add_buffers(module, filter(_is_not_none, buffer_table(module).values()))
 
     def _add_with_state(self, module: nn.Module) -> None:
         self.by_id[id(module)] = module
@@ -182,7 +186,7 @@ class Modules:
         self._weights += weights
         self._trainable += map(_is_trainable, weights)
 
-    def _add_buffers(self, module: nn.Module, buffers: list[Tensor]) -> None:
+    def _add_buffers(self, module: nn.Module, buffers: Iterable[Tensor]) -> None:
         for buffer in buffers:
             if not self._writes.add_buffer(buffer):
                 self._uncopied.append((buffer, version_of(buffer), id(module)))

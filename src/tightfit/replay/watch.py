@@ -1,51 +1,78 @@
 """Watches a forward for the modules it calls, the generators it uses and the tensors it changes.
 
 A lambda shows none of these, so they are found as it runs: modules through torch's global hooks,
-the rest through a function mode. Both exist only while some forward is being watched.
+the rest through a function mode, the *watcher*. Both exist only while some forward is watched.
 """
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from tightfit.core.module_calls import listen
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private.compiler import anything_was_compiled, left_uncompiled
-from tightfit.core.torch_private.hooks import set_global_module_hooks
 from tightfit.core.torch_private.modes import function_modes, no_function_modes, set_function_modes
-from tightfit.replay.drawing import device_drawn_on, draws_within_cudnn, may_draw
+from tightfit.replay.drawing import device_drawn_on, draws_within_cudnn
+from tightfit.replay.effects import (
+    ADDING_A_HOOK,
+    BACKWARDS,
+    KEYWORDS_WITH_EFFECTS,
+    NO_EFFECTS,
+    RAW_ACCESS,
+    Effects,
+    effects_of,
+    written_by,
+)
 from tightfit.replay.graph import adopting_new_nodes
+
+# In eval mode these choose other kernels when any function mode is active.
+_MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class Observer:
     """Hears what a watched forward is about to do. A subclass overrides what it cares for."""
 
     def before_module(self, module: nn.Module) -> None: ...
-    def before_draw(self, generator: torch.Generator) -> None: ...
+
+    def before_draw(self, generator: torch.Generator) -> None:
+        """From a generator that the call names."""
+
     def before_default_draw(self, device: torch.device) -> None: ...
+
     def before_draw_within_cudnn(self) -> None: ...
-    def before_write(self, tensor: Tensor) -> None: ...
-    def before_new_data(self, tensor: Tensor) -> None: ...
+
+    def before_write(self, tensor: Tensor) -> None:
+        """A change in place."""
+
+    def before_new_data(self, tensor: Tensor) -> None:
+        """An assignment to `tensor.data`."""
+
     def before_backward(self, roots: Any, keywords: dict[str, Any] | None) -> None:
         """`keywords` are those of a backward that adds to `.grad`, and may be changed."""
 
-    def before_hook(self) -> None: ...
-    def before_raw_access(self, tensor: Tensor) -> None: ...
-    def before_deferred_write(self) -> None: ...
+    def before_hook(self) -> None:
+        """A gradient hook is being added to a tensor."""
+
+    def before_raw_access(self, tensor: Tensor) -> None:
+        """Its memory is being handed to code outside torch, which may write to it."""
+
+    def before_deferred_write(self) -> None:
+        """From here on, memory may be written at a moment that the watcher does not see."""
 
 
 Call = tuple[Callable[..., Any], Sequence[Any], dict[str, Any] | None]
 
 
-class _Watching(threading.local):
+class _Watch(threading.local):
+    """What this thread is watching. It follows module calls for `core/module_calls.py`."""
+
     def __init__(self) -> None:
         self.is_on = False
         self.observers: list[Observer] = []
@@ -53,106 +80,26 @@ class _Watching(threading.local):
         self.modules: list[tuple[nn.Module, list[TorchFunctionMode] | None]] = []
         self.call: Call | None = None  # the running torch function
 
+    def enter_module(self, module: nn.Module) -> None:
+        if not self.is_on:
+            return
+        for observer in self.observers:
+            observer.before_module(module)
+        modes = None
+        if not module.training and isinstance(module, _MODE_SENSITIVE):
+            modes = function_modes()
+            set_function_modes(unwatched_modes())
+        self.modules.append((module, modes))
 
-_watching = _Watching()
-
-_IN_PLACE_OPERATORS = {"__setitem__"} | {
-    f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-}
-# These update running statistics, though neither their name nor the version counter shows it.
-_STATISTICS = {
-    F.batch_norm: slice(1, 3),
-    F.instance_norm: slice(1, 3),
-    torch.batch_norm: slice(3, 5),
-    torch.instance_norm: slice(3, 5),
-    torch.native_batch_norm: slice(3, 5),
-}
-_HOOKING = frozenset({Tensor.register_hook, Tensor.retain_grad})
-_BACKWARDS = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.grad})
-_LENDING = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})  # may be written any time
-RAW_ACCESS = _LENDING | {Tensor.data_ptr}
-# Autograd saves their random slopes before the kernel draws them.
-_SAVING_EARLY = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
-_TELLING_KEYWORDS = frozenset({"inplace", "out", "generator", "max_norm"})
-# In eval mode these choose other kernels when any function mode is active.
-_MODE_SENSITIVE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+    def leave_module(self, module: nn.Module) -> None:
+        running = self.modules
+        if running and running[-1][0] is module:
+            _, modes = running.pop()
+            if modes is not None:
+                set_function_modes(modes)
 
 
-_SET_DATA = vars(Tensor.__base__)["data"].__set__
-_SPECIAL = _HOOKING | RAW_ACCESS | _BACKWARDS | {_SET_DATA}
-
-
-def _name_of(function: Any) -> str:
-    return getattr(function, "__name__", "").partition(".")[0]
-
-
-@functools.lru_cache(maxsize=4096)
-def _changed_arguments(function: Any) -> slice | None:
-    name = _name_of(function)
-    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    return slice(1) if in_place or name in _IN_PLACE_OPERATORS else _STATISTICS.get(function)
-
-
-@functools.lru_cache(maxsize=4096)
-def _writes_later(function: Any) -> bool:
-    return function in _LENDING or _name_of(function) in _SAVING_EARLY
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_notable(function: Any) -> bool:
-    """Whether observers may have to hear of a call that has no telling keyword."""
-    writes = _changed_arguments(function) is not None or _writes_later(function)
-    return writes or function in _SPECIAL or may_draw(function)
-
-
-def _announce_writes(targets: Any) -> None:
-    for target in targets:
-        if isinstance(target, Tensor):
-            for observer in _watching.observers:
-                observer.before_write(target)
-        elif isinstance(target, (list, tuple)):
-            _announce_writes(target)
-
-
-def announce_draw(generator: torch.Generator) -> None:
-    for observer in _watching.observers:
-        observer.before_draw(generator)
-
-
-def _announce_special(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    for observer in _watching.observers:
-        if function in _HOOKING:
-            observer.before_hook()
-        elif function in _BACKWARDS:
-            observer.before_backward(args[0], None if function is torch.autograd.grad else kwargs)
-        elif function in RAW_ACCESS:
-            observer.before_raw_access(args[0])
-        else:
-            observer.before_new_data(args[0])
-
-
-def _announce(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if function in _SPECIAL:
-        _announce_special(function, args, kwargs)
-    elif changed := slice(1) if kwargs.get("inplace") else _changed_arguments(function):
-        _announce_writes(args[changed] or [*kwargs.values()][:1])
-    if _writes_later(function):
-        for observer in _watching.observers:
-            observer.before_deferred_write()
-    if "out" in kwargs:
-        _announce_writes([kwargs["out"]])
-    if function is F.instance_norm:
-        _announce_writes([kwargs.get("running_mean"), kwargs.get("running_var")])
-    if function is F.embedding and kwargs.get("max_norm") is not None:
-        _announce_writes(args[1:2])
-    if kwargs.get("generator") is not None:
-        announce_draw(kwargs["generator"])
-    if may_draw(function) and (device := device_drawn_on(function, args, kwargs)) is not None:
-        for observer in _watching.observers:
-            observer.before_default_draw(device)
-            if draws_within_cudnn(function, args):
-                observer.before_draw_within_cudnn()
+_watch = _Watch()
 
 
 class _Watcher(TorchFunctionMode):
@@ -164,68 +111,63 @@ class _Watcher(TorchFunctionMode):
     ) -> Any:
         if is_compiling():
             return func(*args, **(kwargs or {}))
-        if _is_notable(func) or (kwargs and not _TELLING_KEYWORDS.isdisjoint(kwargs)):
+        effects = effects_of(func)
+        if effects is not NO_EFFECTS or (kwargs and not KEYWORDS_WITH_EFFECTS.isdisjoint(kwargs)):
             with no_function_modes():
-                _announce(func, args, kwargs or {})
+                _announce(func, effects, args, kwargs or {})
             if kwargs and kwargs.get("create_graph"):
                 return adopting_new_nodes(func, args, kwargs)
-        _watching.call = func, args, kwargs
+        _watch.call = func, args, kwargs
         try:
             return func(*args, **kwargs) if kwargs else func(*args)
         finally:
-            _watching.call = None
+            _watch.call = None
 
 
 _WATCHER = _Watcher()
 
 
-def unwatched_modes() -> list[TorchFunctionMode]:
-    """The active function modes, except the watcher."""
-    return [mode for mode in function_modes() if mode is not _WATCHER]
+def _announce(function: Any, effects: Effects, args: Any, kwargs: dict[str, Any]) -> None:
+    observers = _watch.observers
+    if effects.bypasses_the_graph:
+        for observer in observers:
+            _announce_bypass(observer, function, args[0], kwargs)
+    _announce_writes(observers, written_by(function, effects, args, kwargs))
+    if effects.writes_later:
+        for observer in observers:
+            observer.before_deferred_write()
+    if kwargs.get("generator") is not None:
+        announce_draw(kwargs["generator"])
+    elif effects.may_draw and (device := device_drawn_on(function, args, kwargs)) is not None:
+        for observer in observers:
+            observer.before_default_draw(device)
+            if draws_within_cudnn(function, args):
+                observer.before_draw_within_cudnn()
 
 
-@left_uncompiled
-def _enter_module(module: nn.Module, _: object) -> None:
-    if is_compiling() or not _watching.is_on:
-        return
-    for observer in _watching.observers:
-        observer.before_module(module)
-    modes = None
-    if not module.training and isinstance(module, _MODE_SENSITIVE):
-        modes = function_modes()
-        set_function_modes(unwatched_modes())
-    _watching.modules.append((module, modes))
+def _announce_bypass(observer: Observer, function: Any, first: Any, kwargs: dict[str, Any]) -> None:
+    if function in ADDING_A_HOOK:
+        observer.before_hook()
+    elif function in BACKWARDS:
+        observer.before_backward(first, None if function is torch.autograd.grad else kwargs)
+    elif function in RAW_ACCESS:
+        observer.before_raw_access(first)
+    else:
+        observer.before_new_data(first)
 
 
-@left_uncompiled
-def _leave_module(module: nn.Module, *_: object) -> None:
-    if is_compiling():
-        return
-    running = _watching.modules
-    if running and running[-1][0] is module and (modes := running.pop()[1]) is not None:
-        set_function_modes(modes)
+def _announce_writes(observers: list[Observer], targets: Iterable[Any]) -> None:
+    for target in targets:
+        if isinstance(target, Tensor):
+            for observer in observers:
+                observer.before_write(target)
+        elif isinstance(target, (list, tuple)):
+            _announce_writes(observers, target)
 
 
-_hooks_lock = threading.RLock()
-_hook_users: set[object] = set()  # the global hooks are installed while any thread watches
-
-
-def _use_global_hooks(user: object, needs_them: bool) -> None:
-    with _hooks_lock:
-        (_hook_users.add if needs_them else _hook_users.discard)(user)
-        set_global_module_hooks("tightfit", (_enter_module, _leave_module) if _hook_users else None)
-
-
-def _switch(until: Restoring, observers: list[Observer], modes: list[TorchFunctionMode]) -> None:
-    """Runs under just these modes. If the last is the watcher, `observers` hear what runs."""
-    is_on = bool(modes) and modes[-1] is _WATCHER
-    if is_on:
-        until.defer(_use_global_hooks, until, False)
-        _use_global_hooks(until, True)
-    until.defer(vars(_watching).update, vars(_watching).copy())
-    until.defer(set_function_modes, function_modes())
-    _watching.is_on, _watching.observers, _watching.modules = is_on, observers, []
-    set_function_modes(modes)
+def announce_draw(generator: torch.Generator) -> None:
+    for observer in _watch.observers:
+        observer.before_draw(generator)
 
 
 class watching(Restoring):
@@ -235,7 +177,7 @@ class watching(Restoring):
         self._observer = observer
 
     def start(self) -> None:
-        _switch(self, [*_watching.observers, self._observer], [*unwatched_modes(), _WATCHER])
+        _switch(self, [*_watch.observers, self._observer], [*unwatched_modes(), _WATCHER])
 
 
 def stop_watching(
@@ -247,15 +189,33 @@ def stop_watching(
     _switch(until, observers, [*modes, _WATCHER] if needs_watcher else modes)
 
 
+def _switch(until: Restoring, observers: list[Observer], modes: list[TorchFunctionMode]) -> None:
+    """Runs under just these modes. If the last is the watcher, `observers` hear what runs."""
+    is_on = bool(modes) and modes[-1] is _WATCHER
+    if is_on:
+        listen(_watch, until)
+    until.defer(vars(_watch).update, vars(_watch).copy())
+    until.defer(set_function_modes, function_modes())
+    _watch.is_on, _watch.observers, _watch.modules = is_on, observers, []
+    set_function_modes(modes)
+
+
+def unwatched_modes() -> list[TorchFunctionMode]:
+    """The active function modes, except the watcher."""
+    return [mode for mode in function_modes() if mode is not _WATCHER]
+
+
 def running_module() -> nn.Module | None:
-    return _watching.modules[-1][0] if _watching.modules else None
+    running = _watch.modules
+    return running[-1][0] if running else None
 
 
 def running_call() -> Call | None:
     """The running torch function, with its arguments and keywords."""
-    return _watching.call
+    return _watch.call
 
 
 def is_argument(tensor: Tensor) -> bool:
     """Whether the running torch function was handed this tensor, rather than making it."""
-    return _watching.call is not None and id(tensor) in map(id, _watching.call[1])
+    call = _watch.call
+    return call is not None and id(tensor) in map(id, call[1])

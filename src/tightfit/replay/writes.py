@@ -77,37 +77,40 @@ class Writes:
     def __contains__(self, tensor: Tensor) -> bool:
         if not self._buffers and not self._written:
             return False
-        return self.has_storage(storage_key(tensor)) or (
-            id(tensor) in self._earlier_data and is_sparse(tensor)
-        )
+        if self.has_storage(storage_key(tensor)):
+            return True
+        return id(tensor) in self._earlier_data and is_sparse(tensor)
 
     def has_storage(self, key: int) -> bool:
-        return key in self._buffers or (
-            key in self._written and self._written[key].storage() is not None
-        )
+        if key in self._written:
+            return self._written[key].storage() is not None or key in self._buffers
+        return key in self._buffers
 
-    def rewinds(self, tensor: Tensor) -> bool:
-        """Whether this is a small buffer, and so is sure to get its earlier contents back."""
+    def is_copied_buffer(self, tensor: Tensor) -> bool:
+        """Whether this is a small buffer or its view, and so is sure to be rewound."""
         return bool(self._buffers) and storage_key(tensor) in self._buffers
 
     def add_buffer(self, buffer: Tensor) -> bool:
-        """Takes a small buffer on suspicion, since some kernels change one unseen.
+        """Takes a small buffer whether or not it will change, since some kernels change one unseen.
 
-        `copy_new_buffers` must follow.
+        Returns whether it took it. `copy_new_buffers` must follow.
         """
         if buffer.requires_grad or buffer.is_inference():
             return False
-        parts = [buffer] if is_plain(buffer) else parts_of(buffer)
-        if not parts or (parts[0] is not buffer and is_sparse(buffer)):
+        if is_plain(buffer):
+            return self._add_part(buffer, of=buffer)
+        parts = [] if is_sparse(buffer) else parts_of(buffer)
+        return bool(parts) and all(self._add_part(part, of=buffer) for part in parts)
+
+    def _add_part(self, part: Tensor, of: Tensor) -> bool:
+        storage = part.untyped_storage()
+        # A part of a larger storage is left out, or its neighbours would be rewound too.
+        if not (part.nbytes == storage.nbytes() <= _SMALL and part.is_contiguous()):
             return False
-        for part in parts:
-            storage = part.untyped_storage()
-            if not part.is_contiguous() or not part.nbytes == storage.nbytes() <= _SMALL:
-                return False
-            if not self.has_storage(id(storage)):
-                self._buffers[id(storage)] = buffer
-                self._new_storages.append(storage)
-                self._versions.append(version_of(buffer))
+        if not self.has_storage(id(storage)):
+            self._buffers[id(storage)] = of
+            self._new_storages.append(storage)
+            self._versions.append(version_of(of))
         return True
 
     def copy_new_buffers(self) -> None:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from tightfit.core.nested import substitute, tensors_in
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.views import exact_copy, inner_tensors, storage_id
 from tightfit.formats.layout import flat
@@ -29,7 +28,7 @@ from tightfit.reversible.draws import Draws
 from tightfit.reversible.evidence import Sides, Sketch
 from tightfit.reversible.recovery import Stop
 from tightfit.reversible.region import ReversibleRegion, for_reversal
-from tightfit.storage.saved import Kept, Store, Stored
+from tightfit.storage.saved import Kept, Stored
 
 # How far rebuilt inputs may be from the true ones, for gradients within 1e-4 of the plain ones.
 _INPUT_DRIFT = 2e-6
@@ -146,13 +145,11 @@ class BlockRegion(ReversibleRegion):
             )
         self.stop = Stop(copy.copy(self), source)
 
-    @left_uncompiled
-    def _drop(self, tensor: Tensor, beneath: Store) -> Stored:
+    def _drop(self, tensor: Tensor, base: Tensor) -> Stored:
         if self._may_drift:
-            with no_function_modes():
-                self._sides.append(sides := Sides.for_saved(tensor))
-                self._first_sides += sides.of(tensor)
-        return super()._drop(tensor, beneath)
+            self._sides.append(sides := Sides.for_saved(tensor))
+            self._first_sides += sides.of(tensor)
+        return super()._drop(tensor, base)
 
     def _hold(self, tensor: Tensor, is_intact: bool) -> Stored:
         if (found := self._replayed_sides.get(threading.get_ident())) is not None:

@@ -22,12 +22,8 @@ _C: Any = torch._C
 _T = TypeVar("_T")
 backward_keeps_graph: Callable[[], bool] = bind("_C._autograd._get_current_graph_task_keep_graph")
 running_node: Callable[[], Node | None] = bind("_C._current_autograd_node")
-
-
-def backward_number() -> int:
-    """Tells the running backward from every other. It is -1 if none is running."""
-    number: int = _C._current_graph_task_id()
-    return number
+backward_number: Callable[[], int] = bind("_C._current_graph_task_id")
+"""Tells the running backward from every other. It is -1 if none is running."""
 
 
 def after_this_backward(callback: Callable[[], object]) -> None:
