@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
-from tightfit.core.torch_private.tensors import users_of, version_of
+from tightfit.core.torch_private.tensors import users_of
+from tightfit.core.versions import Versioned
 from tightfit.core.views import bytes_of
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing
 from tightfit.replay.readings import read_later
-from tightfit.storage.saved import Store, Stored
+from tightfit.storage.saved import Kept, Store, Stored
 
 
 def _checksum(storage: torch.UntypedStorage) -> Fingerprint:
@@ -30,10 +31,9 @@ class _Memory:
     """Holds escaped memory for as long as anyone can write to it, to read it one last time."""
 
     def __init__(self, alias: Tensor):
-        self.alias: Tensor | None = alias
+        self.alias: Versioned | None = Versioned(alias)
         self.stored_inputs = 0  # its aliases that later regions hold, which nobody writes to
         self.was_changed_openly = False
-        self._version = version_of(alias)
         self._last: Fingerprint = None
 
     def look(self) -> Fingerprint:
@@ -41,22 +41,25 @@ class _Memory:
             return self._last
         with no_function_modes():
             # Autograd sees this kind of change. The replay makes the tensor anew, as it was.
-            self.was_changed_openly = version_of(alias) != self._version
-            return _checksum(alias.untyped_storage())
+            self.was_changed_openly = alias.has_changed()
+            return _checksum(alias.tensor.untyped_storage())
 
     def let_go_if_unused(self, dying_tensors: int = 0) -> None:
         if (alias := self.alias) is None:
             return
         with no_function_modes():
-            users = users_of(alias.untyped_storage()) - 1 - self.stored_inputs - dying_tensors
-        if users > 0:
+            aliases = users_of(alias.tensor.untyped_storage()) - 1  # besides this one
+        if aliases > self.stored_inputs + dying_tensors:
             _without_an_owner[id(self)] = self
             return
         try:
             self._last = self.look()
         finally:
-            self.alias = None
-            _without_an_owner.pop(id(self), None)
+            self.let_go()
+
+    def let_go(self) -> None:
+        self.alias = None
+        _without_an_owner.pop(id(self), None)
 
 
 # Nothing tells when the last alias of a tensor is freed, so each region looks at these.
@@ -77,7 +80,7 @@ def store_input(tensor: Tensor, store: Store) -> Stored:
     if memory is None or (alias := memory.alias) is None:
         return store(tensor)
     with no_function_modes():
-        storage = alias.untyped_storage()
+        storage = alias.tensor.untyped_storage()
     before = users_of(storage)
     stored = store(tensor)
     memory.stored_inputs += users_of(storage) - before
@@ -122,9 +125,25 @@ class Escape:
         owner.memory, self._owner = self._memory, owner
         return True
 
+    @property
+    def owner(self) -> Tensor | None:
+        return None if self._owner is None else self._owner()
+
+    def keep(self) -> Kept | None:
+        """The tensor for the backward to read itself, which then needs no watching.
+
+        None if it has been changed in place, so that only a replay can give what was saved.
+        """
+        alias = self._memory.alias
+        if alias is None or alias.has_changed():
+            return None
+        kept = Kept(alias.tensor, itself=True)
+        self._memory.let_go()
+        return kept
+
     def check(self, region_name: str) -> None:
         memory, storage = self._memory, self._storage()
-        tensor = self._owner() if self._owner is not None and self._is_an_operand else None
+        tensor = self.owner if self._is_an_operand else None
         with no_function_modes():
             if tensor is not None and tensor.untyped_storage() is not storage:
                 raise _error(region_name)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from tightfit.recompute.ledger import Mismatch
+from tightfit.recompute.entries import Mismatch
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.modules import path_of
 from tightfit.replay.readings import DISCARD_GRADIENTS

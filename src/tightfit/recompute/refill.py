@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.core.torch_private.modes import no_function_modes
-from tightfit.recompute.ledger import Audit, Mismatch
+from tightfit.recompute.audit import Audit
+from tightfit.recompute.entries import Mismatch
 from tightfit.recompute.slots import Slot, current_reader
 from tightfit.storage.saved import Kept, Store, Stored
 

@@ -34,13 +34,15 @@ from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import exact_copy, is_plain
 from tightfit.recompute import escapes
 from tightfit.recompute.arguments import Arguments, Input
+from tightfit.recompute.audit import Audit
+from tightfit.recompute.entries import Mismatch
 from tightfit.recompute.explanation import Explainer
-from tightfit.recompute.ledger import Audit, Ledger, Mismatch
+from tightfit.recompute.ledger import Ledger
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.phase import is_first_forward, is_recomputing, phase
 from tightfit.recompute.refill import Refill
 from tightfit.recompute.selective import Keeping, Reusing
-from tightfit.recompute.slots import Slot, current_reader, empty
+from tightfit.recompute.slots import EVERY_READER, Slot, current_reader, empty
 from tightfit.replay import watch
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.replay.python_state import Snapshot
@@ -59,6 +61,8 @@ from tightfit.storage.saved import (
 __all__ = ["Region", "is_first_forward", "is_recomputing"]
 
 _NOTHING = nullcontext()
+# The regions that have a tail, by the id of the output that it ends in.
+_by_tails_output: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
 
 
 class _Unchecked:
@@ -141,7 +145,7 @@ class Region:
             restoring.defer(setattr, phase, "recording", phase.recording)
             if self._keeping is not None:
                 restoring.defer(remove_dispatch_mode, self._keeping)
-            restoring.defer(self._ledger.tips.take)  # they hold the graph, which holds this region
+            restoring.defer(self._ledger.let_go)
             self._running_inputs, phase.recording = tensors, True
             with state.recording(tensors, reachable, module):
                 keeping = _NOTHING if self._keeping is None else self._keeping
@@ -152,13 +156,17 @@ class Region:
                     raise CheckpointError(f"the context_fn of {self.name} swallowed an exception")
                 self._check_repeatable()
             with no_function_modes():
-                self._ledger.close(output, self._writes_after_saving, state.start)
+                self._ledger.close(
+                    output, self._writes_after_saving, state.start, self._may_keep_a_tail()
+                )
 
         with no_function_modes():
             if self._keeping is not None:
                 self._keeping.drop_changed(state.may_have_written)
             self._store_inputs(self._inputs_at_start(tensors, versions), tensors, output)
             state.inputs_before_write.clear()
+        if (tail := self._ledger.tail) is not None:
+            _by_tails_output[id(tail.result())] = self
         self._has_finished = True
         return output
 
@@ -255,10 +263,28 @@ class Region:
     def _store(self, tensor: Tensor) -> Stored:
         target = self.options.offload
         if target is None:
-            return escapes.store_input(tensor, current_store())
+            stored = escapes.store_input(tensor, current_store())
+            if type(stored) is Kept and (maker := _by_tails_output.pop(id(tensor), None)):
+                maker._keep_tail(tensor)
+            return stored
         assert isinstance(target, (str, Path))
         with no_dispatch_modes():
             return offload(target, tensor, current_store())
+
+    def _may_keep_a_tail(self) -> bool:
+        """Not if every replay runs to its end, or if inputs are stored in some cheaper way."""
+        stops_early = self._early_stop and not self.options.reentrant and type(self) is Region
+        return stops_early and self.options.offload is None and current_store() is Kept
+
+    def _keep_tail(self, stored_output: Tensor) -> None:
+        if not (kept := self._ledger.keep_tail(stored_output)):
+            return
+        for reference, stored in zip(self.slots[-len(kept) :], kept, strict=True):
+            if (slot := reference()) is not None:
+                slot[EVERY_READER] = stored
+        # Should a replay get as far, it passes over them as it does over weights.
+        saves = range(len(self.slots) + len(self._kept_saves))
+        self._kept_saves.update([s for s in saves if s not in self._kept_saves][-len(kept) :])
 
     def load_inputs(self) -> list[Tensor]:
         if self._running_inputs is not None:  # a backward within the first forward
@@ -281,6 +307,7 @@ class Region:
 
         If it ran `whole`, it also returns the output, which has a graph of its own.
         """
+        self._ledger.tail = None
         self._check_unchanged()
         stops_at_once = not self._writes_after_saving
         refill = Refill(

@@ -11,37 +11,59 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from tightfit.core.torch_private.graph import next_node_number, node_number
-from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.versions import Versioned
+
+# By its position in the ledger: the number of the node that saved a tensor, and the tensor.
+_Tips = dict[int, tuple[int, Versioned]]
 
 
 class Tips:
     def __init__(self) -> None:
-        # By key: the number of the node that saved it, the tensor, and its version.
-        self._tips: dict[int, tuple[int, Tensor, int]] = {}
+        self._tips: _Tips = {}
+        self._before_last_result: _Tips | None = None
 
-    def add(self, key: int, tensor: Tensor) -> None:
+    def add(self, position: int, tensor: Tensor) -> None:
         """Call this while autograd saves `tensor`."""
-        saver = next_node_number() - 1
-        if self._tips and (history := tensor.grad_fn) is not None:
-            self._drop_those_behind(history, saver)
-        self._tips[key] = saver, tensor, version_of(tensor)
+        saver, history, earlier = next_node_number() - 1, tensor.grad_fn, self._tips
+        is_its_result = history is not None and node_number(history) == saver
+        self._before_last_result = earlier if is_its_result else None
+        if earlier and history is not None:
+            earlier = _not_behind(history, earlier, newest=saver)
+        self._tips = {**earlier, position: (saver, Versioned(tensor))}
 
-    def _drop_those_behind(self, history: Node, newest: int) -> None:
-        unrelated = {saver for saver, _, _ in self._tips.values()}
-        oldest, visited, pending = min(unrelated), set(), [history]
-        while pending:
-            node = pending.pop()
-            if oldest <= (number := node_number(node)) <= newest and number not in visited:
-                visited.add(number)
-                unrelated.discard(number)
-                if not unrelated:  # as in a chain of layers
-                    self._tips.clear()
-                    return
-                if number > oldest:
-                    pending += [edge for edge, _ in node.next_functions if edge is not None]
-        self._tips = {key: tip for key, tip in self._tips.items() if tip[0] in unrelated}
+    def intact(self) -> dict[int, Tensor]:
+        """The tips that have not been changed in place."""
+        return _intact(self._tips)
 
-    def take(self) -> dict[int, Tensor]:
-        """Lets go of the tips, and returns those that have not been changed in place."""
-        tips, self._tips = self._tips, {}
-        return {key: x for key, (_, x, version) in tips.items() if version_of(x) == version}
+    def intact_before_last_result(self) -> dict[int, Tensor] | None:
+        """The tips before the last tensor came, if that is the result of the operator saving it.
+
+        None otherwise, or if one has been changed in place.
+        """
+        if self._before_last_result is None:
+            return None
+        intact = _intact(self._before_last_result)
+        return intact if len(intact) == len(self._before_last_result) else None
+
+    def clear(self) -> None:
+        self._tips, self._before_last_result = {}, None
+
+
+def _intact(tips: _Tips) -> dict[int, Tensor]:
+    return {position: tip.tensor for position, (_, tip) in tips.items() if not tip.has_changed()}
+
+
+def _not_behind(history: Node, tips: _Tips, newest: int) -> _Tips:
+    """The tips whose savers do not lead to the node `history`."""
+    unrelated = {saver for saver, _ in tips.values()}
+    oldest, visited, pending = min(unrelated), set(), [history]
+    while pending:
+        node = pending.pop()
+        if oldest <= (number := node_number(node)) <= newest and number not in visited:
+            visited.add(number)
+            unrelated.discard(number)
+            if not unrelated:  # as in a chain of layers
+                return {}
+            if number > oldest:
+                pending += [edge for edge, _ in node.next_functions if edge is not None]
+    return {position: tip for position, tip in tips.items() if tip[0] in unrelated}

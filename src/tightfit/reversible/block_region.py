@@ -18,7 +18,7 @@ from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.views import exact_copy, inner_tensors, storage_id
 from tightfit.formats.layout import flat
-from tightfit.recompute.ledger import other_output
+from tightfit.recompute.entries import other_output
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint
 from tightfit.replay.own_draws import Listening

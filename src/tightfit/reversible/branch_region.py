@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.views import is_plain
-from tightfit.recompute.ledger import other_output
+from tightfit.recompute.entries import other_output
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.replay.fingerprint import Fingerprint, differing
 from tightfit.replay.plain_values import PlainValues

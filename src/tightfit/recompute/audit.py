@@ -1,0 +1,136 @@
+"""Compares a replay with its first forward's ledger.
+
+This check is what turns everything that `ReplayState` cannot rewind into an error.
+
+Values on the CPU are compared as the replay goes. Those on an accelerator are compared when the
+backward has ended, so the replay must know beforehand how far to run.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tightfit.recompute.device_ledger import is_on_accelerator, output_key
+from tightfit.recompute.entries import LedgerEntry, Mismatch, other_output
+from tightfit.recompute.ledger import Ledger
+from tightfit.replay.device_checksums import DeviceChecksums
+from tightfit.replay.fingerprint import Fingerprint, differing, form_of
+from tightfit.replay.readings import read_later
+
+
+class Audit:
+    """Follows one replay, and raises `Mismatch` where it departs from the ledger."""
+
+    def __init__(self, ledger: Ledger):
+        self._ledger = ledger
+        self._values: list[Fingerprint] = []
+        self._differing_scratch: LedgerEntry | None = None
+        on_device = ledger.on_device
+        self._expected = on_device.taken if ledger.is_closed else on_device.so_far()
+        self._device_keys = {key for keys, _ in self._expected for key in keys}
+        self._held = DeviceChecksums(on_device.reads_all)
+        self.count = 0
+        self.is_settled = not ledger.entries
+        """Whether all saved tensors are back and right, so that the rest need not run."""
+
+    def add(self, tensor: Tensor) -> None:
+        ledger, position = self._ledger, self.count
+        self.count += 1
+        if position >= len(ledger.entries):
+            raise Mismatch(f"it saved more than the first forward's {position} tensors", None)
+        entry, form = ledger.entries[position], form_of(tensor)
+        if form is not entry.form and form != entry.form and ledger.check != "none":
+            self._compare_values()  # an earlier difference is nearer to the cause
+            raise Mismatch(f"it saved {form} in place of {entry.form}", entry.module)
+        self._values.append(None if entry.values is None else form.fingerprint(tensor, entry.whole))
+        if self._device_keys:
+            self._hold(position, tensor)
+        if self.count == len(ledger.entries):
+            self._compare_values()
+            needs_outputs = self._differing_scratch is not None or ledger.on_device.needs_outputs
+            self.is_settled = not (needs_outputs and ledger.is_closed)
+
+    def _hold(self, key: int, tensor: Tensor) -> None:
+        if key in self._device_keys and is_on_accelerator(tensor):
+            self._held.hold(key, tensor)
+
+    def _compare_values(self) -> None:
+        entries = self._ledger.entries[: len(self._values)]
+        for position in differing([entry.values for entry in entries], self._values):
+            self._differing_scratch = self._differing_scratch or entries[position]
+            if not entries[position].may_be_scratch:
+                raise entries[position].mismatch()
+
+    def close(self, output: Any) -> None:
+        """A difference in what may be scratch memory is forgiven if the outputs are the same."""
+        entries, expected = self._ledger.entries, self._ledger.outputs
+        if self.count < len(entries):
+            self._compare_values()
+            what = f"it saved {self.count} tensors, and the first forward {len(entries)}"
+            raise Mismatch(what, entries[self.count].module)
+        outputs = self._ledger.checked_outputs(output)
+        found = self._ledger.fingerprints_of(outputs)
+        if len(found) != len(expected) or differing(expected, found):
+            raise _cause_of_other_output(self._differing_scratch)
+        for number, tensor in enumerate(outputs):
+            self._hold(output_key(number), tensor)
+
+    @property
+    def has_device_values(self) -> bool:
+        return bool(self._held)
+
+    def compare_later(self, outputs_count: bool, refuse: Callable[[Mismatch], Exception]) -> None:
+        """Has the values on accelerators compared when the backward ends.
+
+        Unless `outputs_count`, the outputs serve only to vouch for scratch.
+        """
+        held, self._held = self._held, DeviceChecksums(self._ledger.on_device.reads_all)
+        taken = [*self._expected, *held.take(held.intact(), self._ledger.on_device.whole)]
+        judge = functools.partial(
+            _judge,
+            entries=self._ledger.entries,
+            keys=[keys for keys, _ in taken],
+            differing_scratch=self._differing_scratch,
+            outputs_count=outputs_count,
+            refuse=refuse,
+        )
+        read_later([checksums for _, checksums in taken], judge)
+
+
+def _cause_of_other_output(differing_scratch: LedgerEntry | None) -> Mismatch:
+    return other_output() if differing_scratch is None else differing_scratch.mismatch()
+
+
+def _judge(
+    checksums: list[list[int]],
+    *,
+    entries: list[LedgerEntry],
+    keys: list[list[int]],
+    differing_scratch: LedgerEntry | None,
+    outputs_count: bool,
+    refuse: Callable[[Mismatch], Exception],
+) -> None:
+    different = _keys_with_two_checksums(keys, checksums)
+    for position in sorted(key for key in different if key >= 0):
+        entry = entries[position]
+        if not entry.may_be_scratch:
+            raise refuse(entry.mismatch())
+        differing_scratch = differing_scratch or entry
+    an_output_differs = any(key < 0 for key in different)
+    if an_output_differs and (outputs_count or differing_scratch is not None):
+        raise refuse(_cause_of_other_output(differing_scratch))
+
+
+def _keys_with_two_checksums(keys: list[list[int]], checksums: list[list[int]]) -> set[int]:
+    """A key occurs once for the first forward, and again if the replay got as far."""
+    first: dict[int, int] = {}
+    different = set()
+    for its_keys, its_checksums in zip(keys, checksums, strict=True):
+        for key, checksum in zip(its_keys, its_checksums, strict=True):
+            if first.setdefault(key, checksum) != checksum:
+                different.add(key)
+    return different
