@@ -9,7 +9,7 @@ import tightfit
 from tightfit.lab.comparison import Comparison
 from tightfit.lab.models.resnet import ResNet
 from tightfit.lab.workload import Workload, with_random_labels
-from tightfit.recompute.blocks import Blocks
+from tightfit.recompute.blocks import ModelBlocks
 
 
 def run(device: torch.device, pairs: int) -> None:
@@ -21,7 +21,7 @@ def run(device: torch.device, pairs: int) -> None:
         if bf8:
             tightfit.emulate(model, "bf8")
         if sequential:
-            blocks = Blocks(model, lambda: model(images[:8]))
+            blocks = ModelBlocks(model, lambda: model(images[:8]))
             lengths = blocks.balanced_lengths(math.ceil(math.sqrt(len(blocks))))
             blocks.checkpoint_segments(lengths, tightfit.CheckpointOptions())
         return with_random_labels(model, images, classes=10)

@@ -13,7 +13,8 @@ _MOVED = {
     "budget.schedule": "budget.runtime.instructions",
     "memory.meter": "storage.meter",
     "precision.optimizers": "optim.optimizers",
-    "recompute.randomness": "replay.randomness",
+    "recompute.randomness": "replay.streams",
+    "replay.randomness": "replay.streams",
 }
 _RENAMED = {
     "budget.report.Point": "Tradeoff",

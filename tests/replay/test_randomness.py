@@ -13,7 +13,7 @@ from numpy.random import rand as numpys_alias
 from twin import Log, assert_exact, batch, checkpointer, mlp
 
 import tightfit
-from tightfit.replay.randomness import RandomState
+from tightfit.replay.random_state import RandomState
 
 
 @pytest.mark.parametrize("draw", [random.random, random.gauss, np.random.rand, np.random.randn])

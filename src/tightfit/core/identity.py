@@ -44,8 +44,10 @@ class Identity:
         """The tensor with this class and these attributes. It may be changed, or aliased."""
         if type(tensor) is not self._class:
             with no_function_modes(), no_dispatch_modes(), torch.enable_grad():
-                is_leaf = tensor.grad_fn is None
-                tensor = (leaf_of_class if is_leaf else Tensor.as_subclass)(tensor, self._class)
+                if tensor.grad_fn is None:
+                    tensor = leaf_of_class(tensor, self._class)
+                else:
+                    tensor = Tensor.as_subclass(tensor, self._class)
         for name, value in self._slots.items():
             setattr(tensor, name, value)
         if self._attributes:

@@ -49,7 +49,7 @@ from tightfit.core.object_parts import (
 from tightfit.core.torch_private.hooks import forward_hooks_of
 from tightfit.core.torch_private.modules import is_set_up, module_tables, script_attributes
 
-Found = Iterator[tuple["Place", Any]]
+Found = Iterator[tuple["Location", Any]]
 
 _CALLED_BY_SYNTAX = frozenset(
     {"__call__", "__getitem__", "__setitem__", "__iadd__", "__enter__", "__exit__"}
@@ -57,10 +57,10 @@ _CALLED_BY_SYNTAX = frozenset(
 _NEAR = 3  # global names: as far as a helper's helper's helper
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a value was found."""
 
-    holder: Place | None  # None for a root
+    holder: Location | None  # None for a root
     key: Any
     distance: int  # the number of global names on the way
     is_distant: bool  # whether the way leads through code that is more than `_NEAR` away
@@ -69,11 +69,11 @@ class Place(NamedTuple):
         """The keys, from the root's on."""
         return [self.key] if self.holder is None else [*self.holder.path(), self.key]
 
-    def further(self, steps: int) -> Place:
-        return Place(self.holder, self.key, self.distance + steps, self.is_distant)
+    def further(self, steps: int) -> Location:
+        return Location(self.holder, self.key, self.distance + steps, self.is_distant)
 
 
-ROOT = Place(None, None, 0, False)
+ROOT = Location(None, None, 0, False)
 
 
 class Service(NamedTuple):
@@ -90,7 +90,7 @@ class _GlobalsOf(NamedTuple):
 
 
 class Walk:
-    """Yields each value once, with its place. Later calls go on from what earlier ones found.
+    """Yields each value once, with its location. Later calls go on from what earlier ones found.
 
     A value is yielded before its parts are read, so the caller may change them. An object's
     attributes come as its `vars`, or as `Variables`. Functions and classes are not yielded.
@@ -108,9 +108,9 @@ class Walk:
         self._new_names: set[str] = set()
         self._new_assigned: set[str] = set()
         self._seen: dict[int, object] = {}
-        self._pending: deque[tuple[Place, Any]] = deque()
-        self._tables: list[tuple[Place, Mapping[str, Any]]] = []  # later names may lead here
-        self._scopes: list[tuple[Place, Any]] = []  # classes and Python modules
+        self._pending: deque[tuple[Location, Any]] = deque()
+        self._tables: list[tuple[Location, Mapping[str, Any]]] = []  # later names may lead here
+        self._scopes: list[tuple[Location, Any]] = []  # classes and Python modules
 
     def from_values(self, values: Iterable[object]) -> Found:
         self._add(ROOT, enumerate(values))
@@ -118,73 +118,77 @@ class Walk:
 
     def from_modules(self, modules: Iterable[nn.Module]) -> Found:
         """What calls of these modules can reach. The first key after the root is a module's id."""
-        places = {}  # one for each class
+        locations = {}  # one for each class
         for module in modules:
-            place = places[type(module)] = Place(ROOT, id(module), 0, False)
+            location = locations[type(module)] = Location(ROOT, id(module), 0, False)
             if id(module) not in self._seen:
                 self._seen[id(module)] = module
-                self._enter_module(place, module)
+                self._enter_module(location, module)
             if hooks := forward_hooks_of(module):
-                self._add(Place(place, "hooks", 0, False), enumerate(hooks))
-        for kind, place in places.items():
+                self._add(Location(location, "hooks", 0, False), enumerate(hooks))
+        for kind, location in locations.items():
             for each in kind_of(kind).own_classes:
-                self._add_code(place, (each, "forward"), vars(each).get("forward"))
+                self._add_code(location, (each, "forward"), vars(each).get("forward"))
         return self._run()
 
     def _run(self) -> Found:
         pending, seen = self._pending, self._seen
         while pending or ((self._new_names or self._new_assigned) and self._follow_new_names()):
-            place, value = pending.popleft()
+            location, value = pending.popleft()
             if id(value) in seen:
                 continue
             seen[id(value)] = value
             kind = type(value)  # `isinstance` would ask the object, which may be a dead proxy
             if kind is types.FunctionType:
-                self._enter_function(place, value)
+                self._enter_function(location, value)
             elif kind is _GlobalsOf:
-                self._enter_globals(place, value)
+                self._enter_globals(location, value)
             elif issubclass(kind, type):
-                self._enter_class(place, value)
+                self._enter_class(location, value)
             elif issubclass(kind, nn.Module):
                 if is_set_up(value):  # its `__init__` may be running
-                    yield place, value
-                    self._enter_module(place, value)
-                    self._add_table(place, module_tables(value)[2])
+                    yield location, value
+                    self._enter_module(location, value)
+                    self._add_table(location, module_tables(value)[2])
             elif (attributes := open_attributes(value)) is None:
-                yield place, value
-                self._enter_object(place, value)
+                yield location, value
+                self._enter_object(location, value)
             elif are_of_a_service(attributes):
-                yield place, Service(value)
+                yield location, Service(value)
             else:
-                yield place, value
-                self._enter_object(place, value)
+                yield location, value
+                self._enter_object(location, value)
                 seen[id(attributes)] = attributes
-                yield Place(place, "vars", place.distance, place.is_distant), attributes
-                self._add_table(place, attributes)
+                yield Location(location, "vars", location.distance, location.is_distant), attributes
+                self._add_table(location, attributes)
 
     # Whatever may hold something else later is read by one of the next four methods.
 
-    def _add_entries(self, place: Place, table: Mapping[str, Any], names: Iterable[str]) -> None:
-        self._add(place, [(name, table.get(name)) for name in names])
+    def _add_entries(
+        self, location: Location, table: Mapping[str, Any], names: Iterable[str]
+    ) -> None:
+        self._add(location, [(name, table.get(name)) for name in names])
 
-    def _add_table(self, place: Place, table: Mapping[str, Any]) -> None:
-        self._tables.append((place, table))
-        self._add_entries(place, table, self.names.intersection(table))
+    def _add_table(self, location: Location, table: Mapping[str, Any]) -> None:
+        self._tables.append((location, table))
+        self._add_entries(location, table, self.names.intersection(table))
 
-    def _add_cell(self, place: Place, name: str, cell: types.CellType) -> None:
-        self._add(place, [(name, value_in(cell))])
+    def _add_cell(self, location: Location, name: str, cell: types.CellType) -> None:
+        self._add(location, [(name, value_in(cell))])
 
-    def _add_parts(self, place: Place, value: Any, read: Callable[[Any], Parts]) -> None:
-        self._add(place, read(value))
+    def _add_parts(self, location: Location, value: Any, read: Callable[[Any], Parts]) -> None:
+        self._add(location, read(value))
 
-    def _add_code(self, place: Place, key: object, code: object) -> None:
+    def _add_code(self, location: Location, key: object, code: object) -> None:
         """For a class, a method or a function's globals. Other instances lead to them too."""
-        self._add(place, [(key, code)])
+        self._add(location, [(key, code)])
 
-    def _add(self, place: Place, parts: Iterable[tuple[Any, Any]]) -> None:
+    def _add(self, location: Location, parts: Iterable[tuple[Any, Any]]) -> None:
         for key, part in parts:
             if type(part) not in ATOMS and id(part) not in self._seen:
-                self._pending.append((Place(place, key, place.distance, place.is_distant), part))
+                self._pending.append(
+                    (Location(location, key, location.distance, location.is_distant), part)
+                )
 
     def _follow_new_names(self) -> bool:
         """Returns whether they lead anywhere."""
@@ -193,108 +197,110 @@ class Walk:
             self._follow(names)
         if assigned := frozenset(self._new_assigned - self._assigned):
             self._assigned |= assigned
-            for place, scope in self._scopes:
-                self._add_variables(place, scope, assigned)
+            for location, scope in self._scopes:
+                self._add_variables(location, scope, assigned)
         self._new_names.clear()
         self._new_assigned.clear()
         return bool(self._pending)
 
     def _follow(self, names: frozenset[str]) -> None:
-        for place, table in self._tables:
+        for location, table in self._tables:
             if named := names.intersection(table):
-                self._add_entries(place, table, named)
+                self._add_entries(location, table, named)
 
-    def _add_variables(self, place: Place, scope: Any, assigned: frozenset[str]) -> None:
+    def _add_variables(self, location: Location, scope: Any, assigned: frozenset[str]) -> None:
         for name in vars(scope).keys() & assigned:
             if not hasattr(type(vars(scope)[name]), "__get__"):
-                self._add(place, [(f"{name}=", Variables(scope, [name]))])
+                self._add(location, [(f"{name}=", Variables(scope, [name]))])
 
-    def _enter_scope(self, place: Place, scope: Any) -> None:
-        self._add_table(place, vars(scope))
-        self._scopes.append((place, scope))
-        self._add_variables(place, scope, self._assigned)
+    def _enter_scope(self, location: Location, scope: Any) -> None:
+        self._add_table(location, vars(scope))
+        self._scopes.append((location, scope))
+        self._add_variables(location, scope, self._assigned)
 
-    def _enter_class(self, place: Place, kind: type) -> None:
+    def _enter_class(self, location: Location, kind: type) -> None:
         if classes := kind_of(kind).own_classes:
-            self._add(place, enumerate(classes))
-            self._enter_scope(place.further(1) if place.distance else place, kind)
+            self._add(location, enumerate(classes))
+            self._enter_scope(location.further(1) if location.distance else location, kind)
             if issubclass(kind, torch.autograd.Function):  # torch's `apply` calls it
-                self._add_entries(place, vars(kind), ["forward"])
+                self._add_entries(location, vars(kind), ["forward"])
 
-    def _enter_module(self, place: Place, module: nn.Module) -> None:
+    def _enter_module(self, location: Location, module: nn.Module) -> None:
         kind = type(module)
         if kind_of(kind).own_classes:
-            self._add_code(place, kind, kind)
+            self._add_code(location, kind, kind)
         elif kind.__module__.startswith(DISTRIBUTED):
             return
         elif issubclass(kind, torch.jit.ScriptModule):
-            self._add(place, [("script", Variables(module, script_attributes(module)))])
+            self._add(location, [("script", Variables(module, script_attributes(module)))])
             return
         # Whatever their names, since a forward may compute one.
-        self._add_parts(place, module, attributes_of_module)
+        self._add_parts(location, module, attributes_of_module)
 
-    def _enter_object(self, place: Place, value: Any) -> None:
+    def _enter_object(self, location: Location, value: Any) -> None:
         kind = type(value)
         if kind in CONTAINERS:
-            self._enter_container(place, value)
+            self._enter_container(location, value)
         elif kind in FIXED_PARTS:
-            self._add(place, FIXED_PARTS[kind](value))
+            self._add(location, FIXED_PARTS[kind](value))
         elif kind in CHANGING_PARTS:
-            self._add_parts(place, value, CHANGING_PARTS[kind])
+            self._add_parts(location, value, CHANGING_PARTS[kind])
         elif kind is types.ModuleType:
             if not is_a_library(vars(value).get("__name__")):
-                self._enter_scope(place, value)
+                self._enter_scope(location, value)
         else:
-            self._enter_instance(place, value)
+            self._enter_instance(location, value)
 
-    def _enter_instance(self, place: Place, value: Any) -> None:
+    def _enter_instance(self, location: Location, value: Any) -> None:
         if container_class(type(value)) is not None:
-            self._enter_container(place, value)
+            self._enter_container(location, value)
         kind = kind_of(type(value))
         if kind.has_open_attributes:
-            self._add_code(place, type(value), type(value))
+            self._add_code(location, type(value), type(value))
             if kind.slots:
-                self._add(place, [("slots", Variables(value, kind.slots))])
+                self._add(location, [("slots", Variables(value, kind.slots))])
             if issubclass(type(value), (UserDict, UserList)):
-                self._add_entries(place, vars(value), ["data"])
+                self._add_entries(location, vars(value), ["data"])
         elif self._enters_code and callable(value):
-            self._add(place, enumerate(wrapped_by(value)))
+            self._add(location, enumerate(wrapped_by(value)))
 
-    def _enter_container(self, place: Place, container: Any) -> None:
+    def _enter_container(self, location: Location, container: Any) -> None:
         if container_class(type(container)).__len__(container) <= self._most_items:
             # A global table of functions is often a registry, of which few will run.
-            self._add_parts(place.further(2) if place.distance else place, container, items_of)
+            self._add_parts(
+                location.further(2) if location.distance else location, container, items_of
+            )
 
-    def _enter_function(self, place: Place, function: types.FunctionType) -> None:
+    def _enter_function(self, location: Location, function: types.FunctionType) -> None:
         if not self._enters_code:
             return
-        if place.distance > _NEAR:
+        if location.distance > _NEAR:
             if is_installed(function):  # global names lead on to all of a package, and to others
                 return
-            place = place._replace(is_distant=True)
+            location = location._replace(is_distant=True)
         if not is_users_function(function):
-            self._add(place, enumerate(wrapped_by(function)))
+            self._add(location, enumerate(wrapped_by(function)))
             return
         code, variables = names_in(function.__code__), function.__globals__
         self._new_names |= code.names
         self._new_assigned |= code.set_attributes
         if code.read_globals or code.set_globals:
             key = id(code.code), id(variables)
-            self._add_code(place, key, _GlobalsOf(code, variables))
-        self._add(place, enumerate(function.__defaults__ or ()))
-        self._add(place, (function.__kwdefaults__ or {}).items())
+            self._add_code(location, key, _GlobalsOf(code, variables))
+        self._add(location, enumerate(function.__defaults__ or ()))
+        self._add(location, (function.__kwdefaults__ or {}).items())
         # Decorators leave attributes on many functions. A distant one must name its own.
         attributes = vars(function).keys() - {"__wrapped__"}
-        if attributes and not (place.is_distant and attributes.isdisjoint(code.names)):
-            self._add(place, [("vars", function.__dict__)])
+        if attributes and not (location.is_distant and attributes.isdisjoint(code.names)):
+            self._add(location, [("vars", function.__dict__)])
         for name, cell in cells_of(function).items():
             if name in code.set_cells:
-                self._add(place, [(name, Variables(cell, ["cell_contents"]))])
+                self._add(location, [(name, Variables(cell, ["cell_contents"]))])
             else:
-                self._add_cell(place, name, cell)
+                self._add_cell(location, name, cell)
 
-    def _enter_globals(self, place: Place, used: _GlobalsOf) -> None:
-        self._add_entries(place.further(1), used.variables, used.code.read_globals)
+    def _enter_globals(self, location: Location, used: _GlobalsOf) -> None:
+        self._add_entries(location.further(1), used.variables, used.code.read_globals)
         if used.code.set_globals:
             assigned = Variables(Globals(used.variables), used.code.set_globals)
-            self._add(place, [("globals=", assigned)])
+            self._add(location, [("globals=", assigned)])

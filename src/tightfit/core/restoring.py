@@ -16,6 +16,8 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Undos = list[Callable[[], object]]
+"""Functions that put something back, to be called last first."""
 
 
 class _Open(threading.local):
@@ -39,7 +41,7 @@ class Restoring:
         self.undos.append(functools.partial(undo, *args))
 
     def __enter__(self) -> Self:
-        self.undos: list[Callable[[], object]] = []
+        self.undos: Undos = []
         try:
             _open.contexts.append(self)
             self.start()

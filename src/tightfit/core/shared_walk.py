@@ -16,7 +16,7 @@ from typing import Any
 
 from tightfit.core.object_kinds import ATOMS
 from tightfit.core.object_parts import Parts, value_in
-from tightfit.core.objects import ROOT, Found, Place, Walk
+from tightfit.core.objects import ROOT, Found, Location, Walk
 
 Wanted = Callable[[type], object]
 _CONSTANTS = ATOMS | {types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type}
@@ -48,7 +48,7 @@ class Reach(Walk):
         self._sizes: list[int] = []
         self._holders: list[tuple[Callable[[Any], Parts], Any, list[object]]] = []
         self._add(ROOT, code.items())
-        self._found: list[tuple[Place, Any]] = []
+        self._found: list[tuple[Location, Any]] = []
 
     def walk(self) -> Found:
         """Only the first call has anything to read."""
@@ -77,9 +77,9 @@ class Reach(Walk):
                     return False
         return True
 
-    def _note(self, place: Place, read: Callable[[], object], value: object) -> None:
+    def _note(self, location: Location, read: Callable[[], object], value: object) -> None:
         # These are most reads. If that code assigns one, its `Variables` show it.
-        if place.is_distant and type(value) in _CONSTANTS:
+        if location.is_distant and type(value) in _CONSTANTS:
             return
         if type(value) in ATOMS:  # which atom does not matter, and a tensor must not be held
             self._atom_reads.append(read)
@@ -91,30 +91,32 @@ class Reach(Walk):
         self._sized.append(sized)
         self._sizes.append(len(sized))
 
-    def _add_entries(self, place: Place, table: Mapping[str, Any], names: Iterable[str]) -> None:
+    def _add_entries(
+        self, location: Location, table: Mapping[str, Any], names: Iterable[str]
+    ) -> None:
         if (noted := self._noted_names.get(id(table))) is None:
             noted = self._noted_names[id(table)] = set()
             self._note_size(table)  # which stands for the names that it lacks
         for name in names:
             if name not in noted and name in table:
                 noted.add(name)
-                self._note(place, functools.partial(table.get, name), table[name])
-        super()._add_entries(place, table, names)
+                self._note(location, functools.partial(table.get, name), table[name])
+        super()._add_entries(location, table, names)
 
-    def _add_cell(self, place: Place, name: str, cell: types.CellType) -> None:
-        self._note(place, functools.partial(getattr, cell, "cell_contents"), value_in(cell))
-        super()._add_cell(place, name, cell)
+    def _add_cell(self, location: Location, name: str, cell: types.CellType) -> None:
+        self._note(location, functools.partial(getattr, cell, "cell_contents"), value_in(cell))
+        super()._add_cell(location, name, cell)
 
-    def _add_parts(self, place: Place, value: Any, read: Callable[[Any], Parts]) -> None:
+    def _add_parts(self, location: Location, value: Any, read: Callable[[Any], Parts]) -> None:
         parts = read(value)
         if type(value) is not tuple:
             self._holders.append((read, value, _objects_among(parts)))
-        self._add(place, parts)
+        self._add(location, parts)
 
-    def _enter_function(self, place: Place, function: types.FunctionType) -> None:
-        if not place.is_distant:
+    def _enter_function(self, location: Location, function: types.FunctionType) -> None:
+        if not location.is_distant:
             self._note_size(vars(function))
-        super()._enter_function(place, function)
+        super()._enter_function(location, function)
 
 
 _reaches = weakref.WeakValueDictionary[object, Reach]()
@@ -135,7 +137,7 @@ class SharedWalk(Walk):
         self._code: dict[object, object] = {}
         self._covered = self._extent()  # by the last reach
 
-    def _add_code(self, place: Place, key: object, code: object) -> None:
+    def _add_code(self, location: Location, key: object, code: object) -> None:
         if code is not None and id(code) not in self._seen:
             self._code[key] = code
 
@@ -157,8 +159,8 @@ class SharedWalk(Walk):
         self._known[key] = reach
         self.reaches.append(reach)
         self._seen.update(reach._seen)
-        for place, scope in self._scopes:
-            self._add_variables(place, scope, reach._assigned - self._assigned)
+        for location, scope in self._scopes:
+            self._add_variables(location, scope, reach._assigned - self._assigned)
         self.names, self._assigned = reach.names, reach._assigned
         self._covered = self._extent()
         self._follow(self.names)

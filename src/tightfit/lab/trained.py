@@ -17,7 +17,7 @@ from tightfit.lab.train.evaluator import seed_everything
 from tightfit.lab.train.rank_state import restore_model
 from tightfit.lab.train.weights import add_adapters, encoding_for
 from tightfit.precision.own_modules import without_quantizers
-from tightfit.replay.randomness import RandomState
+from tightfit.replay.random_state import RandomState
 
 
 def load_model(run: str | os.PathLike[str]) -> nn.Module:

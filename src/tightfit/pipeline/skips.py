@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tightfit.core.restoring import Restoring
-from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.versions import Versioned
 from tightfit.pipeline.portal import changed_since_stash
 from tightfit.recompute.region import is_recomputing
 
@@ -34,7 +34,7 @@ class Shelf(Restoring):
     """The tensors that have been stashed and not yet popped. Within this context, layers use it."""
 
     def __init__(self, skips: Skips):
-        self.held: dict[Key, tuple[Tensor | None, int]] = {}  # each with its version
+        self.held: dict[Key, Versioned | None] = {}
         for key, tensor in skips.items():
             self.stash(key, tensor)
 
@@ -43,17 +43,18 @@ class Shelf(Restoring):
         _current.shelf = self
 
     def stash(self, key: Key, tensor: Tensor | None) -> None:
-        self.held[key] = tensor, 0 if tensor is None else version_of(tensor)
+        self.held[key] = None if tensor is None else Versioned(tensor)
 
     def take(self, key: Key) -> Tensor | None:
         if key not in self.held:
             advice = "; a checkpoint must hold its Stash too" if is_recomputing() else ""
             raise RuntimeError(f"{key} is popped, but was not stashed in this forward{advice}")
-        tensor, version = self.held.pop(key)
+        if (held := self.held.pop(key)) is None:
+            return None
         # Across devices the change would not reach the copy, so it is refused everywhere.
-        if tensor is not None and version_of(tensor) != version:
+        if held.has_changed():
             raise changed_since_stash(str(key))
-        return tensor
+        return held.tensor
 
 
 class _Current(threading.local):

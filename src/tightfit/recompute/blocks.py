@@ -22,7 +22,7 @@ Block = list[nn.Module]  # one module, or neighbouring layers such as a convolut
 Schedule = Callable[..., Any]
 
 
-class Blocks(list[Block]):
+class ModelBlocks(list[Block]):
     """A model's blocks, in the order that they run.
 
     `trial_forward` runs the model on a few samples, and must leave no trace.
@@ -47,7 +47,9 @@ class Blocks(list[Block]):
         if not within.isdisjoint(stem.modules()):
             return False
         own, first = block_bytes([[stem], self[0]], self._trial_forward)
-        if pays := 0 < 2 * own.input <= first.input and 2 * first.input > first.saved:
+        has_a_smaller_input = 0 < 2 * own.input <= first.input
+        pays = has_a_smaller_input and 2 * first.input > first.saved
+        if pays:
             self.insert(0, [stem])
             self._sequential = None  # which runs only the others
         return pays
@@ -145,13 +147,19 @@ def _blocks_in(module: nn.Module, kinds: Counter[type]) -> Iterator[Block]:
             yield layers
             layers = []
         if _is_layer(child):
-            layers += [child] if _is_sequential(module) else []
+            if _is_sequential(module):
+                layers.append(child)
         elif _is_list(child):
             is_flat = _is_sequential(child) and all(map(_is_layer, child.children()))
-            yield from [[child]] if is_flat and _is_list(module) else _blocks_in(child, kinds)
+            if is_flat and _is_list(module):
+                yield [child]
+            else:
+                yield from _blocks_in(child, kinds)
         elif kinds[type(child)] > 1:
             yield [child]
-        else:
-            yield from list(_blocks_in(child, kinds)) or ([[child]] if _is_list(module) else [])
+        elif within := list(_blocks_in(child, kinds)):
+            yield from within
+        elif _is_list(module):
+            yield [child]
     if layers:
         yield layers

@@ -62,13 +62,18 @@ def checkpoint(
         1
     """
     check_choice("determinism_check", determinism_check, ("default", "none"))
+    check = None
+    if debug:
+        check = "all"
+    elif determinism_check == "none":
+        check = "none"
     options = resolve_options(
         checkpoint_options,
         use_reentrant,
         preserve_rng_state=preserve_rng_state,
         context_fn=context_fn,
         early_stop=early_stop,
-        check="all" if debug else "none" if determinism_check == "none" else None,
+        check=check,
     )
     if function is None and not args:
         if kwargs:

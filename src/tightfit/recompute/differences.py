@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tightfit.replay.fingerprint import Fingerprint, differing
-from tightfit.replay.randomness import same_state
+from tightfit.replay.generators import same_state
 
 Results = dict[str, Any]
 """By name, in the order in which the step made them: tensors, `Output`s and `Drawn`s."""

@@ -18,9 +18,10 @@ from tightfit.core.torch_private.operators import (
     operator_names,
     schema_of,
 )
-from tightfit.core.torch_private.tensors import detach_below_autograd, version_of
+from tightfit.core.torch_private.tensors import detach_below_autograd
+from tightfit.core.versions import Versioned
 from tightfit.core.views import UNDECLARED_VIEWS, storage_id
-from tightfit.replay.randomness import default_generators, get_state, set_state
+from tightfit.replay.generators import default_generators, get_state, set_state
 
 
 def operator_name(operator: Any) -> str:
@@ -44,18 +45,18 @@ def operator_name(operator: Any) -> str:
 
 
 @dataclass(slots=True)
-class _Result:
+class _KeptOutput:
     operator: Any
     value: Any
     random_states: list[Any] | None  # after the call, if the operator draws
     # The value's tensors and their undeclared views, each with its version when it was made.
-    watched: list[tuple[Tensor, int]] = field(default_factory=list)
+    watched: list[Versioned] = field(default_factory=list)
 
     def watch(self, tensors: Any) -> None:
-        self.watched += [(tensor, version_of(tensor)) for tensor in tensors_in(tensors)]
+        self.watched += map(Versioned, tensors_in(tensors))
 
     def is_intact(self) -> bool:
-        return bool(self.watched) and all(version_of(t) == then for t, then in self.watched)
+        return bool(self.watched) and not any(map(Versioned.has_changed, self.watched))
 
 
 def _detached(value: Any) -> Any:
@@ -68,8 +69,8 @@ class Keeping(UncompiledDispatchMode):
     def __init__(self, names: Collection[str]):
         super().__init__()
         self.names = names
-        self.results: list[_Result] = []
-        self._by_storage: dict[int, _Result] = {}
+        self.results: list[_KeptOutput] = []
+        self._by_storage: dict[int, _KeptOutput] = {}
 
     def is_kept(self, operator: Any) -> bool:
         name = str(getattr(operator, "overloadpacket", None))
@@ -85,7 +86,7 @@ class Keeping(UncompiledDispatchMode):
         if self.is_kept(func) and (kwargs or {}).get("generator") is None:
             draws = torch.Tag.nondeterministic_seeded in func.tags
             states = list(map(get_state, default_generators())) if draws else None
-            self.results.append(result := _Result(func, _detached(value), states))
+            self.results.append(result := _KeptOutput(func, _detached(value), states))
             result.watch(result.value)
             self._by_storage |= dict.fromkeys(map(storage_id, tensors_in(value)), result)
         elif schema.name.removeprefix("aten::").partition(".")[0] in UNDECLARED_VIEWS:
@@ -107,7 +108,7 @@ class Reusing(UncompiledDispatchMode):
     def __init__(self, keeping: Keeping):
         super().__init__()
         self._keeping = keeping
-        self._results: Iterator[_Result] = iter(keeping.results)
+        self._results: Iterator[_KeptOutput] = iter(keeping.results)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._keeping.is_kept(func) and (kwargs or {}).get("generator") is None:

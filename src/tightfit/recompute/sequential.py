@@ -22,10 +22,6 @@ Block = Callable[..., Any]
 _NO_INPUT: Any = object()
 
 
-class _NotAnInteger(TypeError, ValueError):
-    """Torch raises the first for such a count, and earlier releases of tightfit the second."""
-
-
 def checkpoint_sequential(
     functions: Iterable[Block],
     segments: int | None = None,
@@ -154,9 +150,10 @@ def _is_integer(value: object) -> bool:
 
 
 def _check_count(name: str, value: int, blocks: int) -> None:
-    if not _is_integer(value) or not 1 <= value <= blocks:
-        kind = ValueError if _is_integer(value) else _NotAnInteger
-        raise kind(f"{name} must be from 1 to {blocks}, the number of blocks, not {value!r}")
+    if not _is_integer(value):
+        raise TypeError(f"{name} takes a whole number, not {value!r}")
+    if not 1 <= value <= blocks:
+        raise ValueError(f"{name} must be from 1 to {blocks}, the number of blocks, not {value!r}")
 
 
 def _as_list(functions: Iterable[Block]) -> list[Block]:

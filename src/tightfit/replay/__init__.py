@@ -1,1 +1,23 @@
-"""What a forward reads and changes, how to rewind that, and how to tell that a replay differs."""
+"""Makes a forward repeatable: it notes what the forward reads and changes, and puts that back.
+
+A checkpoint runs a function twice: the *first forward*, and later its *replay*. The replay must see
+what the first forward saw, and must change nothing a second time. So state is *rewound* before the
+replay, and returned to the present after it. A *trial* is a run that is rewound for good.
+
+Start at `state.py`, whose `ReplayState` does this. The rest, by job:
+
+- Seeing what a forward does: `watch.py`, with `effects.py` and `drawing.py`.
+- Rewinding it, one kind of state each:
+  - random generators: `random_state.py`, with `generators.py`, `global_generators.py` and
+    `own_draws.py`;
+  - autocast, modes and kernel switches: `settings.py`, with `kernel_settings.py`;
+  - modules: `modules.py`, with `module_state.py`;
+  - tensors that change in place: `writes.py`, with `backups.py`;
+  - lists, dicts and objects: `python_state.py`, with `containers.py` and `contents.py`;
+  - the gradients of a backward within the forward: `inner_backward.py`.
+- Finding what cannot be rewound: `repeats.py`, `threads.py` and `plain_values.py`.
+- Checksums, with which a caller tells that a replay differs all the same: `fingerprint.py`,
+  `device_checksums.py` and `readings.py`.
+- For callers: `trial.py`; `streams.py`; `graph.py`, on autograd's graph; and `operators.py`, on
+  which single operators a plan may run again.
+"""

@@ -5,7 +5,7 @@
 A replay also has to see what its first forward saw, such as a cache without the newest keys. But a
 region must not hold the containers until then. A list of losses holds the graph, the graph holds
 the region, and Python's collector cannot see that cycle. So a region keeps only `Changes`: the
-items that its forward displaced, by the place where their container is found.
+items that its forward displaced, by the location where their container is found.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from tightfit.core.nested import leaves, map_leaves
-from tightfit.core.objects import Place
+from tightfit.core.objects import Location
 from tightfit.replay.contents import (
     MISSING,
     Contents,
@@ -98,19 +98,19 @@ class _DictChange:
 
 
 _CHANGES: dict[type, Any] = {np.ndarray: _ArrayChange, list: _ListChange, dict: _DictChange}
-Changes = dict[tuple[Place, type], _ArrayChange | _ListChange | _DictChange]
-"""What a forward did, by the place of each container and the class of its contents."""
+Changes = dict[tuple[Location, type], _ArrayChange | _ListChange | _DictChange]
+"""What a forward did, by the location of each container and the class of its contents."""
 
 
 class Changed(NamedTuple):
-    place: Place
+    location: Location
     container: Any
     before: Contents
     now: Contents
 
     @property
-    def key(self) -> tuple[Place, type]:
-        return self.place, type(self.before)
+    def key(self) -> tuple[Location, type]:
+        return self.location, type(self.before)
 
     def as_change(self) -> _ArrayChange | _ListChange | _DictChange:
         return _CHANGES[type(self.before)](self.before, self.now)  # type: ignore[no-any-return]
@@ -129,43 +129,43 @@ class Containers:
 
     def __init__(self) -> None:
         # Most are plain dicts that never change, so those are compared all at once.
-        self._dict_places: list[Place] = []
+        self._dict_locations: list[Location] = []
         self._dicts: list[dict[Any, Any]] = []
         self._dict_copies: list[dict[Any, Any]] = []
-        self._others: list[tuple[Place, Any, Contents]] = []
+        self._others: list[tuple[Location, Any, Contents]] = []
 
-    def add(self, place: Place, value: Any) -> Contents | None:
+    def add(self, location: Location, value: Any) -> Contents | None:
         """Returns the copy. Does nothing unless `value` is a container."""
         if type(value) is dict:
-            self._dict_places.append(place)
+            self._dict_locations.append(location)
             self._dicts.append(value)
             self._dict_copies.append(copy := value.copy())
             return copy
         if (contents := contents_of(value)) is not None:
-            self._others.append((place, value, contents))
+            self._others.append((location, value, contents))
         return contents
 
     def add_those_of(self, other: Containers) -> None:
         """With the contents that they have now."""
-        self._dict_places += other._dict_places
+        self._dict_locations += other._dict_locations
         self._dicts += other._dicts
         self._dict_copies += map(dict.copy, other._dicts)
-        for place, container, _ in other._others:
-            self.add(place, container)
+        for location, container, _ in other._others:
+            self.add(location, container)
 
     def forget_contents(self) -> None:
         """After this, it serves only `add_those_of`."""
         self._dict_copies = []
-        self._others = [(place, container, []) for place, container, _ in self._others]
+        self._others = [(location, container, []) for location, container, _ in self._others]
 
     def changed(self) -> list[Changed]:
         suspects = self._others
         if not self._dicts_are_unchanged():
-            dicts = zip(self._dict_places, self._dicts, self._dict_copies, strict=True)
+            dicts = zip(self._dict_locations, self._dicts, self._dict_copies, strict=True)
             suspects = [*dicts, *suspects]
         return [
-            Changed(place, container, before, now)
-            for place, container, before in suspects
+            Changed(location, container, before, now)
+            for location, container, before in suspects
             if (now := contents_of(container)) is not None and not are_same(before, now)
         ]
 

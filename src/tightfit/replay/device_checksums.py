@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
-from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.versions import Versioned
 from tightfit.core.views import byte_range, bytes_of, parts_of
 from tightfit.formats.layout import flat, is_dense
 
@@ -34,7 +34,7 @@ class DeviceChecksums:
 
     def __init__(self, thorough: bool) -> None:
         self._thorough = thorough
-        self._held: dict[int, tuple[Tensor, int, torch.Stream]] = {}
+        self._held: dict[int, tuple[Versioned, torch.Stream]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._held)
@@ -42,28 +42,28 @@ class DeviceChecksums:
     def hold(self, key: int, tensor: Tensor) -> None:
         with no_dispatch_modes():
             stream = torch.accelerator.current_stream(tensor.device)
-            self._held[key] = tensor.detach(), version_of(tensor), stream
+            self._held[key] = Versioned(tensor.detach()), stream
 
     def intact(self) -> list[int]:
         """The keys of the tensors that have not been changed in place, or freed as FSDP does."""
         return [
             key
-            for key, (tensor, version, _) in self._held.items()
-            if version_of(tensor) == version and parts_of(tensor)[0].untyped_storage().nbytes()
+            for key, (held, _) in self._held.items()
+            if not held.has_changed() and parts_of(held.tensor)[0].untyped_storage().nbytes()
         ]
 
     def take(self, keys: Sequence[int], whole: Container[int]) -> list[tuple[list[int], Tensor]]:
         """For each device, some of `keys` and their checksums. Those in `whole` cover every bit."""
         by_device: dict[torch.device, list[int]] = {}
         for key in keys:
-            by_device.setdefault(self._held[key][0].device, []).append(key)
+            by_device.setdefault(self._held[key][0].tensor.device, []).append(key)
         taken = []
         for device, its_keys in by_device.items():
             current = torch.accelerator.current_stream(device)
             tensors = []
             for key in its_keys:
-                tensor, _, stream = self._held[key]
-                tensor = parts_of(tensor)[0]
+                held, stream = self._held[key]
+                tensor = parts_of(held.tensor)[0]
                 tensors.append((tensor, key in whole))
                 if stream != current:
                     current.wait_stream(stream)

@@ -140,7 +140,8 @@ def ancestry(
             found.older_results.append(GradientEdge(node, number))
         else:
             pending.extend(node.next_functions)
-            found.structure += _description(node) if with_structure else ()
+            if with_structure:
+                found.structure += _description(node)
     return found
 
 
@@ -159,8 +160,10 @@ def _description(node: Node) -> list[tuple[str, str]]:
         return inner.structure
     if function_of(node) is None:
         return [(node.name(), repr(settings_of(node)))]
-    noted = vars(node).items() if _is_a_users_function(node) else ()
-    return [(node.name(), repr([item for item in noted if _is_setting(item[1])]))]
+    settings = []
+    if _is_a_users_function(node):  # its context holds whatever its forward has noted
+        settings = [(name, value) for name, value in vars(node).items() if _is_setting(value)]
+    return [(node.name(), repr(settings))]
 
 
 def _is_setting(value: object) -> bool:

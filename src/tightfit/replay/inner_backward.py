@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tightfit.core.nested import tensors_in
+from tightfit.core.restoring import Undos
 from tightfit.replay import watch
 from tightfit.replay.graph import ancestry
-from tightfit.replay.randomness import Undos
 
 
 class ReachedLeaves(watch.Observer):

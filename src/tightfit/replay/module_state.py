@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from tightfit.core.identity import Identity
 from tightfit.core.nested import leaves
 from tightfit.core.object_kinds import DISTRIBUTED, cached_by_class
+from tightfit.core.restoring import Undos
 from tightfit.core.torch_private.modules import module_tables, script_attributes
 from tightfit.core.views import storage_id
-from tightfit.replay.randomness import Undos
 
 _MISSING = object()
 _AS_IT_IS = object()  # not rewound, but put back after the replay
@@ -62,7 +62,7 @@ def _differs(before: Any, now: Any) -> bool:
     return before is not now and not (is_number and repr(before) == repr(now))
 
 
-class _Result:
+class _HeldResult:
     """Stands for a held tensor that has a history.
 
     Its graph may hold the last step's region, which would hold the one before, without end. A
@@ -80,11 +80,11 @@ class _Result:
 
 
 def without_history(value: Any) -> Any:
-    return _Result(value) if isinstance(value, Tensor) and value.grad_fn is not None else value
+    return _HeldResult(value) if isinstance(value, Tensor) and value.grad_fn is not None else value
 
 
 def for_replay(value: Any) -> Any:
-    return value.stand_in() if type(value) is _Result else value
+    return value.stand_in() if type(value) is _HeldResult else value
 
 
 def _for_replay(values: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class ModuleState:
     def copy_result(self, storage: int) -> bool:
         """Copies held results that are about to change in place. Returns whether there are any."""
         held = *self._buffers.values(), *self._rewound.values()
-        results = [r for r in held if type(r) is _Result and storage_id(r.values) == storage]
+        results = [r for r in held if type(r) is _HeldResult and storage_id(r.values) == storage]
         for result in results:
             result.values, result.is_changed = result.values.clone(), True
         return bool(results)

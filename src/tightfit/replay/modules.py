@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tightfit.core.object_kinds import cached_by_class
+from tightfit.core.restoring import Undos
 from tightfit.core.torch_private.hooks import has_hooks_since, next_hook_number
 from tightfit.core.torch_private.modules import (
     buffer_table,
@@ -29,7 +30,6 @@ from tightfit.core.versions import changed_in_place
 from tightfit.core.views import storage_id
 from tightfit.replay.contents import hold_the_same, values_of
 from tightfit.replay.module_state import ModuleState, Tables, have_set_attributes, holds_a_tensor
-from tightfit.replay.randomness import Undos
 from tightfit.replay.writes import Writes
 
 _mode_of, _is_trainable = attrgetter("training"), attrgetter("requires_grad")

@@ -12,8 +12,8 @@ from torch.backends import cudnn
 from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.operators import schema_of
 from tightfit.core.views import UNDECLARED_VIEWS, is_plain
+from tightfit.replay.generators import default_generator_of
 from tightfit.replay.kernel_settings import current_settings, thread_settings
-from tightfit.replay.randomness import default_generator_of
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]

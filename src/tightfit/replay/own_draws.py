@@ -78,7 +78,7 @@ class Listening(Restoring):
 def _is_our_own_reading(frame: types.FrameType) -> bool:
     """Each region and trial reads the states, and that is no use of a generator."""
     caller = frame.f_back if frame.f_code.co_name == "getstate" else None
-    return caller is not None and caller.f_globals.get("__name__") == "tightfit.replay.randomness"
+    return caller is not None and caller.f_globals.get("__name__") == "tightfit.replay.generators"
 
 
 def _generator_behind(value: Any) -> Any:

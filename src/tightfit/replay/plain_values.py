@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from tightfit.core.object_parts import Parts
-from tightfit.core.objects import Place, Walk
+from tightfit.core.objects import Location, Walk
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.torch_private.modules import MODULE_BOOKKEEPING
 from tightfit.core.torch_private.tensors import version_of
@@ -25,47 +25,50 @@ _PLAIN = (type(None), bool, int, float, complex, str, np.generic)
 class PlainValues(Walk):
     def __init__(self, function: object, arguments: Iterable[object]):
         super().__init__()
-        self._readings: dict[Place, tuple[type, object]] = {}
+        self._readings: dict[Location, tuple[type, object]] = {}
         modules = list(function.modules()) if isinstance(function, nn.Module) else []
         values = [function, *(each for each in arguments if not isinstance(each, Tensor))]
         with no_function_modes():
             for found in self.from_modules(modules), self.from_values(values):
-                for place, value in found:
-                    if type(value) is np.ndarray and not place.is_distant:
-                        self._readings[place] = np.ndarray, hash(value.tobytes())
+                for location, value in found:
+                    if type(value) is np.ndarray and not location.is_distant:
+                        self._readings[location] = np.ndarray, hash(value.tobytes())
         del self._seen, self._tables, self._scopes  # they may hold the graph, which holds this
 
-    def _add(self, place: Place, parts: Iterable[tuple[Any, Any]]) -> None:
+    def _add(self, location: Location, parts: Iterable[tuple[Any, Any]]) -> None:
         parts = list(parts)
-        self._note(place, parts)
-        super()._add(place, parts)
+        self._note(location, parts)
+        super()._add(location, parts)
 
-    def _add_parts(self, place: Place, value: Any, read: Callable[[Any], Parts]) -> None:
+    def _add_parts(self, location: Location, value: Any, read: Callable[[Any], Parts]) -> None:
         """`read` passes over plain values."""
         if issubclass(type(value), nn.Module):
             own = vars(value).keys() - MODULE_BOOKKEEPING
-            self._note(place, [(name, vars(value)[name]) for name in own])
+            self._note(location, [(name, vars(value)[name]) for name in own])
         elif isinstance(contents := value if type(value) is tuple else contents_of(value), dict):
-            self._note(place, contents.items())
+            self._note(location, contents.items())
         elif contents is not None:
-            self._note(place, enumerate(contents))
-        super()._add_parts(place, value, read)
+            self._note(location, enumerate(contents))
+        super()._add_parts(location, value, read)
 
-    def _note(self, holder: Place, parts: Iterable[tuple[Any, Any]]) -> None:
+    def _note(self, holder: Location, parts: Iterable[tuple[Any, Any]]) -> None:
         if holder.is_distant:  # what is found there is not rewound
             return
         for key, part in parts:
             if issubclass(type(part), _PLAIN):
-                self._readings[Place(holder, key, 0, False)] = type(part), repr(part)
+                self._readings[Location(holder, key, 0, False)] = type(part), repr(part)
             elif type(part) is tuple and all(issubclass(type(each), _PLAIN) for each in part):
-                self._readings[Place(holder, key, 0, False)] = tuple, repr(part)
+                self._readings[Location(holder, key, 0, False)] = tuple, repr(part)
             elif type(part) is Tensor and not part.requires_grad and type(key) is str:
-                self._readings[Place(holder, key, 0, False)] = Tensor, (id(part), version_of(part))
+                self._readings[Location(holder, key, 0, False)] = (
+                    Tensor,
+                    (id(part), version_of(part)),
+                )
 
     def first_difference(self, *earlier: PlainValues) -> str | None:
         """Describes a value that each of the `earlier` ones has too, but otherwise."""
-        for place, reading in self._readings.items():
-            before = [each._readings.get(place) for each in earlier]
+        for location, reading in self._readings.items():
+            before = [each._readings.get(location) for each in earlier]
             if before[0] is not None and reading not in before:
-                return describe(place, reading[0])
+                return describe(location, reading[0])
         return None

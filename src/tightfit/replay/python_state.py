@@ -17,13 +17,13 @@ import torch
 from torch import nn
 
 from tightfit.core.object_kinds import cached_by_class
-from tightfit.core.objects import Found, Place, Walk
+from tightfit.core.objects import Found, Location, Walk
 from tightfit.core.shared_walk import Reach, SharedWalk
 from tightfit.core.torch_private.hooks import next_hook_number
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.replay.containers import Changed, Changes, Containers
 from tightfit.replay.contents import fill, has_contents
-from tightfit.replay.randomness import GENERATOR_TYPES
+from tightfit.replay.generators import GENERATOR_TYPES
 from tightfit.replay.repeats import Sealed, describe, is_sealed
 from tightfit.replay.threads import has_other_threads, held_by_other_threads
 
@@ -63,13 +63,13 @@ class Snapshot:
 
 class PythonState:
     def __init__(self, is_a_trial: bool) -> None:
-        # These two are held until `let_go`. A trial tells by its places whose a container is.
+        # These two are held until `let_go`. A trial tells by its locations whose a container is.
         self._walk = Walk() if is_a_trial else SharedWalk(_matters)
         self._first = Snapshot()
         self._starts: list[tuple[_Start, Any]] = []
         self._thread = threading.get_ident()
         self._changes: Changes = {}
-        self._lasting: set[Place] = set()  # of what the forward changed, but cannot be put back
+        self._lasting: set[Location] = set()  # of what the forward changed, but cannot be put back
         self._can_rewind = self._knows_of_replays = False
         self._unchanged: Containers | None = None  # all containers, if nothing changed
         self._reaches: list[Reach] = []  # likewise, held for the regions that follow
@@ -94,26 +94,26 @@ class PythonState:
     def _add(self, start: _Start, roots: Any) -> list[Any]:
         self._starts.append((start, roots))
         others, first = [], self._first
-        for place, value in start(self._walk, roots):
+        for location, value in start(self._walk, roots):
             kind = type(value)
             if has_contents(kind):
-                first.containers.add(place, value)
+                first.containers.add(location, value)
             elif _is_for_the_caller(kind):
                 others.append(value)
             elif is_sealed(kind):
-                first.sealed.append(Sealed(place, value))
+                first.sealed.append(Sealed(location, value))
         return others
 
-    def _changed_since(self, snapshot: Snapshot) -> tuple[list[Changed], dict[Place, str]]:
+    def _changed_since(self, snapshot: Snapshot) -> tuple[list[Changed], dict[Location, str]]:
         """The containers that can be put back, and a description of all else that has changed."""
         changed = snapshot.containers.changed()
-        lasting = {each.place: str(each) for each in snapshot.sealed if each.has_changed()}
+        lasting = {each.location: str(each) for each in snapshot.sealed if each.has_changed()}
         if changed and has_other_threads():
             held = held_by_other_threads(besides=[self._thread])
             for each in changed:
                 if id(each.container) in held:
-                    what = describe(each.place, type(each.container))
-                    lasting[each.place] = f"{what}, which another thread uses"
+                    what = describe(each.location, type(each.container))
+                    lasting[each.location] = f"{what}, which another thread uses"
             changed = [each for each in changed if id(each.container) not in held]
         return changed, lasting
 
@@ -131,10 +131,10 @@ class PythonState:
         if not (changed or lasting) and isinstance(self._walk, SharedWalk):
             self._unchanged, self._reaches = self._first.containers, self._walk.reaches
 
-    def restore(self, where: Callable[[Place], bool]) -> None:
+    def restore(self, where: Callable[[Location], bool]) -> None:
         """Takes a trial back for good, which is possible until `let_go`."""
         for each in self._changed_since(self._first)[0]:
-            if where(each.place) and not each.place.is_distant:
+            if where(each.location) and not each.location.is_distant:
                 each.undo()
 
     def advanced_by_a_trial(self) -> str | None:
@@ -154,20 +154,20 @@ class PythonState:
         if self._unchanged is not None and next_hook_number() == self._last_hook:
             present.containers.add_those_of(self._unchanged)
             return
-        # In the forward's order, so that a container with two names gets the same place.
+        # In the forward's order, so that a container with two names gets the same location.
         walk = SharedWalk(_matters, changes_values=self._can_rewind)
         with no_function_modes(), no_dispatch_modes():
             for start, roots in self._starts:
-                for place, value in start(walk, roots):
-                    self._rewind(place, value, present)
+                for location, value in start(walk, roots):
+                    self._rewind(location, value, present)
 
-    def _rewind(self, place: Place, value: Any, present: Snapshot) -> None:
-        contents = present.containers.add(place, value)
+    def _rewind(self, location: Location, value: Any, present: Snapshot) -> None:
+        contents = present.containers.add(location, value)
         if contents is None:
-            if place in self._lasting:
-                present.sealed.append(Sealed(place, value))
-        elif self._can_rewind and not place.is_distant:
-            change: Any = self._changes.get((place, type(contents)))
+            if location in self._lasting:
+                present.sealed.append(Sealed(location, value))
+        elif self._can_rewind and not location.is_distant:
+            change: Any = self._changes.get((location, type(contents)))
             if change is not None:
                 fill(value, change.undone(contents))
 
@@ -176,9 +176,9 @@ class PythonState:
         with no_function_modes():
             changed, lasting = self._changed_since(present)
             for each in changed:
-                if self._knows_of_replays or each.place.is_distant:
+                if self._knows_of_replays or each.location.is_distant:
                     each.undo_repeats(self._changes)
                 else:
                     each.undo()
-        for place in self._lasting.intersection(lasting):
-            present.repeated = lasting[place]
+        for location in self._lasting.intersection(lasting):
+            present.repeated = lasting[location]

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tightfit.core.object_kinds import cached_by_class, is_a_library, is_written_in_c, kind_of
-from tightfit.core.objects import Place, Service
+from tightfit.core.objects import Location, Service
 from tightfit.replay.containers import Containers
 from tightfit.replay.contents import are_same, has_contents
 from tightfit.replay.raw_memory import fields_of
@@ -56,14 +56,14 @@ def _position_of(value: Any) -> tuple[list[bytes], list[object]]:
 class Sealed:
     """One such object, as it was when this was made."""
 
-    def __init__(self, place: Place, found: Any):
-        self.place, self.is_a_service = place, type(found) is Service
+    def __init__(self, location: Location, found: Any):
+        self.location, self.is_a_service = location, type(found) is Service
         self.value = value = found.value if self.is_a_service else found
         self._containers = Containers()
         attributes = getattr(value, "__dict__", {})
         for each in (value, attributes, *attributes.values()):
             if has_contents(type(each)):
-                self._containers.add(place, each)
+                self._containers.add(location, each)
         self._position = None if self.is_a_service else _position_of(value)
 
     def has_changed(self) -> bool:
@@ -75,11 +75,11 @@ class Sealed:
         return fields != self._position[0] or not are_same(referents, self._position[1])
 
     def __str__(self) -> str:
-        what = describe(self.place, type(self.value))
+        what = describe(self.location, type(self.value))
         return f"{what}, which holds a lock, a thread or a file" if self.is_a_service else what
 
 
-def describe(place: Place, kind: type) -> str:
+def describe(location: Location, kind: type) -> str:
     """As "the list 'losses'"."""
-    names = [key for key in place.path() if isinstance(key, str) and key not in _UNTELLING_KEYS]
+    names = [key for key in location.path() if isinstance(key, str) and key not in _UNTELLING_KEYS]
     return f"the {kind.__name__} {names[-1]!r}" if names else f"an object of class {kind.__name__}"

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import torch
 
 from tightfit.core.devices import accelerator_type
-from tightfit.core.restoring import Restoring
+from tightfit.core.restoring import Restoring, Undos
 from tightfit.core.torch_private.modes import (
     consulting_subclasses,
     is_default_device_mode,
@@ -16,7 +16,6 @@ from tightfit.core.torch_private.modes import (
 )
 from tightfit.replay import watch
 from tightfit.replay.kernel_settings import current_settings, switch_to
-from tightfit.replay.randomness import Undos
 
 _Autocast = tuple[str, torch.dtype, bool]  # a type of device, and whether it is on there
 

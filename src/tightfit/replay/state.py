@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.objects import Place, Walk
-from tightfit.core.restoring import Restoring
+from tightfit.core.objects import Location, Walk
+from tightfit.core.restoring import Restoring, Undos
 from tightfit.core.torch_private.graph import next_node_number
 from tightfit.core.torch_private.hooks import next_hook_number
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import exact_copy
 from tightfit.replay import watch
+from tightfit.replay.generators import GENERATOR_TYPES
 from tightfit.replay.graph import is_made_since, made_since
 from tightfit.replay.inner_backward import ReachedLeaves
 from tightfit.replay.modules import Modules
 from tightfit.replay.own_draws import is_global
 from tightfit.replay.python_state import SCRIPT_TYPES, PythonState, Snapshot
-from tightfit.replay.randomness import GENERATOR_TYPES, RandomState, Undos
+from tightfit.replay.random_state import RandomState
 from tightfit.replay.settings import Settings
 from tightfit.replay.turns import turn
 from tightfit.replay.writes import Writes, storage_key
@@ -221,8 +222,8 @@ class ReplayState(watch.Observer):
             if self._goes_on:
                 self.python.restore(where=self._is_outside_a_set_up)
 
-    def _is_outside_a_set_up(self, place: Place) -> bool:
-        module = self._modules.by_id.get(place.path()[1])
+    def _is_outside_a_set_up(self, location: Location) -> bool:
+        module = self._modules.by_id.get(location.path()[1])
         return module is None or not self._modules.was_set_up(module)
 
     def _rewind(self, undos: Undos, for_a_replay: bool) -> None:

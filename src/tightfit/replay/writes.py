@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightfit.core.restoring import Undos
 from tightfit.core.torch_private.tensors import (
     base_of,
     copy_each,
@@ -31,7 +32,6 @@ from tightfit.core.views import (
     storage_id,
 )
 from tightfit.replay.backups import Backup
-from tightfit.replay.randomness import Undos
 
 _SMALL = 1 << 16  # bytes up to which a copy costs less than finding out whether it is needed
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -103,10 +103,12 @@ class BlockRegion(ReversibleRegion):
     @interruptible
     def call(self, hidden: Sequence[Any], shared: Shared) -> Any:
         """Runs the block. `settle_with` must follow."""
-        watches = has_inverse(self.owner) and self.options.preserve_rng_state
-        with self._draws.recording() if watches else nullcontext():
-            output = self.run((*hidden, *shared.args), shared.kwargs)
-        for generator in self._draws.listening.unheard if watches else ():
+        args = *hidden, *shared.args
+        if not (has_inverse(self.owner) and self.options.preserve_rng_state):
+            return self.run(args, shared.kwargs)
+        with self._draws.recording():
+            output = self.run(args, shared.kwargs)
+        for generator in self._draws.listening.unheard:
             self._state.random.forget(generator)
         return output
 

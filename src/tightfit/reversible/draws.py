@@ -11,7 +11,7 @@ from torch import nn
 
 from tightfit.replay import watch
 from tightfit.replay.own_draws import GLOBAL_GENERATORS, Listening
-from tightfit.replay.randomness import RandomState
+from tightfit.replay.random_state import RandomState
 from tightfit.replay.threads import has_other_threads
 
 

@@ -15,7 +15,7 @@ from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_mod
 from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import is_plain
 from tightfit.replay.fingerprint import Fingerprint, fingerprint
-from tightfit.reversible.grid_loop import SPACING, Findings, add_in_loop, exact_range, loop_format
+from tightfit.reversible.grid_loop import SPACING, SumChecks, add_in_loop, exact_range, loop_format
 
 _MOST_LOSS = 10  # thousandths, which inputs of about 0.002 lose
 
@@ -66,7 +66,7 @@ def _straight_through(sign: int, gradient: Tensor | None) -> list[Tensor | None]
     return [gradient, -gradient if sign < 0 and gradient is not None else gradient]
 
 
-def _add(x: Tensor, update: Tensor, sign: int) -> tuple[Tensor, Findings | None]:
+def _add(x: Tensor, update: Tensor, sign: int) -> tuple[Tensor, SumChecks | None]:
     if torch.compiler.is_compiling():
         return _AddRounded.apply(x, update, sign), None
     if (format := loop_format(x, update)) is None:
@@ -84,11 +84,11 @@ def add_on_grid(x: Tensor, update: Tensor, sign: int = 1) -> Tensor:
     return _add(x, update, sign)[0]
 
 
-def add_and_inspect(x: Tensor, update: Tensor, checks: bool) -> tuple[Tensor, Findings]:
+def add_and_inspect(x: Tensor, update: Tensor, checks: bool) -> tuple[Tensor, SumChecks]:
     """`add_on_grid`, which also tests the sum's range, and with `checks` fingerprints `update`."""
     total, found = _add(x, update, 1)
     if found is None:
-        return total, Findings(fingerprint(update, True) if checks else None, is_in_range(total))
+        return total, SumChecks(fingerprint(update, True) if checks else None, is_in_range(total))
     return total, found if checks else found._replace(update=None)
 
 

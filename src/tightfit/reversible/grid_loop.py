@@ -25,7 +25,7 @@ def exact_range(dtype: torch.dtype) -> float:
     return 2 * SPACING / torch.finfo(dtype).eps
 
 
-class Findings(NamedTuple):
+class SumChecks(NamedTuple):
     update: Fingerprint  # of all its bits
     is_in_range: bool  # the sum
 
@@ -46,12 +46,12 @@ def loop_format(x: Tensor, update: Tensor) -> torch.memory_format | None:
 
 def add_in_loop(
     x: Tensor, update: Tensor, sign: int, format: torch.memory_format
-) -> tuple[Tensor, Findings]:
+) -> tuple[Tensor, SumChecks]:
     total, results = torch.empty_like(x, memory_format=format), _Results()
     source, target, address = x.data_ptr(), total.data_ptr(), update.data_ptr()
     source = source if address else 0  # so that `launch` also refuses an update with no memory
     launch(_loop(sign), source, target, ctypes.addressof(results), address, total.numel())
-    return total, Findings(results[0], not results[1])
+    return total, SumChecks(results[0], not results[1])
 
 
 @functools.cache

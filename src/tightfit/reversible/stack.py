@@ -13,7 +13,7 @@ from tightfit.core.torch_private.modules import module_tables
 from tightfit.recompute.checkpoint import can_save_memory
 from tightfit.recompute.options import CheckpointOptions, resolve_options
 from tightfit.recompute.region import is_recomputing
-from tightfit.replay.randomness import RandomState
+from tightfit.replay.random_state import RandomState
 from tightfit.replay.trial import Trial
 from tightfit.reversible.arguments import Shared
 from tightfit.reversible.block_region import as_hidden, has_inverse, trailing_arguments

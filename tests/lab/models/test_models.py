@@ -26,7 +26,7 @@ from tightfit.lab.keys import config_folder
 from tightfit.lab.models.gpt import GPT
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.train.trainer import Trainer
-from tightfit.recompute.blocks import Blocks
+from tightfit.recompute.blocks import ModelBlocks
 
 STRATEGIES = {
     path.stem: Strategy.options()[path.stem](**OmegaConf.to_container(OmegaConf.load(path)))
@@ -175,7 +175,7 @@ def test_reversal_leaves_a_small_share_of_the_step_peak(trainer_of, model):
 def test_the_blocks_of_torchvisions_models_are_found(name, kinds, count):
     with torch.device("meta"):
         model, images = models.get_model(name), torch.empty(2, 3, 224, 224)
-    blocks = Blocks(model, lambda: model(images))
+    blocks = ModelBlocks(model, lambda: model(images))
     assert ({type(block[0]).__name__ for block in blocks}, len(blocks)) == (kinds, count)
 
 

@@ -39,6 +39,7 @@ from tightfit.core.views import byte_range, bytes_of, is_plain
 from tightfit.formats.format import DTYPES
 from tightfit.replay import watch
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint
+from tightfit.replay.generators import get_state
 from tightfit.replay.operators import (
     Arguments,
     Keywords,
@@ -46,7 +47,6 @@ from tightfit.replay.operators import (
     makes_a_node,
     outputs_of,
 )
-from tightfit.replay.randomness import get_state
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.meter import name_modules
 from tightfit.storage.offload import UNPINNED, offload

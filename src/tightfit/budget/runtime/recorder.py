@@ -23,8 +23,8 @@ from tightfit.core.torch_private.tensors import detach_below_autograd
 from tightfit.core.views import View, bytes_of, is_plain, is_weight, storage_id
 from tightfit.formats.layout import is_dense
 from tightfit.replay.fingerprint import fingerprint
+from tightfit.replay.generators import get_state
 from tightfit.replay.operators import Arguments, Keywords, Operator
-from tightfit.replay.randomness import get_state
 
 SMALL = 4096  # bytes
 

@@ -31,9 +31,9 @@ from tightfit.core.versions import changed_in_place, describe
 from tightfit.core.views import View, bytes_of, is_paged
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import Fingerprint, fingerprint, sample_of_storage
+from tightfit.replay.generators import get_state, set_state
 from tightfit.replay.kernel_settings import KernelSettings, current_settings, switch_to
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
-from tightfit.replay.randomness import get_state, set_state
 from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
 from tightfit.replay.turns import turn
 from tightfit.storage.paging.tensor import lend

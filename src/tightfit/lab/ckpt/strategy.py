@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import tightfit
 from tightfit.lab.errors import UsageError
 from tightfit.lab.schema import Choice
-from tightfit.recompute.blocks import Blocks
+from tightfit.recompute.blocks import ModelBlocks
 from tightfit.replay.trial import leaving_no_trace
 
 
@@ -22,8 +22,8 @@ class Target(NamedTuple):
     device: torch.device
     run_folder: Path
 
-    def blocks(self) -> Blocks:
-        if not (blocks := Blocks(self.model, leaving_no_trace(self.model)(self.forward))):
+    def blocks(self) -> ModelBlocks:
+        if not (blocks := ModelBlocks(self.model, leaving_no_trace(self.model)(self.forward))):
             raise UsageError(
                 f"ckpt found no blocks in {type(self.model).__name__}; "
                 "put its layers in an nn.Sequential, or repeat a class of modules"

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.errors import UsageError, first_line
-from tightfit.replay.randomness import GENERATOR_TYPES, get_state, set_state
+from tightfit.replay.generators import GENERATOR_TYPES, get_state, set_state
 
 _DEEPEST_GENERATOR = 4  # as in subset.dataset.transform.generator
 _LONGEST_LIST = 64  # a longer list holds samples, and no transforms

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.errors import UsageError
 from tightfit.lab.parallel.replicas import DataParallel
-from tightfit.recompute.blocks import Blocks
+from tightfit.recompute.blocks import ModelBlocks
 from tightfit.replay.trial import leaving_no_trace
 
 
@@ -35,7 +35,7 @@ class Shards(DataParallel):
             if not weight.dim():
                 raise UsageError(f"parallel=fsdp cannot shard {name}; give it the shape (1,)")
         with leaving_no_trace(self.model), torch.no_grad():
-            blocks = Blocks(self.model, lambda: self.objective(*sample))
+            blocks = ModelBlocks(self.model, lambda: self.objective(*sample))
         # A block whose weights are also used elsewhere is gathered with the rest of the model.
         uses = _uses_of_weights(self.model)
         units = [

@@ -14,7 +14,7 @@ from tightfit.lab.config import Settings
 from tightfit.lab.train.own_changes import globals_in
 from tightfit.lab.train.own_restore import StateRestorer
 from tightfit.lab.train.own_state import StateStorer, checksum_of_stored
-from tightfit.replay.randomness import GENERATOR_TYPES
+from tightfit.replay.generators import GENERATOR_TYPES
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from tightfit.lab.own_code import Definition
 from tightfit.lab.train.own_objects import is_a_librarys
 from tightfit.lab.train.own_restore import StateRestorer
 from tightfit.lab.train.own_state import OF_EVERY_MODULE, StateStorer, checksum_of_stored
-from tightfit.replay.randomness import GENERATOR_TYPES
+from tightfit.replay.generators import GENERATOR_TYPES
 
 
 class Place(NamedTuple):

@@ -28,7 +28,7 @@ from tightfit.lab.train.own_objects import (
     name_of,
 )
 from tightfit.lab.train.own_state import KIND, storages_in
-from tightfit.replay.randomness import GENERATOR_TYPES, set_state
+from tightfit.replay.generators import GENERATOR_TYPES, set_state
 
 _NEW_GENERATORS = torch.Generator, random.Random, np.random.default_rng, np.random.RandomState
 

@@ -38,7 +38,7 @@ from tightfit.lab.train.own_objects import (
     is_stateless,
     name_of,
 )
-from tightfit.replay.randomness import GENERATOR_TYPES, get_state
+from tightfit.replay.generators import GENERATOR_TYPES, get_state
 
 KIND = "tightfit.kind"  # the key that marks a dict as standing for something else
 _LEFT_ALONE = {KIND: "left alone"}

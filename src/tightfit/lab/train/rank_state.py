@@ -18,12 +18,7 @@ from tightfit.lab.train.own_state import StateStorer
 from tightfit.lab.train.trainer import Trainer
 from tightfit.precision.own_modules import without_quantizers
 from tightfit.precision.sites import HISTORY
-from tightfit.replay.randomness import (
-    GENERATOR_TYPES,
-    default_generator_of,
-    get_state,
-    set_state,
-)
+from tightfit.replay.generators import GENERATOR_TYPES, default_generator_of, get_state, set_state
 
 
 def capture(trainer: Trainer) -> dict[str, Any]:
