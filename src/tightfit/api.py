@@ -19,7 +19,7 @@ from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.region import is_first_forward, is_recomputing
 from tightfit.recompute.sequential import checkpoint_binomial, checkpoint_sequential
 from tightfit.recompute.verify import Verification, verify
-from tightfit.replay.streams import RandomStreams
+from tightfit.replay.random_streams import RandomStreams
 from tightfit.replay.trial import is_trial
 from tightfit.reversible.coupling import Coupling
 from tightfit.reversible.stack import ReversibleSequential

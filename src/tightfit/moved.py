@@ -13,8 +13,8 @@ _MOVED = {
     "budget.schedule": "budget.runtime.instructions",
     "memory.meter": "storage.meter",
     "precision.optimizers": "optim.optimizers",
-    "recompute.randomness": "replay.streams",
-    "replay.randomness": "replay.streams",
+    "recompute.randomness": "replay.random_streams",
+    "replay.randomness": "replay.random_streams",
 }
 _RENAMED = {
     "budget.report.Point": "Tradeoff",

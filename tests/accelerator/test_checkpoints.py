@@ -309,3 +309,26 @@ def test_one_other_token_in_a_side_branch_is_an_error(by_default):
     ids[0][0, 1] += 1
     with pytest.raises(CheckpointError, match="other values"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_replay_that_stops_before_its_tail_is_exact_or_an_error(device, differs):
+    factors = Unseen([1.0, 1.001 if differs else 1.0])
+    bump = torch.ones(8, 4, 32, 32, device=device)
+
+    def block(body, x):
+        if tightfit.is_first_forward() or tightfit.is_recomputing():
+            x = x * bump.index_fill(0, torch.tensor([5], device=device), next(factors))
+        return (body(x) + x).relu()
+
+    def step(run):
+        body = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)).to(device)
+        x = torch.randn(bump.shape).to(device).requires_grad_()
+        run(torch.sin, run(block, body, x)).sum().backward()
+        return body, x
+
+    if differs:
+        with pytest.raises(CheckpointError, match="other values"):
+            step(tightfit.checkpoint)
+    else:
+        assert_exact(step, tightfit.checkpoint)

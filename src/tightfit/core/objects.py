@@ -69,6 +69,10 @@ class Location(NamedTuple):
         """The keys, from the root's on."""
         return [self.key] if self.holder is None else [*self.holder.path(), self.key]
 
+    def root_key(self) -> Any:
+        """Which of the walk's starting points leads here. For a module, that is its id."""
+        return self.path()[1]
+
     def further(self, steps: int) -> Location:
         return Location(self.holder, self.key, self.distance + steps, self.is_distant)
 

@@ -40,6 +40,10 @@ class Restoring:
     def defer(self, undo: Callable[..., object], *args: Any) -> None:
         self.undos.append(functools.partial(undo, *args))
 
+    def enter(self, inner: Restoring) -> None:
+        """Opens another, which stays open until this one closes."""
+        inner.__enter__()  # `__exit__` closes all that were opened after this one
+
     def __enter__(self) -> Self:
         self.undos: Undos = []
         try:

@@ -239,7 +239,7 @@ class _Emulated:
         kwargs: dict[str, Any],
     ) -> Any:
         """Runs the first forward, and runs it again if other layers were first or last."""
-        guessed, state = assignment.recipes(model), ReplayState(goes_on=True)
+        guessed, state = assignment.recipes(model), ReplayState(is_a_trial=True)
         start = len(coverage.this_forward.products)
         with state.recording(tensors_in((args, kwargs)), (), model):
             output = self._run(model, forward, args, kwargs)

@@ -50,7 +50,7 @@ class Ledger:
         self._results: list[_SavedResult] = []
         self._latest_scratch: deque[tuple[int, Tensor]] = deque(maxlen=MOST_STATISTICS)
         self._has_large_activation = False
-        # Quiet writes so far when the last large activation was saved, or else the last tensor.
+        # Unchecked writes so far when the last large activation was saved, or else the last tensor.
         self._writes_at_last = 0
         self._writes_at_last_but_one = 0
 
@@ -74,7 +74,7 @@ class Ledger:
                 self._tips.add(position, tensor)
                 self._has_large_activation = True
                 self._writes_at_last_but_one = self._writes_at_last
-                self._writes_at_last = state.quiet_writes
+                self._writes_at_last = state.unchecked_writes
             if history is None:  # the region may have made it even so
                 self._constants.append(weakref.ref(base))
                 if may_be_scratch and form.nbytes <= WHOLE_UP_TO:
@@ -86,7 +86,7 @@ class Ledger:
                 memory = weakref.ref(base.untyped_storage())
                 self._results.append((position, memory, weakref.ref(base), is_an_operand))
         if not self._has_large_activation:
-            self._writes_at_last = state.quiet_writes
+            self._writes_at_last = state.unchecked_writes
 
     def _add_other(self, tensor: Tensor, is_activation: bool, entry: LedgerEntry) -> bool:
         """Returns whether it is an activation of which only a sample has been taken."""
@@ -103,7 +103,7 @@ class Ledger:
         return is_activation and not entry.whole and form.nbytes > WHOLE_UP_TO
 
     def is_current(self, writes: int) -> bool:
-        """Whether no quiet write has followed the last tensors."""
+        """Whether no unchecked write has followed the last tensors."""
         return writes == self._writes_at_last
 
     def close(self, output: Any, may_have_changed: bool, start: int, wants_a_tail: bool) -> None:
@@ -118,12 +118,11 @@ class Ledger:
         else:
             tips = self._read_tips()
             self.tail = self._find_tail(outputs, start) if wants_a_tail else None
-        self.let_go()  # or what only the ledger holds would seem to have escaped
         self.outputs = self.fingerprints_of(outputs)
+        whole = tips if self.tail is None else tips.union(self.tail.earlier_tips)
+        self.on_device.close(outputs, self._whole_outputs, start, whole)
+        self.let_go()  # or what only the ledger holds would seem to have escaped
         self._find_escapes(tips, outputs)
-        if self.tail is not None:
-            tips.update(self.tail.earlier_tips)
-        self.on_device.close(outputs, self._whole_outputs, start, tips)
         self.is_closed = True
 
     def let_go(self) -> None:

@@ -110,7 +110,7 @@ class Region:
     def _writes_after_saving(self) -> bool:
         """Whether saved memory may change after the last save, which an early stop would miss."""
         state = self._state
-        return state.has_deferred_write or not self._ledger.is_current(state.quiet_writes)
+        return state.has_deferred_write or not self._ledger.is_current(state.unchecked_writes)
 
     def input_is_leaf(self, position: int) -> bool:
         return self._inputs[position].is_leaf
@@ -136,7 +136,7 @@ class Region:
             self._inputs = list(map(Input, tensors))
             self._arguments = arguments.replaced(tensors, self._inputs)
         self._state = state = ReplayState()
-        # Only a comparison of values could show that a draw has gone unheard.
+        # Only a comparison of values could show that a draw has gone unseen.
         state.random.rewinds_all = not self._ledger.checks_values
         module = self.owner if isinstance(self.owner, nn.Module) else None
 
@@ -190,7 +190,7 @@ class Region:
         if state.has_lazy_module:  # its first call initialises it, which cannot be repeated
             return beneath(tensor)
         if watch.running_call() is None and anything_was_compiled():  # compiled code may be saving
-            state.random.may_draw_unheard = True
+            state.random.may_have_hidden_draws = True
         with no_function_modes():
             base = base_of(tensor)
             if not state.is_steady_weight(base):
@@ -382,7 +382,7 @@ class Region:
         until.defer(setattr, phase, "replaying", phase.replaying)
         phase.replaying = True
         python_state = self._state.enter_replay(until)
-        storing(saver).__enter__()  # it is closed along with `until`
+        until.enter(storing(saver))
         return python_state
 
     def _reusing(self) -> AbstractContextManager[Any]:

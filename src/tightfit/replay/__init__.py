@@ -1,8 +1,12 @@
 """Makes a forward repeatable: it notes what the forward reads and changes, and puts that back.
 
-A checkpoint runs a function twice: the *first forward*, and later its *replay*. The replay must see
-what the first forward saw, and must change nothing a second time. So state is *rewound* before the
-replay, and returned to the present after it. A *trial* is a run that is rewound for good.
+A checkpointed call, or *region*, runs twice: its *first forward*, and later its *replay*. The
+replay must see what the first forward saw, and must change nothing a second time. So state is
+*rewound* before the replay, and returned to the present after it. A *trial* is a run that is
+rewound for good.
+
+One rule recurs. Autograd's graph holds the region, where Python's collector cannot see it. So once
+its forward has ended, a region must not hold anything that may hold a graph, or neither is freed.
 
 Start at `state.py`, whose `ReplayState` does this. The rest, by job:
 
@@ -18,6 +22,7 @@ Start at `state.py`, whose `ReplayState` does this. The rest, by job:
 - Finding what cannot be rewound: `repeats.py`, `threads.py` and `plain_values.py`.
 - Checksums, with which a caller tells that a replay differs all the same: `fingerprint.py`,
   `device_checksums.py` and `readings.py`.
-- For callers: `trial.py`; `streams.py`; `graph.py`, on autograd's graph; and `operators.py`, on
-  which single operators a plan may run again.
+- For callers: `trial.py`; `random_streams.py`; `graph.py`, on autograd's graph; and
+  `operators.py`, on which single operators a plan may run again.
+- Helpers: `turns.py`, for replays in several threads, and `raw_memory.py`.
 """

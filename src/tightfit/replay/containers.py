@@ -36,7 +36,7 @@ def _can_be_kept(item: Any) -> bool:
     return all(isinstance(leaf, (Tensor, *PLAIN_DATA)) for leaf in leaves(item))
 
 
-def _text_of(items: list[Any]) -> list[str] | None:
+def _reprs_of(items: list[Any]) -> list[str] | None:
     """For comparing flags, numbers and strings. None if there is anything else."""
     is_plain = all(type(leaf) in (bool, int, float, str, type(None)) for leaf in leaves(items))
     return list(map(repr, items)) if is_plain else None
@@ -49,8 +49,8 @@ class _ArrayChange:
     def undone(self, present: np.ndarray) -> Contents:
         return self._before
 
-    def without_repeats(self, present: Any, replayed: Any) -> Contents:
-        return present  # type: ignore[no-any-return]
+    def without_repeats(self, before_replay: Any, replayed: Any) -> Contents:
+        return before_replay  # type: ignore[no-any-return]
 
 
 class _ListChange:
@@ -61,19 +61,19 @@ class _ListChange:
             map_leaves(displaced, without_history) if _can_be_kept(displaced) else None
         )
         self._grew = len(after) > len(before)
-        self._appended = None if displaced else _text_of(after[self._start :])
+        self._appended = None if displaced else _reprs_of(after[self._start :])
 
     def undone(self, present: list[Any]) -> Contents:
         if self._displaced is None:
             return present
         return [*present[: self._start], *map_leaves(self._displaced, for_replay)]
 
-    def without_repeats(self, present: Any, replayed: Any) -> Contents:
-        """A replay's change is its own if it takes items out, or appends other plain values."""
-        text = _text_of(replayed[len(present) :])
-        appends_others = self._appended and text and text != self._appended[: len(text)]
-        takes_out = self._grew and len(replayed) < len(present)
-        return [*replayed] if appends_others or takes_out else [*present]
+    def without_repeats(self, before_replay: Any, replayed: Any) -> Contents:
+        """Drops the replay's change, unless it took items out or appended other plain values."""
+        reprs = _reprs_of(replayed[len(before_replay) :])
+        appends_others = self._appended and reprs and reprs != self._appended[: len(reprs)]
+        takes_out = self._grew and len(replayed) < len(before_replay)
+        return [*replayed] if appends_others or takes_out else [*before_replay]
 
 
 class _DictChange:
@@ -88,10 +88,10 @@ class _DictChange:
         entries = {key: value for key, value in present.items() if key in self._keys}
         return {**entries, **map_leaves(self._displaced, for_replay)}
 
-    def without_repeats(self, present: Any, replayed: Any) -> Contents:
-        """A replay's change is its own unless it sets a key that the forward set."""
+    def without_repeats(self, before_replay: Any, replayed: Any) -> Contents:
+        """Drops the replay's changes to the keys that the forward set, and keeps its others."""
         entries = {
-            key: present.get(key, MISSING) if key in self._changed else value
+            key: before_replay.get(key, MISSING) if key in self._changed else value
             for key, value in replayed.items()
         }
         return {key: value for key, value in entries.items() if value is not MISSING}

@@ -37,7 +37,7 @@ def contents_of(value: Any) -> Contents | None:
     if kind is np.ndarray:
         return value.copy() if value.flags.writeable else None
     if kind is bytearray or kind is array.array:
-        return list(value)
+        return np.array(value)  # a list would hold new objects each time
     plain = container_class(kind)
     if plain is None or plain is tuple:
         return None
@@ -94,7 +94,7 @@ def fill(container: Any, contents: Any) -> None:
         plain.extend(container, contents)
     else:
         del container[:]
-        container.extend(contents)
+        container.extend(contents.tolist())
 
 
 def _assign(variables: Variables, values: dict[str, Any]) -> None:

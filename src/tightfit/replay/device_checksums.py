@@ -30,7 +30,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class DeviceChecksums:
-    """Holds tensors by key until `take` replaces them all with their checksums."""
+    """Holds tensors by key so that `take` can read them all at once."""
 
     def __init__(self, thorough: bool) -> None:
         self._thorough = thorough
@@ -95,9 +95,11 @@ def sample_of_storage(storage: torch.UntypedStorage) -> Tensor:
         if storage.nbytes() < 8:
             return bytes_of(storage).long()
         count = storage.nbytes() // 8
-        step = count // _ROW | 1
+        step = _odd_at_least(count // _ROW)
         words = torch.empty(0, dtype=torch.int64, device=storage.device)
-        return words.set_(storage, 0, ((-(-count // step) - 1) | 1,), (step,)).sum(0, keepdim=True)
+        return words.set_(storage, 0, (_odd_at_most(math.ceil(count / step)),), (step,)).sum(
+            0, keepdim=True
+        )
 
 
 def sum_of_storage(storage: torch.UntypedStorage) -> Tensor:
@@ -115,13 +117,21 @@ def _constants(device: torch.device, _: torch.Stream | None) -> tuple[Tensor, Te
     return weights.to(device, non_blocking=True), zeros
 
 
+def _odd_at_most(number: int) -> int:
+    return number if number % 2 else number - 1
+
+
+def _odd_at_least(number: int) -> int:
+    return number if number % 2 else number + 1
+
+
 def _row(tensor: Tensor, whole: bool, widths: Sequence[int]) -> list[Tensor]:
     words = _words(tensor if is_dense(tensor) else _condensed(tensor, whole))
     if not whole or words.numel() <= _ROW:
         pieces = [_thinned(words, _ROW)]
     else:
         # With an even number of rows, flipping every sign would leave the sums as they were.
-        sizes = [((words.numel() // width - 1) | 1) * width for width in widths]
+        sizes = [_odd_at_most(words.numel() // width) * width for width in widths]
         tables = [words[:size].view(-1, n) for size, n in zip(sizes, widths, strict=True)]
         rest = words[max(sizes) :]
         pieces = [*(table.sum(0, dtype=words.dtype) for table in tables), rest]
@@ -138,7 +148,8 @@ def _words(tensor: Tensor) -> Tensor:
 
 def _thinned(words: Tensor, most: int) -> Tensor:
     # An odd spacing does not fall in step with rows whose length is a power of two.
-    return words if words.numel() <= most else words[:: -(-words.numel() // most) | 1]
+    step = _odd_at_least(math.ceil(words.numel() / most))
+    return words if step == 1 else words[::step]
 
 
 def _condensed(tensor: Tensor, whole: bool) -> Tensor:
@@ -156,7 +167,7 @@ def _condensed(tensor: Tensor, whole: bool) -> Tensor:
     # Sums across the longest dimension and along it, so that each element's place counts.
     bits = bits.movedim(bits.shape.index(max(bits.shape)), 0)
     across = bits.sum(tuple(range(1, bits.dim())), dtype=bits.dtype)
-    along = bits[: (len(bits) - 1) | 1].sum(0, dtype=bits.dtype)
+    along = bits[: _odd_at_most(len(bits))].sum(0, dtype=bits.dtype)
     return torch.cat([across, along.flatten()])
 
 
@@ -167,5 +178,5 @@ def thinned_layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[in
     while math.prod(sizes) > _ROW:
         longest = sizes.index(max(sizes))
         steps[longest] = steps[longest] * 2 + 1
-        sizes[longest] = -(-shape[longest] // steps[longest])
+        sizes[longest] = math.ceil(shape[longest] / steps[longest])
     return sizes, [stride * step for stride, step in zip(strides, steps, strict=True)]

@@ -24,7 +24,8 @@ _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 @functools.lru_cache(maxsize=4096)
 def _always_draws(function: Any) -> bool:
     is_extension = str(getattr(function, "__module__", "")).startswith("torch._ops")
-    return is_extension or getattr(function, "__name__", "").lstrip("_").startswith(_ALWAYS)
+    name = getattr(function, "__name__", "").lstrip("_")
+    return is_extension or (name.startswith(_ALWAYS) and name != "normalize")
 
 
 def may_draw(function: Any) -> bool:

@@ -76,6 +76,6 @@ def written_by(
         return [*written, kwargs["out"]]
     if function is F.instance_norm:
         return [*written, kwargs.get("running_mean"), kwargs.get("running_var")]
-    if function is F.embedding and kwargs.get("max_norm") is not None:
+    if function in (F.embedding, F.embedding_bag) and kwargs.get("max_norm") is not None:
         return args[1:2]  # it renormalises its weight
     return written

@@ -102,6 +102,7 @@ def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:
 
 
 def _fingerprint_of_parts(tensor: Tensor, whole: bool) -> Fingerprint:
+    """Of its main part alone: a sparse tensor's values, or the largest tensor within a wrapper."""
     if not (parts := parts_of(tensor)):
         return None
     if not parts[0].is_cpu:

@@ -27,10 +27,10 @@ _NUMPYS: Any = np.random.rand.__self__  # type: ignore[attr-defined]
 
 @dataclass(slots=True)
 class Observation:
-    """A global generator's state, and how many looks in a row have found it so."""
+    """A global generator's state, and how many reads in a row have found that same state."""
 
     state: Any
-    looks: int = 1
+    reads: int = 1
     fields: object = None  # as `_fields_of` last found them
 
 
@@ -47,26 +47,27 @@ _running_replay = _RunningReplay()
 
 def observe(generator: Any) -> Observation:
     """The generator's present state. That is the last observation again, if it has not moved."""
-    if generator in _running_replay.listening.unheard:  # as it will be once it is rewound
+    if generator in _running_replay.listening.not_yet_used:  # as it will be once it is rewound
         return Observation(_running_replay.states[generator])
     latest, fields = _latest.get(generator), _fields_of(generator)
     state = latest.state if latest and latest.fields == fields else get_state(generator)
     if latest is not None and same_state(latest.state, state):
-        latest.looks += 1
+        latest.reads += 1
     else:
         latest = _latest[generator] = Observation(state)
     latest.fields = fields
     return latest
 
 
-def stayed_still(generator: Any, observation: Observation, looks_then: int) -> bool:
-    """Whether it still had that state when the observation had had `looks_then` looks.
+def stayed_still(generator: Any, observation: Observation, reads_at_end: int) -> bool:
+    """Whether a read after a forward's end has found the state from before its start.
 
-    Any later look that found the same state proves that. If there has been none, this takes one.
+    `reads_at_end` is the observation's count at that end. Usually the next region has read the
+    generator since. If nobody has, this does.
     """
-    if observation.looks == looks_then and _latest[generator] is observation:
+    if observation.reads == reads_at_end and _latest[generator] is observation:
         observe(generator)
-    return observation.looks > looks_then
+    return observation.reads > reads_at_end
 
 
 def _fields_of(generator: Any) -> object:
@@ -88,11 +89,11 @@ def rewind_when_used(
     """Calls `rewind` on each generator just before this thread first draws from it."""
     listening = Listening(generators, before_draw=rewind)
     if not has_other_threads():
-        until.defer(_undo_unheard_draws, listening, {g: get_state(g) for g in generators})
+        until.defer(_undo_unseen_draws, listening, {g: get_state(g) for g in generators})
     until.defer(setattr, _running_replay, "listening", _running_replay.listening)
     until.defer(setattr, _running_replay, "states", _running_replay.states)
     _running_replay.states, _running_replay.listening = states, listening
-    listening.__enter__()  # it is closed along with `until`
+    until.enter(listening)
 
 
 def hasten_rewinding(generator: Any) -> None:
@@ -100,8 +101,8 @@ def hasten_rewinding(generator: Any) -> None:
     _running_replay.listening.announce(generator)
 
 
-def _undo_unheard_draws(listening: Listening, states: dict[Any, Any]) -> None:
-    """With no other thread, every draw since was the replay's, whether it was heard or not."""
+def _undo_unseen_draws(listening: Listening, states: dict[Any, Any]) -> None:
+    """With no other thread, every draw since was the replay's, even one that went unseen."""
     if not listening.started_a_thread:
         for generator, state in states.items():
             set_state(generator, state)

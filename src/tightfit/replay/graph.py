@@ -44,8 +44,9 @@ def adopting_new_nodes(backward: Callable[..., Any], args: Any, kwargs: dict[str
     roots = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_cpu]
     older = nodes_behind(roots, ())
     result = backward(*args, **kwargs)
-    leaves = [node.variable for node in older if hasattr(node, "variable")]
-    gradients = tensors_in((result, [leaf.grad for leaf in leaves] if result is None else ()))
+    gradients = tensors_in(result)
+    if result is None:  # they went into the leaves' `.grad`
+        gradients = tensors_in([node.variable.grad for node in older if hasattr(node, "variable")])
     if roots:
         with no_dispatch_modes(), torch.enable_grad():  # a spare node takes the number
             number = next_node_number()
@@ -96,6 +97,7 @@ class Ancestry:
     inputs: set[int] = field(default_factory=set)  # by position
     leaves: list[Tensor] = field(default_factory=list)
     older_results: list[GradientEdge] = field(default_factory=list)
+    """Tensors with a history that were made before the walk's `start`."""
     structure: list[tuple[str, str]] = field(default_factory=list)
     """If asked for: each node's name, and a text of its settings and of where its edges lead."""
 
@@ -125,7 +127,7 @@ def ancestry(
         position = input_edges.get((node, number))  # type: ignore[arg-type]
         if with_structure:  # the order of the walk tells whose edge this is
             leads_to = (places.get(node, -1), number) if position is None else position  # type: ignore[arg-type]
-            found.structure.append((EDGE, repr(node and leads_to)))
+            found.structure.append((EDGE, "nowhere" if node is None else repr(leads_to)))
         if node is None:
             continue
         is_leaf = node.name() == "torch::autograd::AccumulateGrad"
@@ -133,11 +135,14 @@ def ancestry(
             found.inputs.add(position)
         if node in places or (position is not None and not is_leaf):
             continue
+        if not is_leaf and start is not None and not is_made_since(start, node):
+            # By edge and not by node, since each result of one node has a gradient of its own.
+            if (older := GradientEdge(node, number)) not in found.older_results:
+                found.older_results.append(older)
+            continue
         places[node] = len(found.structure)
         if is_leaf:
             found.leaves.append(node.variable)  # type: ignore[attr-defined]
-        elif start is not None and not is_made_since(start, node):
-            found.older_results.append(GradientEdge(node, number))
         else:
             pending.extend(node.next_functions)
             if with_structure:
@@ -155,8 +160,10 @@ def edge_of(tensor: Tensor) -> GradientEdge:
 
 
 def _description(node: Node) -> list[tuple[str, str]]:
-    inner = getattr(getattr(node, "pass_back", None), "found", None)
-    if isinstance(inner, Ancestry):  # a reentrant region
+    # A reentrant region's node stands for a whole graph, which its backward has noted as `found`.
+    backward = getattr(node, "pass_back", None)  # set by `core/nodes.py`
+    inner = getattr(backward, "found", None)
+    if isinstance(inner, Ancestry):
         return inner.structure
     if function_of(node) is None:
         return [(node.name(), repr(settings_of(node)))]

@@ -21,7 +21,8 @@ class ReachedLeaves(watch.Observer):
     def __init__(self) -> None:
         self._leaves = weakref.WeakValueDictionary[int, Tensor]()
 
-    def __bool__(self) -> bool:
+    @property
+    def has_leaves(self) -> bool:
         return bool(self._leaves)
 
     def add_those_behind(self, roots: Any) -> None:

@@ -57,13 +57,17 @@ def _same_values(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first.values(), second.values()))
 
 
+def _is_plain_data(value: Any) -> bool:
+    return value is _MISSING or all(isinstance(leaf, PLAIN_DATA) for leaf in leaves(value))
+
+
 def _differs(before: Any, now: Any) -> bool:
     is_number = type(before) is type(now) and type(now) in (int, float)
     return before is not now and not (is_number and repr(before) == repr(now))
 
 
-class _HeldResult:
-    """Stands for a held tensor that has a history.
+class _DetachedNonLeaf:
+    """Stands for a tensor with a history that a module holds, such as the last step's output.
 
     Its graph may hold the last step's region, which would hold the one before, without end. A
     replay needs only its values.
@@ -80,11 +84,15 @@ class _HeldResult:
 
 
 def without_history(value: Any) -> Any:
-    return _HeldResult(value) if isinstance(value, Tensor) and value.grad_fn is not None else value
+    return (
+        _DetachedNonLeaf(value)
+        if isinstance(value, Tensor) and value.grad_fn is not None
+        else value
+    )
 
 
 def for_replay(value: Any) -> Any:
-    return value.stand_in() if type(value) is _HeldResult else value
+    return value.stand_in() if type(value) is _DetachedNonLeaf else value
 
 
 def _for_replay(values: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +137,9 @@ class ModuleState:
     def copy_result(self, storage: int) -> bool:
         """Copies held results that are about to change in place. Returns whether there are any."""
         held = *self._buffers.values(), *self._rewound.values()
-        results = [r for r in held if type(r) is _HeldResult and storage_id(r.values) == storage]
+        results = [
+            r for r in held if type(r) is _DetachedNonLeaf and storage_id(r.values) == storage
+        ]
         for result in results:
             result.values, result.is_changed = result.values.clone(), True
         return bool(results)
@@ -139,43 +149,52 @@ class ModuleState:
         return next((name for name, value in held.items() if value is tensor), None)
 
     def note_changes(
-        self, was_written: Callable[[Tensor], bool], was_set_up: Callable[[nn.Module], bool]
+        self,
+        was_written: Callable[[Tensor], bool],
+        gained_layers_or_hooks: Callable[[nn.Module], bool],
     ) -> None:
-        """Decides which plain attributes to rewind.
+        """Decides which of the attributes that a forward assigns are rewound.
 
-        If the forward gave the module new layers or hooks, rewinding a flag could make the replay
-        add them a second time.
+        - All, if the module also changes its tensors.
+        - Otherwise none, if it has gained layers or hooks: without its flags it would do so again.
+        - Otherwise those that held plain data, such as numbers and strings.
         """
         before, now = self._attributes, vars(self.module)
         ever_set = _ever_set.get(id(self.module), {})
         if not ever_set and _same_values(before, now):
             return
-        default = functools.partial(getattr, type(self.module))
-        names = [
-            name
-            for name in before | now
-            if _differs(before.get(name, default(name, _MISSING)), now.get(name, _MISSING))
-        ]
-        # The flags and sizes of a module that changes its tensors must go back together with them.
-        changes_tensors = bool(names) and (
-            any(isinstance(now.get(name), Tensor) for name in names)
-            or not _same_values(self._buffers, module_tables(self.module)[1])
-            or any(map(was_written, (*self.parameters(), *self.buffers())))
-        )
-        if not changes_tensors and self._is_distributed():
+        assigned = self._assigned_attributes()
+        changes_tensors = bool(assigned) and self._changes_tensors(assigned, was_written)
+        if self._is_distributed() and not changes_tensors:
             return
-        set_itself_up = bool(names) and was_set_up(self.module)
-        if not ever_set and names:
+        is_new_set_up = bool(assigned) and gained_layers_or_hooks(self.module)
+        if assigned and not ever_set:
             _ever_set[id(self.module)] = ever_set
             weakref.finalize(self.module, _ever_set.pop, id(self.module), None)
-        for name in (*names, *ever_set):
-            value = before.get(name, _MISSING)
-            # Other objects may hold the last step's graph, which would hold the one before.
-            is_data = value is _MISSING or all(isinstance(x, PLAIN_DATA) for x in leaves(value))
-            safe = value if is_data and not set_itself_up else _AS_IT_IS
-            self._rewound.setdefault(name, value if changes_tensors else safe)
+        for name in (*assigned, *ever_set):
+            old = before.get(name, _MISSING)
+            # Any other object may hold the last step's graph, and so cannot be kept.
+            old_if_safe = old if _is_plain_data(old) and not is_new_set_up else _AS_IT_IS
+            # The flags and sizes of a module that changes its tensors must go back with them.
+            self._rewound.setdefault(name, old if changes_tensors else old_if_safe)
             if name != "training" and not self._is_distributed():
-                ever_set.setdefault(name, safe)
+                ever_set.setdefault(name, old_if_safe)
+
+    def _assigned_attributes(self) -> list[str]:
+        before, now, kind = self._attributes, vars(self.module), type(self.module)
+        return [
+            name
+            for name in before | now
+            if _differs(before.get(name, getattr(kind, name, _MISSING)), now.get(name, _MISSING))
+        ]
+
+    def _changes_tensors(self, assigned: list[str], was_written: Callable[[Tensor], bool]) -> bool:
+        attributes, (_, buffers, _) = vars(self.module), module_tables(self.module)
+        return (
+            any(isinstance(attributes.get(name), Tensor) for name in assigned)
+            or not _same_values(self._buffers, buffers)
+            or any(map(was_written, (*self.parameters(), *self.buffers())))
+        )
 
     def _is_distributed(self) -> bool:
         return str(getattr(type(self.module).forward, "__module__", "")).startswith(DISTRIBUTED)

@@ -1,6 +1,6 @@
 """The modules that a forward runs or can reach, and how to rewind them all.
 
-Nearly every module is *quiet*: it holds no tensor but its weights and buffers, and its forward
+Nearly every module is *simple*: it holds no tensor but its weights and buffers, and its forward
 assigns nothing. Those are copied and compared all at once, by loops that run in C. Only if that
 finds a difference does each get a `ModuleState` of its own.
 """
@@ -26,7 +26,7 @@ from tightfit.core.torch_private.modules import (
     parameter_table,
 )
 from tightfit.core.torch_private.tensors import version_of, versions_of
-from tightfit.core.versions import changed_in_place
+from tightfit.core.versions import changed_in_place, describe
 from tightfit.core.views import storage_id
 from tightfit.replay.contents import hold_the_same, values_of
 from tightfit.replay.module_state import ModuleState, Tables, have_set_attributes, holds_a_tensor
@@ -53,7 +53,7 @@ def _tensors_among(tables: Iterable[dict[str, Any]]) -> list[Tensor]:
     return list(filter(_is_not_none, values_of(tables)))
 
 
-def _are_quiet(modules: list[nn.Module]) -> bool:
+def _are_simple(modules: list[nn.Module]) -> bool:
     if not all(map(_is_ordinary, map(type, modules))) or have_set_attributes(modules):
         return False
     if holds_a_tensor(values_of(map(vars, modules))):
@@ -68,7 +68,7 @@ def _put_back(tables: list[dict[str, Any]], copies: list[dict[str, Any]]) -> Non
             table.update(copy)
 
 
-class _QuietModules:
+class _SimpleModules:
     """Copies of the tables of some modules, in lists that run side by side."""
 
     def __init__(self) -> None:
@@ -96,7 +96,7 @@ class _QuietModules:
         return hold_the_same(tables, copies) and not have_set_attributes(self.modules)
 
     def finish(self) -> None:
-        """Other attributes may hold the last step's graph, and are not rewound."""
+        """Lets go of the other attributes, which are not rewound and may hold a graph."""
         self._attributes, self._children = [], []
 
     def need_no_rewinding(self) -> bool:
@@ -124,7 +124,7 @@ class Modules:
         """The ids of their parameters."""
         self.has_lazy_module = self.has_script = False
         self._named: set[int] = set()  # those that may have run without a call
-        self._quiet = _QuietModules()
+        self._simple = _SimpleModules()
         self._states: dict[int, ModuleState] = {}  # of all the others
         self._weights: list[Tensor] = []
         self._trainable: list[bool] = []
@@ -145,6 +145,7 @@ class Modules:
                     called.add(id(child))
                     family.append(child)
         self.add(family, may_have_run=True)
+        # `add` leaves out the lazy modules that are not initialised yet.
         self.has_lazy_module |= not all(map(self.by_id.__contains__, map(id, family)))
         weights = [weight for module in family for weight in parameter_table(module).values()]
         self._guarded += filter(_is_not_none, weights)
@@ -153,20 +154,20 @@ class Modules:
 
     def add(self, modules: list[nn.Module], may_have_run: bool) -> None:
         new = [module for module in modules if id(module) not in self.by_id]
-        if _are_quiet(new):
-            self._add_quiet(new)
+        if _are_simple(new):
+            self._add_simple(new)
         else:
             for module in new:
-                if _are_quiet([module]):
-                    self._add_quiet([module])
+                if _are_simple([module]):
+                    self._add_simple([module])
                 elif not _is_uninitialised(module):
                     self._add_with_state(module)
         if may_have_run:
             self._named.update(map(id, new))
 
-    def _add_quiet(self, modules: list[nn.Module]) -> None:
+    def _add_simple(self, modules: list[nn.Module]) -> None:
         self.by_id.update(zip(map(id, modules), modules, strict=True))
-        self._quiet.add(modules)
+        self._simple.add(modules)
         self._add_weights(_tensors_among(map(parameter_table, modules)))
         for module in filter(buffer_table, modules):
             self._add_buffers(module, filter(_is_not_none, buffer_table(module).values()))
@@ -177,7 +178,7 @@ class Modules:
         state = self._states[id(module)] = ModuleState(module, tables)
         if _is_of_fsdp(type(module)):
             # It gathers weights into fresh memory, whose earlier contents must not come back.
-            self._writes.copies_only_state = True
+            self._writes.copies_only_module_tensors = True
         self.has_script |= state.is_scripted
         self._add_weights(state.parameters())
         self._add_buffers(module, state.buffers())
@@ -192,14 +193,14 @@ class Modules:
                 self._uncopied.append((buffer, version_of(buffer), id(module)))
 
     def _all_states(self) -> dict[int, ModuleState]:
-        if (quiet := self._quiet).modules:
-            self._states = self._states | {id(state.module): state for state in quiet.states()}
-            self._quiet = _QuietModules()
+        if (simple := self._simple).modules:
+            self._states = self._states | {id(state.module): state for state in simple.states()}
+            self._simple = _SimpleModules()
         return self._states
 
-    def hold(self, tensor: Tensor) -> bool:
+    def own_memory_of(self, tensor: Tensor) -> bool:
         """Whether it shares its memory with a weight or a buffer."""
-        buffers = _tensors_among(self._quiet.buffers)
+        buffers = _tensors_among(self._simple.buffers)
         buffers += [buffer for state in self._states.values() for buffer in state.buffers()]
         return storage_id(tensor) in map(storage_id, (*self._weights, *buffers))
 
@@ -209,20 +210,20 @@ class Modules:
         return any(copied)
 
     def note_changes(self, was_written: Callable[[Tensor], bool]) -> None:
-        states = self._states if self._quiet.are_as_they_were() else self._all_states()
+        states = self._states if self._simple.are_as_they_were() else self._all_states()
         for state in states.values():
-            state.note_changes(was_written, self.was_set_up)
+            state.note_changes(was_written, self.gained_layers_or_hooks)
 
-    def was_set_up(self, module: nn.Module) -> bool:
-        """Whether it has got new layers or hooks, which are not rewound. Ask after the above."""
+    def gained_layers_or_hooks(self, module: nn.Module) -> bool:
+        """Those are not rewound. Call `note_changes` first."""
         parts = filter(None, map(self._states.get, map(id, module.modules())))
         has_other_parts = any(map(ModuleState.has_other_parts, parts))
         return has_other_parts or has_hooks_since(self._first_hook, module)
 
-    def any_was_set_up(self) -> bool:
+    def any_gained_layers_or_hooks(self) -> bool:
         if next_hook_number() == self._first_hook:
             return any(map(ModuleState.has_other_parts, self._states.values()))
-        return any(map(self.was_set_up, self.by_id.values()))
+        return any(map(self.gained_layers_or_hooks, self.by_id.values()))
 
     def guard_what_has_no_copy(self, may_have_written_weights: bool) -> None:
         """Called when the forward ends."""
@@ -239,7 +240,7 @@ class Modules:
 
     def finish(self) -> None:
         """Lets go of what only `note_changes` needs."""
-        self._quiet.finish()
+        self._simple.finish()
         for state in self._states.values():
             state.finish()
 
@@ -256,15 +257,16 @@ class Modules:
                 if (name := state.name_of(tensor)) is not None:
                     path = path_of(state.module, list(self.by_id.values()))
                     raise changed_in_place(f"The tensor {name!r} of {path}")
+            raise changed_in_place(describe(tensor))
 
     def rewind(self, undos: Undos) -> None:
         """First appends to `undos` what will undo this, and whatever a replay changes meanwhile."""
-        quiet = self._quiet
-        if not quiet.need_no_rewinding():
+        simple = self._simple
+        if not simple.need_no_rewinding():
             self._all_states()
-        elif any(quiet.buffers):
-            tables = list(map(buffer_table, quiet.modules))
-            undos.append(functools.partial(_put_back, tables, quiet.buffers))
+        elif any(simple.buffers):
+            tables = list(map(buffer_table, simple.modules))
+            undos.append(functools.partial(_put_back, tables, simple.buffers))
         for state in self._states.values():
             state.rewind(undos)
         if list(map(_is_trainable, self._weights)) != self._trainable:

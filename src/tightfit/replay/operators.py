@@ -1,4 +1,8 @@
-"""What the tape knows of each operator: from its schema, and from the tables here."""
+"""What is known of each of torch's operators: from its schema, and from the tables here.
+
+This is for the *tape* of `budget/runtime/`, which records a forward's operators and runs single
+ones again. It must know which give the same bits each time, and what may be saved in fewer bits.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +62,7 @@ _SHAPE_READERS = _names("""
     max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d
     _adaptive_avg_pool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
 """)
-# Parts of the formulas that torch takes only under a dispatch mode.
+# Under a dispatch mode, torch computes a few functions by other formulas. Those call these.
 _IN_OTHER_FORMULAS = _names("_linalg_svd _linalg_eigh nll_loss_forward nll_loss2d_forward gather")
 _READING_A_PART = _names("index index_select embedding gather take masked_select")
 _RELUS = _names("relu relu_")
@@ -84,7 +88,8 @@ _SMOOTH = _BATCH_NORMS | _COPIES | _RELUS | _names("""
     native_layer_norm native_group_norm _fused_rms_norm gelu silu silu_ mish tanh sigmoid pow
     avg_pool2d upsample_nearest2d upsample_bilinear2d roll native_dropout
 """)  # fmt: skip
-# Statistics, and values whose distance from 0 or 1 a later logarithm may magnify.
+# Statistics, and values whose distance from 0 or 1 a later logarithm may magnify. So the result of
+# tanh or sigmoid may be lossy for its own backward, but is never the start of a recomputation.
 _NEVER_PACKED_LOSSILY = _names("""
     mean sum var std var_mean std_mean logsumexp _log_softmax log log_sigmoid_forward sqrt rsqrt
     reciprocal linalg_vector_norm amax amin max min tanh sigmoid

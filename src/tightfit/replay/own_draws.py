@@ -38,15 +38,15 @@ class Listening(Restoring):
     """
 
     def __init__(self, generators: Collection[Any], before_draw: Callable[[Any], object]):
-        self.unheard, self._before_draw = set(generators), before_draw
+        self.not_yet_used, self._before_draw = set(generators), before_draw
         self.started_a_thread = False
         self._looks_left: dict[int, int] = {}  # by the id of a function's code
 
     def start(self) -> None:
         if sys.getprofile() is not None:
-            for generator in list(self.unheard):
+            for generator in list(self.not_yet_used):
                 self.announce(generator)
-        elif self.unheard:
+        elif self.not_yet_used:
             self.defer(sys.setprofile, None)
             sys.setprofile(self._hear)
 
@@ -66,12 +66,12 @@ class Listening(Restoring):
             return
         for generator in used:
             self.announce(generator)
-        if not self.unheard:
+        if not self.not_yet_used:
             sys.setprofile(None)
 
     def announce(self, generator: Any) -> None:
-        if generator in self.unheard:
-            self.unheard.remove(generator)
+        if generator in self.not_yet_used:
+            self.not_yet_used.remove(generator)
             self._before_draw(generator)
 
 

@@ -55,20 +55,23 @@ class PlainValues(Walk):
         if holder.is_distant:  # what is found there is not rewound
             return
         for key, part in parts:
-            if issubclass(type(part), _PLAIN):
-                self._readings[Location(holder, key, 0, False)] = type(part), repr(part)
-            elif type(part) is tuple and all(issubclass(type(each), _PLAIN) for each in part):
-                self._readings[Location(holder, key, 0, False)] = tuple, repr(part)
-            elif type(part) is Tensor and not part.requires_grad and type(key) is str:
-                self._readings[Location(holder, key, 0, False)] = (
-                    Tensor,
-                    (id(part), version_of(part)),
-                )
+            if (reading := _reading_of(key, part)) is not None:
+                self._readings[Location(holder, key, distance=0, is_distant=False)] = reading
 
-    def first_difference(self, *earlier: PlainValues) -> str | None:
-        """Describes a value that each of the `earlier` ones has too, but otherwise."""
-        for location, reading in self._readings.items():
-            before = [each._readings.get(location) for each in earlier]
-            if before[0] is not None and reading not in before:
-                return describe(location, reading[0])
+    def first_difference(self, at_start: PlainValues, at_end: PlainValues) -> str | None:
+        """Describes a value that is now as it was neither before a forward nor after it."""
+        for location, now in self._readings.items():
+            before = at_start._readings.get(location)
+            if before is not None and now not in (before, at_end._readings.get(location)):
+                return describe(location, now[0])
         return None
+
+
+def _reading_of(key: object, value: Any) -> tuple[type, object] | None:
+    kind = type(value)
+    is_plain_tuple = kind is tuple and all(issubclass(type(item), _PLAIN) for item in value)
+    if is_plain_tuple or issubclass(kind, _PLAIN):
+        return kind, repr(value)
+    if kind is Tensor and not value.requires_grad and type(key) is str:
+        return kind, (id(value), version_of(value))
+    return None

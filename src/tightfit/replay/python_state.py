@@ -1,10 +1,12 @@
 """Finds the Python state that a forward can reach, and sees to it that a replay changes none twice.
 
 - A container is rewound for the replay, and afterwards put back.
-- One that only distant code reaches is often a package's cache or registry, which must not be
-  filled a second time. It is not rewound, but what the replay repeats in it is undone.
-- What is sealed, or in another thread's use, is left alone. If both passes change it, that is an
-  error.
+- Code is *distant* if it takes more than three global names to get there, as from a forward to a
+  helper's helper and on. A container that only such code reaches is often a package's cache or
+  registry, which must not be filled a second time. It is not rewound, but what the replay repeats
+  in it is undone.
+- An object is *sealed* if its state cannot be put back, as an iterator's or an open file's cannot.
+  It is left alone, and so is what another thread uses. If both passes change it, that is an error.
 """
 
 from __future__ import annotations
@@ -39,13 +41,13 @@ _SEEDING = frozenset(
 
 
 @cached_by_class
-def _is_for_the_caller(kind: type) -> bool:
+def _is_module_generator_or_script(kind: type) -> bool:
     return issubclass(kind, (nn.Module, *GENERATOR_TYPES, *SCRIPT_TYPES))
 
 
 @cached_by_class
 def _matters(kind: type) -> bool:
-    return has_contents(kind) or is_sealed(kind) or _is_for_the_caller(kind)
+    return has_contents(kind) or is_sealed(kind) or _is_module_generator_or_script(kind)
 
 
 class Snapshot:
@@ -69,7 +71,9 @@ class PythonState:
         self._starts: list[tuple[_Start, Any]] = []
         self._thread = threading.get_ident()
         self._changes: Changes = {}
-        self._lasting: set[Location] = set()  # of what the forward changed, but cannot be put back
+        self._irreversible: set[Location] = (
+            set()
+        )  # of what the forward changed, but cannot be put back
         self._can_rewind = self._knows_of_replays = False
         self._unchanged: Containers | None = None  # all containers, if nothing changed
         self._reaches: list[Reach] = []  # likewise, held for the regions that follow
@@ -98,7 +102,7 @@ class PythonState:
             kind = type(value)
             if has_contents(kind):
                 first.containers.add(location, value)
-            elif _is_for_the_caller(kind):
+            elif _is_module_generator_or_script(kind):
                 others.append(value)
             elif is_sealed(kind):
                 first.sealed.append(Sealed(location, value))
@@ -107,28 +111,28 @@ class PythonState:
     def _changed_since(self, snapshot: Snapshot) -> tuple[list[Changed], dict[Location, str]]:
         """The containers that can be put back, and a description of all else that has changed."""
         changed = snapshot.containers.changed()
-        lasting = {each.location: str(each) for each in snapshot.sealed if each.has_changed()}
+        irreversible = {each.location: str(each) for each in snapshot.sealed if each.has_changed()}
         if changed and has_other_threads():
             held = held_by_other_threads(besides=[self._thread])
             for each in changed:
                 if id(each.container) in held:
                     what = describe(each.location, type(each.container))
-                    lasting[each.location] = f"{what}, which another thread uses"
+                    irreversible[each.location] = f"{what}, which another thread uses"
             changed = [each for each in changed if id(each.container) not in held]
-        return changed, lasting
+        return changed, irreversible
 
-    def note_changes(self, anything_was_set_up: Callable[[], bool]) -> None:
-        changed, lasting = self._changed_since(self._first)
+    def note_changes(self, any_gained_layers_or_hooks: Callable[[], bool]) -> None:
+        changed, irreversible = self._changed_since(self._first)
         self._changes = {each.key: each.as_change() for each in changed}
         self._knows_of_replays = not _KNOWING_OF_REPLAYS.isdisjoint(self._walk.names)
-        self._lasting = set() if self._knows_of_replays else set(lasting)
+        self._irreversible = set() if self._knows_of_replays else set(irreversible)
         # Without its flags, code that has given a module new layers or hooks would do so again.
         self._can_rewind = self.has_changed and not (
-            self._knows_of_replays or anything_was_set_up()
+            self._knows_of_replays or any_gained_layers_or_hooks()
         )
         self._last_hook = next_hook_number()
         self._unchanged, self._reaches = None, []
-        if not (changed or lasting) and isinstance(self._walk, SharedWalk):
+        if not (changed or irreversible) and isinstance(self._walk, SharedWalk):
             self._unchanged, self._reaches = self._first.containers, self._walk.reaches
 
     def restore(self, where: Callable[[Location], bool]) -> None:
@@ -164,7 +168,7 @@ class PythonState:
     def _rewind(self, location: Location, value: Any, present: Snapshot) -> None:
         contents = present.containers.add(location, value)
         if contents is None:
-            if location in self._lasting:
+            if location in self._irreversible:
                 present.sealed.append(Sealed(location, value))
         elif self._can_rewind and not location.is_distant:
             change: Any = self._changes.get((location, type(contents)))
@@ -174,11 +178,11 @@ class PythonState:
     def return_to(self, present: Snapshot) -> None:
         """Undoes `rewind`, and what the replay has changed since."""
         with no_function_modes():
-            changed, lasting = self._changed_since(present)
+            changed, irreversible = self._changed_since(present)
             for each in changed:
                 if self._knows_of_replays or each.location.is_distant:
                     each.undo_repeats(self._changes)
                 else:
                     each.undo()
-        for location in self._lasting.intersection(lasting):
-            present.repeated = lasting[location]
+        for location in self._irreversible.intersection(irreversible):
+            present.repeated = irreversible[location]

@@ -31,12 +31,12 @@ class RandomState:
     def __init__(self) -> None:
         self._observations = {generator: observe(generator) for generator in GLOBAL_GENERATORS}
         self._states: dict[Any, Any] = {g: each.state for g, each in self._observations.items()}
-        self._looks_at_end: dict[Any, int] = {}  # of those observations, when the forward ended
+        self._reads_at_end: dict[Any, int] = {}  # of those observations, when the forward ended
         self._undrawn: set[Any] = set()  # torch's generators that the forward left as they were
         self._not_rewound: dict[Any, Any] = {}  # by the last replay, with their states before it
-        self.heard_on: set[str] = set()
+        self.devices_drawn_on: set[str] = set()
         """The types of device on which the forward called a function of torch's that draws."""
-        self.may_draw_unheard = False
+        self.may_have_hidden_draws = False
         """Whether it ran code whose draws would not show there."""
         self.rewinds_all = False
         """Whether a replay must rewind torch's generators even if they seem unused."""
@@ -80,8 +80,8 @@ class RandomState:
             self.rewinds_all = True
             return
         for generator, state in list(self._states.items()):
-            if generator in self._observations:  # `moved_globals` decides, on a later look
-                self._looks_at_end[generator] = self._observations[generator].looks
+            if generator in self._observations:  # decided later, by the next read
+                self._reads_at_end[generator] = self._observations[generator].reads
             elif not same_state(state, get_state(generator)):
                 continue
             elif isinstance(state, Tensor):
@@ -98,12 +98,15 @@ class RandomState:
 
     def moved_globals(self) -> list[Any]:
         """The global generators that may have moved during the forward, by any thread's draws."""
-        for generator, looks in self._looks_at_end.items():
-            if stayed_still(generator, self._observations[generator], looks):
-                self.forget(generator)
+        self._forget_unmoved_globals()
         return [generator for generator in GLOBAL_GENERATORS if generator in self._states]
 
-    def _left_to_other_threads(self) -> list[Any]:
+    def _forget_unmoved_globals(self) -> None:
+        for generator, reads in self._reads_at_end.items():
+            if stayed_still(generator, self._observations[generator], reads):
+                self.forget(generator)
+
+    def _spared_for_other_threads(self) -> list[Any]:
         """Torch's default generators that a replay will not rewind, since it will not draw.
 
         Rewinding one would make a loader's thread repeat its draws. Such a thread may also have
@@ -112,14 +115,22 @@ class RandomState:
         if self.rewinds_all or not has_other_threads():
             return []
         on_cpu, *on_devices = default_generators()
-        may_have_drawn = self.may_draw_unheard and on_cpu not in self._undrawn
-        left = [] if "cpu" in self.heard_on or may_have_drawn else [on_cpu]
-        if self.heard_on <= {"cpu"}:
-            left += self._undrawn.intersection(on_devices)
-        return left
+        may_have_used_cpu = "cpu" in self.devices_drawn_on or (
+            self.may_have_hidden_draws and on_cpu not in self._undrawn
+        )
+        used_a_device = bool(self.devices_drawn_on - {"cpu"})
+        spared = []
+        if not may_have_used_cpu:
+            spared.append(on_cpu)
+        if not used_a_device:
+            spared += self._undrawn.intersection(on_devices)
+        return spared
 
     def rewind_more_next_time(self) -> bool:
-        """For a replay that has differed: an extension may have drawn. False if all was rewound."""
+        """For a replay that has differed, perhaps since an extension drew from a spared generator.
+
+        Takes back that replay's draws from those, and spares none again. False if none was spared.
+        """
         not_rewound, self._not_rewound = self._not_rewound, {}
         self.rewinds_all = True
         for generator, state in not_rewound.items():
@@ -131,10 +142,10 @@ class RandomState:
 
         A replay's global generators are left to `rewind_globals_when_used`.
         """
-        self.moved_globals()  # which forgets those that stayed still
+        self._forget_unmoved_globals()
         skipped: Container[Any] = ()
         if for_a_replay:
-            self._not_rewound = {each: get_state(each) for each in self._left_to_other_threads()}
+            self._not_rewound = {each: get_state(each) for each in self._spared_for_other_threads()}
             skipped = *GLOBAL_GENERATORS, *self._not_rewound
         for generator in list(self._states):
             if generator not in skipped:
@@ -143,7 +154,9 @@ class RandomState:
 
     def _rewind(self, generator: Any, undos: Undos) -> None:
         earlier, present = self._states[generator], get_state(generator)
-        if generator not in self._undrawn or self.heard_on or not same_state(earlier, present):
+        # A forward that drew and yet left the state as it was, as `fork_rng` does, counts too.
+        may_draw = generator not in self._undrawn or bool(self.devices_drawn_on)
+        if may_draw or not same_state(earlier, present):
             undos.append(functools.partial(set_state, generator, present))
             set_state(generator, earlier)
 

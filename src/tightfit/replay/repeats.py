@@ -1,7 +1,8 @@
 """Notices a change to Python state that cannot be put back, so that a replay does not repeat it.
 
-That is an iterator, another object that is written in C, or one that holds a lock, a thread or a
-file. A change in one pass does no harm, as when a cache is filled. One in both is an error.
+That is an iterator, another object that is written in C, or a `Service`: one that holds a lock, a
+thread or a file. All are called *sealed*. A change in one pass does no harm, as when a cache is
+filled. One in both is an error.
 """
 
 from __future__ import annotations

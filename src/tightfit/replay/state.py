@@ -36,24 +36,25 @@ class ReplayState(watch.Observer):
     cannot be rewound is not noticed here: the caller compares the values that come out.
     """
 
-    def __init__(self, goes_on: bool = False):
-        """If it `goes_on`, modules may change after the recording, and that is rewound too."""
-        self._goes_on, self._is_recorded = goes_on, False
+    def __init__(self, is_a_trial: bool = False):
+        """A trial may run again after the recording, and what those runs change is rewound too."""
+        self._is_a_trial, self._is_recorded = is_a_trial, False
         self.random = RandomState()
         self.settings = Settings()
         self.writes = Writes()
-        self.python = PythonState(is_a_trial=goes_on)
+        self.python = PythonState(is_a_trial)
         self._modules = Modules(self.writes)
         self.inputs_before_write: dict[int, Tensor] = {}
         """Copies of the inputs that the forward changed in place, by their position."""
         self.added_hooks = self.has_lazy_module = self.changed_older_result = False
         self.assigned_data = self.drew_within_cudnn = False
-        self.quiet_writes = 0
+        self.unchecked_writes = 0
         """Counts the writes that may get past autograd's check, as one through `.data` does."""
         self.has_deferred_write = False
         """Whether memory may be written at a moment that the watcher does not see."""
         self.start, self._first_hook = next_node_number(), next_hook_number()
-        self._reached: ReachedLeaves | None = None  # until the forward runs a backward
+        self._inner_backward: ReachedLeaves | None = None  # unless the forward runs a backward
+        self._copied_results: set[int] = set()  # by storage
         self._inputs: dict[int, dict[int, Tensor]] = {}  # while recording; by storage and position
         self._written_storages: set[int] = set()
 
@@ -65,7 +66,7 @@ class ReplayState(watch.Observer):
         return list(self._modules.by_id.values())
 
     def may_have_written(self, tensor: Tensor) -> bool:
-        """Whether a quiet or deferred write may have reached this tensor."""
+        """Whether an unchecked or deferred write may have reached this tensor."""
         return self.has_deferred_write or tensor in self.writes
 
     def is_steady_weight(self, tensor: Tensor) -> bool:
@@ -95,7 +96,7 @@ class ReplayState(watch.Observer):
                 if module is not None:
                     self.before_module(module)
                 values = [value for value in reachable if not isinstance(value, Tensor)]
-                if self._goes_on:  # the function is the user's step, whose state is the user's
+                if self._is_a_trial:  # the function is the user's step, whose state is the user's
                     found = [value for _, value in Walk().from_values(values)]
                 else:
                     found = self.python.add_values(values)
@@ -106,7 +107,7 @@ class ReplayState(watch.Observer):
                 self._finish()
         finally:
             self._inputs = {}
-            if not self._goes_on:
+            if not self._is_a_trial:
                 self.python.let_go()
 
     def before_module(self, module: nn.Module) -> None:
@@ -133,11 +134,11 @@ class ReplayState(watch.Observer):
             self._modules.add(modules, may_have_run=is_named_directly)
         if has_script or self._modules.has_script:
             # The watcher sees neither the writes nor the draws of TorchScript.
-            self.has_deferred_write = self.random.may_draw_unheard = True
+            self.has_deferred_write = self.random.may_have_hidden_draws = True
         self.writes.copy_new_buffers()
 
     def before_default_draw(self, device: torch.device) -> None:
-        self.random.heard_on.add(device.type)
+        self.random.devices_drawn_on.add(device.type)
 
     def before_draw(self, generator: torch.Generator) -> None:
         self.random.add(generator)
@@ -152,14 +153,20 @@ class ReplayState(watch.Observer):
         if storage in self._inputs:
             self._copy_inputs(storage)
         history = base_of(tensor).grad_fn
-        if history is None:
-            self.quiet_writes += 1
+        if history is None:  # a buffer, a weight, or an alias such as `.data`: back up its bytes
+            self.unchecked_writes += 1
             self._written_storages.add(storage)
+            # A subclass may have further storages, or may get new ones by this write.
             if type(tensor) is not Tensor or not self.writes.has_storage(storage):
                 with no_dispatch_modes():
-                    self.writes.add(tensor, self._modules.hold)
+                    self.writes.add(tensor, self._modules.own_memory_of)
         elif not is_made_since(self.start, history) and storage not in self._inputs:
-            # The replay makes its own results anew, but not this one.
+            self._before_write_to_older_result(storage)
+
+    def _before_write_to_older_result(self, storage: int) -> None:
+        """A replay makes its own results anew. An older one is rewound if a module holds it."""
+        if storage not in self._copied_results:
+            self._copied_results.add(storage)
             with no_dispatch_modes():
                 self.changed_older_result |= not self._modules.copy_results(storage)
 
@@ -172,7 +179,7 @@ class ReplayState(watch.Observer):
     def before_new_data(self, tensor: Tensor) -> None:
         if self.has_lazy_module:
             return
-        self.quiet_writes += 1
+        self.unchecked_writes += 1
         self.assigned_data = True
         # The replay makes its own results anew, and holding one would keep its graph for ever.
         if not made_since(self.start, [tensor]):
@@ -180,16 +187,16 @@ class ReplayState(watch.Observer):
             self.writes.add_new_data(tensor)
 
     def before_backward(self, roots: Any, keywords: dict[str, Any] | None) -> None:
-        if self._reached is None:
-            self._reached = ReachedLeaves()
+        if self._inner_backward is None:
+            self._inner_backward = ReachedLeaves()
         if keywords is not None:
-            self._reached.add_those_behind(roots)
+            self._inner_backward.add_those_behind(roots)
 
     def before_hook(self) -> None:
         self.added_hooks = True
 
     def before_raw_access(self, tensor: Tensor) -> None:
-        self.quiet_writes += 1
+        self.unchecked_writes += 1
 
     def before_deferred_write(self) -> None:
         self.has_deferred_write = True
@@ -201,11 +208,11 @@ class ReplayState(watch.Observer):
         self.added_hooks |= next_hook_number() != self._first_hook
         self.writes.forget_freed()
         self.random.forget_unused(was_seeded=self.python.may_seed_a_generator)
-        self.random.may_draw_unheard |= self.settings.has_modes  # whose calls pass the watcher
+        self.random.may_have_hidden_draws |= self.settings.has_modes  # whose calls pass the watcher
         self._modules.guard_what_has_no_copy(bool(self._written_storages))
         self._modules.note_changes(self._was_written)
-        if not self._goes_on:
-            self.python.note_changes(self._modules.any_was_set_up)
+        if not self._is_a_trial:
+            self.python.note_changes(self._modules.any_gained_layers_or_hooks)
             self._modules.finish()
             self._is_recorded = True
 
@@ -219,18 +226,18 @@ class ReplayState(watch.Observer):
         """Goes back to the start of the recording, for good."""
         with no_function_modes(), no_dispatch_modes():
             self._rewind([], for_a_replay=False)
-            if self._goes_on:
-                self.python.restore(where=self._is_outside_a_set_up)
+            if self._is_a_trial:
+                self.python.restore(where=self._is_outside_a_changed_module)
 
-    def _is_outside_a_set_up(self, location: Location) -> bool:
-        module = self._modules.by_id.get(location.path()[1])
-        return module is None or not self._modules.was_set_up(module)
+    def _is_outside_a_changed_module(self, location: Location) -> bool:
+        module = self._modules.by_id.get(location.root_key())
+        return module is None or not self._modules.gained_layers_or_hooks(module)
 
     def _rewind(self, undos: Undos, for_a_replay: bool) -> None:
         if not self._is_recorded:
             self._modules.note_changes(self._was_written)
-            if not self._goes_on:
-                self.python.note_changes(self._modules.any_was_set_up)
+            if not self._is_a_trial:
+                self.python.note_changes(self._modules.any_gained_layers_or_hooks)
         self.random.rewind(undos, for_a_replay)
         self.writes.rewind(undos)
         self._modules.rewind(undos)
@@ -238,30 +245,36 @@ class ReplayState(watch.Observer):
     def enter_replay(self, until: Restoring) -> Snapshot:
         """Goes back to the start of the recording, and when `until` closes, to the present."""
         # A backward within the replay may wait for a device's thread, which may want a turn.
-        takes_turn = self._reached is None and turn.take(until)
+        takes_turn = self._inner_backward is None and turn.take(until)
+        observers: list[watch.Observer] = []
+
+        # First what all threads share: generators, tensors, modules, objects and kernel switches.
         undos: Undos = []
         until.defer(_undo_all, undos)
         with no_function_modes(), no_dispatch_modes():
             self._rewind(undos, for_a_replay=True)
-            if self._reached:
-                self._reached.protect_gradients(undos)
+            if self._inner_backward is not None and self._inner_backward.has_leaves:
+                self._inner_backward.protect_gradients(undos)
+                observers.append(self._inner_backward)
         present = Snapshot()
         until.defer(self._return_to, present)
         self.python.rewind(present)
         self.settings.switch_kernels(undos)
-        moved = self.random.moved_globals()
-        if takes_turn and not (undos or moved or self.python.has_changed):
-            turn.give_up()
+        moved_globals = self.random.moved_globals()
+        if takes_turn and not (undos or moved_globals or self.python.has_changed):
+            turn.give_up()  # none of that has changed, so other threads need not wait
+
+        # Then what is this thread's own. Listening for draws is slow, and so starts last.
         self.settings.enter(until)
-        watch.stop_watching(until, self.settings.modes, [self._reached] if self._reached else [])
-        if moved:
-            self.random.rewind_globals_when_used(moved, until)
+        watch.enter_replay_modes(until, self.settings.modes, observers)
+        if moved_globals:
+            self.random.rewind_globals_when_used(moved_globals, until)
         return present
 
     def _return_to(self, present: Snapshot) -> None:
         if present.may_have_changed():
             with Restoring() as restoring:
-                if self._reached is None:  # or it could undo another thread's rewinding
+                if self._inner_backward is None:  # or it could undo another thread's rewinding
                     turn.take(restoring)
                 self.python.return_to(present)
 

@@ -59,7 +59,7 @@ class Trial(watch.Observer):
     """
 
     def __init__(self, *reachable: object):
-        self.state = ReplayState(goes_on=True)
+        self.state = ReplayState(is_a_trial=True)
         self.exits = ExitStack()
         self._reachable = reachable
         self._has_run = False
@@ -105,7 +105,7 @@ class Trial(watch.Observer):
         listening = Listening(GLOBAL_GENERATORS, lambda _: None)
         with listening:
             yield
-        for generator in listening.unheard:
+        for generator in listening.not_yet_used:
             self.state.random.forget(generator)
 
     def before_module(self, module: nn.Module) -> None:

@@ -7,7 +7,7 @@ from tightfit.core.restoring import Restoring
 
 
 class _Turn(threading.local):
-    _lock = threading.RLock()
+    _lock = threading.RLock()  # an attribute of the class, and so shared by all threads
     _is_mine = False
 
     def take(self, until_end_of: Restoring) -> bool:

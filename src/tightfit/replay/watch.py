@@ -55,7 +55,7 @@ class Observer:
         """An assignment to `tensor.data`."""
 
     def before_backward(self, roots: Any, keywords: dict[str, Any] | None) -> None:
-        """`keywords` are those of a backward that adds to `.grad`, and may be changed."""
+        """An observer may change the `keywords`. They are None for `autograd.grad`."""
 
     def before_hook(self) -> None:
         """A gradient hook is being added to a tensor."""
@@ -136,8 +136,11 @@ def _announce(function: Any, effects: Effects, args: Any, kwargs: dict[str, Any]
     if effects.writes_later:
         for observer in observers:
             observer.before_deferred_write()
-    if kwargs.get("generator") is not None:
-        announce_draw(kwargs["generator"])
+    generator = kwargs.get("generator")
+    if generator is None and effects.may_draw:
+        generator = next((value for value in args if type(value) is torch.Generator), None)
+    if generator is not None:
+        announce_draw(generator)
     elif effects.may_draw and (device := device_drawn_on(function, args, kwargs)) is not None:
         for observer in observers:
             observer.before_default_draw(device)
@@ -180,7 +183,7 @@ class watching(Restoring):
         _switch(self, [*_watch.observers, self._observer], [*unwatched_modes(), _WATCHER])
 
 
-def stop_watching(
+def enter_replay_modes(
     until: Restoring, modes: list[TorchFunctionMode], observers: list[Observer]
 ) -> None:
     """Runs under just these function modes, unseen by the observers of enclosing forwards."""

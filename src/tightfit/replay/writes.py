@@ -66,7 +66,7 @@ class Writes:
     """Memory that a replay may change, most of it with its earlier contents."""
 
     def __init__(self) -> None:
-        self.copies_only_state = False
+        self.copies_only_module_tensors = False
         self._buffers: dict[int, Tensor] = {}  # by the storage of each of their parts
         self._new_storages: list[torch.UntypedStorage] = []
         self._before: list[Backup] = []
@@ -75,9 +75,7 @@ class Writes:
         self._earlier_data: dict[int, tuple[Tensor, Callable[[], object]]] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
-        if not self._buffers and not self._written:
-            return False
-        if self.has_storage(storage_key(tensor)):
+        if (self._buffers or self._written) and self.has_storage(storage_key(tensor)):
             return True
         return id(tensor) in self._earlier_data and is_sparse(tensor)
 
@@ -118,23 +116,25 @@ class Writes:
             self._before.append(Backup(self._new_storages))
             self._new_storages = []
 
-    def add(self, tensor: Tensor, is_state: Callable[[Tensor], bool]) -> None:
+    def add(self, tensor: Tensor, belongs_to_a_module: Callable[[Tensor], bool]) -> None:
         """Notes a tensor that is about to change.
 
-        A large one is copied only if it `is_state`. Without a copy, a replay starts from the
-        newer contents, but still leaves them intact.
+        A large one is copied only if it `belongs_to_a_module`. Without a copy, a replay starts
+        from the newer contents, but still leaves them intact.
         """
         if tensor.is_inference():
             return
         parts = parts_of(tensor)
         for part in parts:
             if not self.has_storage(id(storage := part.untyped_storage())):
-                is_small = storage.nbytes() <= _SMALL and not self.copies_only_state
-                is_copied = is_small or is_state(tensor)
+                is_small = storage.nbytes() <= _SMALL and not self.copies_only_module_tensors
+                is_copied = is_small or belongs_to_a_module(tensor)
                 self._add(storage, tensor, bytes_of(storage).clone() if is_copied else None)
         # Changing a sparse tensor or a wrapper in place may replace its parts.
         is_composed = parts and parts[0] is not tensor
-        if is_composed and (is_sparse(tensor) or (inner_tensors(tensor) and is_state(tensor))):
+        if is_composed and (
+            is_sparse(tensor) or (inner_tensors(tensor) and belongs_to_a_module(tensor))
+        ):
             self.add_new_data(tensor)
 
     def add_changed(self, tensor: Tensor) -> None:

@@ -108,7 +108,7 @@ class BlockRegion(ReversibleRegion):
             return self.run(args, shared.kwargs)
         with self._draws.recording():
             output = self.run(args, shared.kwargs)
-        for generator in self._draws.listening.unheard:
+        for generator in self._draws.listening.not_yet_used:
             self._state.random.forget(generator)
         return output
 

@@ -24,7 +24,7 @@ class Draws(watch.Observer):
         self._left: dict[nn.Module, list[RandomState]] | None = None  # to replay
         generators = GLOBAL_GENERATORS if has_other_threads() else ()
         self.listening = Listening(generators, lambda _: None)
-        """The block has not drawn from what stays `unheard`, though other threads may have."""
+        """The block has not drawn from what stays `not_yet_used`, though other threads may have."""
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -32,7 +32,7 @@ class Draws(watch.Observer):
             yield
         for module, states in list(self._states.items()):
             for state in states:
-                for generator in self.listening.unheard:
+                for generator in self.listening.not_yet_used:
                     state.forget(generator)
                 state.forget_unused()
             if not any(state.advanced() for state in states):
