@@ -6,7 +6,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +23,7 @@ from tightfit.budget.runtime.tape import Tape
 from tightfit.budget.search import search
 from tightfit.budget.search.floor import describe_floor
 from tightfit.budget.search.problem import Problem
+from tightfit.budget.search.simulate import keeping_all
 from tightfit.budget.search.solution import program_of, shares_of
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.restoring import interruptible
@@ -32,6 +32,10 @@ from tightfit.core.torch_private.profiler import profiler_is_running
 from tightfit.logits.sites import LogitsPlan
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.storage.meter import format_bytes, measurement_of, traced
+
+# Ranks that communicate within the step must all run it equally often, whatever each one finds.
+# Up to five runs come before the first measurement of a choice.
+_RUNS_WITH_OTHER_RANKS = 7
 
 
 @interruptible
@@ -112,13 +116,15 @@ def plan(
             # predict. The least budget is promised to work, so it is measured.
             candidates[0] = candidates[0]._replace(peak=peak_of(candidates[0]))
             candidates[1:] = [c for c in candidates[1:] if c.peak > candidates[0].peak]
-        kernels = [_seconds_of(operator.work) for operator in problem.operators]
-        overhead = plain.seconds + measured_costs(problem.device).of_the_tape(kernels)
-        tradeoffs = [Tradeoff(c.peak, overhead + c.seconds) for c in candidates]
+        tradeoffs = [Tradeoff(c.peak, plain.seconds + c.seconds) for c in candidates]
         limit = amount.in_bytes(plain.peak_bytes)
         chosen, peak = None, plain.peak_bytes
+        communicates = problem.timeline.communicates
         if limit < plain.peak_bytes and candidates:
-            chosen, peak = _choose(candidates, limit, peak_of)
+            tries = _RUNS_WITH_OTHER_RANKS - trial.runs if communicates else len(candidates)
+            chosen, peak = _choose(candidates, limit, peak_of, tries)
+        if communicates:
+            trial.run_until(_RUNS_WITH_OTHER_RANKS)
     if amount.takes_the_least:
         if peak >= plain.peak_bytes:
             chosen, peak = None, plain.peak_bytes
@@ -146,7 +152,7 @@ def plan(
 
 def _candidates(problem: Problem, repeatable: bool, bar: Progress) -> list[search.Candidate]:
     if not problem.values:  # tiles alone may save memory
-        return [search.Candidate(problem.plain_peak, 0, np.zeros((3, 0), np.int8))]
+        return [search.Candidate(problem.plain_peak, 0, keeping_all(0))]
     advance = bar.stage("searching for the least budget", 0.3)
     least = search.least(problem.estimated(counts_products=False), problem.plain_peak, advance)
     priced = problem.estimated() if repeatable else problem.timed(_seconds_of)
@@ -155,16 +161,21 @@ def _candidates(problem: Problem, repeatable: bool, bar: Progress) -> list[searc
 
 
 def _choose(
-    candidates: list[search.Candidate], limit: int, peak_of: Callable[[search.Candidate], int]
+    candidates: list[search.Candidate],
+    limit: int,
+    peak_of: Callable[[search.Candidate], int],
+    tries: int,
 ) -> tuple[int, int]:
     """The index and measured peak of the fastest candidate that fits, or else of the smallest."""
-    margin = 0
-    while True:
+    margin = 0  # by which a prediction has fallen short
+    for _ in range(tries - 1):
         number = max((n for n, c in enumerate(candidates) if c.peak + margin <= limit), default=0)
-        peak = peak_of(candidates[number])
-        if peak <= limit or number == 0:
+        if number == 0:
+            break
+        if (peak := peak_of(candidates[number])) <= limit:
             return number, peak
         margin = max(peak - candidates[number].peak, 2 * margin)
+    return 0, peak_of(candidates[0])
 
 
 def _refusal(limit: int, minimum: int, plain_peak: int) -> str:

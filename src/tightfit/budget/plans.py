@@ -39,12 +39,12 @@ FORMAT_VERSION = 2  # version 1 had no module calls, no floor and no logits
 _COLUMNS = 100
 
 
-class _Open(threading.local):
+class _OpenSteps(threading.local):
     def __init__(self) -> None:
         self.steps: list[Restoring | None] = []  # None where a plan stands aside
 
 
-_open = _Open()
+_open = _OpenSteps()
 
 
 def _close_steps(steps: list[Restoring | None], depth: int) -> None:

@@ -6,22 +6,28 @@ import functools
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from tightfit.core.devices import accelerator_in_use, accelerator_type
+from tightfit.core.module_calls import listen
+from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private.profiler import (
     Allocation,
     Range,
+    mark,
     profiler_events,
     profiler_is_running,
 )
+
+Trace = list[Allocation | Range]
+"""Events in the order of time. A moment in a trace is the number of an event."""
 
 OUTSIDE = "(backward, and outside modules)"
 _MARK = "tightfit.module:"
@@ -85,33 +91,65 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
     """
     if not callable(step):
         raise TypeError(f"measure takes a function that runs one step, not {type(step).__name__}")
-    marks = _ModuleMarks()
-    with (
-        register_module_forward_pre_hook(marks.enter),
-        register_module_forward_hook(marks.leave, always_call=True),
-    ):
+    with _ModuleMarks():
         return measurement_of(traced(step), device)
 
 
-def measurement_of(
-    events: list[Allocation | Range], device: torch.device | str | None
-) -> Measurement:
-    timelines: dict[torch.device, list[tuple[Allocation, str]]] = defaultdict(list)
-    owner = OUTSIDE
-    for event in events:
-        if not isinstance(event, Range):
-            timelines[event.device].append((event, owner))
-        elif event.name.startswith(_MARK):
-            owner = event.name.removeprefix(_MARK)
+@dataclass(slots=True)
+class MemoryBlock:
+    """One allocation, which is held from the event `made` until the event `freed`."""
 
+    size: int
+    made: int
+    freed: int
+
+
+def blocks_of(trace: Trace) -> dict[torch.device, list[MemoryBlock]]:
+    """Matches each free to its allocation. Freeing a block older than the trace does not count."""
+    blocks: dict[torch.device, list[MemoryBlock]] = defaultdict(list)
+    by_address: dict[tuple[torch.device, int], MemoryBlock] = {}
+    for number, event in enumerate(trace):
+        if isinstance(event, Range):
+            continue
+        if event.size > 0:
+            block = MemoryBlock(size=event.size, made=number, freed=len(trace))
+            by_address[event.device, event.address] = block
+            blocks[event.device].append(block)
+        elif (event.device, event.address) in by_address:
+            by_address.pop((event.device, event.address)).freed = number
+    return blocks
+
+
+def bytes_over_time(blocks: Sequence[MemoryBlock], trace: Trace) -> NDArray[np.int64]:
+    """How many bytes these blocks hold after each event of the trace."""
+    changes = [0] * (len(trace) + 1)
+    for block in blocks:
+        changes[block.made] += block.size
+        changes[block.freed] -= block.size
+    return np.cumsum(changes[:-1], dtype=np.int64)
+
+
+def measurement_of(trace: Trace, device: torch.device | str | None) -> Measurement:
     wanted = None if device is None else torch.device(device)
     found = [
-        _peak(timeline, used)
-        for used, timeline in timelines.items()
+        _peak(trace, blocks, used)
+        for used, blocks in blocks_of(trace).items()
         if wanted is None or (used.type == wanted.type and wanted.index in (None, used.index))
     ]
     nothing = Measurement(0, wanted or torch.device("cpu"), {})
     return max(found, key=lambda m: (m.device.type != "cpu", m.peak_bytes), default=nothing)
+
+
+def _peak(trace: Trace, blocks: list[MemoryBlock], device: torch.device) -> Measurement:
+    moment = int(bytes_over_time(blocks, trace).argmax())
+    held = {block.made: block.size for block in blocks if block.made <= moment < block.freed}
+    by_module, module = Counter[str](), OUTSIDE
+    for number, event in enumerate(trace[: moment + 1]):
+        if number in held:
+            by_module[module] += held[number]
+        elif isinstance(event, Range) and event.name.startswith(_MARK):
+            module = event.name.removeprefix(_MARK)
+    return Measurement(by_module.total(), device, dict(by_module.most_common()))
 
 
 @functools.cache
@@ -120,7 +158,7 @@ def _silence_the_profilers_advice() -> None:
     warnings.filterwarnings("ignore", "Warning: Profiler clears events")
 
 
-def traced(step: Callable[[], object]) -> list[Allocation | Range]:
+def traced(step: Callable[[], object]) -> Trace:
     """Runs `step`, and returns its allocations and its `record_function` ranges, in order."""
     if profiler_is_running():
         raise RuntimeError(
@@ -143,34 +181,18 @@ def _check_that_it_sees(device: str) -> None:
         )
 
 
-def _events_of(step: Callable[[], object]) -> list[Allocation | Range]:
+def _events_of(step: Callable[[], object]) -> Trace:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:  # noqa: SIM117
         # The profiler drops a device's allocations and frees that lie outside any range.
         with record_function("tightfit.step"):
             step()
-    return sorted(profiler_events(trace), key=lambda event: event.time)
+    # Most events are operators, which nothing here reads. Holding them all takes seconds.
+    events = (event for event in profiler_events(trace) if not _is_an_operator(event))
+    return sorted(events, key=lambda event: event.time)
 
 
-def _peak(timeline: list[tuple[Allocation, str]], device: torch.device) -> Measurement:
-    blocks: dict[int, tuple[int, str]] = {}
-    changes: list[tuple[int, str]] = []
-    live = peak = changes_at_peak = 0
-    for event, owner in timeline:
-        if event.size > 0:
-            blocks[event.address] = event.size, owner
-            changes.append((event.size, owner))
-        elif event.address in blocks:  # freeing a block older than the step does not count
-            size, allocator = blocks.pop(event.address)
-            changes.append((-size, allocator))
-        else:
-            continue
-        live += changes[-1][0]
-        if live > peak:
-            peak, changes_at_peak = live, len(changes)
-    held: Counter[str] = Counter()
-    for size, owner in changes[:changes_at_peak]:
-        held[owner] += size
-    return Measurement(peak, device, dict((+held).most_common()))
+def _is_an_operator(event: Allocation | Range) -> bool:
+    return isinstance(event, Range) and event.name.startswith("aten::")
 
 
 def name_modules(module: nn.Module, names: dict[nn.Module, str]) -> None:
@@ -182,25 +204,20 @@ def name_modules(module: nn.Module, names: dict[nn.Module, str]) -> None:
             names.setdefault(part, path)
 
 
-class _ModuleMarks:
+class _ModuleMarks(Restoring):
     """Writes the name of the running module into the trace whenever it changes."""
 
-    def __init__(self) -> None:
+    def start(self) -> None:
         self._names: dict[nn.Module, str] = {}
         self._running = [OUTSIDE]
+        listen(self, until=self)
 
-    def enter(self, module: nn.Module, _: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def enter_module(self, module: nn.Module) -> None:
         name_modules(module, self._names)
         self._running.append(self._names[module])
-        self._mark()
+        mark(_MARK + self._running[-1])
 
-    def leave(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and len(self._running) > 1:
+    def leave_module(self, module: nn.Module) -> None:
+        if len(self._running) > 1:  # or else it started before the measurement did
             self._running.pop()
-            self._mark()
-
-    def _mark(self) -> None:
-        with record_function(_MARK + self._running[-1]):
-            pass
+            mark(_MARK + self._running[-1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from tightfit.budget.runtime.tape import Tape
 from tightfit.core.devices import clock
 
 _OPERATORS, _REPEATS = 32, 5  # of the step that measures an accelerator's overheads
+_WARM_SHARE = 0.2  # of the time that Python takes with empty caches, when they are warm
 
 
 class Costs(NamedTuple):
@@ -24,19 +24,36 @@ class Costs(NamedTuple):
     bytes_per_second: float
     multiplications_per_second: float
     is_queued: bool  # whether the host goes on while a kernel runs
+    cache_bytes: int = 0  # a kernel that touches so many empties the caches that Python runs in
+
+    def after(self, touched_bytes: int) -> float:
+        """The share of `per_operator` and `per_call` that they take around such a kernel."""
+        if touched_bytes >= self.cache_bytes:
+            return 1.0
+        return _WARM_SHARE + (1 - _WARM_SHARE) * touched_bytes / self.cache_bytes
 
     def together(self, kernel: float, host: float) -> float:
         return max(kernel, host) if self.is_queued else kernel + host
 
-    def of_the_tape(self, kernels: Sequence[float]) -> float:
-        """The time that the tape adds to a forward with these kernels, if it keeps everything."""
-        return sum(self.together(kernel, self.per_operator) - kernel for kernel in kernels)
 
-
-# A CPU's overheads were measured between large kernels, which empty the caches that Python runs in.
-_CPU = Costs(150e-6, 200e-6, 0, 4e9, 6e10, is_queued=False)
+_CPU = Costs(
+    per_operator=100e-6,
+    per_call=200e-6,
+    latency=0,
+    bytes_per_second=4e9,
+    multiplications_per_second=6e10,
+    is_queued=False,
+    cache_bytes=2**20,
+)
 # Round figures for a data-centre GPU with 16-bit tensor cores. Only their ratios matter.
-_ACCELERATOR = Costs(20e-6, 40e-6, 0, 1e12, 1.5e14, is_queued=True)
+_ACCELERATOR = Costs(
+    per_operator=20e-6,
+    per_call=40e-6,
+    latency=0,
+    bytes_per_second=1e12,
+    multiplications_per_second=1.5e14,
+    is_queued=True,
+)
 
 
 def assumed_costs(device: torch.device) -> Costs:

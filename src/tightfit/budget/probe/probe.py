@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tightfit.budget.probe.records import (
     CallRecord,
     OperatorRecord,
-    Packing,
+    PackingRecord,
     SaveRecord,
     StorageRecord,
     ValueRecord,
@@ -27,7 +27,7 @@ from tightfit.budget.probe.timeline import Marks
 from tightfit.budget.progress import Advance, unseen
 from tightfit.budget.runtime.batch_norm import batch_norm_again
 from tightfit.budget.runtime.follower import Follower, Use
-from tightfit.budget.runtime.instructions import elements_of, instruction_name
+from tightfit.budget.runtime.instructions import elements_of, instruction_name, only_reads
 from tightfit.budget.runtime.packing import Packer, exact_packer
 from tightfit.budget.runtime.recorder import fills_its_storage, is_copied
 from tightfit.core.devices import clock
@@ -79,10 +79,9 @@ class Probe(Follower, watch.Observer):
         self.saves: list[SaveRecord] = []
         self.calls: list[CallRecord] = []
         self._running: list[tuple[nn.Module, CallRecord]] = []
-        self.packings: dict[Hashable, Packing] = {}
+        self.packings: dict[Hashable, PackingRecord] = {}
         self.forward_end: int | None = None
         self.forward_seconds = self.backward_seconds = 0.0
-        self.saved_bytes = 0
         self._values: dict[int, ValueRecord] = {}  # by the identity of a storage
         self._watches: list[weakref.ref[torch.UntypedStorage]] = []
         self._names: dict[nn.Module, str] = {}
@@ -98,9 +97,14 @@ class Probe(Follower, watch.Observer):
 
     def enter_module(self, module: nn.Module) -> None:
         self._settle_the_last()
-        ranges = (range(len(each), 0) for each in (self.operators, self.saves, self.calls))
-        operators, saves, calls = ranges
-        call = CallRecord(type(module).__name__, operators, saves, calls, -self.saved_bytes)
+        call = CallRecord(
+            kind=type(module).__name__,
+            only_reads=only_reads(module),
+            # Each range gets its end when the call does.
+            operators=range(len(self.operators), 0),
+            saves=range(len(self.saves), 0),
+            calls=range(len(self.calls), 0),
+        )
         self.calls.append(call)
         self._running.append((module, call))
 
@@ -115,7 +119,6 @@ class Probe(Follower, watch.Observer):
         call.operators = range(call.operators.start, len(self.operators))
         call.saves = range(call.saves.start, len(self.saves))
         call.calls = range(call.calls.start, len(self.calls))
-        call.saved_bytes += self.saved_bytes
         return module
 
     def _end_the_forward(self) -> None:
@@ -250,12 +253,12 @@ class Probe(Follower, watch.Observer):
 
     def _packing(
         self, kind: Hashable, packer: Packer, tensor: Tensor, is_lossy: bool = False
-    ) -> Packing:
+    ) -> PackingRecord:
         """Times packing and unpacking, on the first tensor of each kind."""
         if kind not in self.packings:
             packed, packing = self._timed_aside(("pack", kind), lambda: packer(tensor))
             unpacking = self._timed_aside(("unpack", kind), packed.load)[1]
-            self.packings[kind] = Packing(packed.nbytes, is_lossy, packing, unpacking)
+            self.packings[kind] = PackingRecord(packed.nbytes, is_lossy, packing, unpacking)
         return self.packings[kind]
 
     def _new_storage(self, tensor: Tensor, is_outside: bool) -> StorageRecord:
@@ -289,14 +292,13 @@ class Probe(Follower, watch.Observer):
             _distrust(value)
         return value
 
-    def _wait(self, tensor: Tensor, beneath: Store) -> Stored:
+    def _save(self, tensor: Tensor, beneath: Store) -> Stored:
         with no_function_modes():
             if type(tensor) is not nn.Parameter and not is_saved_as_output(tensor):
                 self._saved_inputs[id(tensor)] = tensor
-        return super()._wait(tensor, beneath)
+        return super()._save(tensor, beneath)
 
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
-        self.saved_bytes += tensor.numel() * tensor.itemsize
         if not is_plain(tensor):
             return beneath(tensor)
         with self.marks.own():

@@ -22,7 +22,7 @@ class Work:
 
 
 @dataclass(eq=False)
-class Packing:
+class PackingRecord:
     nbytes: int
     is_lossy: bool
     pack: Work
@@ -52,8 +52,8 @@ class ValueRecord:
     was_saved: bool = False  # until a write made those tensors views of the next value
     needs_gradient: bool = False
     checksum: Fingerprint = None
-    packing: Packing | None = None
-    mask: Packing | None = None
+    packing: PackingRecord | None = None
+    mask: PackingRecord | None = None
     readers: list[OperatorRecord] = field(default_factory=list)
 
 
@@ -93,7 +93,7 @@ class CallRecord:
     """One call of a module. Each range holds the numbers of what lies within it."""
 
     kind: str
+    only_reads: bool  # it is known to write to none of its inputs
     operators: range
     saves: range
     calls: range  # itself included
-    saved_bytes: int

@@ -26,6 +26,7 @@ class StepTrial(Trial):
         # Made in the first run, so that later ones do not count them.
         self._zeros: dict[tuple[torch.dtype, torch.device], Tensor] = {}
         self._replicated: set[nn.Module] = set()
+        self.runs = 0
 
     def step(self, context: AbstractContextManager[object]) -> Callable[[], None]:
         """Returns a function that runs the forward within `context`, and then the backward.
@@ -38,6 +39,7 @@ class StepTrial(Trial):
 
     @torch.enable_grad()
     def _run(self, context: AbstractContextManager[object]) -> None:
+        self.runs += 1
         start = next_node_number()
         with self.run(), context:
             loss = self._forward()
@@ -55,7 +57,7 @@ class StepTrial(Trial):
         would collect them all. So each is replaced by an expanded zero.
         """
         found = ancestry([loss], start=start)
-        leaves = found.leaves or [loss] * (loss.grad_fn is None)
+        leaves = [loss] if loss.grad_fn is None else found.leaves
         with without_gradient_hooks(leaves) as hooks:
             for leaf in leaves:
                 hooks.defer(leaf.register_hook(self._discard).remove)

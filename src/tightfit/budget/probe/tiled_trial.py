@@ -42,7 +42,8 @@ class TiledTrial(StepTrial):
         except Exception as error:
             if not survey.has_deferred or isinstance(error, (torch.OutOfMemoryError, OSError)):
                 raise
-            reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line = str(error).partition("\n")[0]
+            reason = f"{type(error).__name__}: {first_line}"
         else:
             self.logits = survey.findings()
             return probe
@@ -55,10 +56,17 @@ class TiledTrial(StepTrial):
         """Runs the probe. Returns the tiled step's problem, and the peak of the plain step."""
         ledger = OpenLedger()
         step = self.step(probe, ledger)
-        events = traced(lambda: probe.follow(step))
-        plain_events, problem = ledger.plain_events(events), build_problem(probe, events)
-        plain = build_problem(probe, plain_events) if self.logits.sites else problem
+        trace = traced(lambda: probe.follow(step))
+        plain_trace = ledger.plain_events(trace)
+        problem = build_problem(probe, trace)
+        plain = build_problem(probe, plain_trace) if self.logits.sites else problem
         return problem, plain.plain_peak
+
+    def run_until(self, runs: int) -> None:
+        """Runs the step in the least memory, until it has run so many times in all."""
+        while self.runs < runs:
+            probe = Probe(None)
+            probe.follow(self.step(probe))
 
     def plain_peak(self, device: torch.device) -> int:
         """As measured, which takes that much memory."""

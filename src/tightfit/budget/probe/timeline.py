@@ -7,32 +7,45 @@ of which belongs either to the step or to the probe ("own").
 from __future__ import annotations
 
 import bisect
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.profiler import record_function
 
-from tightfit.core.torch_private.profiler import Allocation, Range
+from tightfit.core.torch_private.profiler import Range, mark
+from tightfit.storage.meter import MemoryBlock, Trace, blocks_of, bytes_over_time
 
 _MARK = "tightfit.mark"
 _NODE = "autograd::engine::evaluate_function: "
+_COLLECTIVES = "c10d::", "_c10d_functional"
 
 
-@dataclass(slots=True)
-class Block:
-    """One allocation. `made` and `freed` are numbers of events in the trace."""
+class Marks:
+    def __init__(self) -> None:
+        self.is_own = [False]  # for each stretch; mark 0 is the start of the trace
+        self.is_closed = False
+        """The user may keep a part of the graph, whose later marks would land in another trace."""
 
-    size: int
-    is_own: bool
-    mark: int
-    made: int
-    freed: int = sys.maxsize
+    @property
+    def latest(self) -> int:
+        return len(self.is_own) - 1
+
+    def add(self, is_own: bool = False) -> int:
+        if not self.is_closed:
+            mark(_MARK)
+            self.is_own.append(is_own)
+        return self.latest
+
+    @contextmanager
+    def own(self) -> Iterator[int]:
+        """What is allocated within is no part of the step."""
+        was_own = self.is_own[-1]
+        try:
+            yield self.add(is_own=True)
+        finally:
+            self.add(was_own)
 
 
 class BackwardNode(NamedTuple):
@@ -40,84 +53,45 @@ class BackwardNode(NamedTuple):
     name: str
 
 
-class Timeline(NamedTuple):
-    """The bytes that are allocated in each stretch, by the number of the mark that starts it."""
+class Timeline:
+    """The step's bytes on one device. Arrays have an entry for each stretch."""
 
-    at_start: NDArray[np.int64]
-    highest: NDArray[np.int64]
-    own_rise: NDArray[np.int64]  # in a stretch of our own: how far our allocations rose
-    starts: list[int]  # the number of the event at which it starts
-    peaks: list[int]  # and of the one at which it is highest
-    blocks: list[Block]  # the step's
-    nodes: list[BackwardNode]
+    def __init__(self, trace: Trace, marks: Marks, device: torch.device):
+        ranges = [(at, event.name) for at, event in enumerate(trace) if isinstance(event, Range)]
+        self.starts = [0, *(at for at, name in ranges if name == _MARK)]  # numbers of events
+        if len(self.starts) != len(marks.is_own):
+            raise RuntimeError("the step runs in threads that torch's profiler cannot follow")
+        self._nodes = [
+            BackwardNode(at, name.removeprefix(_NODE))
+            for at, name in ranges
+            if name.startswith(_NODE)
+        ]
+        self.communicates = any(name.startswith(_COLLECTIVES) for _, name in ranges)
+
+        self._blocks: list[MemoryBlock] = []
+        own_blocks: list[MemoryBlock] = []
+        for block in blocks_of(trace).get(device, []):
+            is_own = marks.is_own[self.mark_at(block.made)]
+            (own_blocks if is_own else self._blocks).append(block)
+        self._bytes = bytes_over_time(self._blocks, trace)
+        self.at_start = self._bytes[self.starts]
+        self.highest = np.maximum.reduceat(self._bytes, self.starts)
+        own_bytes = bytes_over_time(own_blocks, trace)
+        # How far the probe's own allocations rose.
+        self.own_rise = np.maximum.reduceat(own_bytes, self.starts) - own_bytes[self.starts]
+
+    def mark_at(self, event: int) -> int:
+        return bisect.bisect_right(self.starts, event) - 1
+
+    def peak_after(self, mark: int) -> int:
+        """The event at which the stretch that starts with this mark is highest."""
+        start = self.starts[mark]
+        return start + int((self._bytes[start:] == self.highest[mark]).argmax())
+
+    def blocks_at(self, event: int) -> list[MemoryBlock]:
+        return [block for block in self._blocks if block.made <= event < block.freed]
 
     def node_at(self, event: int) -> BackwardNode | None:
         """The node that started last."""
-        count = bisect.bisect_right(self.nodes, event, key=lambda node: node.event)
-        return self.nodes[count - 1] if count else None
-
-
-class Marks:
-    def __init__(self) -> None:
-        self._is_own = [False]  # mark 0 is the start of the trace
-        self.is_closed = False
-        """The user may keep a part of the graph, whose later marks would land in another trace."""
-
-    @property
-    def latest(self) -> int:
-        return len(self._is_own) - 1
-
-    def add(self, is_own: bool = False) -> int:
-        if not self.is_closed:
-            with record_function(_MARK):
-                self._is_own.append(is_own)
-        return self.latest
-
-    @contextmanager
-    def own(self) -> Iterator[int]:
-        """What is allocated within is no part of the step."""
-        was_own = self._is_own[-1]
-        try:
-            yield self.add(is_own=True)
-        finally:
-            self.add(was_own)
-
-    def timeline(self, events: Iterable[Allocation | Range], device: torch.device) -> Timeline:
-        at_start, highest, own_rise, starts, peaks = [0], [0], [0], [0], [0]
-        blocks: list[Block] = []
-        nodes: list[BackwardNode] = []
-        by_address: dict[int, Block] = {}
-        live = own = own_at_start = 0
-        for number, event in enumerate(events):
-            if isinstance(event, Range):
-                if event.name == _MARK:
-                    at_start.append(live)
-                    highest.append(live)
-                    own_rise.append(0)
-                    starts.append(number)
-                    peaks.append(number)
-                    own_at_start = own
-                elif event.name.startswith(_NODE):
-                    nodes.append(BackwardNode(number, event.name.removeprefix(_NODE)))
-                continue
-            if event.device != device:
-                continue
-            if event.size > 0:
-                mark = len(highest) - 1
-                block = Block(size := event.size, self._is_own[mark], mark, number)
-                blocks.append(block)
-                by_address[event.address] = block
-            elif event.address in by_address:
-                block = by_address.pop(event.address)
-                size, block.freed = -block.size, number
-            else:  # freeing a block older than the step does not count
-                continue
-            own, live = (own + size, live) if block.is_own else (own, live + size)
-            if live > highest[-1]:
-                highest[-1], peaks[-1] = live, number
-            own_rise[-1] = max(own_rise[-1], own - own_at_start)
-        if len(highest) != len(self._is_own):
-            raise RuntimeError("the step runs in threads that torch's profiler cannot follow")
-        sizes = [np.array(each, dtype=np.int64) for each in (at_start, highest, own_rise)]
-        of_the_step = [block for block in blocks if not block.is_own]
-        return Timeline(sizes[0], sizes[1], sizes[2], starts, peaks, of_the_step, nodes)
+        count = bisect.bisect_right(self._nodes, event, key=lambda node: node.event)
+        return self._nodes[count - 1] if count else None

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,18 +25,14 @@ from tightfit.core.torch_private.backward import (
     listen_to_backwards,
     stop_listening_to_backwards,
 )
-from tightfit.core.torch_private.graph import (
-    innermost_saved_tensor_hooks,
-    next_node_number,
-    pop_saved_tensor_hooks,
-    push_saved_tensor_hooks,
-)
+from tightfit.core.torch_private.graph import innermost_saved_tensor_hooks, next_node_number
 from tightfit.core.torch_private.modes import (
     UncompiledDispatchMode,
-    innermost_dispatch_mode,
     leave_dispatch_mode,
     no_dispatch_modes,
     no_function_modes,
+    remove_dispatch_mode,
+    restore_dispatch_mode,
 )
 from tightfit.core.torch_private.tensors import tracking_changes
 from tightfit.core.views import storage_id
@@ -59,7 +55,7 @@ class Use(enum.IntEnum):
     SHAPE = 3
 
 
-class _Saved:
+class _Waiting:
     """What autograd holds. It loads the tensor itself, until it is known how to store that."""
 
     __slots__ = ("load",)
@@ -68,22 +64,25 @@ class _Saved:
         self.load: Callable[[], Tensor] = tensor.detach
 
 
+class _Output(NamedTuple):
+    """An output that its own node is about to save, and does not need exactly."""
+
+    node: int
+    storage: int
+    use: Use
+
+
 class Follower(Restoring, UncompiledDispatchMode):
     """Within this context, `run` gets each operator but views, and `store` each saved tensor."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Compiled code stays compiled, since eager code would give other bits."""
-        return True
 
     def __init__(self, lossy: str | None, is_first_step: bool = True):
         super().__init__()
         self._lossy = lossy  # a format
         self._is_first_step = is_first_step
-        self._waiting: list[tuple[_Saved, Tensor, int, Store]] = []
-        self._last_output: tuple[int, int, Use] | None = None  # its node, its storage, its use
+        self._is_paused = False
+        # Each with its tensor, the number of the next node as it was saved, and the store beneath.
+        self._waiting: list[tuple[_Waiting, Tensor, int, Store]] = []
+        self._last_output: _Output | None = None
 
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
@@ -96,9 +95,10 @@ class Follower(Restoring, UncompiledDispatchMode):
         self.formulas = PlainFormulas(self, self._is_first_step).__enter__()
         self.defer(stop_listening_to_backwards, self)
         listen_to_backwards(self)
-        self._hooks = storing(self._wait).__enter__()  # it is closed along with this context
+        self._hooks = storing(self._save).__enter__()  # it is closed along with this context
         self.defer(leave_dispatch_mode, self)
         UncompiledDispatchMode.__enter__(self)
+        self.defer(self._resume)
 
     def around_backward(self, backward: Backward) -> AbstractContextManager[object]:
         """For one within this context. Some derivatives have another formula under a mode."""
@@ -107,45 +107,49 @@ class Follower(Restoring, UncompiledDispatchMode):
 
     def _settle_the_last(self) -> None:
         if self._waiting:
-            with no_function_modes(), no_dispatch_modes():
+            with no_function_modes(), no_dispatch_modes(), tracking_changes():
                 self._settle(None, ())
 
     def _pause(self) -> bool:
-        """Leaves operators and saved tensors to torch, unless another context is open within."""
-        hooks = innermost_saved_tensor_hooks()
-        if hooks is None or hooks[0] is not self._hooks.pack_hook:
-            return False
-        if innermost_dispatch_mode() is not self:
-            return False
-        leave_dispatch_mode(self)
-        pop_saved_tensor_hooks()
-        self._settle_the_last()
-        self._paused_hooks, self._last_output = hooks, None
-        return True
+        """Leaves operators to torch, unless another dispatch mode has been opened within this one.
+
+        `store` still gets each saved tensor, as one that is needed exactly.
+        """
+        self._is_paused = True  # first, so that an interrupt cannot leave the mode off for good
+        self._is_paused = remove_dispatch_mode(self)
+        if self._is_paused:
+            self._settle_the_last()
+            self._last_output = None
+        return self._is_paused
 
     def _resume(self) -> None:
-        push_saved_tensor_hooks(*self._paused_hooks)
-        UncompiledDispatchMode.__enter__(self)
+        if self._is_paused:
+            restore_dispatch_mode(self)
+            self._is_paused = False
 
-    def _wait(self, tensor: Tensor, beneath: Store) -> Stored:
-        self._waiting.append((saved := _Saved(tensor), tensor, next_node_number(), beneath))
-        return saved
+    def _save(self, tensor: Tensor, beneath: Store) -> Stored:
+        if self._is_paused:
+            return self.store(tensor, Use.EXACT, beneath)
+        waiting = _Waiting(tensor)
+        self._waiting.append((waiting, tensor, next_node_number(), beneath))
+        return waiting
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = operator_of(func), kwargs or {}
         if operator.is_ignored:
             return operator.call(*args, **kwargs)
         if self._waiting:
-            self._settle(operator, args)
+            with tracking_changes():
+                self._settle(operator, args)
         if operator.may_be_in_another_formula:
             self.formulas.note(operator, args)
         result = self.run(operator, args, kwargs)
         self._last_output = None
-        is_special = operator.is_relu or (self._lossy and operator.has_lossy_output)
-        if is_special and self._saves_here(args):
+        may_save_less = operator.is_relu or (self._lossy and operator.has_lossy_output)
+        if may_save_less and self._saves_here(args):
             output = result[0] if isinstance(result, tuple) else result
             use = Use.SIGN if operator.is_relu else Use.LOSSY
-            self._last_output = next_node_number(), storage_id(output), use
+            self._last_output = _Output(next_node_number(), storage_id(output), use)
         return result
 
     def _saves_here(self, args: Arguments) -> bool:
@@ -154,18 +158,18 @@ class Follower(Restoring, UncompiledDispatchMode):
         return hooks is not None and hooks[0] is self._hooks.pack_hook and makes_a_node(args)
 
     def _settle(self, operator: Operator | None, args: Arguments) -> None:
-        waiting, self._waiting = self._waiting, []
-        with tracking_changes():
-            for saved, tensor, node, beneath in waiting:
-                use = self._use_of(tensor, node, operator, args)
-                saved.load = self.store(tensor, use, beneath).load
+        """Stores the tensors that were saved before this operator."""
+        all_waiting, self._waiting = self._waiting, []
+        for waiting, tensor, node, beneath in all_waiting:
+            use = self._use_of(tensor, node, operator, args)
+            waiting.load = self.store(tensor, use, beneath).load
 
     def _use_of(self, tensor: Tensor, node: int, operator: Operator | None, args: Arguments) -> Use:
         last = self._last_output
-        if last is not None and last[0] == node and last[1] == storage_id(tensor):
+        if last is not None and last.node == node and last.storage == storage_id(tensor):
             self._last_output = None  # a Function around the operator may save it again
-            return last[2]
-        if operator is None or node != next_node_number():
+            return last.use
+        if operator is None:
             return Use.EXACT
         if operator.may_read_shape_only and tensor is args[0] and operator.reads_shape_only(args):
             use = Use.SHAPE
@@ -173,4 +177,4 @@ class Follower(Restoring, UncompiledDispatchMode):
             use = Use.LOSSY
         else:
             return Use.EXACT
-        return use if self._saves_here(args) else Use.EXACT
+        return use if node == next_node_number() and self._saves_here(args) else Use.EXACT

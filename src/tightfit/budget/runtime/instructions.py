@@ -6,10 +6,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from tightfit.core.views import is_weight
 from tightfit.replay.operators import Arguments, Operator, outputs_of
 
 OUTERMOST = -1  # as the number of a module call: the whole forward
+# Torch's own layers that write to no input, unless they are made with `inplace=True`.
+_READERS = frozenset(
+    {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Identity, nn.Flatten}
+    | {nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm}
+    | {nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout, nn.MultiheadAttention}
+)
 
 
 class Treatment(NamedTuple):
@@ -37,7 +45,7 @@ class ModuleCall(NamedTuple):
     start: int  # its instructions are those from `start` up to `stop`
     stop: int
     after: int  # the number of the first call that is not within it
-    saved_bytes: int
+    saved_bytes: int = 0  # stored plans have this field, but nothing reads it
     keeps_all: bool = False  # the tape has nothing to do in it
 
 
@@ -47,7 +55,7 @@ class Program:
     def __init__(self, instructions: Sequence[Instruction], calls: Sequence[ModuleCall] = ()):
         self.instructions = instructions
         # The last one is `OUTERMOST`.
-        self.calls = [*calls, ModuleCall("", 0, len(instructions), len(calls), 0)]
+        self.calls = [*calls, ModuleCall("", 0, len(instructions), len(calls))]
         # By the number of a call and a name: the calls and the instructions directly within it.
         self.children: dict[tuple[int, str], list[int]] = defaultdict(list)
         self.places: dict[tuple[int, str], list[int]] = defaultdict(list)
@@ -64,6 +72,12 @@ class Program:
             enclosing.append(number)
         for at, (owner, instruction) in enumerate(zip(owners, instructions, strict=True)):
             self.places[owner, instruction.name].append(at)
+
+
+def only_reads(module: nn.Module) -> bool:
+    """Whether its forward is known to leave its inputs as they are."""
+    own = vars(module)
+    return type(module) in _READERS and "forward" not in own and not own.get("inplace")
 
 
 def instruction_name(operator: Operator, args: Arguments) -> str:

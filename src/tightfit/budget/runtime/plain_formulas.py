@@ -50,7 +50,7 @@ def _needs_no_gradient(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
 
 
-class _Mode(TorchFunctionMode):
+class _FormulaMode(TorchFunctionMode):
     tape: object = None  # a checkpoint may keep the mode for its replay
 
     @left_uncompiled
@@ -75,7 +75,7 @@ class PlainFormulas(Restoring):
 
     def __init__(self, tape: object, is_first_step: bool):
         self.is_on = is_first_step or PlainFormulas.were_needed
-        self._mode = _Mode()
+        self._mode = _FormulaMode()
         self._mode.tape = tape
         self._off_in: nn.Module | None = None
         self._class_weights: Tensor | None = None

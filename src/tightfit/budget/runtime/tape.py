@@ -2,6 +2,9 @@
 
 The plan only advises. The tape itself follows which value each call reads, and what each saved
 tensor is needed for. So the result is right even if the forward differs from the planned one.
+
+Watching an operator takes longer than a small kernel does. So the tape *pauses* in each module call
+in which it has nothing to record, and the search puts a price on the calls in which it cannot.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from torch import Tensor, nn
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.budget.runtime.follower import Use
-from tightfit.budget.runtime.instructions import Program, Treatment
+from tightfit.budget.runtime.instructions import Program, Treatment, only_reads
 from tightfit.budget.runtime.packing import exact_packer
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import WRITTEN_ONCE_SAVED, Blank, Call, Dropped, Value
@@ -29,6 +32,13 @@ from tightfit.formats.format import DTYPES
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.saved import Store, Stored
+
+
+def _is_recomputed(treatments: Sequence[Treatment]) -> bool:
+    for treatment in treatments:  # noqa: SIM110, since a generator takes longer
+        if treatment.builds and not treatment.is_packed:
+            return True
+    return False
 
 
 class Tape(Recorder):
@@ -64,22 +74,21 @@ class Tape(Recorder):
             self._recursions += module is self._paused_in
             return
         call = self.cursor.enter(module)
-        if call is None or not (call.keeps_all and self._may_pause):
-            return
-        # A step that has had extra operators may have more, whose outputs must be dropped. And a
-        # module's own hooks may open a context that outlasts the pause.
-        if self._has_live_drops() or self.cursor.has_extras or has_call_hooks(module):
-            return
-        self._settle_the_last()  # which may drop more
-        if not self._has_live_drops() and self._pause():
+        if call is not None and call.keeps_all and self._can_pause_in(module) and self._pause():
             self._paused_in = module
             self.cursor.pass_over(call)
             self._take_versions()
-            self._followed.clear()  # writes now go unseen, so later readers must hold these
 
-    def _has_live_drops(self) -> bool:
-        """While a dropped tensor is still alive, the tape must see every write to it."""
-        return any(value.saved for value in self._followed.values())
+    def _can_pause_in(self, module: nn.Module) -> bool:
+        # A step that has had extra operators may have more, whose outputs must be dropped.
+        if not self._may_pause or self.cursor.has_extras:
+            return False
+        if has_call_hooks(module):  # they may open a dispatch mode that outlasts the pause
+            return False
+        if only_reads(module):
+            return True
+        self._settle_the_last()  # which may free some
+        return not self._followed  # while one of those is alive, each write to it must be seen
 
     def leave_module(self, module: nn.Module) -> None:
         if self._paused_in is not None:
@@ -113,13 +122,15 @@ class Tape(Recorder):
     def _record(
         self, operator: Operator, args: Arguments, kwargs: Keywords, treatments: Sequence[Treatment]
     ) -> Any:
-        inputs = tensors_of((*args, *kwargs.values()) if kwargs else args)
         call = None
-        is_recomputed = any(t.builds and not t.is_packed for t in treatments)
-        if is_recomputed and operator.can_repeat(args, inputs):
-            call = self._new_call(operator, args, kwargs, inputs)
-        written = operator.written_tensors(args, kwargs) if operator.written else []
-        saved = self._before_writes(written) if written else []
+        if _is_recomputed(treatments):
+            inputs = tensors_of((*args, *kwargs.values()) if kwargs else args)
+            if operator.can_repeat(args, inputs):
+                call = self._new_call(operator, args, kwargs, inputs)
+        written, saved = [], []
+        if operator.written:
+            written = operator.written_tensors(args, kwargs)
+            saved = self._before_writes(written)
 
         result = operator.call(*args, **kwargs)
 
@@ -152,7 +163,9 @@ class Tape(Recorder):
             elif self._lossy is not None and operator.may_pack_lossily and output.dtype in DTYPES:
                 value.source, value.is_lossy = as_lossy(self._lossy, output), True
         elif how.builds and call is not None and not (operator.is_batch_norm and how.position):
-            value.source, value.is_lossy = call, any(input.is_lossy for input in call.inputs)
+            value.source = call
+            if self._lossy is not None:
+                value.is_lossy = any(input.is_lossy for input in call.inputs)
             call.outputs.append((how.position, weakref.ref(value)))
         value.maker = operator
         value.is_checked = not value.is_lossy and not (operator.leaves_gaps and how.position)
@@ -160,11 +173,10 @@ class Tape(Recorder):
             self._to_mask = value
 
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
-        value = self._value_of(tensor)
         if use is Use.SHAPE and is_plain(tensor):
             part = byte_range(tensor)
             return Dropped(tensor, View.of(tensor, part.start), Blank(len(part), tensor.device))
-        if value is None:
+        if not self._followed or (value := self._value_of(tensor)) is None:
             return beneath(tensor)
         source: Value | Stored = value
         wants_mask = use is Use.SIGN and (value is self._to_mask or value.is_lossy)

@@ -6,16 +6,12 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-import numpy as np
-
 from tightfit.budget.probe.records import OperatorRecord, StorageRecord
-from tightfit.budget.probe.timeline import Block
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.search.problem import Problem, can_repeat
-from tightfit.budget.search.search import State
-from tightfit.budget.search.simulate import simulate
+from tightfit.budget.search.simulate import State, keeping_all, simulate
 from tightfit.logits.sites import LogitsPlan
-from tightfit.storage.meter import format_bytes
+from tightfit.storage.meter import MemoryBlock, format_bytes
 
 _MOST_PARTS = 4
 _WORTH_NAMING, _WORTH_ADVICE = 0.05, 0.2  # shares of the peak
@@ -26,8 +22,8 @@ _REORDER = "reorder=True, which need not hold the logits whole"
 _FREEZING = "freezing the weights in question, whose gradients do not shrink with the batch"
 
 
-class _Part(NamedTuple):
-    """Some of the memory at the peak."""
+class _Holder(NamedTuple):
+    """What holds some of the memory at the peak."""
 
     name: str
     remedy: str = _SMALLER_BATCH
@@ -38,15 +34,16 @@ def describe_floor(
 ) -> str:
     """Three sentences on the peak of the `least` plan, or with none, of the plain step."""
     moment = _Moment(problem, least, logits)
-    parts: Counter[_Part] = Counter()
+    parts: Counter[_Holder] = Counter()
     for block in moment.blocks:
         parts[moment.part_of(block)] += block.size
     unnamed = moment.peak - parts.total()
     for storage, part in moment.saved_storages().items():
-        parts[part] += (nbytes := min(storage.nbytes, unnamed))
+        nbytes = min(storage.nbytes, unnamed)
+        parts[part] += nbytes
         unnamed -= nbytes
     remedy = _SMALLER_BATCH if is_lossy else _LOSSY
-    parts[_Part("activations that are stored or being recomputed", remedy)] += unnamed
+    parts[_Holder("activations that are stored or being recomputed", remedy)] += unnamed
 
     largest = parts.most_common(_MOST_PARTS)
     largest[1:] = [(part, n) for part, n in largest[1:] if n >= _WORTH_NAMING * moment.peak]
@@ -67,8 +64,8 @@ class _Moment:
     def __init__(self, problem: Problem, state: State | None, logits: LogitsPlan):
         self._problem, arrays, timeline = problem, problem.arrays, problem.timeline
         if problem.values:
-            keeps_all = np.zeros((3, len(problem.values)), np.int8)
-            simulate(keeps_all if state is None else state, 0, math.inf, tuple(arrays))
+            state = keeping_all(len(problem.values)) if state is None else state
+            simulate(state, 0, math.inf, tuple(arrays))  # notes in each row how high it gets
         rows = [*arrays.operators, *arrays.events]
         number = max(range(len(rows)), key=lambda n: max(rows[n]["highest"], rows[n]["base"]))
         row = rows[number]
@@ -76,8 +73,11 @@ class _Moment:
         self._operator = problem.operators[number] if number < len(arrays.operators) else None
         self._is_rebuilding = self._operator is None and bool(row["peaks_in_rebuild"])
         self._mark = int(row["mark" if self._is_rebuilding else "base_mark"])
-        self._event = (timeline.starts if self._is_rebuilding else timeline.peaks)[self._mark]
-        self.blocks = [each for each in timeline.blocks if each.made <= self._event < each.freed]
+        if self._is_rebuilding:
+            self._event = timeline.starts[self._mark]
+        else:
+            self._event = timeline.peak_after(self._mark)
+        self.blocks = timeline.blocks_at(self._event)
 
         self._makers = {operator.start: operator for operator in problem.operators}
         self._modules_of_nodes = {
@@ -106,25 +106,25 @@ class _Moment:
         module = self._modules_of_nodes.get(node)
         return f"{node.name} in {module}" if module else node.name
 
-    def part_of(self, block: Block) -> _Part:
-        if (maker := self._makers.get(block.mark)) is not None:
+    def part_of(self, block: MemoryBlock) -> _Holder:
+        if (maker := self._makers.get(self._problem.timeline.mark_at(block.made))) is not None:
             if any(value.storage.nbytes <= block.size for value in maker.outputs):
                 return self._output_of(maker, block.size)
-            return _Part(f"the scratch memory of {_name_of(maker)}")
+            return _Holder(f"the scratch memory of {_name_of(maker)}")
         if (node := self._node_at(block.made)) is None:
-            return _Part("tensors that no operator of torch made")
+            return _Holder("tensors that no operator of torch made")
         if block.size in self._logits_sizes:
-            return _Part(f"the logits' gradient from {node}", _REORDER)
+            return _Holder(f"the logits' gradient from {node}", _REORDER)
         if block.size in self._weight_sizes:
-            return _Part(f"a weight's gradient from {node}", _FREEZING)
-        return _Part(f"gradients and scratch memory of {node}")
+            return _Holder(f"a weight's gradient from {node}", _FREEZING)
+        return _Holder(f"gradients and scratch memory of {node}")
 
-    def _output_of(self, maker: OperatorRecord, nbytes: int) -> _Part:
+    def _output_of(self, maker: OperatorRecord, nbytes: int) -> _Holder:
         if nbytes in self._logits_sizes:
-            return _Part(f"logits from {_name_of(maker)}", _REORDER)
-        return _Part(f"the output of {_name_of(maker)}")
+            return _Holder(f"logits from {_name_of(maker)}", _REORDER)
+        return _Holder(f"the output of {_name_of(maker)}")
 
-    def saved_storages(self) -> dict[StorageRecord, _Part]:
+    def saved_storages(self) -> dict[StorageRecord, _Holder]:
         """Those held for the backward alone: all that no plan can drop, and those now in use."""
         found = {}
         for save in self._problem.saves:
@@ -135,7 +135,7 @@ class _Moment:
                 continue
             if storage.must_stay or not (can_repeat(value) or value.packing):
                 name = f"outputs of {maker.operator} that a plan cannot recompute"
-                found[storage] = _Part(name, "tightfit.checkpoint around the layers in question")
+                found[storage] = _Holder(name, "tightfit.checkpoint around the layers in question")
             elif save.loaded is not None and save.loaded <= self._mark:
                 found[storage] = self._output_of(maker, storage.nbytes)
         return found

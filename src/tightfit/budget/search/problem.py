@@ -6,7 +6,7 @@ import bisect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from tightfit.budget.probe.probe import Probe
 from tightfit.budget.probe.records import (
     CallRecord,
     OperatorRecord,
-    Packing,
+    PackingRecord,
     SaveRecord,
     StorageRecord,
     ValueRecord,
@@ -28,9 +28,19 @@ from tightfit.budget.probe.records import (
 from tightfit.budget.probe.timeline import Timeline
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import SMALL
-from tightfit.budget.search.simulate import EVENT, LOAD, OPERATOR, RELEASE, SAVE, VALUE, Arrays
-from tightfit.core.torch_private.profiler import Allocation, Range
+from tightfit.budget.search.simulate import (
+    CALL,
+    EVENT,
+    LOAD,
+    OPERATOR,
+    RELEASE,
+    SAVE,
+    VALUE,
+    Arrays,
+)
+from tightfit.budget.search.twins import NO_TWIN, later_twins
 from tightfit.storage.gauge import allocated
+from tightfit.storage.meter import Trace
 
 # The smallest storages are simply kept, up to this share of all that is saved.
 _IGNORED_SHARE = 0.004
@@ -62,20 +72,32 @@ class Problem:
     def _priced(self, costs: Costs, kernel_seconds: Callable[[Work, int, int], float]) -> Arrays:
         """`kernel_seconds` takes the work, the bytes that it touches, and its multiplications."""
         values, operators = self.arrays.values.copy(), self.arrays.operators.copy()
+        watching = np.zeros(len(operators))  # the tape's time for each operator that it sees
+
+        for number, operator in enumerate(self.operators):
+            kernel = kernel_seconds(operator.work, operator.touched_bytes, operator.multiplications)
+            share = costs.after(operator.touched_bytes)
+            per_call, row = share * costs.per_call, operators[number]
+            row["seconds"] = costs.together(kernel, per_call)
+            row["record_seconds"] = costs.together(kernel, per_call / 2) - kernel
+            watching[number] = costs.together(kernel, share * costs.per_operator) - kernel
 
         def price(work: Work, nbytes: int) -> float:
-            return costs.together(kernel_seconds(work, nbytes, 0), costs.per_call)
+            host = costs.after(nbytes) * costs.per_call
+            return costs.together(kernel_seconds(work, nbytes, 0), host)
 
-        for row, operator in zip(operators, self.operators, strict=True):
-            kernel = kernel_seconds(operator.work, operator.touched_bytes, operator.multiplications)
-            row["seconds"] = costs.together(kernel, costs.per_call)
-            row["record_seconds"] = costs.together(kernel, costs.per_call / 2) - kernel
         for row, value in zip(values, self.values, strict=True):
             for name, packing in (("packed", value.packing), ("mask", value.mask)):
                 if packing is not None:
                     row[f"{name}_seconds"] = price(packing.pack, row["nbytes"] * 2)
                     row[f"{name}_load_seconds"] = price(packing.unpack, row["nbytes"] * 2)
-        return self.arrays._replace(values=values, operators=operators)
+
+        calls = self.arrays.calls.copy()
+        innermost = np.zeros(len(operators), np.int64)
+        for number, call in enumerate(calls):  # a call comes before those within it
+            innermost[call["start"] : call["stop"]] = number
+        calls["seconds"] = np.bincount(innermost, watching, len(calls))
+        return self.arrays._replace(values=values, operators=operators, calls=calls)
 
 
 def _main_device(probe: Probe) -> torch.device:
@@ -86,11 +108,10 @@ def _main_device(probe: Probe) -> torch.device:
     return max(made, key=lambda d: (d.type != "cpu", made[d]), default=torch.device("cpu"))
 
 
-def build_problem(probe: Probe, events: list[Allocation | Range]) -> Problem:
-    """`events` are the trace of the probed step."""
+def build_problem(probe: Probe, trace: Trace) -> Problem:
     assert probe.forward_end is not None
     device = _main_device(probe)
-    timeline = probe.marks.timeline(events, device)
+    timeline = Timeline(trace, probe.marks, device)
     end = probe.marks.latest
     made = [s for s in probe.storages if not s.is_outside]
     dropped = [s for s in made if s.freed is not None and s.device == device]
@@ -107,7 +128,8 @@ def build_problem(probe: Probe, events: list[Allocation | Range]) -> Problem:
                 changes[storage.freed + 1] += _allocated(storage)
                 changes[last + (last < probe.forward_end)] -= _allocated(storage)
     plain_peak = int((timeline.highest + plain.cumsum()[:-1]).max())
-    at_start, highest = (each + fixed.cumsum()[:-1] for each in timeline[:2])
+    at_start = timeline.at_start + fixed.cumsum()[:-1]
+    highest = timeline.highest + fixed.cumsum()[:-1]
 
     _rule_out_lost_inputs(probe.operators, open_, small)
     values = [v for o in probe.operators for v in o.outputs if v.storage in open_]
@@ -115,16 +137,25 @@ def build_problem(probe: Probe, events: list[Allocation | Range]) -> Problem:
     saves = [save for save in probe.saves if save.value in numbers or _stands_in(save, device)]
     operators, inputs = _operator_rows(probe, numbers, timeline, highest)
     arrays = Arrays(
-        _value_rows(probe, values, timeline),
-        operators,
-        inputs,
-        _save_rows(saves, numbers),
-        _event_rows(saves, probe.forward_end, at_start, highest),
-        np.zeros((2, len(operators) + len(values) + 1), dtype=np.int64),
+        values=_value_rows(probe, values, timeline),
+        operators=operators,
+        inputs=inputs,
+        saves=_save_rows(saves, numbers),
+        events=_event_rows(saves, probe.forward_end, at_start, highest),
+        calls=_call_rows(probe),
+        scratch=np.zeros((2, len(operators) + len(values) + 1), dtype=np.int64),
     )
-    saved = [storage for storage in made if storage.saves]
-    records = probe.operators, probe.saves, probe.calls
-    return Problem(arrays, values, *records, saved, plain_peak, device, timeline)
+    return Problem(
+        arrays=arrays,
+        values=values,
+        operators=probe.operators,
+        saves=probe.saves,
+        calls=probe.calls,
+        saved=[storage for storage in made if storage.saves],
+        plain_peak=plain_peak,
+        device=device,
+        timeline=timeline,
+    )
 
 
 def _allocated(storage: StorageRecord) -> int:
@@ -142,7 +173,7 @@ def _stands_in(save: SaveRecord, device: torch.device) -> bool:
     return save.use is Use.SHAPE and save.value.storage.device == device
 
 
-def _packing_of(value: ValueRecord) -> Packing | None:
+def _packing_of(value: ValueRecord) -> PackingRecord | None:
     """Its packing, if that saves memory. Masks, noise and data need no gradient, and stay exact."""
     packing = value.packing
     if packing is None or packing.nbytes >= value.storage.nbytes:
@@ -171,10 +202,8 @@ def _value_rows(probe: Probe, values: list[ValueRecord], timeline: Timeline) -> 
     rows = np.zeros(len(values), VALUE)
     numbers = {operator: number for number, operator in enumerate(probe.operators)}
     starts = [operator.start for operator in probe.operators]
-    latest_of_kind: dict[Hashable, int] = {}
-    rows["next_alike"] = -1
 
-    for number, (row, value) in enumerate(zip(rows, values, strict=True)):
+    for row, value in zip(rows, values, strict=True):
         maker, storage = value.maker, value.storage
         assert maker is not None
         assert storage.freed is not None
@@ -188,12 +217,13 @@ def _value_rows(probe: Probe, values: list[ValueRecord], timeline: Timeline) -> 
                 row[f"{name}_rise"] = timeline.own_rise[packing.pack.mark]
                 row[f"{name}_load_rise"] = timeline.own_rise[packing.unpack.mark]
                 row["packs_lossily"] |= packing.is_lossy
-        readers = tuple(reader.operator.name for reader in value.readers[:1])
-        kind = maker.work.kind, value.position, readers
-        if kind in latest_of_kind:
-            rows[latest_of_kind[kind]]["next_alike"] = number
-        row["kind"] = rows[latest_of_kind[kind]]["kind"] if kind in latest_of_kind else number
-        latest_of_kind[kind] = number
+
+    # Twins must allow the same treatments, since the search copies those from one to another.
+    abilities = rows[["can_repeat", "is_overwritten", "packed_bytes", "mask_bytes"]].tolist()
+    works = [(value.maker and value.maker.work.kind, value.position) for value in values]
+    rows["later_twin"] = later = later_twins(list(zip(works, abilities, strict=True)))
+    rows["earlier_twin"] = NO_TWIN
+    rows["earlier_twin"][later[later != NO_TWIN]] = np.flatnonzero(later != NO_TWIN)
     return rows
 
 
@@ -229,6 +259,16 @@ def _operator_rows(
             rise += operator.outputs[0].storage.nbytes  # a blank to overwrite, or a copy
         row["rise"] = rise
     return rows, np.array(inputs, dtype=np.int64)
+
+
+def _call_rows(probe: Probe) -> NDArray[Any]:
+    """The whole forward, and then each module call that runs an operator."""
+    calls = [call for call in probe.calls if call.operators]
+    rows = np.zeros(1 + len(calls), CALL)
+    rows["start"] = [0, *(call.operators.start for call in calls)]
+    rows["stop"] = [len(probe.operators), *(call.operators.stop for call in calls)]
+    rows["only_reads"] = [False, *(call.only_reads for call in calls)]
+    return rows
 
 
 def _save_rows(saves: list[SaveRecord], numbers: dict[ValueRecord, int]) -> NDArray[Any]:

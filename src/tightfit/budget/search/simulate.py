@@ -2,7 +2,7 @@
 
 A *state* has three rows, with a column for each value: after how many rebuilds it stays in memory
 (0 keeps it from the forward), whether it is rebuilt from packed codes, and whether its ReLU saves a
-mask. The search calls this some 100,000 times, so it is compiled.
+mask. The search calls this up to 150,000 times, so it is compiled.
 """
 
 from __future__ import annotations
@@ -17,9 +17,14 @@ from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.values import NEVER
 from tightfit.formats.kernels.cpu.compiler import compiled
 
+State = NDArray[np.int8]
 BUILDS, PACKED, MASKED = range(3)
 LOAD, RELEASE = range(2)
 LOSSY, SIGN, SHAPE = int(Use.LOSSY), int(Use.SIGN), int(Use.SHAPE)
+
+
+def keeping_all(values: int) -> State:
+    return np.zeros((3, values), np.int8)
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[Any]:
@@ -32,8 +37,8 @@ def _record(integers: str, floats: str = "") -> np.dtype[Any]:
 # It does so at `base_mark`. With what the last simulated plan adds to it, that is `highest`.
 # In VALUE and OPERATOR, the fields from `references` on are the simulator's working state.
 VALUE = _record(
-    """nbytes maker kept_from can_repeat is_saved is_overwritten packs_lossily kind next_alike
-    packed_bytes packed_rise packed_load_rise mask_bytes mask_rise mask_load_rise
+    """nbytes maker kept_from can_repeat is_saved is_overwritten packs_lossily
+    earlier_twin later_twin packed_bytes packed_rise packed_load_rise mask_bytes mask_rise mask_load_rise
     references is_needed is_lossy has_mask builds_left is_held is_passing loans uses""",
     "packed_seconds packed_load_seconds mask_seconds mask_load_seconds",
 )
@@ -45,6 +50,9 @@ OPERATOR = _record(
 )
 SAVE = _record("value use nbytes is_mask is_loaded")
 EVENT = _record("kind save mark base_before base base_mark highest peaks_in_rebuild")
+# A module call runs the operators from `start` up to `stop`. Its `seconds` are the tape's for those
+# that are in no inner call.
+CALL = _record("start stop only_reads", "seconds")
 
 
 class Arrays(NamedTuple):
@@ -53,6 +61,7 @@ class Arrays(NamedTuple):
     inputs: NDArray[np.int64]
     saves: NDArray[Any]
     events: NDArray[Any]
+    calls: NDArray[Any]
     scratch: NDArray[np.int64]
 
 
@@ -120,6 +129,27 @@ def _choose(state: Any, values: Any, operators: Any, inputs: Any, saves: Any) ->
             seconds += operator.record_seconds
             for at in range(operator.first_input, operator.input_stop):
                 values[inputs[at]].references += 1
+    return seconds
+
+
+@compiled
+def _seconds_of_watching(values: Any, operators: Any, calls: Any, scratch: Any) -> float:
+    """The tape's time in the module calls in which it cannot pause."""
+    # Of the operators before each: how many make a treated value, and how many run while one lives.
+    making, beside = scratch[0], scratch[1]
+    making[0] = beside[0] = alive_until = 0
+    for o in range(len(operators)):
+        makes_one = False
+        for v in range(operators[o].first_output, operators[o].output_stop):
+            if values[v].has_mask or (values[v].is_needed and not values[v].is_held):
+                makes_one = True
+                alive_until = max(alive_until, values[v].kept_from)
+        making[o + 1] = making[o] + makes_one
+        beside[o + 1] = beside[o] + (o < alive_until)
+    seconds = 0.0
+    for call in calls:
+        counts = making if call.only_reads else beside
+        seconds += call.seconds * (counts[call.stop] > counts[call.start])
     return seconds
 
 
@@ -235,10 +265,11 @@ def simulate(state: Any, limit: int, patience: float, arrays: Any) -> tuple[int,
 
     The time is infinite if the plan cannot work, or takes longer than `patience`.
     """
-    values, operators, inputs, saves, events, scratch = arrays
+    values, operators, inputs, saves, events, calls, scratch = arrays
     seconds = _choose(state, values, operators, inputs, saves)
     if seconds == math.inf:
         return 0, 0.0, seconds
+    seconds += _seconds_of_watching(values, operators, calls, scratch)
     held = peak = excess = 0
     for operator in operators:
         highest = held + operator.extra_bytes * (operator.references > 0)

@@ -92,10 +92,18 @@ def _without_the_only(mode: TorchDispatchMode) -> Iterator[None]:
             _C._push_on_torch_dispatch_stack(mode)
 
 
-def remove_dispatch_mode(mode: object) -> None:
-    """Does nothing unless it is the innermost."""
+def remove_dispatch_mode(mode: object) -> bool:
+    """Does nothing, and returns False, unless it is the innermost."""
     if (depth := _C._len_torch_dispatch_stack()) and _C._get_dispatch_stack_at(depth - 1) is mode:
         _C._pop_torch_dispatch_stack(None)
+        return True
+    return False
+
+
+def restore_dispatch_mode(mode: object) -> None:
+    """Undoes `remove_dispatch_mode`, and does nothing if the mode is there."""
+    if not _C._len_torch_dispatch_stack() or mode not in dispatch_modes():
+        _C._push_on_torch_dispatch_stack(mode)
 
 
 def dispatch_modes() -> list[object]:

@@ -13,6 +13,12 @@ _C: Any = torch._C
 profiler_is_running: Callable[[], bool] = bind("_C._autograd._profiler_enabled")
 
 
+def mark(name: str) -> None:
+    """Writes an empty range into the trace. `record_function` takes 20 times as long."""
+    with _C._profiler._RecordFunctionFast(name):
+        pass
+
+
 class Allocation(NamedTuple):
     time: int
     device: torch.device
