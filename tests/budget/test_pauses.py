@@ -1,12 +1,19 @@
 """The tape stands aside in module calls that keep everything, and the step stays exact."""
 
+import weakref
+
 import pytest
 import torch
+import torch.nn.functional as F
 from bits import same_bits
 from plans import gradients_of, peak_of, step_of
 from torch import nn
 
 import tightfit
+from tightfit.budget.runtime.instructions import Instruction, ModuleCall, Program, Treatment
+from tightfit.budget.runtime.tape import Tape
+
+RECOMPUTE = Treatment(position=0, builds=1, is_packed=False, as_mask=False)
 
 
 class Dropping(nn.Linear):
@@ -64,6 +71,45 @@ def test_a_call_that_keeps_all_is_not_watched_after_the_first_step(planned):
     assert peak_of(forward, plan) <= plan.budget_bytes
     assert model[2].watched == [True, False, False]
     assert all(same_bits(each, gradients_of(model, forward)) for each in found)
+
+
+class Parent(nn.Module):
+    """What its child reads is dropped, and alive while the child runs."""
+
+    def __init__(self, child):
+        super().__init__()
+        self.child = child
+
+    def forward(self, x):
+        return self.child(x.sin().exp())
+
+
+class Watched(nn.Linear):
+    """The tape cannot know what a subclass does."""
+
+
+@pytest.mark.parametrize(("kind", "is_watched"), [(nn.Linear, False), (Watched, True)])
+def test_torchs_own_layers_may_read_a_dropped_tensor_unwatched(kind, is_watched, monkeypatch):
+    model, x = Parent(kind(8, 8)), torch.randn(4, 8, requires_grad=True)
+    dropping = [Instruction(name, 32, False, (RECOMPUTE,)) for name in ("aten::sin", "aten::exp")]
+    calls = [ModuleCall("Parent", 0, 2, 2), ModuleCall(kind.__name__, 2, 2, 2, keeps_all=True)]
+    expected = gradients_of(model, lambda: model(x).sum())
+    linear, inputs, watched = F.linear, [], []
+
+    def noting(input, *rest):
+        inputs.append(weakref.ref(input.untyped_storage()))
+        watched.append(torch._C._len_torch_dispatch_stack() > 0)
+        return linear(input, *rest)
+
+    def forward():
+        with Tape(Program(dropping, calls), None, may_pause=True):
+            loss = model(x).sum()
+        assert inputs[0]() is None
+        return loss
+
+    monkeypatch.setattr(F, "linear", noting)
+    assert same_bits(gradients_of(model, forward), expected)
+    assert watched == [is_watched]
 
 
 def test_an_error_within_a_pause_leaves_nothing_open(planned):

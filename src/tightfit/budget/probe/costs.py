@@ -37,8 +37,8 @@ class Costs(NamedTuple):
 
 
 _CPU = Costs(
-    per_operator=100e-6,
-    per_call=200e-6,
+    per_operator=80e-6,
+    per_call=250e-6,
     latency=0,
     bytes_per_second=4e9,
     multiplications_per_second=6e10,

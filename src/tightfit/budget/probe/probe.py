@@ -25,7 +25,7 @@ from tightfit.budget.probe.records import (
 )
 from tightfit.budget.probe.timeline import Marks
 from tightfit.budget.progress import Advance, unseen
-from tightfit.budget.runtime.batch_norm import batch_norm_again
+from tightfit.budget.runtime.batch_norm import batch_norm_again, moved_statistics
 from tightfit.budget.runtime.follower import Follower, Use
 from tightfit.budget.runtime.instructions import elements_of, instruction_name, only_reads
 from tightfit.budget.runtime.packing import Packer, exact_packer
@@ -45,6 +45,7 @@ from tightfit.replay.operators import (
     Keywords,
     Operator,
     makes_a_node,
+    operator_of,
     outputs_of,
 )
 from tightfit.storage.compact import as_bits, as_lossy
@@ -137,6 +138,11 @@ class Probe(Follower, watch.Observer):
         finally:
             self.marks.is_closed = True
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._running and operator_of(func).is_ignored:
+            self._running[-1][1].views += 1
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         self._devices.update(tensor.device for tensor in tensors_of((*args, *kwargs.values())))
         if (device := kwargs.get("device")) is not None:
@@ -187,7 +193,7 @@ class Probe(Follower, watch.Observer):
         name = instruction_name(operator, args)
         record = OperatorRecord(operator, name, inputs, target, self._running_name())
         record.is_repeatable, record.is_smooth = is_repeatable, operator.is_smooth(args)
-        statistics = tensors_of(args[3:5]) if operator.is_batch_norm and args[5] else []
+        statistics = moved_statistics(args) if operator.is_batch_norm else []
         record.writes = [self._value_of(t).storage for t in written + statistics if is_plain(t)]
         record.has_gradient = makes_a_node(args)
         record.touched_bytes = sum(tensor.nbytes for tensor in read)

@@ -97,3 +97,4 @@ class CallRecord:
     operators: range
     saves: range
     calls: range  # itself included
+    views: int = 0  # those that it makes outside inner calls, which a tape must pass on too

@@ -9,9 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightfit.core.nested import tensors_of
 from tightfit.replay.operators import Arguments, Operator
 
 _LAYOUTS = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+
+
+def moved_statistics(args: Arguments) -> list[Tensor]:
+    """The running statistics that a call writes to, which its schema does not say."""
+    _, _, _, mean, variance, training, *_ = args
+    return tensors_of((mean, variance)) if training else []
 
 
 def batch_norm_again(

@@ -9,7 +9,8 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,22 +29,28 @@ from tightfit.core.torch_private.backward import running_node
 from tightfit.core.views import is_plain
 from tightfit.replay.operators import Arguments, Operator, makes_a_node
 
+_ANY_SIZE = 2**63
 # For an operator that the plan lacks. The budget has no room for its output, so that is dropped
 # if it is cheap to make again.
-_EXTRA = Instruction("", 2**63, True, (Treatment(0, NEVER, False, False),))
-_UNPLANNED = Instruction("", 2**63, True)
+_EXTRA = Instruction(
+    name="",
+    elements=_ANY_SIZE,
+    is_minor=True,
+    treatments=(Treatment(position=0, builds=NEVER, is_packed=False, as_mask=False),),
+)
+_UNPLANNED = Instruction(name="", elements=_ANY_SIZE, is_minor=True)
 _MOST_EXTRAS = 32  # in a row; rebuilding each of a chain takes quadratic time
 
 
-class _Running(NamedTuple):
-    """A module that is running."""
+@dataclass(slots=True)
+class _Running:
+    """A module that is running, and where the cursor goes on once it has ended."""
 
     module: nn.Module
-    number: int | None  # of its planned call, if it has one
-    # Where the cursor goes on afterwards.
     scope: int
     next: int
     next_call: int
+    is_planned: bool = True
 
 
 class Cursor:
@@ -57,7 +64,9 @@ class Cursor:
         self._start_a_forward()
 
     def _start_a_forward(self) -> None:
-        self._next = self._next_call = self._extras = 0
+        self._next = self._next_call = 0  # the numbers of the expected instruction and call
+        self._extras = 0  # in a row
+        # The innermost planned call, and where its instructions stop.
         self._scope, self._stop = OUTERMOST, len(self._instructions)
         self._is_past_a_backward = False
 
@@ -70,11 +79,13 @@ class Cursor:
         if number >= calls[self._scope].after or calls[number].kind != kind:
             found = None if self._is_past_a_backward else self._find_call(kind)
         if found is None:  # such as a wrapper: what it runs counts as its caller's
-            self._running.append(_Running(module, None, self._scope, 0, 0))
+            self._running.append(_Running(module, self._scope, 0, 0, is_planned=False))
             return None
         call = calls[found]
-        onward = (call.stop, call.after) if found >= number else (self._next, number)
-        self._running.append(_Running(module, found, self._scope, *onward))
+        if found >= number:
+            self._running.append(_Running(module, self._scope, call.stop, call.after))
+        else:  # an earlier call is made once more
+            self._running.append(_Running(module, self._scope, self._next, number))
         self._scope, self._next_call = found, found + 1
         self._next, self._stop = call.start, call.stop
         return call
@@ -98,10 +109,9 @@ class Cursor:
             return  # it started before the plan did
         while (left := running.pop()).module is not module:  # compiled code can hide an end
             self._scope = left.scope
-        calls = self._program.calls
-        if left.number is not None:
+        if left.is_planned:
             self._scope, self._next, self._next_call = left.scope, left.next, left.next_call
-        self._stop = calls[self._scope].stop
+        self._stop = self._program.calls[self._scope].stop
 
     def note_a_backward(self) -> None:
         """If the planned forward is over, another may follow within the same context."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,10 +16,9 @@ from torch import Tensor
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held
-from tightfit.budget.runtime.batch_norm import batch_norm_again
+from tightfit.budget.runtime.batch_norm import batch_norm_again, moved_statistics
 from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.values import Blank, Call, Dropped, Read, Value
-from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.tensors import detach_below_autograd
 from tightfit.core.views import View, bytes_of, is_plain, is_weight, storage_id
 from tightfit.formats.layout import is_dense
@@ -31,8 +31,9 @@ SMALL = 4096  # bytes
 
 def is_copied(tensor: Tensor) -> bool:
     """Whether a call holds a copy of this input: it may be a buffer that a later forward moves."""
-    small = tensor.untyped_storage().nbytes() <= SMALL
-    return small and not tensor.requires_grad and not is_weight(tensor)
+    if tensor.requires_grad:
+        return False
+    return tensor.untyped_storage().nbytes() <= SMALL and not is_weight(tensor)
 
 
 def fills_its_storage(tensor: Tensor) -> bool:
@@ -68,8 +69,8 @@ class Recorder(Follower):
             self._take_versions()
         if operator.only_changes_shape and (held := self._held_value(storage_id(args[0]))):
             self._expect_new_version(held)
-        if operator.is_batch_norm and args[5] and self._held:  # its schema hides these writes
-            self._before_writes(tensors_of(args[3:5]))
+        if operator.is_batch_norm and self._held:
+            self._before_writes(moved_statistics(args))
 
     def _new_call(
         self, operator: Operator, args: Arguments, kwargs: Keywords, inputs: list[Tensor]
@@ -78,7 +79,7 @@ class Recorder(Follower):
         self._calls += 1
         read_settings = operator.read_settings
         call = Call(self._calls, operator.call_again(), read_settings, read_settings())
-        if operator.draws(args, kwargs):
+        if operator.is_random and operator.draws(args, kwargs):
             generator = operator.generator(args, kwargs, inputs)
             call.random = generator, get_state(generator)
         if not operator.is_batch_norm:
@@ -98,10 +99,11 @@ class Recorder(Follower):
         if not (is_written or fills_its_storage(output)):
             return None
         storage = output.untyped_storage()
-        if id(storage) in self._followed or self._held_value(id(storage)):  # an undeclared view
+        key = id(storage)
+        if key in self._followed or self._held_value(key):  # an undeclared view
             return None
-        value = self._followed[id(storage)] = Value(None, builds, guard=self.guard)
-        value.watch = weakref.ref(storage, functools.partial(self._followed.pop, id(storage)))
+        value = self._followed[key] = Value(None, builds, guard=self.guard)
+        value.watch = weakref.ref(storage, functools.partial(self._followed.pop, key))
         return value
 
     def _value_of(self, tensor: Tensor) -> Value | None:
@@ -116,28 +118,36 @@ class Recorder(Follower):
 
     def _bind(self, call: Call, operator: Operator, args: Arguments, kwargs: Keywords) -> None:
         is_smooth = self._lossy is not None and operator.is_smooth(args)
-        bound = [self._bound(argument, call.inputs, is_smooth) for argument in args]
+        call.args = bound = self._bound(args, call.inputs, is_smooth)
         if operator.written:
             target = args[0]
             if operator.overwrites and fills_its_storage(target):
                 blank = Value(Blank(target.nbytes, target.device))
                 call.inputs[0], bound[0] = blank, Read(blank, bound[0].view)
             call.written = bound[0].value
-        call.args = tuple(bound)
-        call.kwargs = {k: self._bound(a, call.inputs, is_smooth) for k, a in kwargs.items()}
+        if kwargs:
+            keywords = self._bound(kwargs.values(), call.inputs, is_smooth)
+            call.kwargs = dict(zip(kwargs, keywords, strict=True))
 
-    def _bound(self, argument: Any, inputs: list[Value], may_be_lossy: bool) -> Any:
-        if type(argument) is list:
-            return [self._bound(item, inputs, may_be_lossy) for item in argument]
-        if not isinstance(argument, Tensor):
-            return argument
-        value = self._value_of(argument)
-        if value is None or not value.can_give(may_be_lossy):
-            read = self._read_from_outside(argument)
-        else:
-            read = Read(value, View.of(argument))
-        inputs.append(read.value)
-        return read
+    def _bound(
+        self, arguments: Iterable[Any], inputs: list[Value], may_be_lossy: bool
+    ) -> list[Any]:
+        """The arguments with a `Read` for each tensor, whose value is added to `inputs`."""
+        bound: list[Any] = []
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                value = self._value_of(argument)
+                if value is not None and value.can_give(may_be_lossy):
+                    read = Read(value, View.of(argument))
+                else:
+                    read = self._read_from_outside(argument)
+                inputs.append(read.value)
+                bound.append(read)
+            elif type(argument) is list:
+                bound.append(self._bound(argument, inputs, may_be_lossy))
+            else:
+                bound.append(argument)
+        return bound
 
     def _read_from_outside(self, tensor: Tensor) -> Read:
         return Read(self._hold(tensor), View.of(tensor))
@@ -145,12 +155,14 @@ class Recorder(Follower):
     def _hold(self, tensor: Tensor) -> Value:
         if is_copied(tensor):
             return Value(None, guard=self.guard).hold_a_copy(tensor)
-        key = id(tensor.untyped_storage())
+        storage = tensor.untyped_storage()
+        key = id(storage)
         value = self._held_value(key)
         if value is None:
             value = Value(None, guard=self.guard).hold(detach_below_autograd(tensor))
             self._held[key] = weakref.ref(value)
-            if tensor.is_cpu and not (is_weight(tensor) or tensor.untyped_storage().resizable()):
+            is_shared_with_numpy = not storage.resizable() and tensor.is_cpu
+            if is_shared_with_numpy and not is_weight(tensor):
                 value.checksum = fingerprint(tensor, whole=True)
             if key in self._written_without_grad:  # perhaps by a Function that will mark it dirty
                 self._expect_new_version(value)
@@ -194,10 +206,11 @@ class Recorder(Follower):
             value = self._unfollow(key)
             if value is not None and value.saved:
                 kept = Value(None, guard=self.guard).hold(bytes_of(tensor.untyped_storage()))
-                for dropped in filter(None, (reference() for reference in value.saved)):
-                    dropped.expect_writes()
-                    dropped.source = kept
-                    saved.append(dropped)
+                for reference in value.saved:
+                    if (dropped := reference()) is not None:
+                        dropped.expect_writes()
+                        dropped.source = kept
+                        saved.append(dropped)
             if held := self._held_value(key):
                 held.hold_a_copy(tensor)
                 del self._held[key]

@@ -8,10 +8,11 @@ each tensor as early as possible. `search/simulate.py` mirrors this file: change
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,14 +27,14 @@ from tightfit.core.torch_private.modes import (
     no_dispatch_modes,
     no_function_modes,
 )
-from tightfit.core.torch_private.tensors import base_of, version_counter_of, version_of
-from tightfit.core.versions import changed_in_place, describe
+from tightfit.core.torch_private.tensors import version_counter_of
+from tightfit.core.versions import WeaklyVersioned, changed_in_place, describe
 from tightfit.core.views import View, bytes_of, is_paged
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import Fingerprint, fingerprint, sample_of_storage
 from tightfit.replay.generators import get_state, set_state
 from tightfit.replay.kernel_settings import KernelSettings, current_settings, switch_to
-from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
+from tightfit.replay.operators import Keywords, Operator, outputs_of
 from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
 from tightfit.replay.turns import turn
 from tightfit.storage.paging.tensor import lend
@@ -41,10 +42,14 @@ from tightfit.storage.saved import Stored
 
 NEVER = 100  # as a number of builds: the value is rebuilt each time that it is needed
 WRITTEN_ONCE_SAVED = NEVER + 1  # the same, and the forward will write to it after saving it
+_NO_VERSION = -1  # which no tensor has
+_NUMBER = operator.attrgetter("number")
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Value:
+    """It is had from its `memory` if it has that, or else from its `source`."""
+
     source: Call | Stored | None
     builds_left: int = NEVER  # until it stays in memory
     is_lossy: bool = False
@@ -84,7 +89,8 @@ class Value:
         return is_available and (may_be_lossy or not self.is_lossy)
 
 
-class Read(NamedTuple):
+@dataclass(slots=True)
+class Read:
     """A tensor among a call's arguments."""
 
     value: Value
@@ -110,7 +116,7 @@ class Call:
     function: Callable[..., Any]
     read_settings: Callable[[], KernelSettings]
     settings: KernelSettings
-    args: Arguments = ()
+    args: Sequence[Any] = ()
     kwargs: Keywords = field(default_factory=dict)
     inputs: list[Value] = field(default_factory=list)  # one for each `Read`
     written: Value | None = None
@@ -132,7 +138,7 @@ def _held_memory(value: Value) -> Tensor:
     memory = value.memory.load()
     if value.checksum is not None and value.checksum != fingerprint(memory, whole=True):
         raise changed_in_place(describe(memory))
-    if memory.numel() and not memory.untyped_storage().nbytes():
+    if not memory.untyped_storage().nbytes() and memory.numel():
         raise CheckpointError(
             f"{describe(memory)} is needed to recompute under the plan, but its memory has been "
             "freed. A plan does not work with sharded weights; use tightfit.checkpoint."
@@ -144,33 +150,44 @@ class _Rebuild:
     """Runs the calls that one value needs, in the forward's order."""
 
     def __init__(self, target: Value):
-        self._uses, self._guard = {target: 1}, target.guard
+        self._target, self._guard = target, target.guard
+        self._uses = {target: 1}  # how often each value is still to be read
         self._passing: dict[Value, Tensor | Pin] = {}  # held for their uses here, and no longer
         self._borrowed: set[Value] = set()  # from a backward node, which still reads them
         # Under `retain_graph` nothing is ever released, so holding values would break the budget.
         self._may_hold = running_node() is not None and not backward_keeps_graph()
-        calls, pending = set[Call](), [target]
+
+    def run(self) -> Tensor:
+        calls = self._calls_to_run()
+        while calls:
+            self._run(calls.pop())  # a call that has run must not keep its inputs alive
+        return self._memory_of(self._target)
+
+    def _calls_to_run(self) -> list[Call]:
+        """The last comes first."""
+        calls, pending, uses = set[Call](), [self._target], self._uses
         while pending:
             value = pending.pop()
-            if value.memory is not None or value in self._passing:
+            if value.memory is not None or value in self._passing or self._borrow(value):
                 continue
-            if value.holding is not None and (holding := value.saved_in_memory()) is not None:
-                self._passing[value] = Pin(holding)
-                self._borrowed.add(value)
-            elif value.lent is not None and (storage := value.lent()) and storage.nbytes():
-                self._passing[value] = bytes_of(storage)
-                self._borrowed.add(value)
-            elif type(call := value.source) is Call and call not in calls:
+            call = value.source
+            if type(call) is Call and call not in calls:
                 calls.add(call)
                 for input in call.inputs:
-                    self._uses[input] = self._uses.get(input, 0) + 1
+                    uses[input] = uses.get(input, 0) + 1
                 pending += call.inputs
-        self._calls = sorted(calls, key=lambda call: -call.number)
+        return sorted(calls, key=_NUMBER, reverse=True)
 
-    def finish(self, target: Value) -> Tensor:
-        while self._calls:
-            self._run(self._calls.pop())
-        return self._memory_of(target)
+    def _borrow(self, value: Value) -> bool:
+        """Takes memory that the guard or a backward node has anyway. False if there is none."""
+        if value.holding is not None and (holding := value.saved_in_memory()) is not None:
+            self._passing[value] = Pin(holding)
+        elif value.lent is not None and (storage := value.lent()) and storage.nbytes():
+            self._passing[value] = bytes_of(storage)
+        else:
+            return False
+        self._borrowed.add(value)
+        return True
 
     def _memory_of(self, value: Value) -> Tensor:
         if value.memory is not None:
@@ -179,7 +196,8 @@ class _Rebuild:
         if memory is None:
             assert value.source is not None
             assert not isinstance(value.source, Call)
-            self._note_built(value, memory := value.source.load())
+            memory = value.source.load()
+            self._note_built(value, memory)
         return memory.load() if isinstance(memory, Pin) else memory
 
     def _note_built(self, value: Value, memory: Tensor) -> None:
@@ -197,20 +215,27 @@ class _Rebuild:
         elif value in self._uses:
             self._passing[value] = memory
 
-    def _run(self, call: Call) -> None:
-        memories = {value: self._memory_of(value) for value in call.inputs}
+    def _take_inputs(self, call: Call) -> dict[Value, Tensor]:
+        memories: dict[Value, Tensor] = {}
         for value in call.inputs:
+            if value not in memories:
+                memories[value] = self._memory_of(value)
             self._uses[value] -= 1
             if not self._uses[value]:
                 del self._uses[value]
                 self._passing.pop(value, None)
-        written = call.written
-        is_read_again = written in self._uses or written in self._borrowed
-        if written is not None and (is_read_again or written.memory is not None):
-            memories[written] = _copy_of_storage(memories[written])
+        if (written := call.written) is not None:
+            is_read_again = written in self._uses or written in self._borrowed
+            if is_read_again or written.memory is not None:
+                memories[written] = _copy_of_storage(memories[written])
+        return memories
 
-        args = [_filled(argument, memories) for argument in call.args]
-        kwargs = {name: _filled(argument, memories) for name, argument in call.kwargs.items()}
+    def _run(self, call: Call) -> None:
+        memories = self._take_inputs(call)
+        args = _filled(call.args, memories)
+        kwargs = call.kwargs
+        if kwargs:
+            kwargs = dict(zip(kwargs, _filled(kwargs.values(), memories), strict=True))
         guard, call.is_due = self._guard, False
         if guard is None or guard.gauge.sees_each_allocation:
             result = _run_again(call, args, kwargs)
@@ -218,7 +243,7 @@ class _Rebuild:
             guard.control_point()
             result = guard.recovering(functools.partial(_run_again, call, args, kwargs))
 
-        outputs = outputs_of(result) if written is None else [memories[written]]
+        outputs = outputs_of(result) if call.written is None else [memories[call.written]]
         for position, reference in call.outputs:
             output = reference()
             if output is not None and output.memory is None and output not in self._passing:
@@ -229,10 +254,17 @@ def _viewed(memory: Tensor, view: View) -> Tensor:
     return memory if view.describes(memory) else view.over(memory)
 
 
-def _filled(argument: Any, memories: dict[Value, Tensor]) -> Any:
-    if type(argument) is Read:
-        return _viewed(memories[argument.value], argument.view)
-    return [_filled(item, memories) for item in argument] if type(argument) is list else argument
+def _filled(arguments: Iterable[Any], memories: dict[Value, Tensor]) -> list[Any]:
+    """The arguments with a tensor in place of each `Read`."""
+    filled: list[Any] = []
+    for argument in arguments:
+        if type(argument) is Read:
+            filled.append(_viewed(memories[argument.value], argument.view))
+        elif type(argument) is list:
+            filled.append(_filled(argument, memories))
+        else:
+            filled.append(argument)
+    return filled
 
 
 def _run_again(call: Call, args: list[Any], kwargs: Keywords) -> Any:
@@ -255,7 +287,7 @@ def _as_in_the_forward(call: Call, args: list[Any], kwargs: Keywords) -> Any:
         return call.function(*args, **kwargs)
 
 
-class Dropped:
+class Dropped(WeaklyVersioned):
     """A saved tensor whose memory is not kept. It is rebuilt, or something stands in for it.
 
     It does autograd's check for changes in place. Some writes pass that check, and the plain
@@ -263,28 +295,29 @@ class Dropped:
     a write, the tape points `source` at the storage's new value.
     """
 
-    __slots__ = ("__weakref__", "_counter", "_tensor", "_version", "source", "view")
+    __slots__ = ("__weakref__", "_counter", "source", "view")
 
     def __init__(self, tensor: Tensor, view: View, source: Value | Stored):
+        WeaklyVersioned.__init__(self, tensor)
         self.view, self.source = view, source
-        self._tensor, self._version = weakref.ref(base_of(tensor)), version_of(tensor)
         self._counter: Tensor | None = None
 
     def expect_writes(self) -> None:
         """Goes on following the tensor's version once the tensor is gone."""
-        if self._counter is None:
-            if (tensor := self._tensor()) is None:  # too late, so assume that it has changed
-                self._counter, self._version = torch.empty(0, device="cpu"), -1
-            else:
-                self._counter = version_counter_of(tensor)
+        if self._counter is not None:
+            return
+        if (base := self._base()) is None:  # too late, so assume that it has changed
+            self._counter, self._version = torch.empty(0, device="cpu"), _NO_VERSION
+        else:
+            self._counter = version_counter_of(base)
+        self._base = weakref.ref(self._counter)
 
     def load(self) -> Tensor:
         return unobserved(self._load)
 
     def _load(self) -> Tensor:
         view, source = self.view, self.source
-        counter = self._tensor() if self._counter is None else self._counter
-        if counter is not None and version_of(counter) != self._version:
+        if self.changed() is not None:
             raise changed_in_place(f"A {view.dtype} tensor of shape {tuple(view.shape)}")
         return _viewed(_rebuilt(source) if isinstance(source, Value) else source.load(), view)
 
@@ -298,7 +331,7 @@ def unobserved(function: Callable[[], Tensor]) -> Tensor:
 
 
 def rebuild(value: Value) -> Tensor:
-    return _Rebuild(value).finish(value)
+    return _Rebuild(value).run()
 
 
 def _rebuilt(value: Value) -> Tensor:
@@ -311,14 +344,16 @@ def _rebuilt(value: Value) -> Tensor:
 
 
 def _compare(value: Value, memory: Tensor) -> None:
-    if (expected := value.sample) is not None:
-        found = sample_of_storage(memory)
-        if isinstance(expected, Tensor) and isinstance(found, Tensor):
-            read_later([expected, found], functools.partial(_compare_late, value.maker))
-            if value.memory is not None:  # it is now held, so one comparison is enough
-                value.sample = None
-        elif expected != found:
-            raise CheckpointError(_other_values(value.maker))
+    """With the sample that the forward took."""
+    if (expected := value.sample) is None:
+        return
+    found = sample_of_storage(memory)
+    if isinstance(expected, Tensor) and isinstance(found, Tensor):
+        read_later([expected, found], functools.partial(_compare_late, value.maker))
+    elif expected != found:
+        raise CheckpointError(_other_values(value.maker))
+    if value.memory is not None:  # it is now held, so one comparison is enough
+        value.sample = None
 
 
 def _compare_late(maker: Operator | None, samples: list[list[int]]) -> None:

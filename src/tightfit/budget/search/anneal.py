@@ -17,7 +17,7 @@ _PRICE_STEP = 0.003  # by this ratio the price of memory moves with each move
 # A plan is over its limit by a mix of how far its peak is, and how far it is on average. The second
 # rewards a move that lowers only one of many equal peaks.
 _WEIGHT_OF_PEAK, _WEIGHT_OF_MEAN = 0.5, 2.0
-# A plan is not simulated to its end once it costs this ratio more than the last, plus so many heats.
+# A simulation stops early at this ratio of the present cost, plus so many times the heat.
 _HOPELESS_RATIO, _HOPELESS_HEATS = 1.2, 20
 
 

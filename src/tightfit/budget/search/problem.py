@@ -97,6 +97,7 @@ class Problem:
         for number, call in enumerate(calls):  # a call comes before those within it
             innermost[call["start"] : call["stop"]] = number
         calls["seconds"] = np.bincount(innermost, watching, len(calls))
+        calls["seconds"] += calls["views"] * costs.after(0) * costs.per_operator / 2
         return self.arrays._replace(values=values, operators=operators, calls=calls)
 
 
@@ -267,6 +268,7 @@ def _call_rows(probe: Probe) -> NDArray[Any]:
     rows = np.zeros(1 + len(calls), CALL)
     rows["start"] = [0, *(call.operators.start for call in calls)]
     rows["stop"] = [len(probe.operators), *(call.operators.stop for call in calls)]
+    rows["views"] = [0, *(call.views for call in calls)]
     rows["only_reads"] = [False, *(call.only_reads for call in calls)]
     return rows
 

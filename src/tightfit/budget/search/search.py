@@ -67,7 +67,7 @@ class _Annealer:
         self.run(state, limit=0, price=0.0, moves=0, heat=0.0)
 
     def frontier(self) -> list[Candidate]:
-        """From the lowest peak up, each faster than the one before. Later runs change the states."""
+        """From the lowest peak up, each faster than the one before. A run reuses their states."""
         found: list[Candidate] = []
         for number in np.flatnonzero(self._times < math.inf)[::-1]:
             peak, seconds = int(self._peaks[number]), float(self._times[number])

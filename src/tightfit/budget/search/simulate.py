@@ -37,8 +37,8 @@ def _record(integers: str, floats: str = "") -> np.dtype[Any]:
 # It does so at `base_mark`. With what the last simulated plan adds to it, that is `highest`.
 # In VALUE and OPERATOR, the fields from `references` on are the simulator's working state.
 VALUE = _record(
-    """nbytes maker kept_from can_repeat is_saved is_overwritten packs_lossily
-    earlier_twin later_twin packed_bytes packed_rise packed_load_rise mask_bytes mask_rise mask_load_rise
+    """nbytes maker kept_from can_repeat is_saved is_overwritten earlier_twin later_twin
+    packs_lossily packed_bytes packed_rise packed_load_rise mask_bytes mask_rise mask_load_rise
     references is_needed is_lossy has_mask builds_left is_held is_passing loans uses""",
     "packed_seconds packed_load_seconds mask_seconds mask_load_seconds",
 )
@@ -51,8 +51,8 @@ OPERATOR = _record(
 SAVE = _record("value use nbytes is_mask is_loaded")
 EVENT = _record("kind save mark base_before base base_mark highest peaks_in_rebuild")
 # A module call runs the operators from `start` up to `stop`. Its `seconds` are the tape's for those
-# that are in no inner call.
-CALL = _record("start stop only_reads", "seconds")
+# that are in no inner call, and for its `views`.
+CALL = _record("start stop only_reads views", "seconds")
 
 
 class Arrays(NamedTuple):
