@@ -5,6 +5,7 @@ The search is not told the budget, so a larger budget can never get a slower pla
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -17,18 +18,20 @@ from tightfit.budget.search.starts import checkpointed_plans
 from tightfit.budget.search.twins import NO_TWIN
 
 # A search takes about as long as so many forwards, within the limits below.
-_FORWARDS_OF_SEARCH = 8
+_FORWARDS_FOR_THE_LEAST, _FORWARDS_FOR_THE_FRONTIER = 4, 8
 _SECONDS_PER_ROW = 12e-9  # to simulate a value, an operator or an event
-_FEWEST_MOVES_PER_VALUE, _MOST_MOVES_PER_VALUE = 150, 2500  # twins count as one value
+_FEWEST_MOVES_PER_VALUE, _MOST_MOVES_PER_VALUE = 100, 2500  # twins count as one value
 _MOST_MOVES = 100_000
 
 _HEAT = 0.05  # of the time of a usual operator
 _LIMITS = 30  # at which the search for the frontier stops, on its way down and again on its way up
 
 # The search for the least peak aims at these shares of the lowest peak so far, one after another.
-_AIMS = (0.7, 0.85, 0.95, 0.99) * 4
+_AIMS = 0.7, 0.85, 0.95, 0.99
+# It does so for each of these worths of one more forward, as a share of that peak. While time is
+# nearly free it gets past slow plans to lower peaks, which it then makes faster.
+_WORTHS_OF_A_FORWARD = 0.005, 0.01, 0.02, 0.04
 _HEAT_FOR_THE_LEAST = 10 * _HEAT
-_WORTH_OF_A_FORWARD = 0.04  # one more forward is worth this share of that peak
 
 
 class Candidate(NamedTuple):
@@ -40,7 +43,7 @@ class Candidate(NamedTuple):
 class _Annealer:
     """Runs of the annealing, which all add to one frontier."""
 
-    def __init__(self, arrays: Arrays, plain_peak: int):
+    def __init__(self, arrays: Arrays, plain_peak: int, forwards: int):
         self._arrays, self._random = arrays, np.random.default_rng(0)
         self._peaks, self._times = np.zeros(BINS, np.int64), np.full(BINS, math.inf)
         self._states = np.zeros((BINS, *keeping_all(len(arrays.values)).shape), np.int8)
@@ -48,12 +51,12 @@ class _Annealer:
         seconds = arrays.operators["seconds"]
         self.forward = float(seconds.sum())
         self._usual_operator = float(np.median(seconds[arrays.values["maker"]]))
-        self.moves = self._moves_to_make()
+        self.moves = self._moves_within(forwards)
 
-    def _moves_to_make(self) -> int:
+    def _moves_within(self, forwards: int) -> int:
         values, operators, events = self._arrays.values, self._arrays.operators, self._arrays.events
         one_move = _SECONDS_PER_ROW * (len(values) + len(operators) + len(events))
-        affordable = int(_FORWARDS_OF_SEARCH * self.forward / one_move)
+        affordable = int(forwards * self.forward / one_move)
         distinct = int((values["later_twin"] == NO_TWIN).sum())
         moves = max(affordable, _FEWEST_MOVES_PER_VALUE * distinct)
         return min(moves, _MOST_MOVES_PER_VALUE * distinct, _MOST_MOVES)
@@ -68,12 +71,11 @@ class _Annealer:
 
     def frontier(self) -> list[Candidate]:
         """From the lowest peak up, each faster than the one before. A run reuses their states."""
-        found: list[Candidate] = []
-        for number in np.flatnonzero(self._times < math.inf)[::-1]:
-            peak, seconds = int(self._peaks[number]), float(self._times[number])
-            if not found or seconds < found[-1].seconds:
-                found.append(Candidate(peak, seconds, self._states[number]))
-        return found
+        times = self._times[::-1]
+        fastest_so_far = np.minimum.accumulate(np.append(math.inf, times[:-1]))
+        numbers = BINS - 1 - np.flatnonzero(times < fastest_so_far)
+        peaks, seconds = self._peaks[numbers].tolist(), self._times[numbers].tolist()
+        return list(map(Candidate, peaks, seconds, (self._states[n] for n in numbers)))
 
 
 def least(arrays: Arrays, plain_peak: int, advance: Advance = unseen) -> State:
@@ -96,29 +98,28 @@ def least(arrays: Arrays, plain_peak: int, advance: Advance = unseen) -> State:
 
 def _least(arrays: Arrays, plain_peak: int, advance: Advance) -> Candidate:
     """The plan with the lowest peak that is not absurdly slow."""
-    annealer = _Annealer(arrays, plain_peak)
+    annealer = _Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_LEAST)
     for state in checkpointed_plans(arrays):
         annealer.add(state)
-    worth_of_a_second = _WORTH_OF_A_FORWARD / annealer.forward
 
-    def best() -> Candidate:
-        return min(
-            annealer.frontier(), key=lambda c: math.log(c.peak) + worth_of_a_second * c.seconds
-        )
+    def best(worth: float) -> Candidate:
+        per_second = worth / annealer.forward
+        return min(annealer.frontier(), key=lambda c: math.log(c.peak) + per_second * c.seconds)
 
-    moves = annealer.moves // len(_AIMS) // 2  # slow plans take longer to simulate
-    for number, aim in enumerate(_AIMS):
-        advance(number / len(_AIMS))
-        start = best()
-        price = 1 / (worth_of_a_second * start.peak)
+    rounds = list(itertools.product(_WORTHS_OF_A_FORWARD, _AIMS))
+    moves = annealer.moves // len(rounds) // 2  # slow plans take longer to simulate
+    for number, (worth, aim) in enumerate(rounds):
+        advance(number / len(rounds))
+        start = best(worth)
+        price = annealer.forward / (worth * start.peak)
         annealer.run(start.state, aim * start.peak, price, moves, _HEAT_FOR_THE_LEAST)
-    return best()
+    return best(_WORTHS_OF_A_FORWARD[-1])
 
 
 def frontier(
     arrays: Arrays, plain_peak: int, least_state: State, advance: Advance = unseen
 ) -> list[Candidate]:
-    annealer = _Annealer(arrays, plain_peak)
+    annealer = _Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_FRONTIER)
     annealer.add(least_state)
     floor = annealer.frontier()[0]._replace(state=least_state)
     for state in checkpointed_plans(arrays):
