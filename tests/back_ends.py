@@ -17,14 +17,14 @@ import torch
 from oracle import assert_same_bits, hard_cases
 
 import tightfit
-from tightfit.core.nested import tensors_in
 from tightfit.formats import operators
 from tightfit.formats.format import DTYPES, OVERFLOWS, ROUNDINGS
 from tightfit.formats.kernels.cpu import backend as numba_kernels
 from tightfit.formats.layout import Blocks, Scaling
 from tightfit.formats.names import parse_format
+from tightfit.formats.packed import unpack_vector
 from tightfit.formats.rounder import Quantizer, Rounder
-from tightfit.optim import eight_bit
+from tightfit.optim import fused
 
 PLAIN = [
     "e5m2",
@@ -114,34 +114,48 @@ def assert_same_maxima_and_scales(kernels, dtype, device="cpu"):
         check(operators.powers_of_two, torch.arange(255, dtype=torch.uint8), dtype)
 
 
-UPDATES = [  # a class, its options, and the weight's dtype
-    (tightfit.AdamW, {}, torch.float32),
-    (tightfit.AdamW, {"amsgrad": True, "maximize": True}, torch.bfloat16),
-    (tightfit.SGD, {"momentum": 0.9, "weight_decay": 0.1}, torch.float16),
-    (tightfit.SGD, {"momentum": 0.9, "nesterov": True, "update": "kahan"}, torch.bfloat16),
+EIGHT = {"state_format": "8bit"}
+NESTEROV = {"momentum": 0.9, "nesterov": True}
+UPDATES = [  # the options, and the weight's dtype; with a momentum it is SGD
+    (EIGHT, torch.float32),
+    ({"state_format": "bf16", "update": "kahan"}, torch.bfloat16),
+    ({**EIGHT, "amsgrad": True, "maximize": True, "keeps_step_size": False}, torch.bfloat16),
+    ({**EIGHT, "momentum": 0.9, "weight_decay": 0.1}, torch.float16),
+    ({**EIGHT, **NESTEROV, "update": "kahan"}, torch.bfloat16),
+    ({"amsgrad": True, "update": "stochastic", "weight_format": "e6m12"}, torch.float16),
+    ({"momentum": 0.5, "state_format": "e5m9", "update": "up"}, torch.bfloat16),
+    ({"momentum": 0, "weight_format": "q4.8", "update": "kahan"}, torch.float32),
 ]
 
 
-def eight_bit_updates(kind, options, dtype, device="cpu"):
-    """The weight and its state, after steps on gradients of every size."""
+def updated(options, dtype, device="cpu", count=2501):
+    """The weight and its state's values, after steps on gradients of every size."""
     torch.manual_seed(0)
-    weight = torch.randn(2501).to(device, dtype).requires_grad_()
-    optimizer = kind([weight], 0.01, state_format="8bit", **options)
-    if options.get("amsgrad"):  # its kernel serves only stored state, whose maximum is packed
-        optimizer.param_groups[0]["keeps_step_size"] = False
+    weight = (torch.randn(count) * torch.rand(count) ** 8).to(device, dtype).requires_grad_()
+    kind = tightfit.SGD if "momentum" in options else tightfit.AdamW
+    optimizer = kind([{"params": [weight], **options}], 0.01)
     for _ in range(3):
-        gradient = torch.randn(2501) * torch.logspace(-44, 4, 2501) * torch.rand(2501) ** 8
+        gradient = torch.randn(count) * torch.logspace(-44, 6, count) * torch.rand(count) ** 8
         gradient[2000:2200], gradient[2300], gradient[2400] = 0, torch.inf, torch.nan
         weight.grad = gradient.to(device, dtype)
         optimizer.step()
-    return [weight.detach(), *tensors_in(optimizer.state[weight])]
+    found = [weight.detach()]
+    for _, held in sorted(optimizer.state[weight].items()):
+        format = vars(held[0])["format"] if isinstance(held, list) else None
+        if format == "8bit":
+            found += held
+        elif format is not None:  # as values, since a NaN has several codes
+            found += [unpack_vector(held, format, count, torch.float32), *held[1:]]
+        elif isinstance(held, torch.Tensor):
+            found.append(held)
+    return [tensor.cpu() for tensor in found]
 
 
-def assert_same_updates_as_numba(kernels, device="cpu", cases=slice(None)):
-    for case in UPDATES[cases]:
-        expected = eight_bit_updates(*case)
-        with mock.patch.object(eight_bit, "kernels_for", return_value=kernels):
-            bits.assert_same_bits([t.cpu() for t in eight_bit_updates(*case, device)], expected)
+def assert_same_updates_as_numba(kernels, device="cpu", cases=UPDATES):
+    for case in cases:
+        expected = updated(*case)
+        with mock.patch.object(fused, "kernels_for", return_value=kernels):
+            bits.assert_same_bits(updated(*case, device), expected)
 
 
 def as_tuple(result):
@@ -300,9 +314,9 @@ def compile_for_sm_90():
                 pack_and_unpack(torch.randn(shape), name, axis)
         assert len(variants) - before <= 2, "shapes and formats should share their kernels"
 
-        with mock.patch.object(eight_bit, "kernels_for", return_value=update_kernels):
+        with mock.patch.object(fused, "kernels_for", return_value=update_kernels):
             for case in UPDATES:
-                assert "update_kernel" in ptx_of(eight_bit_updates, *case)
+                assert "update_kernel" in ptx_of(updated, *case)
 
         with mock.patch.object(backend, "_WIDE_FROM", 0):
             assert "div.s64" in ptx_of(pack_and_unpack, x, "mxfp4", 1)["round_kernel"]

@@ -1,21 +1,18 @@
-"""`state_format="8bit"`, and the low scratch of every state format."""
+"""`state_format="8bit"`."""
 
 import copy
 import io
 import math
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from back_ends import assert_same_updates_as_numba
 from bits import assert_same_bits
 from torch import nn
 from twin import held_after
 
 import tightfit
-from tightfit.optim import moments, spans
-from tightfit.optim.kernels import cpu, reference
+from tightfit.optim.kernels import eight_bit
 
 
 def with_gradient(count, dtype=torch.float32):
@@ -26,29 +23,7 @@ def with_gradient(count, dtype=torch.float32):
 
 def moment(optimizer, name):
     (state,) = optimizer.state.values()
-    return reference.unpack(reference.Moment(*state[name]))
-
-
-def test_the_reference_gives_numbas_bits():
-    assert_same_updates_as_numba(reference, cases=slice(1))
-
-
-@pytest.mark.slow
-def test_the_reference_gives_numbas_bits_for_each_rule_and_dtype():
-    assert_same_updates_as_numba(reference)
-
-
-@pytest.mark.slow
-def test_the_reference_gives_numbas_bits_for_stored_amsgrad_state():
-    with mock.patch("tightfit.optim.optimizers.packing_of", moments.as_written):
-        assert_same_updates_as_numba(reference, cases=slice(1, 2))
-
-
-@pytest.mark.gpu
-def test_cuda_gives_numbas_bits():
-    from tightfit.optim.kernels import triton
-
-    assert_same_updates_as_numba(triton, "cuda")
+    return eight_bit.unpack(eight_bit.Moment(*state[name]))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +71,7 @@ def level(code, shift):
 def test_codes_stand_for_their_levels_and_round_without_bias(dtype, shift, first, last):
     codes = torch.arange(first, last + 1)
     levels = torch.tensor([math.copysign(level(abs(c), shift), c) for c in codes.tolist()])
-    found = reference.unpack(reference.Moment(codes.to(dtype), torch.full((4,), 3.0)))
+    found = eight_bit.unpack(eight_bit.Moment(codes.to(dtype), torch.full((4,), 3.0)))
     torch.testing.assert_close(found, 3 * levels / levels[-1], rtol=2e-7, atol=0)
 
     # One block for each gap between levels: its maximum, and then 63 tries with even noise.
@@ -104,27 +79,11 @@ def test_codes_stand_for_their_levels_and_round_without_bias(dtype, shift, first
         wanted = torch.lerp(levels[:-1], levels[1:], share)
         values = torch.cat([levels[-1:].expand(len(wanted), 1), wanted[:, None].expand(-1, 63)], 1)
         noise = F.pad((torch.arange(63) + 0.5) / 63, (1, 0), value=1 - 2**-16).repeat(len(wanted))
-        packed = reference.Moment(torch.empty(len(noise), dtype=dtype), torch.empty(len(wanted)))
-        reference.pack(packed, values.flatten() * 0.7, noise)
+        packed = eight_bit.Moment(torch.empty(len(noise), dtype=dtype), torch.empty(len(wanted)))
+        eight_bit.pack(packed, values.flatten() * 0.7, noise)
         assert (packed.codes[::64] == last).all()
-        means = reference.unpack(packed).view(-1, 64)[:, 1:].mean(1) / 0.7
+        means = eight_bit.unpack(packed).view(-1, 64)[:, 1:].mean(1) / 0.7
         assert ((means - wanted).abs() < 1e-3 * levels.diff()).all()
-
-
-@pytest.mark.parametrize("count", [1, 63, 64, 1024 + 65])
-def test_a_kernel_writes_nothing_past_the_end(count):
-    floats, codes = torch.ones(4, count + 64), torch.ones(2, count + 64, dtype=torch.int8)
-    blocks = -(-count // 64)
-    both = [
-        reference.Moment(codes[0, :count], floats[2, :blocks]),
-        reference.Moment(codes[1, :count].view(torch.uint8), floats[3, :blocks]),
-    ]
-    weights, coefficients = floats[0, :count], reference.Coefficients(*[0.5] * 9)
-    cpu.update(weights, weights, floats[1, :count], both, "adamw", coefficients, 0)
-    assert (weights != 1).all()
-    assert (codes[:, :count] != 1).all()
-    for untouched in (floats[0, count:], floats[1], floats[2:, blocks:], codes[:, count:]):
-        assert (untouched == 1).all()
 
 
 def test_the_second_moment_does_not_stall():
@@ -202,44 +161,3 @@ def test_a_backward_notices_that_the_weight_has_changed():
     tightfit.AdamW([weight], state_format="8bit").step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-FORMATS = [
-    {},
-    {"state_format": "e5m6_g32", "update": "stochastic"},
-    *(
-        pytest.param(options, marks=pytest.mark.slow)
-        for options in (
-            {"state_format": "8bit", "weight_format": "bf16", "update": "kahan"},
-            {
-                "state_format": "nvfp4",
-                "update": "stochastic",
-                "weight_format": "e6m5",
-                "momentum": 0.9,
-            },
-            {"state_format": "e5m6_scaled", "update": "stochastic"},
-            {"state_format": "int4_g48", "momentum": 0.9},
-            {"state_format": "8bit", "amsgrad": True},
-        )
-    ),
-]
-
-
-@pytest.mark.parametrize("options", FORMATS, ids=str)
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_pieces_change_no_bit_and_take_little_scratch(options, is_transposed):
-    ends, peaks = [], []
-    for piece in (10**9, 2048):
-        torch.manual_seed(0)
-        weight = nn.Parameter(torch.randn(96, 701).T if is_transposed else torch.randn(701, 96))
-        with mock.patch.object(spans, "CPU_PIECE", piece):
-            optimizer = (tightfit.SGD if "momentum" in options else tightfit.AdamW)(
-                [weight], **options
-            )
-            for _ in range(2):
-                weight.grad = torch.randn_like(weight)
-                optimizer.step()
-            peaks.append(tightfit.measure(optimizer.step).peak_bytes)
-        ends.append((weight, optimizer.state[weight]))
-    assert_same_bits(*ends)
-    assert peaks[1] < weight.nbytes / 3 < peaks[0]

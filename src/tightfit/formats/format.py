@@ -17,6 +17,7 @@ ROUNDINGS = ("nearest", "nearest_away", "truncate", "up", "down", "stochastic")
 OVERFLOWS = ("saturate", "nonfinite", "infinity")
 POWER_RULES = ("floor", "ceil", "fit")  # the scale rules that give powers of two
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALF_FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 Specials = Literal["ieee", "fn", "fnuz", "finite", "fixed"]
 ScaleRule = Literal["floor", "ceil", "fit", "absmax", "two_level"]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from tightfit.formats.format import ComputedFormat, Format, ScaledFormat
 from tightfit.formats.names import parse_format
-from tightfit.optim.state import EIGHT_BIT
+from tightfit.optim.kernels.variant import EIGHT_BIT
 
 OWED = "owed"  # in Kahan's update, what rounding dropped from earlier ones; it is no average
 _Group = dict[str, Any]

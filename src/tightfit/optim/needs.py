@@ -133,7 +133,7 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
     paged_size = elements_at_a_time(optimizer, device, is_paged=True) if is_torchs else size
     # The samples take room too. They are whole blocks of any format.
     count = min(largest + -largest % 4096, paged_size - paged_size % 4096)
-    # The 8-bit kernels update only contiguous weights in place.
+    # The fused kernels update only contiguous weights in place.
     is_strided = not (is_torchs or all(weight.is_contiguous() for weight in weights))
     state, scratch = _measure(optimizer, group, weights[0], [(count // 64, 64)], is_strided)
     state = [tensor for tensor in state if tensor.device == device]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,17 +11,14 @@ from torch import Tensor
 
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.names import check_choice
-from tightfit.formats.format import ROUNDINGS
+from tightfit.formats.format import HALF_FORMATS, ROUNDINGS
 from tightfit.formats.names import parse_format
 from tightfit.formats.shards import is_dtensor
-from tightfit.optim import eight_bit
-from tightfit.optim.kernels.reference import Coefficients
+from tightfit.optim.fused import FusedStep, Update
+from tightfit.optim.kernels.variant import EIGHT_BIT, Coefficients
 from tightfit.optim.moments import OWED, Packing, go_on_as_stored, packing_of
 from tightfit.optim.packed_state import guarded
-from tightfit.optim.state import EIGHT_BIT
 from tightfit.optim.weights import (
-    HALF_FORMATS,
-    Piece,
     Weight,
     check_gradient,
     check_weight,
@@ -91,12 +87,7 @@ class _LowPrecision(torch.optim.Optimizer):
                     Weight(parameter, {}, group).round_to_nearest()
         self.param_groups.append(group)
 
-    def _change(self, piece: Piece, group: _Group, lr: float | Tensor) -> Tensor:
-        """What an exact optimiser would add to a piece of a weight. Advances the state."""
-        raise NotImplementedError
-
-    def _fused(self, weight: Weight, group: _Group) -> eight_bit.Update:
-        """The same update, as the kernels for 8-bit state take it."""
+    def _update_of(self, weight: Weight, group: _Group) -> Update:
         raise NotImplementedError
 
     def _may_draw(self, parameter: Tensor, group: _Group) -> bool:
@@ -106,16 +97,12 @@ class _LowPrecision(torch.optim.Optimizer):
         return not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
 
     def _update(self, weight: Weight, group: _Group) -> None:
-        has_moments = "betas" in group or float(group["momentum"]) > 0
         packing = weight.packing
-        is_fused = has_moments and packing.format == EIGHT_BIT and packing.packs_squares
-        if is_fused or "betas" in group or packing.noise_from_step or not weight.may_draw:
+        has_eight_bits = packing.format == EIGHT_BIT and float(group.get("momentum", 0)) > 0
+        needs_noise = has_eight_bits or packing.noise_from_step or not weight.may_draw
+        if "betas" in group or needs_noise:
             weight.state["step"] = weight.state.get("step", 0) + 1
-        if is_fused:
-            eight_bit.step(weight, self._fused(weight, group))
-        else:
-            lr = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
-            weight.update(functools.partial(self._change, group=group, lr=lr))
+        FusedStep(weight, self._update_of(weight, group)).run()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -249,7 +236,7 @@ class SGD(_LowPrecision):
         weight_format: The weights are rounded to this format after each update, and once, to
             nearest, when they are added to the optimiser. They keep their dtype.
         state_format: The momentum is stored packed in this format. With None it is float32, or
-            float64 for float64 weights. "8bit" is made for optimisers, and is much the fastest.
+            float64 for float64 weights. "8bit" is made for optimisers.
         update: The rounding of weights, which also applies to a 16-bit weight's own dtype. "kahan"
             rounds to nearest, and carries what that dropped into the next update. The state is
             rounded stochastically, unless this is "truncate", "up" or "down" and it is not "8bit".
@@ -287,16 +274,7 @@ class SGD(_LowPrecision):
         formats = {"weight_format": weight_format, "state_format": state_format, "update": update}
         super().__init__(params, torch_options, **own, **common, **formats)
 
-    def _change(self, piece: Piece, group: _Group, lr: float | Tensor) -> Tensor:
-        direction = piece.gradient().add(piece.values, alpha=float(group["weight_decay"]))
-        if momentum := float(group["momentum"]):
-            share = _share_of_gradient(piece.weight, group)
-            velocity = piece.read("momentum_buffer").mul(momentum).add_(direction, alpha=share)
-            piece.write("momentum_buffer", velocity)
-            direction = direction.add(velocity, alpha=momentum) if group["nesterov"] else velocity
-        return direction.mul(-lr)
-
-    def _fused(self, weight: Weight, group: _Group) -> eight_bit.Update:
+    def _update_of(self, weight: Weight, group: _Group) -> Update:
         coefficients = Coefficients(
             sign=-1 if group.get("maximize") else 1,
             keep=float(group["momentum"]),
@@ -304,8 +282,9 @@ class SGD(_LowPrecision):
             rate=-float(group["lr"]),
             decay=float(group["weight_decay"]),
         )
-        rule = "nesterov" if group["nesterov"] else "sgd"
-        return eight_bit.Update(rule, ["momentum_buffer"], coefficients)
+        if not coefficients.keep:
+            return Update("sgd", [], coefficients)
+        return Update("nesterov" if group["nesterov"] else "sgd", ["momentum_buffer"], coefficients)
 
 
 def _share_of_gradient(weight: Weight, group: _Group) -> float:
@@ -325,8 +304,8 @@ class AdamW(_LowPrecision):
         amsgrad: Whether to divide by the largest second moment so far.
         maximize: Whether to go up the gradient.
         weight_format: As for `SGD`.
-        state_format: As for `SGD`. The second moment needs a wide range, as "8bit", "bf16" and
-            "mxfp8_e5m2" have. `step` refuses a narrower format. With `amsgrad`, only the first
+        state_format: As for `SGD`. The second moment needs a wide range, as "8bit" and
+            "bf16" have. `step` refuses a narrower format. With `amsgrad`, only the first
             moment is packed.
         update: As for `SGD`.
         torch_options: As for `SGD`.
@@ -361,21 +340,7 @@ class AdamW(_LowPrecision):
         formats = {"weight_format": weight_format, "state_format": state_format, "update": update}
         super().__init__(params, torch_options, **own, **common, **formats)
 
-    def _change(self, piece: Piece, group: _Group, lr: float | Tensor) -> Tensor:
-        gradient, (first, second) = piece.gradient(), map(float, group["betas"])
-        step = piece.weight.state["step"]
-        mean = piece.read("exp_avg").mul(first).add_(gradient * (1 - first))
-        piece.write("exp_avg", mean)
-        square = piece.read("exp_avg_sq").mul(second).add_(gradient.square() * (1 - second))
-        piece.write("exp_avg_sq", square)
-        if group.get("amsgrad"):
-            square = piece.read("max_exp_avg_sq").maximum(square)
-            piece.write("max_exp_avg_sq", square)
-        size = (square / (1 - second**step)).sqrt_().add_(float(group["eps"]))
-        direction: Tensor = (mean / (1 - first**step)).div_(size)
-        return direction.add_(piece.values, alpha=float(group["weight_decay"])).mul_(-lr)
-
-    def _fused(self, weight: Weight, group: _Group) -> eight_bit.Update:
+    def _update_of(self, weight: Weight, group: _Group) -> Update:
         first, second = map(float, group["betas"])
         step, lr = weight.state["step"], float(group["lr"])
         coefficients = Coefficients(
@@ -390,5 +355,5 @@ class AdamW(_LowPrecision):
         )
         if group.get("amsgrad"):
             names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
-            return eight_bit.Update("amsgrad", names, coefficients)
-        return eight_bit.Update("adamw", ["exp_avg", "exp_avg_sq"], coefficients)
+            return Update("amsgrad", names, coefficients)
+        return Update("adamw", ["exp_avg", "exp_avg_sq"], coefficients)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tightfit.formats.quantize import pack_vector
 from tightfit.formats.rounder import checked_quantizer
-from tightfit.optim.state import EIGHT_BIT
+from tightfit.optim.kernels.variant import EIGHT_BIT
 
 
 class PackedState(list[Tensor]):

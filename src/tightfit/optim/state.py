@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -9,23 +10,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.formats.format import ComputedFormat, ScaledFormat
+from tightfit.formats.format import POWER_RULES, ComputedFormat, ScaledFormat
 from tightfit.formats.names import parse_format
 from tightfit.formats.packed import unpack_vector
 from tightfit.formats.quantize import pack_vector
 from tightfit.formats.rounder import checked_quantizer
 from tightfit.formats.scales import tensor_maximum
-from tightfit.optim.kernels import reference
-
-EIGHT_BIT = "8bit"
+from tightfit.optim.kernels import eight_bit
+from tightfit.optim.kernels.variant import EIGHT_BIT, Codec
 
 
 def alignment_of(format: str | None) -> int:
     """Pieces that start at multiples of this share no byte and no block."""
     parsed = None if format in (None, EIGHT_BIT) else parse_format(format)
-    return math.lcm(reference.BLOCK, getattr(parsed, "block", None) or 1)
+    return math.lcm(eight_bit.BLOCK, getattr(parsed, "block", None) or 1)
 
 
+@functools.lru_cache(maxsize=256)
 def has_tensor_scale(format: str | None) -> bool:
     """Whether packing a piece needs the largest magnitude of the whole tensor."""
     parsed = None if format in (None, EIGHT_BIT) else parse_format(format)
@@ -39,25 +40,49 @@ def needs_the_whole(format: str | None) -> bool:
     return is_own or getattr(parsed, "rows", 1) > 1
 
 
-def _extents(format: str, count: int) -> list[int | None]:
-    """The lengths of the tensors that pack `count` elements. None is a scale for them all.
+def _extents(format: str | None, count: int) -> list[int | None]:
+    """The lengths of the tensors that hold `count` elements. None is a scale for them all.
 
     One more tensor may follow these, with a bit for each element that is set if it is NaN.
     """
+    if format is None:
+        return [count]
+    if format == EIGHT_BIT:
+        return [count, -(-count // eight_bit.BLOCK)]
     parsed = parse_format(format)
     codes = count if parsed.element.bits >= 8 else -(-count // 8) * parsed.element.bits
     if not isinstance(parsed, ScaledFormat):
         return [codes]
     if parsed.block is None:
         return [codes, None]
-    return [codes, -(-count // parsed.block), *[None] * (parsed.rule == "two_level")]
+    blocks = -(-count // parsed.block)
+    return [codes, blocks, None] if parsed.rule == "two_level" else [codes, blocks]
 
 
-def _part(tensors: list[Tensor], format: str, span: range) -> list[Tensor]:
-    """The views of packed tensors that hold the elements in `span`."""
+def part_of(tensors: list[Tensor], format: str | None, span: range) -> list[Tensor]:
+    """The views of a state's tensors that hold the elements in `span`."""
     starts = *_extents(format, span.start), span.start // 8
     stops = *_extents(format, span.stop), -(-span.stop // 8)
     return [tensor[a:b] for tensor, a, b in zip(tensors, starts, stops, strict=False)]
+
+
+@functools.lru_cache(maxsize=4096)
+def layout_of(format: str, count: int, is_square: bool) -> list[tuple[tuple[int], torch.dtype]]:
+    """The shape and dtype of each tensor, for a format that the fused kernels write."""
+    if format == EIGHT_BIT:
+        dtypes = torch.uint8 if is_square else torch.int8, torch.float32
+    else:
+        parsed = parse_format(format)
+        has_exponents = getattr(parsed, "rule", None) in POWER_RULES
+        dtypes = parsed.element.code_dtype, torch.uint8 if has_exponents else torch.float32
+    lengths = (1 if length is None else length for length in _extents(format, count))
+    return [((length,), dtype) for length, dtype in zip(lengths, dtypes, strict=False)]
+
+
+def format_of_codes(packed: list[Tensor], default: str | None) -> str | None:
+    """The codes name their format, unless they were stored without, or a trainer has moved them."""
+    name: str | None = vars(packed[0]).get("format", default)
+    return name
 
 
 class StateVector:
@@ -67,52 +92,61 @@ class StateVector:
     once all have been.
     """
 
-    def __init__(self, held: Any, format: str | None, like: Tensor, count: int):
-        self.held, self._format, self._like, self._count = held, format, like, count
+    def __init__(self, held: Any, codec: Codec, like: Tensor, count: int, is_square: bool):
+        self.held, self._codec, self._like, self._count = held, codec, like, count
+        self._is_square = is_square
         # The group's format may have changed since the state was packed.
-        self.held_format = vars(held[0]).get("format", format) if isinstance(held, list) else None
+        self.held_format = format_of_codes(held, codec.format) if isinstance(held, list) else None
         self._new: Any = None
         self._has_pieces = False
         self.maximum: Tensor | None = None  # of all the pieces, if the format needs it
 
+    def raise_maximum(self, found: Tensor) -> None:
+        self.maximum = found if self.maximum is None else self.maximum.maximum(found)
+
     def read(self, span: range) -> Tensor:
-        held, format = self.held, self.held_format
+        """A contiguous copy."""
+        held, format, dtype = self.held, self.held_format, self._like.dtype
         if held is None:
             return self._like.new_zeros(len(span))
         if format is None:
-            return held[span.start : span.stop].to(self._like.dtype)  # type: ignore[no-any-return]
+            return self._like.new_empty(len(span)).copy_(held[span.start : span.stop])
         if format == EIGHT_BIT:
-            return reference.unpack(reference.Moment(*held).part(span)).to(self._like.dtype)
-        parts = held if len(span) == self._count else _part(held, format, span)
-        return unpack_vector(parts, format, len(span), self._like.dtype)
+            return eight_bit.unpack(eight_bit.Moment(*held).part(span)).to(dtype)
+        parts = held if len(span) == self._count else part_of(held, format, span)
+        return unpack_vector(parts, format, len(span), dtype)
 
-    def write(
-        self, span: range, value: Tensor, rounding: str, seed: Tensor | None, floor: float = 0
-    ) -> None:
-        """No value is written below `floor` times the largest that shares its scale."""
-        format, is_whole = self._format, len(span) == self._count
+    def write(self, span: range, value: Tensor, seed: int) -> None:
+        """`seed` is that of the span's first element."""
+        format = self._codec.format
         if format is None:
-            if is_whole:
-                self._new = value
-                return
-            if self._new is None:
-                fits = isinstance(self.held, Tensor) and self.held.dtype is value.dtype
-                self._new = self.held if fits else value.new_empty(self._count)
-            self._new[span.start : span.stop] = value
+            self._write_floats(span, value)
+        elif format == EIGHT_BIT:
+            self._write_eight_bit(span, value, seed)
+        else:
+            self._write_codes(span, value, format, seed)
+
+    def _write_floats(self, span: range, value: Tensor) -> None:
+        if len(span) == self._count:
+            self._new = value
             return
-        if format == EIGHT_BIT:
-            assert seed is not None
-            self._write_eight_bit(span, value, int(seed))
-            return
-        if floor:
-            value = self._with_floor(value, format, floor)
+        if self._new is None:
+            self._new = value.new_empty(self._count)
+        self._new[span.start : span.stop] = value
+
+    def _write_codes(self, span: range, value: Tensor, format: str, seed: int) -> None:
+        is_whole = len(span) == self._count
+        if self._codec.floor:
+            value = self._with_floor(value, format, self._codec.floor)
         if self.maximum is not None:  # one more block gives the piece the whole tensor's scale
             value = torch.cat([F.pad(value, (0, -len(span) % alignment_of(format))), self.maximum])
-        packed = pack_vector(value, checked_quantizer(format, rounding), seed, may_wait=is_whole)
+        quantizer = checked_quantizer(format, self._codec.rounding)
+        packed = pack_vector(value, quantizer, torch.tensor(seed, device="cpu"), may_wait=is_whole)
+        packed = part_of(packed, format, range(len(span))) if self.maximum is not None else packed
         if is_whole:
             self._new = packed
         else:
-            self._write_packed(span, _part(packed, format, range(len(span))), format)
+            self._write_packed(span, packed, format)
 
     def _with_floor(self, value: Tensor, format: str, floor: float) -> Tensor:
         block = getattr(parse_format(format), "block", None)
@@ -124,37 +158,30 @@ class StateVector:
         return blocks.maximum(largest * floor).view(-1)[: len(value)]
 
     def _write_eight_bit(self, span: range, value: Tensor, offset: int) -> None:
-        """For a first moment whose update no kernel does."""
         if self._new is None:
-            blocks = -(-self._count // reference.BLOCK)
-            self._new = (
-                self.held
-                if self.held_format == EIGHT_BIT
-                else [
-                    value.new_empty(self._count, dtype=torch.int8),
-                    value.new_empty(blocks, dtype=torch.float32),
-                ]
-            )
-        noise = reference.noise_of(span, offset, value.device)
-        reference.pack(reference.Moment(*self._new).part(span), value.float(), noise)
+            layout = layout_of(EIGHT_BIT, self._count, self._is_square)
+            self._new = [value.new_empty(shape, dtype=dtype) for shape, dtype in layout]
+        noise = eight_bit.noise_of(range(len(span)), offset, value.device)
+        eight_bit.pack(eight_bit.Moment(*self._new).part(span), value, noise)
 
     def _write_packed(self, span: range, packed: list[Tensor], format: str) -> None:
         extents = _extents(format, self._count)
         if self._new is None:
             self._has_pieces = True
             # A scale for the whole tensor is never overwritten, since later pieces still read it.
-            old = self.held if self.held_format == format else None
-            self._new = [
-                part if length is None else part.new_empty(length) if old is None else old[number]
-                for number, (part, length) in enumerate(zip(packed, extents, strict=False))
-            ]
+            self._new = list(packed[: len(extents)])
+            for number, length in enumerate(extents):
+                if length is not None and self.held_format == format:
+                    self._new[number] = self.held[number]
+                elif length is not None:
+                    self._new[number] = packed[number].new_empty(length)
         if len(packed) > len(self._new):
             self._new.append(packed[-1].new_zeros(-(-self._count // 8)))
-        for target, part in zip(_part(self._new, format, span), packed, strict=False):
+        for target, part in zip(part_of(self._new, format, span), packed, strict=False):
             target.copy_(part)
 
     def written(self) -> Any:
-        new, format = self._new, self._format
+        new, format = self._new, self._codec.format
         if new is None or format is None:
             return new
         if self._has_pieces and len(new) > len(_extents(format, self._count)) and not new[-1].any():

@@ -5,32 +5,33 @@ from __future__ import annotations
 import functools
 import math
 import random
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tightfit.core.views import is_paged
+from tightfit.formats.format import HALF_FORMATS
 from tightfit.formats.kernels.reference import seed_from
 from tightfit.formats.layout import working_dtype
 from tightfit.formats.names import parse_format
-from tightfit.formats.quantize import check_tensor, round_with_seed
-from tightfit.formats.rounder import Quantizer, checked_quantizer, draw_seed
-from tightfit.formats.scales import tensor_maximum
+from tightfit.formats.quantize import check_tensor
+from tightfit.formats.rounder import Rounder, checked_quantizer, draw_seed
 from tightfit.formats.shards import from_shard, is_dtensor
+from tightfit.optim.kernels import eight_bit
+from tightfit.optim.kernels.variant import EIGHT_BIT, FLOATS, Codec
 from tightfit.optim.moments import OWED, Packing, as_written
 from tightfit.optim.packed_state import guarded
 from tightfit.optim.spans import equal_spans, piece_size
 from tightfit.optim.state import (
-    EIGHT_BIT,
     StateVector,
     alignment_of,
+    format_of_codes,
     has_tensor_scale,
+    layout_of,
     needs_the_whole,
 )
 
-HALF_FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 
 
@@ -81,13 +82,23 @@ def _rows(tensor: Tensor, span: range) -> Tensor:
     return tensor[span.start // row : span.stop // row]
 
 
-def _seed_at(seed: int, span: range) -> Tensor:
-    return torch.tensor(seed_from(seed, span.start), device="cpu")
-
-
 @functools.lru_cache  # all weights ask for the same ones in a step
-def _seed_of_step(name: str, step: int) -> int:
-    return random.Random(f"{name} {step}").getrandbits(63)
+def _seed_of_step(use: str, step: int, is_eight_bit: bool) -> int:
+    """It draws from no generator, so a resumed run repeats it, and replicas agree."""
+    if is_eight_bit:  # an element's moments share their noise
+        return random.Random(step).getrandbits(32)
+    return random.Random(f"{use} {step}").getrandbits(63)
+
+
+@functools.lru_cache(maxsize=256)
+def _roundings(format: str | None, dtype_format: str | None, rounding: str) -> dict[str, Codec]:
+    """To `weight_format`, and then to a 16-bit parameter's dtype if that is coarser."""
+    roundings = {} if format is None else {"format": Codec(format, rounding)}
+    if dtype_format is None:
+        return roundings
+    if format is None or parse_format(format).precision > parse_format(dtype_format).precision:
+        roundings["dtype"] = Codec(dtype_format, rounding, overflow="nonfinite")
+    return roundings
 
 
 class Weight:
@@ -112,9 +123,12 @@ class Weight:
         self.dtype = working_dtype(self.elements.dtype)
         self.dtype_format = HALF_FORMATS.get(self.elements.dtype)
         self.rounding = "nearest" if group["update"] == "kahan" else group["update"]
+        self.roundings = _roundings(group["weight_format"], self.dtype_format, self.rounding)
+        self.has_kahans_sum = group["update"] == "kahan" and bool(self.roundings)
         self._gradient: Tensor | None = None
         self._vectors: dict[str, StateVector] = {}
-        self._seeds: dict[str, Tensor | None] = {}
+        self._seeds: dict[str, int] = {}
+        self._shard = shard_suffix(parameter)
 
     def gradient(self) -> Tensor:
         if self._gradient is None:
@@ -141,74 +155,122 @@ class Weight:
         row = 1 if all(t.is_contiguous() for t in tensors) else self.count // len(self.elements)
         return equal_spans(self.count, size, math.lcm(row, *map(alignment_of, formats)))
 
-    def pieces(self) -> Iterator[Piece]:
-        return (Piece(self, span) for span in self.spans())
-
-    def update(self, change_of: Callable[[Piece], Tensor]) -> None:
-        """Adds `change_of(piece)` to each piece. That function also advances the state."""
-        if has_tensor_scale(self.packing.format) and len(spans := self.spans()) > 1:
-            for span in spans:
-                change_of(_Survey(self, span))
-        for piece in self.pieces():
-            piece.add(change_of(piece))
-        self.finish()
+    @functools.cached_property
+    def is_strided(self) -> bool:
+        """Whether a piece of the weight or of its gradient is a copy."""
+        is_contiguous = self.elements.is_contiguous() and self.gradient().is_contiguous()
+        return not is_contiguous or self._parameter.is_conj()
 
     def round_to_nearest(self) -> None:
-        for piece in self.pieces():
-            piece.assign(piece.rounded(piece.values, "nearest"))
+        self.roundings = _roundings(self.group["weight_format"], self.dtype_format, "nearest")
+        for span in self.spans():
+            piece = Piece(self, span)
+            piece.assign(piece.round_in_place(piece.values.contiguous()))
         self.mark_changed()
-
-    def vectors_to_update_in_place(self) -> tuple[Tensor, Tensor] | None:
-        """The weights and the gradient, if all that an update needs is the dtype's own rounding."""
-        tensors = self.elements, self.gradient()
-        rounds = self.dtype_format and self.group["update"] != "nearest"
-        if rounds or self.group["weight_format"] or self._parameter.is_conj():
-            return None
-        if any(t.dtype is torch.float64 or not t.is_contiguous() for t in tensors):
-            return None
-        return tensors[0].view(-1), tensors[1].view(-1)
 
     def _held(self, name: str) -> Any:
         """In either form, since the group's format may have changed."""
-        return self.state.get(name + shard_suffix(self._parameter), self.state.get(name))
+        return self.state.get(name + self._shard, self.state.get(name))
+
+    def state_tensors(self) -> list[Tensor]:
+        tensors = []
+        for held in self.state.values():
+            if isinstance(held, list):
+                tensors += held
+            elif isinstance(held, Tensor):
+                tensors.append(elements_of(held))
+        return tensors
 
     def has(self, name: str) -> bool:
         return self._held(name) is not None
 
     def keep(self, name: str, held: Tensor | list[Tensor]) -> None:
-        of_a_shard = name + shard_suffix(self._parameter)
+        of_a_shard = name + self._shard
         key, other = (of_a_shard, name) if isinstance(held, list) else (name, of_a_shard)
         self.state[key] = guarded(held, self.packing.format, self.count)
         if other != key:
             self.state.pop(other, None)
 
-    def format_of(self, name: str) -> str | None:
+    def codec_of(self, name: str) -> Codec:
+        packing = self.packing
         if name == OWED:
-            return self.group["weight_format"] or self.dtype_format
-        return None if name in _SQUARES and not self.packing.packs_squares else self.packing.format
+            return Codec(self.group["weight_format"] or self.dtype_format)
+        if packing.format is None or (name in _SQUARES and not packing.packs_squares):
+            return FLOATS
+        if packing.format == EIGHT_BIT:
+            return Codec(EIGHT_BIT, "stochastic")
+        floor = packing.floor if name in _SQUARES else 0.0
+        return Codec(packing.format, packing.rounding, floor=floor)
+
+    def state_in_place(
+        self, name: str, format: str | None, real: torch.dtype
+    ) -> list[Tensor] | None:
+        """A state's vectors, for a kernel to update; or None if it is held in another form.
+
+        The kernels take raw pointers, so the wrong tensor would not fail by itself.
+        """
+        held = self._held(name)
+        if format is None:
+            if held is None:
+                self.keep(name, held := self._like_parameter(self._zeros((self.count,), real)))
+            if isinstance(held, list) or held.is_conj():
+                return None
+            floats = elements_of(held)
+            if floats.dtype is not real or not floats.is_contiguous():
+                return None
+            tensors, layout = [floats.view(-1)], [((self.count,), real)]
+        else:
+            layout = layout_of(format, self.count, name in _SQUARES)
+            if held is None:
+                self.keep(name, held := [self._zeros(*each) for each in layout])
+                vars(held[0])["format"] = format
+            if not isinstance(held, list) or format_of_codes(held, format) != format:
+                return None
+            tensors = list(held)
+        found = [
+            (t.shape, t.dtype) for t in tensors if t.device == self.device and t.is_contiguous()
+        ]
+        if found != layout or len(tensors) != len(layout):
+            raise self._mismatch(name, tensors[0])
+        return tensors
+
+    def _zeros(self, shape: tuple[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def _mismatch(self, name: str, held: Tensor) -> ValueError:
+        return ValueError(
+            f"the state {name} does not belong to this weight of {self.count:,} elements on "
+            f"{self.device}: it has {held.numel():,} on {held.device}"
+        )
 
     def vector(self, name: str) -> StateVector:
-        """A state, which starts as zeros."""
+        """A state that is staged. It starts as zeros."""
         if name not in self._vectors:
             held = self._held(name)
+            if isinstance(held, list) and held[0].device != self.device:
+                raise self._mismatch(name, held[0])
             if isinstance(held, Tensor):
                 held = elements_of(held).reshape(self.count)
             like = self.elements.new_empty(0, dtype=self.dtype)
-            self._vectors[name] = StateVector(held, self.format_of(name), like, self.count)
+            codec, is_square = self.codec_of(name), name in _SQUARES
+            self._vectors[name] = StateVector(held, codec, like, self.count, is_square)
         return self._vectors[name]
 
-    def seed(self, use: str, quantizer: Quantizer, span: range) -> Tensor | None:
-        """One seed is drawn for each use, and gives each piece its part of the whole's noise."""
-        if not self.may_draw and quantizer.rounding == "stochastic":
-            return _seed_at(self.seed_of_this_step(use), span)
-        if use not in self._seeds:
-            self._seeds[use] = draw_seed(quantizer)
-        seed = self._seeds[use]
-        return seed if seed is None or not span.start else _seed_at(int(seed), span)
+    def draw_seed(self, use: str, codec: Codec) -> None:
+        """For a state or a rounding, once in a step."""
+        if codec.format is None or codec.rounding != "stochastic":
+            return
+        is_eight_bit = codec.format == EIGHT_BIT
+        is_state = use not in self.roundings
+        if is_eight_bit or not self.may_draw or (is_state and self.packing.noise_from_step):
+            self._seeds[use] = _seed_of_step(use, self.state["step"], is_eight_bit)
+        elif (seed := draw_seed(checked_quantizer(codec.format, codec.rounding))) is not None:
+            self._seeds[use] = int(seed)
 
-    def seed_of_this_step(self, name: str) -> int:
-        """It draws from no generator, so a resumed run repeats it, and replicas agree."""
-        return _seed_of_step(name, self.state["step"])
+    def seed_at(self, use: str, codec: Codec, span: range) -> int:
+        """The seed that gives a piece its part of the whole's noise."""
+        move = eight_bit.offset_at if codec.format == EIGHT_BIT else seed_from
+        return move(self._seeds.get(use, 0), span.start)
 
     def assign(self, values: Tensor) -> None:
         self._parameter.copy_(self._like_parameter(values))
@@ -235,42 +297,36 @@ class Weight:
 
 
 class Piece:
-    """A span of a weight. All its numbers are flat vectors, in float32 or wider."""
+    """A span of a weight. Its numbers are flat vectors, which may be views of the weight's."""
 
     def __init__(self, weight: Weight, span: range):
         self.weight, self.span = weight, span
-        self.values = _vector(weight.elements, span).to(weight.dtype)
+        self.elements = _vector(weight.elements, span)
 
-    def slope(self) -> Tensor:
-        """The gradient, before `maximize` turns it round."""
-        return _vector(self.weight.gradient(), self.span).to(self.weight.dtype)
+    @functools.cached_property
+    def values(self) -> Tensor:
+        """The elements, in float32 or wider."""
+        return self.elements.to(self.weight.dtype)
 
+    @property
     def gradient(self) -> Tensor:
-        return -self.slope() if self.weight.group.get("maximize") else self.slope()
+        return _vector(self.weight.gradient(), self.span)
 
-    def read(self, name: str) -> Tensor:
-        return self.weight.vector(name).read(self.span)
+    def read(self, name: str, dtype: torch.dtype) -> Tensor:
+        return self.weight.vector(name).read(self.span).to(dtype)
 
     def write(self, name: str, value: Tensor) -> None:
-        weight, packing, format = self.weight, self.weight.packing, self.weight.format_of(name)
-        rounding, seed = (weight.rounding if name == OWED else packing.rounding), None
-        if format == EIGHT_BIT:
-            seed = torch.tensor(weight.seed_of_this_step(name), device="cpu")
-        elif format and name != OWED and packing.noise_from_step:
-            seed = _seed_at(weight.seed_of_this_step(name), self.span)
-        elif format:
-            seed = weight.seed(name, checked_quantizer(format, rounding), self.span)
-        floor = packing.floor if name in _SQUARES else 0
-        weight.vector(name).write(self.span, value, rounding, seed, floor)
+        seed = self.weight.seed_at(name, self.weight.codec_of(name), self.span)
+        self.weight.vector(name).write(self.span, value, seed)
 
     def add(self, change: Tensor) -> None:
-        weight = self.weight
-        if weight.group["update"] == "kahan" and weight.format_of(OWED):
-            change += self.read(OWED)
-            new = self.rounded(self.values + change, "nearest")
-            self.write(OWED, change - (new - self.values))
-        else:
-            new = self.rounded(self.values + change, weight.rounding)
+        """It may write over `change`."""
+        if not self.weight.has_kahans_sum:
+            self.assign(self.round_in_place(change.add_(self.values)))
+            return
+        change += self.read(OWED, change.dtype)
+        new = self.round_in_place(self.values + change)
+        self.write(OWED, change.sub_(new - self.values))
         self.assign(new)
 
     def assign(self, values: Tensor) -> None:
@@ -280,26 +336,11 @@ class Piece:
             rows = _rows(self.weight.elements, self.span)
             rows.copy_(values.view_as(rows))
 
-    def rounded(self, values: Tensor, rounding: str) -> Tensor:
-        """Rounds to `weight_format`, and then to a 16-bit parameter's dtype if that is coarser."""
+    def round_in_place(self, values: Tensor) -> Tensor:
         weight = self.weight
-        format, own = weight.group["weight_format"], weight.dtype_format
-        if format:
-            quantizer = checked_quantizer(format, rounding)
-            shaped = values.view(weight.elements.shape) if needs_the_whole(format) else values
-            seed = weight.seed("format", quantizer, self.span)
-            values = round_with_seed(shaped, quantizer, seed).reshape(len(self.span))
-        if own and not (format and parse_format(format).precision <= parse_format(own).precision):
-            if rounding == "nearest":
-                return values.to(weight.elements.dtype)
-            quantizer = checked_quantizer(own, rounding, "nonfinite")
-            return round_with_seed(values, quantizer, weight.seed("dtype", quantizer, self.span))
+        for use, codec in weight.roundings.items():
+            shaped = values.view(weight.elements.shape) if needs_the_whole(codec.format) else values
+            quantizer = checked_quantizer(codec.format, codec.rounding, codec.overflow)
+            seed = torch.tensor(weight.seed_at(use, codec, self.span), device="cpu")
+            Rounder(shaped, quantizer, seed).in_place(shaped)
         return values
-
-
-class _Survey(Piece):
-    """Writes nothing, and only finds the largest magnitude that each state is about to get."""
-
-    def write(self, name: str, value: Tensor) -> None:
-        vector, found = self.weight.vector(name), tensor_maximum(value)
-        vector.maximum = found if vector.maximum is None else vector.maximum.maximum(found)

@@ -15,6 +15,13 @@ NEGATIVE_EXTRA, NEGATIVE_EXTRA_CODE, ZERO, SIGN_CODE_VALUE, FLUSH_BELOW = range(
 TABLE_LENGTH = 17
 
 
+def is_usual(format: Format) -> bool:
+    """If not, the format needs a CPU's more general loop, which takes 1.5 times as long."""
+    has_usual_steps = -126 <= format.min_exponent - format.mantissa_bits <= 0
+    has_usual_values = format.subnormals and format.has_negative_zero
+    return has_usual_steps and has_usual_values and format.mantissa_bits > 0
+
+
 def table_of(format: Format, overflow: str, dtype: torch.dtype) -> list[float]:
     infinity_code, nan_code = format.infinity_code or 0, format.nan_code or 0
     min_normal, largest = 2.0**format.min_exponent, format.largest_in(dtype)

@@ -1,1 +1,1 @@
-"""The update with 8-bit state, in one pass: the reference, and the Numba and Triton kernels."""
+"""The fused update: the reference, and the Numba and Triton kernels."""

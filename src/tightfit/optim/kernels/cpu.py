@@ -1,13 +1,15 @@
-"""The update with 8-bit state in Numba. It gives the bits of `reference.py`.
+"""The fused update in Numba. It gives the bits of `reference.py`.
 
-A block's moments are unpacked, advanced and packed in registers, so no float copy of them is made.
+A group of elements is unpacked, advanced, rounded and packed in registers, so memory is passed
+over once. Unlike the other back ends, this one also takes formats with scales.
 """
 
 from __future__ import annotations
 
-import ctypes
+import array
 import functools
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -15,202 +17,214 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from tightfit.formats.kernels.cpu.block_loops import TILE
+from tightfit.formats.format import HALF_FORMATS, ScaledFormat
 from tightfit.formats.kernels.cpu.launch import compile_loop, launch
-from tightfit.formats.kernels.cpu.scalars import (
-    POINTEES,
-    address_of,
-    load,
-    pointer_to,
-    stack_buffer,
-    store,
+from tightfit.formats.kernels.cpu.scalars import address_of, pointer_to, stack_buffer
+from tightfit.formats.names import parse_format
+from tightfit.optim.kernels import eight_bit, lane_formats
+from tightfit.optim.kernels.lane_states import (
+    ALL,
+    CodedState,
+    FloatState,
+    Noise,
+    coded_state,
+    state_for,
 )
-from tightfit.optim.kernels.lanes import BYTE, FLOAT, INT, Lanes
-from tightfit.optim.kernels.reference import (
-    BLOCK,
-    FIRST,
-    LEAST_MAXIMUM_BITS,
-    NOISE_BITS,
-    SECOND,
-    STRIDE,
-    Coding,
-    Coefficients,
-    Moment,
-)
+from tightfit.optim.kernels.lanes import DOUBLE, FLOAT, INT, Lanes, LanesInMemory
+from tightfit.optim.kernels.variant import EIGHT_BIT, Codec, Coefficients, Variant
 
-_MOMENTS = {"sgd": 1, "nesterov": 1, "adamw": 2, "amsgrad": 3}
+_LONGEST_GROUP = 256  # elements; a group holds whole blocks
+_READ_ONLY = 2  # the first arrays: the weights and the gradient
+
+
+def can_round(name: str) -> bool:
+    format = parse_format(name)
+    if not isinstance(format, ScaledFormat):
+        return lane_formats.is_supported(format)
+    has_own_way = format.scale is not None or format.rule == "two_level" or format.rows > 1
+    fits_a_group = _LONGEST_GROUP % (format.block or 1) == 0
+    return fits_a_group and not has_own_way and lane_formats.is_supported(format.element)
 
 
 def update(
+    variant: Variant,
+    coefficients: Coefficients,
     target: Tensor,
     weights: Tensor,
     gradient: Tensor,
-    moments: Sequence[Moment],
-    rule: str,
-    coefficients: Coefficients,
-    offset: int,
+    states: Sequence[Sequence[Tensor]],
+    seeds: Sequence[int],
 ) -> None:
-    numbers = (ctypes.c_float * len(coefficients))(*coefficients)
-    arguments = (ctypes.c_int64 * 8)(
-        weights.data_ptr(),
-        ctypes.addressof(numbers),
-        *(part.data_ptr() for moment in moments for part in moment),
-    )
-    loop = _update_loop(rule, weights.dtype, gradient.dtype, target is weights)
-    pointers = gradient.data_ptr(), target.data_ptr(), ctypes.addressof(arguments)
-    launch(loop, *pointers, offset, len(weights))
+    loop = _update_loop(variant, weights.dtype, gradient.dtype, target.dtype)
+    tensors = [weights, gradient, target, *(tensor for state in states for tensor in state)]
+    addresses = array.array("q", map(Tensor.data_ptr, tensors))
+    if not all(addresses):
+        raise RuntimeError("a tensor has no memory behind it; its storage may have been freed")
+    numbers, words = array.array("d", coefficients), array.array("q", [*seeds, 0])
+    pointers = addresses.buffer_info()[0], numbers.buffer_info()[0], words.buffer_info()[0]
+    launch(loop, *pointers, weights.numel(), weights.numel())
 
 
-class _PackedBlock:
-    """Writes the instructions that read and write one block of a moment."""
+class _GroupUpdate:
+    """Writes the instructions that update one group."""
 
-    def __init__(self, builder: ir.IRBuilder, coding: Coding, codes: ir.Value, maximum: ir.Value):
-        self.builder, self.coding, self.codes = builder, coding, codes
-        self.maximum = builder.inttoptr(maximum, FLOAT.as_pointer())
+    def __init__(self, variant: Variant, *dtypes: torch.dtype):
+        self.variant, self.real = variant, DOUBLE if dtypes[0] is torch.float64 else FLOAT
+        self.weights, self.gradient, self.target = map(self._floats_of, dtypes)
+        self.moments = [state_for(c, self.real, n > 0) for n, c in enumerate(variant.moments)]
+        self.owed = None if variant.owed is None else coded_state(variant.owed)
+        self.states = [self.weights, self.gradient, self.target, *self.moments]
+        if self.owed is not None:
+            self.states.append(self.owed)
+        self.arrays = [each for state in self.states for each in state.arrays]
+        names = [codec.format for codec in (*variant.moments, *variant.roundings)]
+        self.formats = [parse_format(name) for name in names if name not in (None, EIGHT_BIT)]
+        blocks = [format.block or 1 for format in self.formats if isinstance(format, ScaledFormat)]
+        self.length = max([eight_bit.BLOCK, *blocks])
 
-    def unpack(self, times: ir.Value) -> Lanes:
-        builder, (shift, knee, top) = self.builder, self.coding
-        widening = "sitofp" if self.coding is FIRST else "uitofp"
-        codes = Lanes.load(builder, self.codes, BYTE).cast(widening, FLOAT)
-        bits = codes.apply("fabs").cast("bitcast", INT)
-        levels = bits.at_least((bits - knee) * 2**shift + knee).cast("bitcast", FLOAT)
-        if self.coding is FIRST:
-            levels = levels.apply("copysign", codes)
-        scale = builder.fmul(builder.load(self.maximum), FLOAT(1 / top))
-        values: Lanes = levels * builder.fmul(scale, times)
-        return values
+    def _floats_of(self, dtype: torch.dtype) -> FloatState:
+        return state_for(Codec(HALF_FORMATS.get(dtype), overflow="nonfinite"), self.real)
 
-    def rescale(self, values: Lanes) -> None:
-        """Takes the new values. `pack` comes later, so that other work hides this division."""
-        bits = values.apply("fabs").cast("bitcast", INT)  # so that a NaN is the largest
-        most = self.builder.bitcast(bits.at_least(LEAST_MAXIMUM_BITS).largest(), FLOAT)
-        self.builder.store(most, self.maximum)
-        self.values, self.factor = values, self.builder.fdiv(FLOAT(self.coding.top), most)
+    def generate(self, builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
+        addresses, numbers, seeds, place, first = arguments
 
-    def pack(self, noise: Lanes) -> None:
-        (shift, knee, _), is_signed = self.coding, self.coding is FIRST
-        levels = (self.values.apply("fabs") * self.factor).at_least(0 if is_signed else 1)
-        bits = levels.cast("bitcast", INT)
-        bits = bits.at_most((bits >> shift) + (knee - (knee >> shift)))
-        codes = bits.cast("bitcast", FLOAT) + noise
-        if is_signed:
-            codes = codes.apply("copysign", self.values)
-        # These clamps change no code, but let x86 narrow to bytes in fewer instructions.
-        lowest = -128 if is_signed else 0
-        codes = codes.cast("fptosi", INT).at_least(lowest).at_most(lowest + 255)
-        codes.cast("trunc", BYTE).store(self.codes)
+        def entry(pointer: ir.Value, index: int) -> ir.Value:
+            return builder.load(builder.gep(pointer, [INT(index)]))
+
+        self._bind(builder, [entry(addresses, n) for n in range(len(self.arrays))], place)
+        doubles = (entry(numbers, n) for n in range(len(Coefficients._fields)))
+        coefficients = Coefficients(*(builder.fptrunc(each, self.real) for each in doubles))
+        indices = Lanes.of(builder, INT, range(self.length)) + builder.trunc(first, INT)
+        seeded = len(self.moments) + len(self.variant.roundings)
+        noises = [Noise(indices, entry(seeds, n)) for n in range(seeded)]
+
+        values = self.weights.read()
+        change = self._change(values, self.gradient.read(), coefficients)
+        if self.variant.output == "nothing":
+            for moment in self.moments:
+                moment.survey()
+            return
+        no_noise = Noise(indices, first.type(0))
+        if self.variant.output == "weights":
+            self._apply(change, values, noises[len(self.moments) :], no_noise)
+        else:
+            self.target.take(change)
+            self.target.write(no_noise)
+        for moment, noise in zip(self.moments, noises, strict=False):
+            moment.write(noise)
+
+    def _bind(self, builder: ir.IRBuilder, addresses: list[ir.Value], place: ir.Value) -> None:
+        """Points each state at the group that starts at element `place` of its arrays."""
+        for state in self.states:
+            memory = []
+            for element, shared_by in state.arrays:
+                address, length = addresses.pop(0), 1
+                if shared_by != ALL:
+                    entries = builder.udiv(place, place.type(shared_by))
+                    offset = builder.mul(entries, place.type(_size_of(element)))
+                    address, length = builder.add(address, offset), self.length // shared_by
+                memory.append(LanesInMemory(builder, address, element, length))
+            state.at(memory)
+
+    def _change(self, values: Lanes, slope: Lanes, c: Coefficients) -> Lanes:
+        rule, moments = self.variant.rule, self.moments
+        if rule in ("sgd", "nesterov"):
+            slope = slope * c.sign + values * c.decay
+        mean = slope
+        if moments:
+            mean = moments[0].read(c.keep) + slope * c.take
+            moments[0].take(mean)
+        if rule == "nesterov":
+            return (mean * c.keep + slope) * c.rate
+        if len(moments) < 2:
+            return mean * c.rate
+        square = moments[1].read(c.keep_square) + slope * c.take_square * slope
+        moments[1].take(square)
+        if len(moments) > 2:
+            square = moments[2].read().maximum(square)
+            moments[2].take(square)
+        size = square.apply("sqrt") * c.root_correction + c.eps
+        return mean / size * c.rate + values * c.decay
+
+    def _apply(self, change: Lanes, values: Lanes, noises: list[Noise], no_noise: Noise) -> None:
+        if self.owed is not None:
+            change += self.owed.read()
+        new, roundings = values + change, self.variant.roundings
+        for codec, noise in zip(roundings, noises, strict=True):
+            new = coded_state(codec).round(new, noise)
+        if self.owed is not None:
+            self.owed.take(change - (new - values))
+            self.owed.write(no_noise)
+        target, last = self.target, roundings[-1].format if roundings else None
+        if isinstance(target, CodedState) and target.codec.format == last:
+            target.store(new)  # it has just been rounded to its dtype
+        else:
+            target.take(new)
+            target.write(no_noise)
 
 
-def _change(
-    values: Lanes, slope: Lanes, moments: Sequence[_PackedBlock], rule: str, c: Coefficients
-) -> Lanes:
-    is_sgd = rule in ("sgd", "nesterov")
-    if is_sgd:
-        slope = slope * c.sign + values * c.decay
-    mean = moments[0].unpack(c.keep) + slope * c.take
-    moments[0].rescale(mean)
-    if is_sgd:
-        return (mean if rule == "sgd" else mean * c.keep + slope) * c.rate
-    square = moments[1].unpack(c.keep_square) + slope * c.take_square * slope
-    moments[1].rescale(square)
-    if rule == "amsgrad":
-        square = moments[2].unpack(FLOAT(1)).maximum(square)
-        moments[2].rescale(square)
-    return mean / (square.apply("sqrt") * c.root_correction + c.eps) * c.rate + values * c.decay
+def _size_of(element: ir.Type) -> int:
+    return {FLOAT: 4, DOUBLE: 8}.get(element) or int(element.width) // 8
+
+
+_generators: dict[str, Callable[[ir.IRBuilder, Sequence[ir.Value]], None]] = {}
 
 
 @intrinsic(prefer_literal=True)
-def _update_block(
-    _: Any, rule: Any, in_place: Any, floats: Any, packed: Any, numbers: Any, phase: Any
+def _update_group(
+    _: Any, key: Any, addresses: Any, numbers: Any, seeds: Any, place: Any, first: Any
 ) -> Any:
-    """Takes addresses: of the target, weights and gradient, and of each moment's codes and maximum.
-
-    `phase` is that of the noise at the block's first element.
-    """
+    """`first` is the index of the group's first element, which lies at `place` in the arrays."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        target, weights, gradient = cgutils.unpack_tuple(builder, arguments[2])
-        addresses = cgutils.unpack_tuple(builder, arguments[3])
-        moments = [
-            _PackedBlock(builder, SECOND if n else FIRST, addresses[2 * n], addresses[2 * n + 1])
-            for n in range(_MOMENTS[rule.literal_value])
-        ]
-        coefficients = Coefficients(*cgutils.unpack_tuple(builder, arguments[4]))
-        phases = Lanes.of(builder, INT, (lane * STRIDE % 2**32 for lane in range(BLOCK)))
-        phases += builder.trunc(arguments[5], INT)
-        noise = (phases >> (32 - NOISE_BITS)).cast("sitofp", FLOAT) * 2.0**-NOISE_BITS
-        values, slope = Lanes.load(builder, weights, FLOAT), Lanes.load(builder, gradient, FLOAT)
-        change = _change(values, slope, moments, rule.literal_value, coefficients)
-        (change + values if in_place.literal_value else change).store(target)
-        for moment in moments:
-            moment.pack(noise)
+        _generators[key.literal_value](builder, arguments[1:])
 
-    return types.void(rule, in_place, floats, packed, numbers, phase), generate
+    return types.void(key, addresses, numbers, seeds, types.int64, types.int64), generate
 
 
 @numba.njit(inline="always")
-def _stage(buffer: Any, source: Any, first: int, count: int) -> int:
-    """Fills whole blocks of `buffer`, and returns its address.
-
-    Copies of the last element fill the last block, since they leave its maximum as it is.
-    """
+def _copy_bytes(target: int, source: int, count: int) -> None:
     for index in range(count):
-        buffer[index] = load(source, first + index)
-    for index in range(count, count + -count % BLOCK):
-        buffer[index] = buffer[count - 1]
-    return address_of(buffer)  # type: ignore[no-any-return]
+        pointer_to(target, np.uint8)[index] = pointer_to(source, np.uint8)[index]
 
 
 @functools.cache
-def _update_loop(rule: str, dtype: torch.dtype, gradient_dtype: torch.dtype, in_place: bool) -> int:
-    moment_count, is_float32 = _MOMENTS[rule], dtype is gradient_dtype is torch.float32
+def _update_loop(variant: Variant, *dtypes: torch.dtype) -> int:
+    group = _GroupUpdate(variant, *dtypes)
+    # Numba's cache tells loops apart by their closures, so the loop holds a name of its code.
+    key = hashlib.sha256(repr((variant, dtypes, group.formats)).encode()).hexdigest()[:16]
+    _generators[key] = group.generate
+    length = group.length
+    layouts = tuple((_size_of(element), shared_by) for element, shared_by in group.arrays)
 
     def update_loop(
-        source: Any, target: Any, arguments: Any, offset: int, start: int, stop: int
+        addresses: Any, numbers: Any, seeds: Any, count: int, start: int, stop: int
     ) -> None:
-        c = pointer_to(arguments[1], np.float32)
-        numbers = c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8]
-        values, slopes = stack_buffer(np.float32), stack_buffer(np.float32)
-        spare_codes, codes = stack_buffer(np.uint32), stack_buffer(np.int64)
-        for first in range(start, stop, TILE):
-            count = min(TILE, stop - first)
-            into, gradient = address_of(target) + 4 * first, address_of(source) + 4 * first
-            weights = arguments[0] + 4 * first
-            is_staged = not is_float32 or count % BLOCK != 0
-            if is_staged:
-                gradient = _stage(slopes, source, first, count)
-                if in_place:
-                    into = weights = _stage(values, target, first, count)
-                else:
-                    into = weights = _stage(values, pointer_to(weights, np.float32), 0, count)
-            for n in range(moment_count):
-                codes[n] = arguments[2 + 2 * n] + first
-                if count % BLOCK:
-                    spare = pointer_to(address_of(spare_codes) + n * TILE, np.uint8)
-                    codes[n] = _stage(spare, pointer_to(codes[n], np.uint8), 0, count)
-            for at in range(0, count, BLOCK):
-                floats = into + 4 * at, weights + 4 * at, gradient + 4 * at
-                maximum = 4 * ((first + at) // BLOCK)
-                packed = (
-                    *(codes[0] + at, arguments[3] + maximum),
-                    *(codes[1] + at, arguments[5] + maximum),
-                    *(codes[2] + at, arguments[7] + maximum),
-                )
-                _update_block(
-                    rule, in_place, floats, packed, numbers, offset + (first + at) * STRIDE
-                )
-            for index in range(count if is_staged else 0):
-                store(target, first + index, values[index])
-            for n in range(moment_count if count % BLOCK else 0):
-                for index in range(count):
-                    code = pointer_to(codes[n], np.uint8)[index]
-                    pointer_to(arguments[2 + 2 * n], np.uint8)[first + index] = code
+        """Each thread takes the groups that start among its elements."""
+        padded, spare = stack_buffer(np.int64), stack_buffer(np.int64)
+        for first in range(start + -start % length, stop, length):
+            is_short = count - first < length
+            if is_short:  # it runs on copies, filled up with zeros, which change no maximum
+                free = address_of(spare)
+                for n in range(len(layouts)):
+                    size, shared_by = layouts[n]
+                    padded[n] = addresses[n]
+                    if shared_by != ALL:
+                        real = addresses[n] + first // shared_by * size
+                        for index in range(length * size):
+                            pointer_to(free, np.uint8)[index] = 0
+                        _copy_bytes(free, real, -((first - count) // shared_by) * size)
+                        padded[n], free = free, free + length * size
+            arrays = padded if is_short else addresses
+            _update_group(key, arrays, numbers, seeds, 0 if is_short else first, first)
+            if is_short:
+                for n in range(_READ_ONLY, len(layouts)):
+                    size, shared_by = layouts[n]
+                    if shared_by != ALL:
+                        real = addresses[n] + first // shared_by * size
+                        _copy_bytes(real, padded[n], -((first - count) // shared_by) * size)
 
-    variant = rule, dtype, gradient_dtype, in_place
-    return compile_loop(
-        update_loop, variant, POINTEES[gradient_dtype], POINTEES[dtype], types.int64
-    )
+    return compile_loop(update_loop, key, types.int64, types.float64, types.int64)

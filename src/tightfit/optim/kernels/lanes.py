@@ -1,4 +1,4 @@
-"""A block of numbers as one LLVM vector, for a Numba kernel that works a block at a time.
+"""A group of numbers as one LLVM vector, for a Numba kernel that works a group at a time.
 
 Numba vectorises only long loops. Work that needs a block's maximum would take several of them, with
 each result stored between. LLVM splits a vector into whatever registers the CPU has.
@@ -7,14 +7,13 @@ each result stored between. LLVM splits a vector into whatever registers the CPU
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from tightfit.optim.kernels.reference import BLOCK
-
-FLOAT, INT, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(8)
+FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
+BYTE, SHORT, INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 
 
 class Lanes:
@@ -25,54 +24,98 @@ class Lanes:
 
     @classmethod
     def of(cls, builder: ir.IRBuilder, element: ir.Type, numbers: Iterable[float]) -> Lanes:
-        return cls(builder, ir.VectorType(element, BLOCK)([element(each) for each in numbers]))
+        constants = [element(each) for each in numbers]
+        return cls(builder, ir.VectorType(element, len(constants))(constants))
 
-    @classmethod
-    def load(cls, builder: ir.IRBuilder, address: ir.Value, element: ir.Type) -> Lanes:
-        pointer = builder.inttoptr(address, ir.VectorType(element, BLOCK).as_pointer())
-        return cls(builder, builder.load(pointer, align=1))
+    def __len__(self) -> int:
+        return int(self.vector.type.count)
 
-    def store(self, address: ir.Value) -> None:
-        pointer = self.builder.inttoptr(address, self.vector.type.as_pointer())
-        self.builder.store(self.vector, pointer, align=1)
-
-    def _like(self, operand: Any) -> ir.Value:
+    def like(self, operand: Any) -> Lanes:
+        """The operand, with this type and length."""
         if isinstance(operand, Lanes):
-            return operand.vector
+            return operand
         if not isinstance(operand, ir.Value):
-            return Lanes.of(self.builder, self.vector.type.element, [operand] * BLOCK).vector
+            return Lanes.of(self.builder, self.vector.type.element, [operand] * len(self))
         first = self.builder.insert_element(self.vector.type(None), operand, INT(0))
-        return self.builder.shuffle_vector(first, first, ir.VectorType(INT, BLOCK)(None))
+        return Lanes(self.builder, first).picked([0] * len(self))
 
     @property
     def _is_float(self) -> bool:
-        return bool(self.vector.type.element == FLOAT)
+        return not isinstance(self.vector.type.element, ir.IntType)
 
-    def _arithmetic(self, name: str, other: Any) -> Lanes:
-        write = getattr(self.builder, f"f{name}" if self._is_float else name)
-        return Lanes(self.builder, write(self.vector, self._like(other)))
+    def _binary(self, instruction: str, other: Any) -> Lanes:
+        write = getattr(self.builder, instruction)
+        return Lanes(self.builder, write(self.vector, self.like(other).vector))
 
     def __add__(self, other: Any) -> Lanes:
-        return self._arithmetic("add", other)
+        return self._binary("fadd" if self._is_float else "add", other)
 
     def __sub__(self, other: Any) -> Lanes:
-        return self._arithmetic("sub", other)
+        return self._binary("fsub" if self._is_float else "sub", other)
 
     def __mul__(self, other: Any) -> Lanes:
-        return self._arithmetic("mul", other)
+        return self._binary("fmul" if self._is_float else "mul", other)
 
     def __truediv__(self, other: Any) -> Lanes:
-        return self._arithmetic("div", other)
+        return self._binary("fdiv", other)
 
     def __rshift__(self, places: int) -> Lanes:
-        return self._arithmetic("lshr", places)
+        return self._binary("lshr", places)
+
+    def __lshift__(self, places: int) -> Lanes:
+        return self._binary("shl", places)
+
+    def __and__(self, other: Any) -> Lanes:
+        return self._binary("and_", other)
+
+    def __or__(self, other: Any) -> Lanes:
+        return self._binary("or_", other)
+
+    def __xor__(self, other: Any) -> Lanes:
+        return self._binary("xor", other)
+
+    def _compared(self, relation: str, other: Any) -> Lanes:
+        """False for a NaN. Integers have signs."""
+        compare = self.builder.fcmp_ordered if self._is_float else self.builder.icmp_signed
+        return Lanes(self.builder, compare(relation, self.vector, self.like(other).vector))
+
+    def __gt__(self, other: Any) -> Lanes:
+        return self._compared(">", other)
+
+    def __ge__(self, other: Any) -> Lanes:
+        return self._compared(">=", other)
+
+    def __lt__(self, other: Any) -> Lanes:
+        return self._compared("<", other)
+
+    def equals(self, other: Any) -> Lanes:
+        return self._compared("==", other)
+
+    def is_nan(self) -> Lanes:
+        return Lanes(self.builder, self.builder.fcmp_unordered("uno", self.vector, self.vector))
+
+    def replaced(self, where: Lanes, by: Any) -> Lanes:
+        chosen = self.builder.select(where.vector, self.like(by).vector, self.vector)
+        return Lanes(self.builder, chosen)
+
+    def at_least(self, bound: Any) -> Lanes:
+        """A NaN stays."""
+        return self.replaced(self < bound, bound)
+
+    def at_most(self, bound: Any) -> Lanes:
+        """A NaN stays."""
+        return self.replaced(self > bound, bound)
+
+    def maximum(self, other: Lanes) -> Lanes:
+        """Of floats. A NaN in either wins."""
+        return other.replaced((self > other) | self.is_nan(), self)
 
     def _intrinsic(self, name: str, result: ir.Type, *others: Lanes) -> ir.Value:
         vectors = [each.vector for each in (self, *others)]
         function = cgutils.get_or_insert_function(
             self.builder.module,
             ir.FunctionType(result, [each.type for each in vectors]),
-            f"llvm.{name}.v{BLOCK}{self.vector.type.element.intrinsic_name}",
+            f"llvm.{name}.v{len(self)}{self.vector.type.element.intrinsic_name}",
         )
         return self.builder.call(function, vectors)
 
@@ -82,27 +125,56 @@ class Lanes:
 
     def cast(self, instruction: str, element: ir.Type) -> Lanes:
         write = getattr(self.builder, instruction)
-        return Lanes(self.builder, write(self.vector, ir.VectorType(element, BLOCK)))
+        return Lanes(self.builder, write(self.vector, ir.VectorType(element, len(self))))
+
+    def bits(self) -> Lanes:
+        return self.cast("bitcast", INT)
+
+    def as_floats(self) -> Lanes:
+        """The floats that have these bits."""
+        return self.cast("bitcast", FLOAT)
+
+    def picked(self, places: Iterable[int]) -> Lanes:
+        mask = Lanes.of(self.builder, INT, places).vector
+        return Lanes(self.builder, self.builder.shuffle_vector(self.vector, self.vector, mask))
+
+    def spread_to(self, length: int) -> Lanes:
+        """Repeats each lane, so that a block's scale reaches all of its elements."""
+        return self.picked(lane * len(self) // length for lane in range(length))
 
     def largest(self) -> ir.Value:
-        """The largest of integers."""
+        """Of integers."""
         return self._intrinsic("vector.reduce.smax", INT)
 
-    def maximum(self, other: Lanes) -> Lanes:
-        """Of floats. A NaN in either wins."""
-        builder, own = self.builder, self.vector
-        is_nan = builder.fcmp_unordered("!=", own, own)
-        wins = builder.or_(builder.fcmp_ordered(">", own, other.vector), is_nan)
-        return Lanes(builder, builder.select(wins, own, other.vector))
+    def block_maxima(self, size: int) -> Lanes:
+        """The largest of each `size` neighbouring integers."""
+        maxima = ir.VectorType(INT, len(self) // size)(None)
+        for block, first in enumerate(range(0, len(self), size)):
+            most = self.picked(range(first, first + size)).largest()
+            maxima = self.builder.insert_element(maxima, most, INT(block))
+        return Lanes(self.builder, maxima)
 
-    def _unless_past(self, relation: str, bound: Lanes | float) -> Lanes:
-        compare = self.builder.fcmp_ordered if self._is_float else self.builder.icmp_signed
-        is_within = compare(relation, self.vector, limit := self._like(bound))
-        return Lanes(self.builder, self.builder.select(is_within, self.vector, limit))
 
-    def at_least(self, bound: Lanes | float) -> Lanes:
-        """A NaN becomes the bound."""
-        return self._unless_past(">", bound)
+class LanesInMemory(NamedTuple):
+    builder: ir.IRBuilder
+    address: ir.Value
+    element: ir.Type
+    length: int
 
-    def at_most(self, bound: Lanes | float) -> Lanes:
-        return self._unless_past("<", bound)
+    def _pointer(self) -> ir.Value:
+        vector = ir.VectorType(self.element, self.length)
+        return self.builder.inttoptr(self.address, vector.as_pointer())
+
+    def load(self) -> Lanes:
+        return Lanes(self.builder, self.builder.load(self._pointer(), align=1))
+
+    def store(self, lanes: Lanes) -> None:
+        self.builder.store(lanes.vector, self._pointer(), align=1)
+
+    def raise_to(self, value: ir.Value) -> None:
+        """For one integer that all threads share."""
+        builder = self.builder
+        pointer = builder.inttoptr(self.address, INT.as_pointer())
+        current = builder.load_atomic(pointer, "monotonic", align=4)
+        with builder.if_then(builder.icmp_signed(">", value, current), likely=False):
+            builder.atomic_rmw("max", pointer, value, "monotonic")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tightfit.formats.format import Element, Format, ScaledFormat
-from tightfit.formats.kernels.constants import TABLE_LENGTH, power_rule, table_of
+from tightfit.formats.kernels.constants import TABLE_LENGTH, is_usual, power_rule, table_of
 from tightfit.formats.kernels.cpu import bit_loops, block_loops, element_loops, table_loops
 from tightfit.formats.kernels.cpu.launch import launch
 from tightfit.formats.layout import Blocks, Scaling
@@ -49,7 +49,7 @@ def rounding_loop_and_table(
         loop = table_loops.rounding_loop(dtype, out_dtype, is_stochastic, is_scaled)
         how = format, rounding, overflow, scale_dtype or dtype, encodes
         return loop, table_loops.rounding_table(*how)[0].ctypes.data
-    variant = dtype, out_dtype, rounding, _is_unusual(format), scale_dtype is not None
+    variant = dtype, out_dtype, rounding, not is_usual(format), scale_dtype is not None
     return element_loops.rounding_loop(*variant), _table(format, overflow, scale_dtype or dtype)[1]
 
 
@@ -140,12 +140,3 @@ def _table_of_values(format: Table, dtype: torch.dtype) -> tuple[object, int]:
     array = np.zeros(TABLE_LENGTH)
     array[0] = decoding_row(format, dtype).ctypes.data
     return array, array.ctypes.data
-
-
-@functools.cache
-def _is_unusual(format: Format) -> bool:
-    """Whether the format needs the more general loop, which takes 1.5 times as long."""
-    has_usual_steps = -126 <= format.min_exponent - format.mantissa_bits <= 0
-    return not (
-        has_usual_steps and format.mantissa_bits and format.subnormals and format.has_negative_zero
-    )

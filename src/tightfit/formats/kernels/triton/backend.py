@@ -69,7 +69,7 @@ def memory_of(x: Tensor) -> Tensor:
     return flat(x).view(torch.int16) if x.dtype == torch.bfloat16 else flat(x)
 
 
-def _words(format: Format, overflow: str, dtype: torch.dtype) -> np.ndarray:
+def words_of(format: Format, overflow: str, dtype: torch.dtype) -> np.ndarray:
     """Each entry of `table_of` as two words: the bits of a float32, and a whole number."""
     entries = np.array(table_of(format, overflow, dtype), dtype=np.float64)
     wholes = np.where(abs(entries) < 2**32, entries, 0).astype(np.int64).astype(np.int32)
@@ -126,7 +126,7 @@ def round_values(
         constants = {"STOCHASTIC": rounding == "stochastic", "DEPTH": index.depth}
     else:
         kernel, constants = round_kernel, {"ROUNDING": rounding}
-        table = on_device(x.device, _words, format, overflow, dtype)
+        table = on_device(x.device, words_of, format, overflow, dtype)
     _launch_elements(kernel, out, x, table, scaling, *more, ENCODES=encodes, **constants)
 
 
@@ -135,7 +135,7 @@ def decode(out: Tensor, codes: Tensor, format: Element, scaling: Scaling | None)
         kernel, table = lookup_kernel, on_device(out.device, decoding_row, format, out.dtype)
     else:
         dtype = out.dtype if scaling is None else working_dtype(out.dtype)
-        kernel, table = decode_kernel, on_device(out.device, _words, format, "saturate", dtype)
+        kernel, table = decode_kernel, on_device(out.device, words_of, format, "saturate", dtype)
     _launch_elements(kernel, out, codes, table, scaling)
 
 

@@ -73,44 +73,22 @@ def uniform(index: tl.tensor, seed_low: tl.tensor, seed_high: tl.tensor) -> tl.t
     return ((bits ^ (bits >> 16)) >> (32 - _RANDOM_BITS)).to(tl.float32) * 2.0**-_RANDOM_BITS
 
 
-@triton.jit(do_not_specialize=["length", "inner", "seed_low", "seed_high"])
-def round_kernel(
-    out: tl.tensor,
-    source: tl.tensor,
+@triton.jit
+def rounded_at(
+    magnitude: tl.tensor,
+    negative: tl.tensor,
+    index: tl.tensor,
     table: tl.tensor,
-    scales: tl.tensor,
-    length: tl.tensor,
-    inner: tl.tensor,
     seed_low: tl.tensor,
     seed_high: tl.tensor,
-    count: tl.tensor,
-    TILE: tl.constexpr,
-    INDEX: tl.constexpr,
     REAL: tl.constexpr,
     INTEGER: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    SIZE: tl.constexpr,
-    LARGEST: tl.constexpr,
     ROUNDING: tl.constexpr,
     ENCODES: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """The rounded values of the elements at `index`, or their codes."""
     PLACES: tl.constexpr = REAL.fp_mantissa_width
     EXPONENT: tl.constexpr = (2 * REAL.exponent_bias + 1) << PLACES
-    index = indices(TILE, INDEX)
-    inside = index < count
-    value = load_floats(source + index, inside)
-    negative = value.to(INTEGER, bitcast=True) < 0
-    magnitude = tl.abs(value)
-    if BLOCKS != "none":
-        scale = scale_of(index, inside, scales, length, inner, BLOCKS, SIZE)
-        scale = tl.broadcast_to(scale, [TILE])
-        # For float32, `/` is approximate.
-        quotient = tl.div_rn(magnitude, scale) if PLACES == 23 else magnitude / scale
-        quotient = tl.where(
-            (quotient == 0) & (magnitude != 0), tl.full([TILE], 2.0**-149, REAL), quotient
-        )
-        magnitude = tl.where(magnitude == INFINITY, float("nan"), quotient)
-
     lowest = _real(table, c.MIN_NORMAL, REAL).to(INTEGER, bitcast=True)
     binade = tl.maximum(magnitude.to(INTEGER, bitcast=True) & EXPONENT, lowest)
     binade = tl.minimum(binade, EXPONENT - (1 << PLACES))
@@ -151,10 +129,72 @@ def round_kernel(
         code = tl.where(overflowed, last, first_code + whole.to(INTEGER))
         code = tl.where(magnitude != magnitude, _whole(table, c.NAN_CODE, INTEGER), code)
         code |= tl.where(negative, _whole(table, c.SIGN_CODE, INTEGER), 0)
-        tl.store(out + index, code.to(out.dtype.element_ty), inside)
+        result = code
     else:
         beyond = tl.where(outward, _real(table, c.OUTWARD, REAL), _real(table, c.INWARD, REAL))
         result = with_sign(tl.where(overflowed, beyond + extra, rounded), negative, INTEGER)
+    return result
+
+
+@triton.jit
+def decoded(
+    code: tl.tensor, table: tl.tensor, REAL: tl.constexpr, INTEGER: tl.constexpr
+) -> tl.tensor:
+    sign_code, shift = _whole(table, c.SIGN_CODE, tl.int32), _whole(table, c.MANTISSA_BITS, INTEGER)
+    unsigned, negative = (code & (sign_code - 1)).to(INTEGER), (code & sign_code) != 0
+    binade = tl.maximum((unsigned >> shift) - 1, 0)
+    lowest = _real(table, c.MIN_NORMAL, REAL).to(INTEGER, bitcast=True)
+    value = (unsigned - (binade << shift)).to(REAL) * _one_step(table, REAL)
+    value *= (lowest + (binade << REAL.fp_mantissa_width)).to(REAL, bitcast=True)
+    special = tl.where(unsigned == _whole(table, c.INFINITY_CODE, INTEGER), INFINITY, float("nan"))
+    value = tl.where(unsigned > _whole(table, c.MAX_CODE, INTEGER), special, value)
+    value = with_sign(value, negative, INTEGER)
+    return tl.where(negative & (unsigned == 0), _real(table, c.SIGN_CODE_VALUE, REAL), value)
+
+
+@triton.jit(do_not_specialize=["length", "inner", "seed_low", "seed_high"])
+def round_kernel(
+    out: tl.tensor,
+    source: tl.tensor,
+    table: tl.tensor,
+    scales: tl.tensor,
+    length: tl.tensor,
+    inner: tl.tensor,
+    seed_low: tl.tensor,
+    seed_high: tl.tensor,
+    count: tl.tensor,
+    TILE: tl.constexpr,
+    INDEX: tl.constexpr,
+    REAL: tl.constexpr,
+    INTEGER: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SIZE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    ENCODES: tl.constexpr,
+) -> None:
+    PLACES: tl.constexpr = REAL.fp_mantissa_width
+    index = indices(TILE, INDEX)
+    inside = index < count
+    value = load_floats(source + index, inside)
+    negative = value.to(INTEGER, bitcast=True) < 0
+    magnitude = tl.abs(value)
+    if BLOCKS != "none":
+        scale = scale_of(index, inside, scales, length, inner, BLOCKS, SIZE)
+        scale = tl.broadcast_to(scale, [TILE])
+        # For float32, `/` is approximate.
+        quotient = tl.div_rn(magnitude, scale) if PLACES == 23 else magnitude / scale
+        quotient = tl.where(
+            (quotient == 0) & (magnitude != 0), tl.full([TILE], 2.0**-149, REAL), quotient
+        )
+        magnitude = tl.where(magnitude == INFINITY, float("nan"), quotient)
+
+    result = rounded_at(
+        magnitude, negative, index, table, seed_low, seed_high, REAL, INTEGER, ROUNDING, ENCODES
+    )
+    if ENCODES:
+        tl.store(out + index, result.to(out.dtype.element_ty), inside)
+    else:
         if BLOCKS != "none":
             result = multiplied(result, scale, LARGEST)
         store_floats(out + index, result, inside)
@@ -180,16 +220,7 @@ def decode_kernel(
     index = indices(TILE, INDEX)
     inside = index < count
     code = tl.load(source + index, inside, other=0).to(tl.int32)
-    sign_code, shift = _whole(table, c.SIGN_CODE, tl.int32), _whole(table, c.MANTISSA_BITS, INTEGER)
-    unsigned, negative = (code & (sign_code - 1)).to(INTEGER), (code & sign_code) != 0
-    binade = tl.maximum((unsigned >> shift) - 1, 0)
-    lowest = _real(table, c.MIN_NORMAL, REAL).to(INTEGER, bitcast=True)
-    value = (unsigned - (binade << shift)).to(REAL) * _one_step(table, REAL)
-    value *= (lowest + (binade << REAL.fp_mantissa_width)).to(REAL, bitcast=True)
-    special = tl.where(unsigned == _whole(table, c.INFINITY_CODE, INTEGER), INFINITY, float("nan"))
-    value = tl.where(unsigned > _whole(table, c.MAX_CODE, INTEGER), special, value)
-    value = with_sign(value, negative, INTEGER)
-    value = tl.where(negative & (unsigned == 0), _real(table, c.SIGN_CODE_VALUE, REAL), value)
+    value = decoded(code, table, REAL, INTEGER)
     if BLOCKS != "none":
         scale = scale_of(index, inside, scales, length, inner, BLOCKS, SIZE)
         value = multiplied(value, scale, LARGEST)

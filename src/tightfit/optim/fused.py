@@ -1,0 +1,184 @@
+"""Updates one weight with one kernel, whatever the optimiser's settings.
+
+The kernel reads and writes a state in place if it knows the state's format, and rounds the weights
+if it knows theirs. Everything else is *staged*: the kernel gets a piece of it as plain floats, and
+the formats' own kernels unpack and pack that piece. Both ways give the same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tightfit.core.torch_private.tensors import dispatcher_has_work
+from tightfit.formats.kernels.fallback import TritonOrReference
+from tightfit.formats.names import parse_format
+from tightfit.formats.scales import tensor_maximum
+from tightfit.optim.kernels import cpu, reference
+from tightfit.optim.kernels.variant import EIGHT_BIT, FLOATS, Codec, Coefficients, Rule, Variant
+from tightfit.optim.moments import OWED
+from tightfit.optim.state import has_tensor_scale, part_of
+from tightfit.optim.weights import Piece, Weight
+
+_cuda_kernels = TritonOrReference(reference, "tightfit.optim.kernels.triton")
+
+
+class Update(NamedTuple):
+    """One step of one weight, as the kernels take it."""
+
+    rule: Rule
+    moments: Sequence[str]  # their names; only the first has a sign
+    coefficients: Coefficients
+
+
+def kernels_for(*tensors: Tensor) -> Any:
+    first = tensors[0]
+    if any(map(dispatcher_has_work, tensors)):
+        return reference
+    if first.is_cpu:
+        return cpu
+    # Triton would take the coefficients as float32.
+    return _cuda_kernels if first.is_cuda and first.dtype is not torch.float64 else reference
+
+
+@functools.lru_cache(maxsize=256)
+def _can_round(format: str, is_numba: bool) -> bool:
+    return (cpu if is_numba else reference).can_round(format)
+
+
+@functools.lru_cache(maxsize=256)
+def _can_store(format: str, is_numba: bool) -> bool:
+    """No kernel here writes codes narrower than a byte, or a mask of NaNs."""
+    element = parse_format(format).element
+    return _can_round(format, is_numba) and element.bits >= 8 and element.nan_code is not None
+
+
+class FusedStep:
+    def __init__(self, weight: Weight, update: Update):
+        self._weight, self._update = weight, update
+        self._kernels = kernels_for(weight.elements, weight.gradient(), *weight.state_tensors())
+        self._codecs = {name: weight.codec_of(name) for name in update.moments}
+        has_eight_bits = bool(update.moments) and weight.packing.format == EIGHT_BIT
+        self._real = torch.float32 if has_eight_bits else weight.dtype
+        # In this order, so that the generator's draws do not depend on what is staged.
+        for use, codec in (self._codecs | weight.roundings).items():
+            weight.draw_seed(use, codec)
+
+        self._in_place: dict[str, list[Tensor]] = {}  # the states that are not staged
+        for name, codec in self._codecs.items():
+            self._try_in_place(name, codec)
+        self._rounds_weights = self._real is weight.dtype and all(
+            map(self._knows_rounding, weight.roundings.values())
+        )
+        if self._rounds_weights and weight.has_kahans_sum:
+            self._rounds_weights = self._try_in_place(OWED, weight.codec_of(OWED))
+
+    def _knows_rounding(self, codec: Codec) -> bool:
+        assert codec.format is not None
+        if self._real is torch.float64 or has_tensor_scale(codec.format):
+            return False
+        return _can_round(codec.format, self._kernels is cpu)
+
+    def _knows_storage(self, codec: Codec) -> bool:
+        if codec.format is None or codec.format == EIGHT_BIT:
+            return True
+        return self._real is not torch.float64 and _can_store(codec.format, self._kernels is cpu)
+
+    def _try_in_place(self, name: str, codec: Codec) -> bool:
+        if not self._knows_storage(codec):
+            return False
+        tensors = self._weight.state_in_place(name, codec.format, self._real)
+        if tensors is not None:
+            self._in_place[name] = tensors
+        return tensors is not None
+
+    def run(self) -> None:
+        weight = self._weight
+        is_staged = not (self._rounds_weights and self._codecs.keys() <= self._in_place.keys())
+        spans = weight.spans() if is_staged or weight.is_strided else [range(weight.count)]
+        scaled = [name for name, codec in self._codecs.items() if has_tensor_scale(codec.format)]
+        in_place = [self._in_place[name] for name in scaled if name in self._in_place]
+        for tensors in in_place:  # room for the maximum, and for the new scale
+            tensors += [tensors[1].new_zeros(1, dtype=torch.float32), tensors[1].clone()]
+        if in_place or (scaled and len(spans) > 1):
+            for span in spans:
+                self._survey(Piece(weight, span), scaled)
+        for span in spans:
+            self._advance(Piece(weight, span))
+        for _, scale, _, new_scale in in_place:
+            scale.copy_(new_scale)
+        weight.finish()
+
+    def _survey(self, piece: Piece, names: list[str]) -> None:
+        """Finds the largest magnitude that each of these moments is about to get."""
+        values = piece.values.contiguous()
+        for name, staged in self._launch(piece, names, "nothing", values, values).items():
+            self._weight.vector(name).raise_maximum(tensor_maximum(staged))
+
+    def _advance(self, piece: Piece) -> None:
+        weight, names = self._weight, self._update.moments
+        if self._rounds_weights:
+            elements = piece.elements.contiguous()
+            staged = self._launch(piece, names, "weights", elements, elements, rounds=True)
+            if weight.is_strided:
+                piece.assign(elements)
+        elif self._real is weight.dtype and not weight.has_kahans_sum:
+            values = piece.values.contiguous()
+            staged = self._launch(piece, names, "weights", values, values)
+            piece.assign(piece.round_in_place(values))
+        else:
+            values = piece.values.to(self._real).contiguous()
+            change = torch.empty_like(values)
+            staged = self._launch(piece, names, "change", change, values)
+            piece.add(change.to(weight.dtype))
+        for name, values in staged.items():
+            piece.write(name, values)
+
+    def _launch(
+        self,
+        piece: Piece,
+        names: Sequence[str],
+        output: Any,
+        target: Tensor,
+        weights: Tensor,
+        rounds: bool = False,
+    ) -> dict[str, Tensor]:
+        """Returns the new values of the moments that are staged."""
+        weight, span = self._weight, piece.span
+        staged = {
+            name: piece.read(name, self._real) for name in names if name not in self._in_place
+        }
+        codecs = {name: FLOATS if name in staged else self._codecs[name] for name in names}
+        roundings = weight.roundings if rounds else {}
+        owed = weight.codec_of(OWED) if rounds and weight.has_kahans_sum else None
+        variant = Variant(
+            rule=self._update.rule,
+            moments=tuple(codecs.values()),
+            output=output,
+            roundings=tuple(roundings.values()),
+            owed=owed,
+        )
+        seeds = [weight.seed_at(use, codec, span) for use, codec in (codecs | roundings).items()]
+        states = [
+            [staged[name]] if name in staged else self._part(name, codec, span)
+            for name, codec in (codecs if owed is None else {**codecs, OWED: owed}).items()
+        ]
+        gradient = piece.gradient.contiguous()
+        if gradient.dtype is not weights.dtype:
+            gradient = gradient.to(self._real)
+        if span:
+            coefficients = self._update.coefficients
+            self._kernels.update(variant, coefficients, target, weights, gradient, states, seeds)
+        return staged
+
+    def _part(self, name: str, codec: Codec, span: range) -> list[Tensor]:
+        tensors = self._in_place[name]
+        if len(span) == self._weight.count:
+            return tensors
+        if has_tensor_scale(codec.format):
+            return [tensors[0][span.start : span.stop], *tensors[1:]]
+        return part_of(tensors, codec.format, span)

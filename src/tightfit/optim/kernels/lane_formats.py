@@ -1,0 +1,166 @@
+"""The usual float formats on `Lanes`, with the bits of `formats/kernels/reference.py`.
+
+The loops in `formats/` read a format at run time, and pass over memory once for each rounding.
+Here its numbers are constants, and the values stay in registers, which is several times as fast.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from llvmlite import ir
+
+from tightfit.formats.format import POWER_RULES, Format, ScaledFormat
+from tightfit.formats.kernels.constants import is_usual, power_rule
+from tightfit.formats.kernels.reference import HASH_MULTIPLIERS, RANDOM_BITS
+from tightfit.optim.kernels.lanes import FLOAT, INT, Lanes
+
+# Of a float32.
+_MANTISSA_BITS, _BIAS = 23, 127
+_SIGN, _EXPONENT = 1 << 31, 0xFF << _MANTISSA_BITS
+_LARGEST = torch.finfo(torch.float32).max
+_LAST_SCALE_EXPONENT = 254
+
+
+def is_supported(format: object) -> bool:
+    return isinstance(format, Format) and (is_usual(format) or _is_a_short_float32(format))
+
+
+def _is_a_short_float32(format: Format) -> bool:
+    """Such as bfloat16. Its codes are the leading bits of a float32."""
+    has_its_range = (format.exponent_bits, format.bias, format.specials) == (8, _BIAS, "ieee")
+    return has_its_range and format.subnormals and format.mantissa_bits > 0
+
+
+def random_bits(indices: Lanes, seed: ir.Value) -> Lanes:
+    """The `RANDOM_BITS` bits behind the reference's `uniform`."""
+    builder, (first, second, third) = indices.builder, HASH_MULTIPLIERS
+    low, high = builder.trunc(seed, INT), builder.trunc(builder.lshr(seed, seed.type(32)), INT)
+    bits = indices * first + low
+    bits = ((bits ^ (bits >> 16)) * second) ^ high
+    bits = (bits ^ (bits >> 15)) * third
+    return (bits ^ (bits >> 16)) >> (32 - RANDOM_BITS)
+
+
+def rounded(x: Lanes, format: Format, rounding: str, overflow: str, noise: Lanes) -> Lanes:
+    """`overflow` is "saturate", or "nonfinite" for a format that has an infinity."""
+    magnitude = x.apply("fabs")
+    outward = None  # where a directed rounding leads away from zero
+    if rounding in ("up", "down"):
+        outward = x.bits() >= 0 if rounding == "up" else x.bits() < 0
+    round_ = _by_dropping_bits if _is_a_short_float32(format) else _by_counting_steps
+    result = round_(magnitude, format, rounding, outward, noise)
+
+    largest = format.largest_in(torch.float32)
+    if overflow == "saturate":
+        return result.at_most(largest).apply("copysign", x)
+    beyond = result.like(math.inf)
+    if rounding in ("truncate", "up", "down"):
+        beyond = magnitude.like(largest).replaced(magnitude.equals(math.inf), math.inf)
+    if outward is not None:
+        beyond = beyond.replaced(outward, math.inf)
+    return result.replaced(result > largest, beyond).apply("copysign", x)
+
+
+def _by_dropping_bits(
+    magnitude: Lanes, format: Format, rounding: str, outward: Lanes | None, noise: Lanes
+) -> Lanes:
+    """Adds what makes the dropped bits carry if the value is to go up."""
+    dropped = _MANTISSA_BITS - format.mantissa_bits
+    if dropped == 0:
+        return magnitude
+    bits, all_dropped, half = magnitude.bits(), (1 << dropped) - 1, 1 << (dropped - 1)
+    if rounding == "nearest":
+        bits += ((bits >> dropped) & 1) + (half - 1)
+    elif rounding == "nearest_away":
+        bits += half
+    elif rounding == "stochastic":
+        bits += (noise >> (RANDOM_BITS - dropped)) ^ all_dropped
+    elif outward is not None:
+        bits = bits.replaced(outward, bits + all_dropped)
+    return (bits & ~all_dropped).as_floats().replaced(magnitude.is_nan(), magnitude)
+
+
+def _by_counting_steps(
+    magnitude: Lanes, format: Format, rounding: str, outward: Lanes | None, noise: Lanes
+) -> Lanes:
+    lowest, highest = (format.min_exponent + _BIAS) << _MANTISSA_BITS, 2 * _BIAS << _MANTISSA_BITS
+    binade = (magnitude.bits() & _EXPONENT).at_least(lowest).at_most(highest)
+    step = binade - (format.mantissa_bits << _MANTISSA_BITS)
+    steps = magnitude * (step.like(highest) - step).as_floats()  # subtracting exponents divides
+    whole = steps.apply("rint" if rounding == "nearest" else "floor")
+    if rounding == "nearest_away":
+        whole = whole.replaced(steps - whole >= 0.5, whole + 1)
+    elif rounding == "stochastic":
+        uniform = noise.cast("sitofp", FLOAT) * 2.0**-RANDOM_BITS
+        whole = whole.replaced(steps - whole > uniform, whole + 1)
+    elif outward is not None:
+        whole = whole.replaced(outward, steps.apply("ceil"))
+    return whole * step.as_floats()
+
+
+def encoded(x: Lanes, format: Format) -> Lanes:
+    """The codes of values of the format, as 32-bit integers."""
+    assert format.nan_code is not None
+    dropped = _MANTISSA_BITS - format.mantissa_bits
+    if _is_a_short_float32(format):
+        return (x.bits() >> dropped).replaced(x.is_nan(), format.nan_code)
+    magnitude = x.apply("fabs")
+    codes = (magnitude.bits() - _rebias(format)) >> dropped
+    is_subnormal = magnitude < 2.0**format.min_exponent
+    codes = codes.replaced(is_subnormal, (magnitude * (1 / format.value_of(1))).cast("fptosi", INT))
+    if format.infinity_code is not None:
+        codes = codes.at_most(format.infinity_code)
+    codes = codes.replaced(x.is_nan(), format.nan_code)
+    return codes | ((x.bits() & _SIGN) >> (32 - format.bits))
+
+
+def decoded(codes: Lanes, format: Format) -> Lanes:
+    dropped = _MANTISSA_BITS - format.mantissa_bits
+    if _is_a_short_float32(format):
+        return (codes << dropped).as_floats()
+    unsigned = codes & (format.sign_code - 1)
+    values = ((unsigned << dropped) + _rebias(format)).as_floats()
+    is_subnormal = unsigned < 1 << format.mantissa_bits
+    values = values.replaced(is_subnormal, unsigned.cast("sitofp", FLOAT) * format.value_of(1))
+    values = values.replaced(unsigned > format.max_code, math.nan)
+    if format.infinity_code is not None:
+        values = values.replaced(unsigned.equals(format.infinity_code), math.inf)
+    return values.apply("copysign", (codes << (32 - format.bits)).as_floats())
+
+
+def _rebias(format: Format) -> int:
+    return (_BIAS - format.bias) << _MANTISSA_BITS
+
+
+def finite_magnitudes(x: Lanes) -> Lanes:
+    """Their bits, which compare as they do. An infinity or a NaN counts as 0."""
+    bits = x.apply("fabs").bits()
+    return bits.replaced(bits >= _EXPONENT, 0)
+
+
+def stored_scales(maxima: Lanes, format: ScaledFormat) -> Lanes:
+    """From the bits of the maxima: the exponents of powers of two, or else floats."""
+    if format.rule not in POWER_RULES:
+        return (maxima.as_floats() * (1 / format.element.full_scale)).at_least(2.0**-149)
+    tiny, carry, offset = power_rule(format, torch.float32)
+    carried = maxima.like(0).replaced(maxima > tiny, maxima + carry)
+    return ((carried >> _MANTISSA_BITS) - offset).at_least(0).at_most(_LAST_SCALE_EXPONENT)
+
+
+def scale_values(stored: Lanes, format: ScaledFormat) -> Lanes:
+    if format.rule not in POWER_RULES:
+        return stored
+    return (stored << _MANTISSA_BITS).at_least(1 << (_MANTISSA_BITS - 1)).as_floats()
+
+
+def divided(x: Lanes, scales: Lanes) -> Lanes:
+    """An infinity becomes NaN, and a value other than 0 keeps at least the last bit."""
+    magnitude = x.apply("fabs")
+    quotient = (magnitude / scales).apply("fabs").bits().at_least(magnitude.bits().at_most(1))
+    return quotient.as_floats().replaced(magnitude.equals(math.inf), math.nan).apply("copysign", x)
+
+
+def multiplied(x: Lanes, scales: Lanes) -> Lanes:
+    return (x * scales).at_most(_LARGEST).at_least(-_LARGEST)

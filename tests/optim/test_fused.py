@@ -1,0 +1,125 @@
+"""The fused update: its back ends agree, and so do a state in place, a staged one, and pieces."""
+
+from unittest import mock
+
+import pytest
+import torch
+from back_ends import UPDATES, assert_same_updates_as_numba, updated
+from bits import assert_same_bits
+from torch import nn
+
+import tightfit
+from tightfit.formats.format import ROUNDINGS
+from tightfit.optim import fused, spans
+from tightfit.optim.kernels import cpu, reference
+from tightfit.optim.kernels.variant import Codec, Coefficients, Variant
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("case", [UPDATES[0], *map(slow, UPDATES[1:])], ids=str)
+def test_the_reference_gives_numbas_bits(case):
+    assert_same_updates_as_numba(reference, cases=[case])
+
+
+@pytest.mark.gpu
+def test_cuda_gives_numbas_bits():
+    from tightfit.optim.kernels import triton
+
+    assert_same_updates_as_numba(triton, "cuda")
+
+
+def each_rounding():
+    """Of a short float32, of another float, and to both 16-bit dtypes."""
+    for number, rounding in enumerate(ROUNDINGS):
+        weights, dtype = [("e8m12", torch.float16), ("e5m9", torch.bfloat16)][number % 2]
+        state = ["e8m9", "e4m7"][number % 2]
+        options = {"weight_format": weights, "state_format": state, "update": rounding}
+        yield slow({"momentum": 0.5, **options}, dtype)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({"state_format": "bf16", "update": "kahan"}, torch.bfloat16),
+        slow({"state_format": "e5m6_g32", "weight_format": "mxfp4"}, torch.float32),
+        slow({"state_format": "fp16_scaled", "update": "stochastic"}, torch.float16),
+        slow({"state_format": "e5m6_absmax_g128", "weight_format": "fp32"}, torch.float32),
+        slow({"state_format": "mxfp8", "amsgrad": True}, torch.float32),
+        slow({"momentum": 0, "weight_format": "mxfp8", "update": "kahan"}, torch.float32),
+        *each_rounding(),
+    ],
+    ids=str,
+)
+def test_the_kernel_rounds_as_the_formats_own_kernels_do(options, dtype):
+    with mock.patch.object(fused.Piece, "read", side_effect=AssertionError("it was staged")):
+        in_place = updated(options, dtype)
+    with (
+        mock.patch.object(fused, "_can_round", return_value=False),
+        mock.patch.object(fused, "_can_store", return_value=False),
+    ):
+        assert_same_bits(in_place, updated(options, dtype))
+
+
+@pytest.mark.parametrize("count", [1, 63, 64, 1024 + 65])
+def test_a_kernel_writes_nothing_past_the_end(count):
+    floats, codes = torch.ones(4, count + 64), torch.ones(2, count + 64, dtype=torch.int8)
+    blocks = -(-count // 64)
+    states = [
+        [codes[0, :count], floats[2, :blocks]],
+        [codes[1, :count].view(torch.uint8), floats[3, :blocks]],
+    ]
+    variant = Variant("adamw", (Codec("8bit", "stochastic"),) * 2, "weights")
+    weights, gradient = floats[:2, :count]
+    cpu.update(variant, Coefficients(*[0.5] * 9), weights, weights, gradient, states, [0, 0])
+    assert (weights != 1).all()
+    assert (codes[:, :count] != 1).all()
+    for untouched in (floats[0, count:], floats[1], floats[2:, blocks:], codes[:, count:]):
+        assert (untouched == 1).all()
+
+
+@pytest.mark.parametrize("format", [None, "bf16"])
+def test_a_state_of_another_size_is_refused(format):
+    weight = nn.Parameter(torch.ones(64))
+    optimizer, weight.grad = tightfit.AdamW([weight], state_format=format), torch.ones(64)
+    optimizer.step()
+    weight.data = torch.ones(256)
+    weight.grad = torch.ones(256)
+    with pytest.raises(ValueError, match="does not belong to this weight of 256"):
+        optimizer.step()
+    assert (weight == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "is_staged"),
+    [
+        ({}, False),
+        slow({"state_format": "e5m6_g32", "update": "stochastic"}, False),
+        slow({"state_format": "8bit", "weight_format": "bf16", "update": "kahan"}, False),
+        slow({"state_format": "e5m6_scaled", "update": "stochastic"}, False),
+        slow({"state_format": "e5m6_g128", "weight_format": "int8"}, False),
+        slow({"state_format": "8bit", "amsgrad": True}, False),
+        slow({"state_format": "int4_g48", "momentum": 0.9}, True),
+        slow({"state_format": "nvfp4", "update": "stochastic", "momentum": 0.9}, True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_pieces_change_no_bit_and_take_little_scratch(options, is_staged, is_transposed):
+    ends, peaks = [], []
+    for piece in (10**9, 2048):
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.randn(96, 701).T if is_transposed else torch.randn(701, 96))
+        with mock.patch.object(spans, "CPU_PIECE", piece):
+            kind = tightfit.SGD if "momentum" in options else tightfit.AdamW
+            optimizer = kind([weight], **options)
+            for _ in range(2):
+                weight.grad = torch.randn_like(weight)
+                optimizer.step()
+            peaks.append(tightfit.measure(optimizer.step).peak_bytes)
+        ends.append((weight, optimizer.state[weight]))
+    assert_same_bits(*ends)
+    assert peaks[1] < weight.nbytes / 3
+    assert (peaks[0] > weight.nbytes / 3) == (is_staged or is_transposed)
