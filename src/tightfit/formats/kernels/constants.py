@@ -15,11 +15,10 @@ NEGATIVE_EXTRA, NEGATIVE_EXTRA_CODE, ZERO, SIGN_CODE_VALUE, FLUSH_BELOW = range(
 TABLE_LENGTH = 17
 
 
-def is_usual(format: Format) -> bool:
-    """If not, the format needs a CPU's more general loop, which takes 1.5 times as long."""
-    has_usual_steps = -126 <= format.min_exponent - format.mantissa_bits <= 0
-    has_usual_values = format.subnormals and format.has_negative_zero
-    return has_usual_steps and has_usual_values and format.mantissa_bits > 0
+def has_usual_steps(format: Format) -> bool:
+    """Whether one exact product takes a value to its count of steps, whose parity is its code's."""
+    least_step = format.min_exponent - format.mantissa_bits
+    return -126 <= least_step <= 0 and format.subnormals and format.mantissa_bits > 0
 
 
 def table_of(format: Format, overflow: str, dtype: torch.dtype) -> list[float]:

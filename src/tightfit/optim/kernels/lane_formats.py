@@ -12,7 +12,7 @@ import torch
 from llvmlite import ir
 
 from tightfit.formats.format import POWER_RULES, Format, ScaledFormat
-from tightfit.formats.kernels.constants import is_usual, power_rule
+from tightfit.formats.kernels.constants import has_usual_steps, power_rule
 from tightfit.formats.kernels.reference import HASH_MULTIPLIERS, RANDOM_BITS
 from tightfit.optim.kernels.lanes import FLOAT, INT, Lanes
 
@@ -24,7 +24,7 @@ _LAST_SCALE_EXPONENT = 254
 
 
 def is_supported(format: object) -> bool:
-    return isinstance(format, Format) and (is_usual(format) or _is_a_short_float32(format))
+    return isinstance(format, Format) and (has_usual_steps(format) or _is_a_short_float32(format))
 
 
 def _is_a_short_float32(format: Format) -> bool:
@@ -54,7 +54,9 @@ def rounded(x: Lanes, format: Format, rounding: str, overflow: str, noise: Lanes
 
     largest = format.largest_in(torch.float32)
     if overflow == "saturate":
-        return result.at_most(largest).apply("copysign", x)
+        most_negative = -format.largest_in(torch.float32, negative=True)
+        result = result.apply("copysign", x).at_most(largest).at_least(most_negative)
+        return result if format.has_negative_zero else result + 0.0  # -0 plus 0 is 0
     beyond = result.like(math.inf)
     if rounding in ("truncate", "up", "down"):
         beyond = magnitude.like(largest).replaced(magnitude.equals(math.inf), math.inf)
@@ -127,7 +129,10 @@ def decoded(codes: Lanes, format: Format) -> Lanes:
     values = values.replaced(unsigned > format.max_code, math.nan)
     if format.infinity_code is not None:
         values = values.replaced(unsigned.equals(format.infinity_code), math.inf)
-    return values.apply("copysign", (codes << (32 - format.bits)).as_floats())
+    values = values.apply("copysign", (codes << (32 - format.bits)).as_floats())
+    if format.has_negative_zero:
+        return values
+    return values.replaced(codes.equals(format.sign_code), format.sign_code_value)
 
 
 def _rebias(format: Format) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tightfit.formats.format import Element, Format, ScaledFormat
-from tightfit.formats.kernels.constants import TABLE_LENGTH, is_usual, power_rule, table_of
+from tightfit.formats.kernels.constants import TABLE_LENGTH, has_usual_steps, power_rule, table_of
 from tightfit.formats.kernels.cpu import bit_loops, block_loops, element_loops, table_loops
 from tightfit.formats.kernels.cpu.launch import launch
 from tightfit.formats.layout import Blocks, Scaling
@@ -49,7 +49,9 @@ def rounding_loop_and_table(
         loop = table_loops.rounding_loop(dtype, out_dtype, is_stochastic, is_scaled)
         how = format, rounding, overflow, scale_dtype or dtype, encodes
         return loop, table_loops.rounding_table(*how)[0].ctypes.data
-    variant = dtype, out_dtype, rounding, not is_usual(format), scale_dtype is not None
+    # The more general loop takes 1.5 times as long.
+    is_unusual = not (has_usual_steps(format) and format.has_negative_zero)
+    variant = dtype, out_dtype, rounding, is_unusual, scale_dtype is not None
     return element_loops.rounding_loop(*variant), _table(format, overflow, scale_dtype or dtype)[1]
 
 
