@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from typing import cast
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from tightfit.core.names import suggestion
 from tightfit.formats.format import (
@@ -63,6 +64,16 @@ _OWN_NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _SUFFIX = re.compile(
     rf"_(floor|ceil|fit|absmax|g(\d+x)?\d+|scaled|values|v1|{'|'.join(ROUNDINGS)})$"
 )
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_caches: list[Any] = []
+
+
+def cached_by_name(function: _Function) -> _Function:
+    """Caches a function of formats' names, until a name is freed for another format."""
+    _caches.append(functools.lru_cache(maxsize=4096)(function))
+    return cast(_Function, _caches[-1])
 
 
 class UnknownFormatError(ValueError):
@@ -174,7 +185,8 @@ def remove_format(name: str) -> None:
     """Frees the name. Whatever was packed in that format can no longer be unpacked."""
     for each in (name, f"{name}_values"):
         _registered.pop(each.strip().lower(), None)
-    _parse.cache_clear()
+    for cache in (_parse, *_caches):
+        cache.cache_clear()
 
 
 def _float_format(

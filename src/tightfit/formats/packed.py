@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.formats import operators
-from tightfit.formats.format import (
-    ScaledFormat,
-)
+from tightfit.formats.format import AnyFormat, ScaledFormat
 from tightfit.formats.layout import Blocks, flat, working_dtype
 from tightfit.formats.names import parse_format
+from tightfit.formats.prepared import prepared_unpacking
 from tightfit.formats.scales import for_each_row, scale_values
 
 
@@ -47,12 +47,14 @@ class Packed:
     def unpack(self) -> Tensor:
         """Returns what `quantize` gives for the tensor that was packed, with no gradient."""
         format, count = parse_format(self.format), self.shape.numel()
+        sizes = tuple(self._blocks or ())  # a pickle of the first release may have None
+        if (quick := self._unpack_if_prepared(format, sizes)) is not None:
+            return quick
         is_scaled = isinstance(format, ScaledFormat)
         end_of_scales = 1 + is_scaled + (getattr(format, "rule", None) == "two_level")
         (codes, *scales), nan_mask = self._tensors[:end_of_scales], self._tensors[end_of_scales:]
         if format.element.bits < 8:
             codes = operators.unpack_bits(codes, format.element.bits, count)
-        sizes = self._blocks or ()  # a pickle of the first release has None if there is no scale
         floats, blocks, across = None, sizes[:3], sizes[3:]
         if isinstance(format, ScaledFormat):
             floats = for_each_row(scale_values(scales, format, working_dtype(self.dtype)), across)
@@ -63,6 +65,17 @@ class Packed:
             is_nan = operators.unpack_bits(*nan_mask, 1, count).view(torch.bool)
             flat(values).masked_fill_(is_nan, math.nan)
         return values
+
+    def _unpack_if_prepared(self, format: AnyFormat, blocks: tuple[int, ...]) -> Tensor | None:
+        if torch.compiler.is_compiling():
+            return None
+        prepared = prepared_unpacking(format, self.dtype, self.shape.numel(), blocks)
+        with no_function_modes():
+            if prepared is None or not prepared.can_unpack(self._tensors):
+                return None
+            out = torch.empty_strided(self.shape, self._strides, dtype=self.dtype, device="cpu")
+            prepared.unpack(out, self._tensors)
+            return out
 
     def __repr__(self) -> str:
         return f"Packed({self.format}, shape={tuple(self.shape)}, nbytes={self.nbytes})"

@@ -21,13 +21,13 @@ from tightfit.formats.format import (
     DTYPES,
     AnyFormat,
     ComputedFormat,
-    Format,
     ScaledFormat,
 )
 from tightfit.formats.kernels.cpu import integer_groups, mx_blocks
 from tightfit.formats.layout import Blocks, dense, is_dense
 from tightfit.formats.names import parse_format
 from tightfit.formats.packed import Packed
+from tightfit.formats.prepared import prepared_for
 from tightfit.formats.rounder import Quantizer, Rounder, checked_quantizer, draw_seed, stored_as
 from tightfit.formats.shards import is_dtensor, map_shards
 
@@ -61,11 +61,21 @@ def _rounded_copy(x: Tensor, quantizer: Quantizer, axis: int) -> Tensor:
     return round_with_seed(x, quantizer, draw_seed(quantizer), axis)
 
 
-def round_with_seed(x: Tensor, quantizer: Quantizer, seed: Tensor | None, axis: int = -1) -> Tensor:
-    """A rounded copy of a dense tensor, with the given seed."""
-    if isinstance(format := parse_format(quantizer.format), Format):  # nothing to choose first
-        how = format.name, quantizer.rounding, quantizer.overflow, seed, None, ()
-        return operators.round_values(x, *how)  # type: ignore[no-any-return]
+def round_with_seed(
+    x: Tensor, quantizer: Quantizer, seed: Tensor | None, axis: int = -1, in_place: bool = False
+) -> Tensor:
+    """`x` rounded, with no gradient. To round it in place it must be dense, if there are scales."""
+    format = parse_format(quantizer.format)
+    if not torch.compiler.is_compiling():
+        with no_function_modes():
+            prepared = prepared_for(x, format, quantizer.rounding, quantizer.overflow, axis)
+            rounded = prepared and prepared.values(x, 0 if seed is None else int(seed), in_place)
+        if rounded is not None:
+            return rounded
+    if in_place:
+        Rounder(x.detach(), quantizer, seed, axis).in_place(x.detach())
+        return x
+    x = dense(x).detach()
     if found := _in_one_pass(x, format, quantizer.rounding, seed, axis, as_codes=False):
         return found[1][0]
     return Rounder(x, quantizer, seed, axis).values(x)
@@ -73,7 +83,7 @@ def round_with_seed(x: Tensor, quantizer: Quantizer, seed: Tensor | None, axis: 
 
 def round_in_place(x: Tensor, quantizer: Quantizer, axis: int = -1) -> Tensor:
     """`x` must be dense if the format is scaled."""
-    return Rounder(x, quantizer, draw_seed(quantizer), axis).in_place(x)
+    return round_with_seed(x, quantizer, draw_seed(quantizer), axis, in_place=True)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -172,7 +182,16 @@ def _pack(x: Tensor, quantizer: Quantizer, axis: int, may_wait: bool) -> Packed:
 def pack_with_seed(
     x: Tensor, quantizer: Quantizer, seed: Tensor | None, axis: int, may_wait: bool
 ) -> Packed:
+    """`x` must be dense, and need no gradient."""
     format = parse_format(quantizer.format)
+    if not torch.compiler.is_compiling():
+        with no_function_modes():
+            prepared = prepared_for(x, format, quantizer.rounding, quantizer.overflow, axis)
+            if prepared is not None and prepared.can_pack:
+                tensors = prepared.packed(x, 0 if seed is None else int(seed))
+                if tensors is not None:
+                    layout = x.shape, x.dtype, x.stride(), prepared.blocks
+                    return Packed(format.name, *layout, tensors)
     if found := _in_one_pass(x, format, quantizer.rounding, seed, axis, as_codes=True):
         return Packed(format.name, x.shape, x.dtype, x.stride(), *found)
     return Rounder(x, quantizer, seed, axis).packed(x, may_wait)

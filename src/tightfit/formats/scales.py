@@ -25,10 +25,10 @@ from torch import Tensor
 
 from tightfit.formats import operators
 from tightfit.formats.format import POWER_RULES, ScaledFormat
+from tightfit.formats.kernels.constants import E4M3_LARGEST, E4M3_SMALLEST, LEAST_TENSOR_SCALE
 from tightfit.formats.kernels.reference import scale_of_each
 from tightfit.formats.layout import Blocks, Scaling
 
-_E4M3_LARGEST, _E4M3_SMALLEST = 448.0, 2.0**-9
 _E4M3_STILL_LARGEST = 464.0  # half a step beyond
 _LEAST_POWER_ABOVE = "q2.0_scaled"  # its largest value is 1
 _PIECE = 4096  # a whole tensor's maximum is found in pieces, which threads can share
@@ -59,12 +59,12 @@ def choose_scales(
         scales = scales.clamp_(min=2.0**-149)
         return (scales,), scales
     overall = maxima.amax(0, keepdim=True) if len(maxima) else maxima.new_zeros(1)
-    overall = (overall * (1 / (largest * _E4M3_LARGEST))).clamp_(min=2.0**-126 / _E4M3_SMALLEST)
+    overall = (overall * (1 / (largest * E4M3_LARGEST))).clamp_(min=LEAST_TENSOR_SCALE)
     if wanted is not None and len(wanted):
         excess = wanted.amax() / overall * (1 / _E4M3_STILL_LARGEST)
         _, doubling = operators.power_scales(excess.clamp_(min=1), _LEAST_POWER_ABOVE)
         overall = overall * doubling
-    relative = (scales / overall).clamp_(min=_E4M3_SMALLEST)
+    relative = (scales / overall).clamp_(min=E4M3_SMALLEST)
     stored = operators.encode(relative, "e4m3", "nearest", "saturate", None, None, ()), overall
     return stored, scale_values(stored, format, maxima.dtype)
 

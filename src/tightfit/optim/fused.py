@@ -7,7 +7,6 @@ the formats' own kernels unpack and pack that piece. Both ways give the same bit
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from tightfit.core.torch_private.tensors import dispatcher_has_work
 from tightfit.formats.kernels.fallback import TritonOrReference
-from tightfit.formats.names import parse_format
+from tightfit.formats.names import cached_by_name, parse_format
 from tightfit.formats.scales import tensor_maximum
 from tightfit.optim.kernels import cpu, reference
 from tightfit.optim.kernels.variant import EIGHT_BIT, FLOATS, Codec, Coefficients, Rule, Variant
@@ -45,12 +44,12 @@ def kernels_for(*tensors: Tensor) -> Any:
     return _cuda_kernels if first.is_cuda and first.dtype is not torch.float64 else reference
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_name
 def _can_round(format: str, is_numba: bool) -> bool:
     return (cpu if is_numba else reference).can_round(format)
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_name
 def _can_store(format: str, is_numba: bool) -> bool:
     """No kernel here writes codes narrower than a byte, or a mask of NaNs."""
     element = parse_format(format).element

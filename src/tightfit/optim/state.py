@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tightfit.formats.format import POWER_RULES, ComputedFormat, ScaledFormat
-from tightfit.formats.names import parse_format
+from tightfit.formats.names import cached_by_name, parse_format
 from tightfit.formats.packed import unpack_vector
 from tightfit.formats.quantize import pack_vector
 from tightfit.formats.rounder import checked_quantizer
@@ -26,7 +25,7 @@ def alignment_of(format: str | None) -> int:
     return math.lcm(eight_bit.BLOCK, getattr(parsed, "block", None) or 1)
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_name
 def has_tensor_scale(format: str | None) -> bool:
     """Whether packing a piece needs the largest magnitude of the whole tensor."""
     parsed = None if format in (None, EIGHT_BIT) else parse_format(format)
@@ -66,7 +65,7 @@ def part_of(tensors: list[Tensor], format: str | None, span: range) -> list[Tens
     return [tensor[a:b] for tensor, a, b in zip(tensors, starts, stops, strict=False)]
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_by_name
 def layout_of(format: str, count: int, is_square: bool) -> list[tuple[tuple[int], torch.dtype]]:
     """The shape and dtype of each tensor, for a format that the fused kernels write."""
     if format == EIGHT_BIT:

@@ -14,9 +14,9 @@ from tightfit.core.views import is_paged
 from tightfit.formats.format import HALF_FORMATS
 from tightfit.formats.kernels.reference import seed_from
 from tightfit.formats.layout import working_dtype
-from tightfit.formats.names import parse_format
-from tightfit.formats.quantize import check_tensor
-from tightfit.formats.rounder import Rounder, checked_quantizer, draw_seed
+from tightfit.formats.names import cached_by_name, parse_format
+from tightfit.formats.quantize import check_tensor, round_with_seed
+from tightfit.formats.rounder import checked_quantizer, draw_seed
 from tightfit.formats.shards import from_shard, is_dtensor
 from tightfit.optim.kernels import eight_bit
 from tightfit.optim.kernels.variant import EIGHT_BIT, FLOATS, Codec
@@ -90,7 +90,7 @@ def _seed_of_step(use: str, step: int, is_eight_bit: bool) -> int:
     return random.Random(f"{use} {step}").getrandbits(63)
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_name
 def _roundings(format: str | None, dtype_format: str | None, rounding: str) -> dict[str, Codec]:
     """To `weight_format`, and then to a 16-bit parameter's dtype if that is coarser."""
     roundings = {} if format is None else {"format": Codec(format, rounding)}
@@ -342,5 +342,5 @@ class Piece:
             shaped = values.view(weight.elements.shape) if needs_the_whole(codec.format) else values
             quantizer = checked_quantizer(codec.format, codec.rounding, codec.overflow)
             seed = torch.tensor(weight.seed_at(use, codec, self.span), device="cpu")
-            Rounder(shaped, quantizer, seed).in_place(shaped)
+            round_with_seed(shaped, quantizer, seed, in_place=True)
         return values

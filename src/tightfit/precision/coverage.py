@@ -9,7 +9,6 @@ import functools
 import re
 import threading
 import warnings
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -40,7 +39,7 @@ class _Forward(threading.local):
     def __init__(self) -> None:
         self.products: list[nn.Module] = []
         """The layer of each product so far, in the order in which they ran."""
-        self.scores = weakref.WeakValueDictionary[int, Tensor]()
+        self.scores = origins.TensorIds()
         """By id: attention's scores, and what is computed from them until the second product."""
         self.lent: set[int] = set()
         """The ids of the weights whose memory has been handed to code outside torch."""
@@ -85,8 +84,13 @@ def is_inner_product(operands: Sequence[Tensor]) -> bool:
 def note_inner_product(operands: Iterable[object], result: Tensor) -> Tensor:
     """The first of attention's two gives the scores, and the second reads them."""
     if not has_scores(operands):
-        this_forward.scores[id(result)] = result
+        this_forward.scores.add(result)
     return result
+
+
+def follow_scores(args: Sequence[object], result: object) -> None:
+    if this_forward.scores and isinstance(result, Tensor) and has_scores(args):
+        this_forward.scores.add(result)
 
 
 def follow(running: nn.Module, function: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -94,8 +98,7 @@ def follow(running: nn.Module, function: Any, args: Any, kwargs: Any, result: An
     if function in RAW_ACCESS:
         this_forward.lent.update(id(source()) for source in origins.mark_of(args[0]).sources)
     if not is_product(function):
-        if isinstance(result, Tensor) and this_forward.scores and has_scores(args):
-            this_forward.scores[id(result)] = result
+        follow_scores(args, result)
         return
     operands = tensors_in((args, kwargs))
     with no_function_modes():
@@ -134,7 +137,9 @@ def refuse(layer: nn.Module, how: str) -> None:
         )
 
 
-def refuse_unseen_weights(model: nn.Module, inputs: set[Node | None], output: object) -> None:
+def refuse_unseen_weights(
+    modules: list[nn.Module], inputs: set[Node | None], output: object
+) -> None:
     """Refuses a matrix that the forward has read, though no call was seen to apply it.
 
     TorchScript and kernels of the user's own leave such traces: the weight's address was asked
@@ -143,7 +148,7 @@ def refuse_unseen_weights(model: nn.Module, inputs: set[Node | None], output: ob
     with no_function_modes():
         unseen = {
             id(weight): module
-            for module in model.modules()
+            for module in modules
             for weight in module_tables(module)[0].values()
             if weight is not None and not origins.was_used(weight)
             if not nn.parameter.is_lazy(weight) and weight.dim() > 1

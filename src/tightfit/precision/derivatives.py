@@ -7,6 +7,7 @@ Linear, and as (batch, channels, ...) for a convolution. The weight's gradient s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -18,9 +19,6 @@ from tightfit.precision.accumulation import Accumulator, accumulated_product
 
 
 class Derivatives(Protocol):
-    output_axis: int
-    """The weight's axis of output features, which the input's gradient sums over."""
-
     def batched_input(self, x: Tensor) -> Tensor: ...
     def batched_gradient(self, gradient: Tensor) -> Tensor: ...
     def of_input(self, gradient: Tensor, weight: Tensor) -> Tensor: ...
@@ -30,18 +28,17 @@ class Derivatives(Protocol):
 
 
 class LinearDerivatives:
-    output_axis = 0
-
     def __init__(self, x: Tensor, weight: Tensor, accumulator: Accumulator | None):
         self._input_shape, self._weight_shape = x.shape, weight.shape
-        self._tokens, self._accumulator = x.shape[:-1].numel(), accumulator
+        self._tokens, self._accumulator = math.prod(x.shape[:-1]), accumulator
+        self._is_matrix = weight.dim() == 2  # or else a vector
         self._is_transposed = not weight.is_contiguous()
 
     def batched_input(self, x: Tensor) -> Tensor:
         return x.reshape(self._tokens, self._input_shape[-1])
 
     def batched_gradient(self, gradient: Tensor) -> Tensor:
-        return gradient.reshape(self._tokens, self._weight_shape[:-1].numel())
+        return gradient.reshape(self._tokens, self._weight_shape[0] if self._is_matrix else 1)
 
     def _product(self, left: Tensor, right: Tensor) -> Tensor:
         if self._accumulator is None:
@@ -57,12 +54,15 @@ class LinearDerivatives:
         return output if bias is None else output.add_(bias)
 
     def of_input(self, gradient: Tensor, weight: Tensor) -> Tensor:
-        return self._product(gradient, torch.atleast_2d(weight)).view(self._input_shape)
+        matrix = weight if self._is_matrix else weight[None]
+        return self._product(gradient, matrix).view(*self._input_shape)
 
     def of_weight(self, gradient: Tensor, x: Tensor) -> Tensor:
-        if self._is_transposed and len(self._weight_shape) == 2:  # in the weight's own layout
-            return self._product(x.T, gradient).T
-        return self._product(gradient.T, x).view(self._weight_shape)
+        if not self._is_matrix:
+            return self._product(gradient.t(), x).view(self._weight_shape)
+        if self._is_transposed:  # in the weight's own layout
+            return self._product(x.t(), gradient).t()
+        return self._product(gradient.t(), x)
 
     def of_bias(self, gradient: Tensor) -> Tensor:
         if self._accumulator is None:
@@ -74,7 +74,7 @@ class LinearDerivatives:
 class ConvolutionDerivatives:
     def __init__(self, x: Tensor, weight: Tensor, settings: dict[str, Any], transposed: bool):
         """`settings` has the arguments that the call gave after the bias, by name."""
-        self.output_axis, dimensions = int(transposed), weight.dim() - 2
+        dimensions = weight.dim() - 2
 
         def for_each_dimension(name: str, default: int) -> list[int]:
             value = settings.get(name, default)

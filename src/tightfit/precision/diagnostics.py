@@ -175,6 +175,10 @@ def diagnose(model: nn.Module) -> Iterator[Diagnostics]:
         _active.update(before)
 
 
+def is_diagnosed(module: nn.Module) -> bool:
+    return module in _active
+
+
 def observer_for(
     module: nn.Module, point: str, is_in_backward: bool
 ) -> Callable[[Tensor, Tensor, Rounder], None] | None:

@@ -25,15 +25,14 @@ _MULTIPLYING = frozenset({"mul", "multiply", "rmul", "imul"})
 _MASKING = frozenset({"add", "radd", "iadd", "masked_fill", "where"})
 # These need the parameter itself.
 _BOOKKEEPING = frozenset({"grad", "backward", "set", "equal", "allclose", "foreach_copy"})
-_NO_TENSORS = frozenset({int, float, bool, str, type(None), type(...), slice, torch.dtype})
 
 
 def apply_weights(scope: Scope, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`function(*args, **kwargs)`, with each weight rounded that it applies."""
-    if _has_one_operand(args, kwargs):
-        return function(*args, **kwargs)
     operands = origins.operands_of(function, args, kwargs)
-    weights = origins.weights_among(operands) if len(operands) > 1 else []
+    if len(operands) < 2:
+        return function(*args, **kwargs)
+    weights = origins.weights_among(operands)
     if not (weights and _applies_them(function, args, operands)):
         return function(*args, **kwargs)
     if origins.name_of_function(function) in _MULTIPLYING and len(args) == 2 and not kwargs:
@@ -41,6 +40,7 @@ def apply_weights(scope: Scope, function: Any, args: Sequence[Any], kwargs: dict
         if x.is_floating_point():
             return _scale(scope, function, x, weights[0], target=args[0])
 
+    weights = tensors_in(weights)  # each once
     rounded = [_rounded(scope, function, weight) for weight in weights]
     if origins.works_in_place(function) and args[0] is weights[0]:
         weights.pop(0).copy_(rounded.pop(0))
@@ -49,16 +49,6 @@ def apply_weights(scope: Scope, function: Any, args: Sequence[Any], kwargs: dict
     if origins.deciding_origin(function, operands) is Origin.WEIGHT:
         origins.mark_output(result, operands)
     return result
-
-
-def _has_one_operand(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """A quick test for the usual call, such as a view or a slice. If false, it may have too."""
-    if not (args and type(args[0]) is Tensor):
-        return False
-    for value in (*args[1:], *kwargs.values()):
-        if not _NO_TENSORS.issuperset(map(type, value if type(value) is tuple else [value])):
-            return False
-    return True
 
 
 def _applies_them(function: Any, args: Sequence[Any], operands: list[Tensor]) -> bool:

@@ -30,6 +30,7 @@ from tightfit.precision.points import PointPair
 from tightfit.precision.recipe import NOTHING, Recipe
 from tightfit.precision.scope import Scope, is_under_torchs_checkpoint, refuse_torchs_checkpoint
 from tightfit.precision.sites import Site, site_of
+from tightfit.replay.watch import RAW_ACCESS
 from tightfit.storage.pooling import Pooling
 from tightfit.storage.relu import BitReLU
 from tightfit.storage.saved import savings_are_on, storing
@@ -51,10 +52,12 @@ class Emulation(Scope, TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_compiling():  # in a compiled function that the forward calls
             return torch.compiler.disable(self.__torch_function__)(func, types, args, kwargs)
-        handlers = _EVERY_HANDLER if self.rounds_every_weight else _HANDLERS
-        kwargs, scaling = kwargs or {}, self.scaling
+        handler, kwargs = _handler_of(func, self.rounds_every_weight), kwargs or {}
+        if handler is None:
+            return func(*args, **kwargs)
+        scaling = self.scaling
         try:
-            result = handlers.get(func, _other)(self, func, args, kwargs)
+            result = handler(self, func, args, kwargs)
         except OperandError as error:
             if origins.name_of_function(func) in _OPERATORS:
                 raise ValueError(str(error)) from None
@@ -63,6 +66,24 @@ class Emulation(Scope, TorchFunctionMode):
         if self.scaling is scaling and (result is None or isinstance(result, Tensor)):
             self.scaling = None
         return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _handler_of(func: Any, rounds_every_weight: bool) -> _Handler | None:
+    """None for a function that reads no values, and makes no tensor."""
+    if func in _DESCRIBING:
+        return None
+    if handler := (_EVERY_HANDLER if rounds_every_weight else _HANDLERS).get(func):
+        return handler
+    is_special = coverage.is_product(func) or coverage.is_foreign(func) or func in RAW_ACCESS
+    return _elementwise if rounds_every_weight and not is_special else _other
+
+
+def _elementwise(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """What `_other` comes to for most calls."""
+    result = apply_weights(mode, func, args, kwargs)
+    coverage.follow_scores(args, result)
+    return result
 
 
 def _other(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
@@ -150,25 +171,31 @@ def _sums_over_both(equation: equations.Equation) -> bool:
 def _call_layer(
     layer: Layer, mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]
 ) -> Any:
-    arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    keys = {
-        operand: key
-        for operand, (position, keyword) in layer.places.items()
-        if arguments.get(key := position if position < len(args) else keyword) is not None
-    }
-    tensors = {operand: arguments[key] for operand, key in keys.items()}
+    tensors, keys = {}, []  # and each one's position or keyword in this call
+    for operand, (position, keyword) in layer.places.items():
+        is_positional = position < len(args)
+        if (tensor := args[position] if is_positional else kwargs.get(keyword)) is not None:
+            tensors[operand] = tensor
+            keys.append(position if is_positional else keyword)
     site = site_of(mode.module, mode.recipe, tensors.get("weight"))
     if layer.kind is not None:
         coverage.note_product(site.module)
         origins.note_use(module_tables(site.module)[0].values())  # a hook may have made the weight
 
     def operator(*rounded: Tensor) -> Any:
-        merged = {**arguments, **dict(zip(keys.values(), rounded, strict=True))}
-        return func(*[merged.pop(position) for position in range(len(args))], **merged)
+        positional, named = list(args), dict(kwargs)
+        for key, tensor in zip(keys, rounded, strict=False):
+            if isinstance(key, int):
+                positional[key] = tensor
+            else:
+                named[key] = tensor
+        return func(*positional, **named)
 
     if site.rounds(is_product=layer.kind is not None):
         mode.check_backward(func, site, layer.kind is not None or mode.rounds_every_weight)
-        settings = dict(zip(_SETTINGS.get(layer.kind, ()), args[3:], strict=False)) | kwargs
+        settings = {}
+        if layer.kind in _SETTINGS:
+            settings = dict(zip(_SETTINGS[layer.kind], args[3:], strict=False)) | kwargs
         result = layer.run(operator, tensors, site, settings)
     else:
         result = func(*args, **kwargs)
@@ -346,6 +373,11 @@ def _raw_access(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, 
     return _other(mode, func, args, kwargs)
 
 
+_DESCRIBING = {
+    *(vars(Tensor.__base__)[name].__get__ for name in ("shape", "dtype", "device", "ndim")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.__len__),
+    *(Tensor.is_contiguous, Tensor.is_floating_point),
+}
 _ADDING_IN_PLACE = (Tensor.add_, Tensor.__iadd__)
 _NORMS = {F.batch_norm: _layer(3, 1), F.layer_norm: _layer(2, -1), F.group_norm: _layer(2, 1)}
 

@@ -34,10 +34,14 @@ def hadamard_transform(x: Tensor, size: int | None) -> Tensor:
         return x
     if x.dim() > 2:  # a convolution's few samples are large, and padding would multiply them
         size = min(size, 1 << (len(x) - 1).bit_length())
-    rows = x.flatten(1).to(working_dtype(x.dtype))
-    if missing := -len(rows) % size:
+    rows = x if x.dim() == 2 else x.flatten(1)
+    count, columns = rows.shape
+    if (dtype := working_dtype(x.dtype)) is not x.dtype:
+        rows = rows.to(dtype)
+    if missing := -count % size:
         rows = F.pad(rows, (0, 0, 0, missing))
-    groups = rows.unflatten(0, (-1, size))
-    matrix = _matrix(size, rows.dtype, rows.device).expand(len(groups), -1, -1)
+    groups = (count + missing) // size
+    matrices = _matrix(size, dtype, rows.device).expand(groups, size, size)
     with no_autocast():
-        return torch.bmm(matrix, groups).view(len(rows), *x.shape[1:])
+        mixed = torch.bmm(matrices, rows.view(groups, size, columns))
+    return mixed.view(count + missing, *x.shape[1:])

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tightfit.core.views import is_plain
+from tightfit.core.views import PLAIN_TYPES, is_plain
+from tightfit.formats.format import DTYPES
 from tightfit.formats.quantize import check_tensor
 from tightfit.formats.shards import is_dtensor
 from tightfit.precision.derivatives import ConvolutionDerivatives, Derivatives, LinearDerivatives
-from tightfit.precision.layers import run_rounded, with_own_rounding
-from tightfit.precision.points import RoundingPoint
+from tightfit.precision.layers import has_no_extras, run_rounded, with_own_rounding
+from tightfit.precision.points import BackwardPoints, PointPair
 from tightfit.precision.products import reusing_operands, rounding_again
 from tightfit.precision.recipe import follows_the_forward
 from tightfit.precision.sites import Site
@@ -24,7 +25,27 @@ from tightfit.precision.tf32 import WithoutTF32, fits_tf32
 _DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
 
 
-@dataclass(frozen=True)
+class _CallPoints(NamedTuple):
+    """Where one call of a layer rounds."""
+
+    operands: list[PointPair]
+    result: PointPair
+    again: BackwardPoints | None  # if the backward's products round their own operands
+    has_own_rounding: bool  # of the user's, for any operand
+    rounds_only_factors: bool  # and neither the result nor an operand's gradient
+
+
+def _fits_tf32(operands: list[PointPair], points: _CallPoints) -> bool:
+    """Whether TF32 keeps every bit of each product's factors."""
+    factors = [operands[0].forward, operands[1].forward, points.result.backward]
+    if points.again is not None:
+        if points.again.hadamard is not None:
+            return False
+        factors += points.again[:4]
+    return all(fits_tf32(point.quantizer.format) for point in factors if point is not None)
+
+
+@dataclass(frozen=True, eq=False)
 class Layer:
     """A function of an input, a weight and a bias. Blocks run along the axis that it sums over."""
 
@@ -41,48 +62,71 @@ class Layer:
         settings: dict[str, Any],
     ) -> Tensor:
         """`operator` takes the `tensors`. `settings` are a convolution's other arguments."""
-        axes, points = {"input": self.axis, "weight": self.weight_axis, "bias": -1}, []
-        operands = []
+        axes = []
         for operand, tensor in tensors.items():
             check_operand(tensor, operand, site)
-            # If a tensor lacks the axis, the operator will say what is wrong with its shape.
-            has_axis = -tensor.dim() <= axes[operand] < tensor.dim()
-            pair = site.points(operand, axes[operand] if has_axis else -1)
-            tensor, pair = with_own_rounding(tensor, pair)
-            operands.append(tensor)
-            points.append(pair)
-        result = site.points("output", self.axis)
+            axes.append(self._axis_of(operand, tensor))
+        key = self, *tensors, *axes
+        points = site.remembered(key, lambda: self._points_at(site, [*tensors], axes))
+        operands, pairs, result = list(tensors.values()), points.operands, points.result
+        if points.has_own_rounding:
+            rounded = list(map(with_own_rounding, operands, pairs))
+            operands, pairs = [x for x, _ in rounded], [pair for _, pair in rounded]
         if self.kind is None:
-            return run_rounded(operator, operands, points, result)
+            return run_rounded(operator, operands, pairs, result)
 
         x, weight, recipe = tensors["input"], tensors["weight"], site.recipe
-        factors: list[RoundingPoint | None] = [points[0].forward, points[1].forward]
-        rounds_again, mixes = recipe.backward is not None, False
         accumulates = self.kind == "linear" and recipe.accumulator is not None
-        is_own = rounds_again or accumulates or self._is_mostly_weight(x, weight)
-        if is_own and self._suits(x, weight):
-            _refuse_own_functions(x, weight, accumulates)
-            derivatives: Derivatives
-            if self.kind == "linear":
-                derivatives = linear = LinearDerivatives(x, weight, site.accumulator)
-                operator = linear.accumulated_output if accumulates else operator
-            else:
-                derivatives = ConvolutionDerivatives(x, weight, settings, self.kind == "transposed")
-            if rounds_again:
-                again = site.backward_points(derivatives.output_axis)
-                x = operands[0] if follows_the_forward(recipe, "input") else x
-                weight = operands[1] if follows_the_forward(recipe, "weight") else weight
-                operator = partial(rounding_again, operator, derivatives, again, x, weight)
-                result, mixes = result._replace(backward=None), again.hadamard is not None
-                factors += again[:4]
-            else:
-                operator = partial(reusing_operands, operator, derivatives)
+        needs_derivatives = points.again or accumulates or self._is_mostly_weight(x, weight)
+        no_tf32 = None if x.is_cpu or _fits_tf32(pairs, points) else WithoutTF32()
+        if not (needs_derivatives and self._suits(x, weight)):
+            return run_rounded(operator, operands, pairs, result, no_tf32, not points.again)
 
-        no_tf32 = None
-        if not x.is_cpu:
-            formats = [point.quantizer.format for point in (*factors, result.backward) if point]
-            no_tf32 = WithoutTF32() if mixes or not all(map(fits_tf32, formats)) else None
-        return run_rounded(operator, operands, points, result, no_tf32, not rounds_again)
+        _refuse_own_functions(x, weight, accumulates)
+        derivatives: Derivatives
+        if self.kind == "linear":
+            derivatives = linear = LinearDerivatives(x, weight, site.accumulator)
+            operator = linear.accumulated_output if accumulates else operator
+        else:
+            derivatives = ConvolutionDerivatives(x, weight, settings, self.kind == "transposed")
+        if points.again is None:
+            operator = partial(reusing_operands, operator, derivatives)
+            return run_rounded(operator, operands, pairs, result, no_tf32)
+
+        if points.has_own_rounding:
+            x = operands[0] if follows_the_forward(recipe, "input") else x
+            weight = operands[1] if follows_the_forward(recipe, "weight") else weight
+        how = derivatives, points.again, x, weight
+        if points.rounds_only_factors and no_tf32 is None and all(map(has_no_extras, operands)):
+            # No gradient is rounded on its way out, so the products' Function is all it takes.
+            factors = [
+                tensor if pair.forward is None else pair.forward.values(tensor)
+                for tensor, pair in zip(operands, pairs, strict=True)
+            ]
+            return rounding_again(lambda *_: operator(*factors), *how, *operands)
+        operator = partial(rounding_again, operator, *how)
+        return run_rounded(operator, operands, pairs, result, no_tf32, saves_operands=False)
+
+    def _axis_of(self, operand: str, tensor: Tensor) -> int:
+        if operand == "bias":
+            return -1
+        axis = self.axis if operand == "input" else self.weight_axis
+        # If a tensor lacks the axis, the operator will say what is wrong with its shape.
+        return axis if axis == -1 or -tensor.dim() <= axis < tensor.dim() else -1
+
+    def _points_at(self, site: Site, operands: list[str], axes: list[int]) -> _CallPoints:
+        pairs = list(map(site.points, operands, axes))
+        result, again = site.points("output", self.axis), None
+        if self.kind is not None and site.recipe.backward is not None:
+            again = site.backward_points(output_axis=int(self.kind == "transposed"))
+            result = result._replace(backward=None)
+        return _CallPoints(
+            operands=pairs,
+            result=result,
+            again=again,
+            has_own_rounding=any(pair.forward and pair.forward.own for pair in pairs),
+            rounds_only_factors=not (result.forward or any(pair.backward for pair in pairs)),
+        )
 
     def _suits(self, x: Tensor, weight: Tensor) -> bool:
         """If not, the operator raises torch's own error."""
@@ -114,6 +158,9 @@ class OperandError(TypeError):
 
 
 def check_operand(tensor: Tensor, operand: str, site: Site) -> None:
+    is_usual = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    if is_usual and tensor.dtype in DTYPES and not tensor.is_nested:
+        return
     what = f"the {operand} of an emulated {type(site.module).__name__}"
     try:
         check_tensor(tensor, what)
@@ -125,7 +172,9 @@ def check_operand(tensor: Tensor, operand: str, site: Site) -> None:
 
 def _refuse_own_functions(x: Tensor, weight: Tensor, accumulates: bool) -> None:
     for kind in (type(x), type(weight)):
+        if kind in PLAIN_TYPES:
+            continue
         if getattr(kind.__torch_function__, "__func__", _DEFAULT_HANDLER) is not _DEFAULT_HANDLER:
             what = "an accumulator" if accumulates else "a backward that rounds its own operands"
-            advice = "" if accumulates else "; use a recipe such as mxfp8_v1, whose does not"
+            advice = "" if accumulates else "; set the recipe's backward to None"
             raise OperandError(f"{what} would bypass {kind.__name__}.__torch_function__{advice}")

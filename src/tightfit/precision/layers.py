@@ -15,11 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tightfit.core.views import PLAIN_TYPES
 from tightfit.formats.quantize import straight_through
 from tightfit.precision.operand_store import Operand, OperandStore
 from tightfit.precision.points import PointPair, RoundingPoint, after_own
 from tightfit.precision.tf32 import WithoutTF32
 from tightfit.storage.saved import savings_are_on, storing
+
+_NOTHING = nullcontext()
 
 
 def _round_gradient(
@@ -31,8 +34,9 @@ def _round_gradient(
         gradient = gradient.coalesce()
         gradient.values().copy_(point.values(gradient.values()))
         return gradient
-    in_place = in_place and not torch.is_grad_enabled()  # as it is in a double backward
-    return straight_through(gradient, lambda x: point.values(x, in_place))
+    if torch.is_grad_enabled():  # as it is in a double backward
+        return straight_through(gradient, point.values)
+    return point.values(gradient, in_place)
 
 
 class RoundOperands(torch.autograd.Function):
@@ -56,8 +60,9 @@ class RoundOperands(torch.autograd.Function):
                 values, rounder = point.round(tensor)
                 store.rounded.append(Operand(tensor, values, point, rounder, operand == "input"))
             arguments.append(values)
-        needed = zip(arguments, ctx.needs_input_grad[3:], strict=True)
-        ctx.mark_non_differentiable(*(values for values, is_needed in needed if not is_needed))
+        if not all(needed := ctx.needs_input_grad[3:]):
+            pairs = zip(arguments, needed, strict=True)
+            ctx.mark_non_differentiable(*(values for values, is_needed in pairs if not is_needed))
         return tuple(arguments)
 
     @staticmethod
@@ -66,7 +71,7 @@ class RoundOperands(torch.autograd.Function):
             ctx.no_tf32.end_backward()
         # A bias's gradient may be the incoming gradient itself. The others are new.
         pairs = zip(gradients, ctx.points, strict=True)
-        rounded = (_round_gradient(g, p.backward, p.operand != "bias") for g, p in pairs)
+        rounded = [_round_gradient(g, p.backward, p.operand != "bias") for g, p in pairs]
         return None, None, None, *rounded
 
 
@@ -90,10 +95,15 @@ def _has_torch_function(tensor: Tensor) -> bool:
     """Whether it is a subclass that sees torch's functions, and holds its own values."""
     kind = type(tensor)
     return (
-        kind not in (Tensor, nn.Parameter)
+        kind not in PLAIN_TYPES
         and kind.__torch_function__ is not nn.Parameter.__torch_function__
         and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
     )
+
+
+def has_no_extras(tensor: Tensor) -> bool:
+    """Whether it has no class or attributes that its rounded copy would have to get too."""
+    return type(tensor) in PLAIN_TYPES and not vars(tensor)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -121,6 +131,8 @@ def round_result(
     result: Tensor, points: PointPair, no_tf32: WithoutTF32 | None, in_place: bool
 ) -> Tensor:
     result, points = with_own_rounding(result, points)
+    if has_no_extras(result):
+        return RoundResult.apply(points, no_tf32, in_place, result)  # type: ignore[no-any-return]
     return _like(RoundResult.apply(points, no_tf32, in_place, _plain(result)), result)
 
 
@@ -144,10 +156,14 @@ def run_rounded(
     The tensors have had any rounding of the user's own.
     """
     store = OperandStore() if saves_operands and savings_are_on() else None
-    rounded = RoundOperands.apply(points, store, no_tf32, *map(_plain, tensors))
-    with storing(store) if store else nullcontext(), no_tf32 or nullcontext():
-        output = operator(*map(_like, rounded, tensors))
+    is_bare = all(map(has_no_extras, tensors))
+    plain = tensors if is_bare else map(_plain, tensors)
+    rounded = RoundOperands.apply(points, store, no_tf32, *plain)
+    if not is_bare:
+        rounded = tuple(map(_like, rounded, tensors))
+    with storing(store) if store else _NOTHING, no_tf32 or _NOTHING:
+        output = operator(*rounded)
     del rounded, store
     # Torch's layer functions never save their result, but a subclass's own version may.
-    in_place = not any(map(_has_torch_function, tensors))
+    in_place = is_bare or not any(map(_has_torch_function, tensors))
     return round_result(output, result, no_tf32, in_place)

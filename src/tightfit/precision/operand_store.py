@@ -16,10 +16,12 @@ from torch import Tensor
 
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import View, is_plain
+from tightfit.formats.format import ScaledFormat
 from tightfit.formats.layout import dense, is_dense
+from tightfit.formats.names import parse_format
 from tightfit.formats.quantize import pack_without_waiting
-from tightfit.formats.rounder import Rounder, can_pack
-from tightfit.precision.points import RoundingPoint
+from tightfit.formats.rounder import Quantizer, Rounder, can_pack
+from tightfit.precision.points import RoundingPoint, SeededRounding
 from tightfit.storage.compact import Compact, from_packed
 from tightfit.storage.saved import Store, Stored
 from tightfit.storage.shared_codes import shared
@@ -36,7 +38,7 @@ class Operand(NamedTuple):
     source: Tensor
     values: Tensor  # `source`, rounded
     point: RoundingPoint
-    rounder: Rounder
+    rounder: Rounder | SeededRounding
     is_input: bool
 
 
@@ -108,7 +110,7 @@ def _as_view_of(
     view = partial(_view, View.of(saved), layout)
     if not is_input:  # a weight is rounded again, from the same seed and scales
         return Compact(lambda weight: view(rounder.values(weight)), source, beneath=beneath)
-    if not (can_pack(point.quantizer) and _is_narrower(rounder, saved)):
+    if not (can_pack(point.quantizer) and is_narrower(point.quantizer, saved)):
         return beneath(saved)
     repeats = point.history is None and point.quantizer.rounding != "stochastic"
     share = partial(shared, source, (point.quantizer, point.axis) if repeats else None)
@@ -118,16 +120,17 @@ def _as_view_of(
 
 def _as_padded(operand: Operand, saved: Tensor, beneath: Store) -> Stored:
     """A convolution pads with zeros or with the input's own values, which are all on the grid."""
-    _, values, point, rounder, _ = operand
-    if rounder.scales is not None or not _is_narrower(rounder, saved):
+    values, point = operand.values, operand.point
+    format = parse_format(point.quantizer.format)
+    if isinstance(format, ScaledFormat) or not is_narrower(point.quantizer, saved):
         return beneath(saved)
     is_known = point.quantizer.overflow == "saturate" and saved.dtype == values.dtype
     if saved.is_cpu or (is_known and _comes_from(values, saved, through=_PADDING_NODES)):
-        packed = pack_without_waiting(saved, rounder.format.name)
+        packed = pack_without_waiting(saved, format.name)
         if not saved.is_cpu or torch.equal(packed.unpack(), saved.detach()):
             return from_packed(packed, beneath, partial(shared, saved, None))
     return beneath(saved)
 
 
-def _is_narrower(rounder: Rounder, saved: Tensor) -> bool:
-    return rounder.format.element.code_dtype.itemsize < saved.itemsize
+def is_narrower(quantizer: Quantizer, tensor: Tensor) -> bool:
+    return parse_format(quantizer.format).element.code_dtype.itemsize < tensor.itemsize

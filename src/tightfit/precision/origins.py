@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.nested import are_leaves, tensors_in
+from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.torch_private.modules import module_tables
-from tightfit.core.torch_private.tensors import base_of, has_memory
+from tightfit.core.torch_private.tensors import base_of
+from tightfit.core.views import PLAIN_TYPES
 
 _KEY = "tightfit_origin"
 # These read only the type or the shape of any further tensor.
@@ -28,6 +29,9 @@ _CASTS = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _LOOKUPS = frozenset({"getitem", "index_select", "gather"})
 _DRAWS = frozenset({"rand", "randn", "randint", "randperm", "normal"})
 _WRITING_OPERATORS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
+_NO_TENSORS = frozenset(
+    {int, float, bool, str, type(None), type(...), slice, torch.dtype, torch.device, torch.Size}
+)
 
 
 class Origin(enum.IntEnum):
@@ -45,12 +49,20 @@ class Mark(NamedTuple):
     row: int = 0  # in a layer's output, how many neighbouring elements belong to one token
 
 
+class TensorIds(dict[int, object]):
+    """Holds each tensor's id for as long as the tensor lives. Asking it runs no Python."""
+
+    def add(self, tensor: Tensor) -> None:
+        if (key := id(tensor)) not in self:
+            self[key] = weakref.ref(tensor, lambda _: self.pop(key, None))
+
+
 _GIVEN, _CONSTANT = Mark(Origin.GIVEN), Mark(Origin.CONSTANT)
 _BUFFER = Mark(Origin.CONSTANT, is_stored=True)
 # These go by the tensor's id, and not by its storage, which a buffer may share with an activation.
-_buffers = weakref.WeakValueDictionary[int, Tensor]()
-_plain_weights = weakref.WeakValueDictionary[int, Tensor]()  # trained, but no Parameters
-_used = weakref.WeakValueDictionary[int, Tensor]()  # the weights that some call was seen to apply
+_buffers = TensorIds()
+_plain_weights = TensorIds()  # trained, but no Parameters
+_used = TensorIds()  # the weights that some call was seen to apply
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,28 +83,50 @@ def operands_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     if name.startswith("new_"):
         return []
     if name in _CASTS:
-        return tensors_in(args[:1])
-    if not kwargs and are_leaves(args):
-        return [value for value in args if isinstance(value, Tensor)]
-    return tensors_in((args, {key: value for key, value in kwargs.items() if key != "out"}))
+        return _tensors_among(args[:1])
+    operands = _tensors_among(args)
+    if kwargs:
+        operands += _tensors_among([value for key, value in kwargs.items() if key != "out"])
+    return operands
+
+
+def _tensors_among(values: Iterable[object]) -> list[Tensor]:
+    """Like `tensors_in`, but quicker for the usual arguments. A tensor may come twice."""
+    found: list[Any] = []
+    for value in values:
+        if (kind := type(value)) in PLAIN_TYPES:
+            found.append(value)
+        elif kind is tuple:
+            found += _tensors_among(value)  # type: ignore[arg-type]
+        elif kind not in _NO_TENSORS:
+            found += tensors_in(value)
+    return found
 
 
 def _notes_on(tensor: Tensor) -> dict[str, Any]:
     """The attributes of its storage. A tensor that has none gets a dictionary that nobody keeps."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if is_wrapper or tensor.layout is not torch.strided or tensor.is_nested:
+    kind = type(tensor)
+    if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return {}  # a wrapper
+    try:
+        return vars(tensor.untyped_storage())
+    except RuntimeError:  # as for a sparse tensor
         return {}
-    return vars(tensor.untyped_storage()) if has_memory(tensor) else {}
 
 
 def _mark_of(tensor: Tensor) -> Mark:
     base = base_of(tensor)
-    if isinstance(base, nn.Parameter) or id(base) in _plain_weights:
+    if id(base) in _plain_weights or (type(base) is not Tensor and isinstance(base, nn.Parameter)):
         return Mark(Origin.WEIGHT, (weakref.ref(base),), is_stored=True)
     if id(base) in _buffers:
         return _BUFFER
     mark: Mark = _notes_on(tensor).get(_KEY, _GIVEN)
     return mark
+
+
+@functools.lru_cache(maxsize=1024)
+def _computed(origin: Origin, row: int) -> Mark:
+    return Mark(origin, row=row)
 
 
 def mark_of(tensor: Tensor) -> Mark:
@@ -121,13 +155,16 @@ def note_state(modules: Iterable[nn.Module]) -> None:
             parameters, buffers, _ = module_tables(module)
             for held in buffers.values():
                 if held is not None:
-                    _buffers[id(base_of(held))] = base_of(held)
+                    _buffers.add(base_of(held))
             for held in parameters.values():
                 if type(held) is Tensor:  # as under `functional_call`
-                    _plain_weights[id(base_of(held))] = base_of(held)
-            for held in vars(module).values():
+                    _plain_weights.add(base_of(held))
+            attributes = vars(module).values()
+            if Tensor not in map(type, attributes):  # as in most modules
+                continue
+            for held in attributes:
                 if type(held) is Tensor and held.requires_grad and held.is_leaf:
-                    _plain_weights[id(held)] = held
+                    _plain_weights.add(held)
 
 
 def was_used(parameter: Tensor) -> bool:
@@ -137,13 +174,18 @@ def was_used(parameter: Tensor) -> bool:
 def note_use(parameters: Iterable[Tensor | None]) -> None:
     for parameter in parameters:
         if parameter is not None:
-            _used[id(parameter)] = parameter
+            _used.add(parameter)
 
 
 def _origin_after_use(marks: Sequence[Mark]) -> Origin:
-    note_use(source() for mark in marks for source in mark.sources)
-    reads_the_input = any(mark.origin >= Origin.GIVEN for mark in marks)
-    return Origin.ACTIVATION if reads_the_input else Origin.GENERATED
+    origin = Origin.GENERATED
+    for mark in marks:
+        for source in mark.sources:
+            if (parameter := source()) is not None:
+                _used.add(parameter)
+        if mark.origin > Origin.GENERATED:
+            origin = Origin.ACTIVATION
+    return origin
 
 
 def mark_output(output: Tensor, operands: Iterable[Tensor], axis: int | None = None) -> Tensor:
@@ -154,7 +196,7 @@ def mark_output(output: Tensor, operands: Iterable[Tensor], axis: int | None = N
         if axis is not None and not output.is_nested and output.layout is torch.strided:
             has_rows = -output.dim() <= axis < output.dim() and output.stride(axis) == 1
             row = output.size(axis) if has_rows else 0
-        notes[_KEY] = Mark(origin, row=row)
+        notes[_KEY] = _computed(origin, row)
     return output
 
 
@@ -165,66 +207,84 @@ def deciding_origin(function: Any, operands: Sequence[Tensor]) -> Origin:
 
 
 def _deciding_origin(function: Any, operands: Sequence[Tensor], marks: Sequence[Mark]) -> Origin:
-    name = name_of_function(function)
     if not operands:
-        return Origin.GIVEN if name in _DRAWS else Origin.CONSTANT
-    if name in _LOOKUPS and marks[0].origin is Origin.WEIGHT and operands[0].dim() > 2:
+        return Origin.GIVEN if name_of_function(function) in _DRAWS else Origin.CONSTANT
+    if len(operands) == 1:
+        return marks[0].origin
+    is_of_weights = marks[0].origin is Origin.WEIGHT
+    if is_of_weights and name_of_function(function) in _LOOKUPS and operands[0].dim() > 2:
         return Origin.WEIGHT  # experts that are picked by their indices are still weights
     # A weight stays one if it is scaled by a single number, wherever that comes from.
-    origins = [mark.origin for mark, x in zip(marks, operands, strict=True) if x.dim()]
-    scalars = [mark.origin for mark, x in zip(marks, operands, strict=True) if not x.dim()]
-    if origins and max(origins) is not Origin.CONSTANT:
-        return max(origins)
-    return max(origins + scalars)
+    of_arrays = of_scalars = Origin.CONSTANT
+    for mark, operand in zip(marks, operands, strict=False):
+        if operand.dim() == 0:
+            of_scalars = max(of_scalars, mark.origin)
+        elif mark.origin > of_arrays:
+            of_arrays = mark.origin
+    return of_scalars if of_arrays is Origin.CONSTANT else of_arrays
 
 
 def follow(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
     """Marks what a call has made or written to, unless `mark_output` has done so."""
-    targets = tensors_in(args[:1] if works_in_place(function) else kwargs.get("out"))
-    if not (targets or isinstance(result, (Tensor, tuple, list))) or type(result) is torch.Size:
-        return
     with no_function_modes():
-        operands = operands_of(function, args, kwargs)
-        marks = [*map(_mark_of, operands)]
-        for target in targets:
-            # What came from outside keeps its mark, since a replay would not get that back.
-            if (old := _mark_of(target)) is not _GIVEN and not old.is_stored:
-                _notes_on(target)[_KEY] = _combined(function, operands, marks, target)
-        for made in () if targets else tensors_in(result):
-            notes = _notes_on(made)
-            if _KEY not in notes:
-                viewed = [m for m, x in zip(marks, operands, strict=True) if _notes_on(x) is notes]
-                mark = viewed[0] if viewed else _combined(function, operands, marks, made)
-                if mark is not _GIVEN:
-                    notes[_KEY] = mark
+        if works_in_place(function) and (targets := tensors_in(args[:1])):
+            _mark_written(function, operands_of(function, args, kwargs), targets)
+        elif kwargs.get("out") is not None:
+            _mark_written(function, operands_of(function, args, kwargs), tensors_in(kwargs["out"]))
+        elif isinstance(result, Tensor):
+            if _KEY not in (notes := _notes_on(result)):
+                _mark_made(function, operands_of(function, args, kwargs), result, notes)
+        elif isinstance(result, (tuple, list)) and type(result) is not torch.Size:
+            for made in tensors_in(result):
+                if _KEY not in (notes := _notes_on(made)):
+                    _mark_made(function, operands_of(function, args, kwargs), made, notes)
+
+
+def _mark_written(function: Any, operands: list[Tensor], targets: list[Tensor]) -> None:
+    marks = list(map(_mark_of, operands))
+    for target in targets:
+        # What came from outside keeps its mark, since a replay would not get that back.
+        if (old := _mark_of(target)) is not _GIVEN and not old.is_stored:
+            _notes_on(target)[_KEY] = _combined(function, operands, marks, target)
+
+
+def _mark_made(function: Any, operands: list[Tensor], made: Tensor, notes: dict[str, Any]) -> None:
+    marks = list(map(_mark_of, operands))
+    for mark, operand in zip(marks, operands, strict=False):
+        # If it is a view, its storage has no mark, and so that of this operand came from elsewhere.
+        if (mark is _GIVEN or mark.is_stored) and _notes_on(operand) is notes:
+            break
+    else:
+        mark = _combined(function, operands, marks, made)
+    if mark is not _GIVEN:
+        notes[_KEY] = mark
 
 
 def _combined(
     function: Any, operands: Sequence[Tensor], marks: Sequence[Mark], made: Tensor
 ) -> Mark:
     origin = _deciding_origin(function, operands, marks)
-    sources = {id(source()): source for mark in marks for source in mark.sources}
     if origin is Origin.WEIGHT and (made.is_floating_point() or made.is_complex()):
+        sources = {id(source()): source for mark in marks for source in mark.sources}
         return Mark(origin, tuple(sources.values()))
     if origin <= Origin.WEIGHT:
         return _CONSTANT
-    if sources:
+    row, applies_a_weight = 0, False
+    for operand, mark in zip(operands, marks, strict=False):
+        if mark.row or mark.sources:
+            row = max(row, _row_passed_on(function, operand, mark, made))
+            applies_a_weight |= bool(mark.sources)
+    if applies_a_weight:
         origin = _origin_after_use(marks)
-    if origin is Origin.GIVEN:
-        return _GIVEN
-    rows = [
-        _row_passed_on(function, x, mark, made) for x, mark in zip(operands, marks, strict=True)
-    ]
-    return Mark(origin, row=max(rows))
+    return _GIVEN if origin is Origin.GIVEN else _computed(origin, row)
 
 
 def _row_passed_on(function: Any, operand: Tensor, mark: Mark, made: Tensor) -> int:
-    if not (mark.row or mark.sources):
-        return 0
-    if any(x.is_nested or x.layout is not torch.strided for x in (operand, made)):
+    if operand.is_nested or made.is_nested or not (operand.layout is made.layout is torch.strided):
         return 0
     if mark.row:
-        return mark.row if (operand.shape, operand.stride()) == (made.shape, made.stride()) else 0
+        is_alike = operand.shape == made.shape and operand.stride() == made.stride()
+        return mark.row if is_alike else 0
     # A matrix of weights that the input modulates is still a matrix of weights.
     matrix = operand.shape[-2:]
     is_matrix = len(matrix) == 2 and min(matrix) > 1 and matrix == made.shape[-2:]

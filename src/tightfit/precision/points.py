@@ -9,8 +9,11 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from tightfit.formats.format import ScaledFormat
 from tightfit.formats.layout import dense
-from tightfit.formats.quantize import round_with_seed, straight_through
+from tightfit.formats.names import parse_format
+from tightfit.formats.packed import Packed
+from tightfit.formats.quantize import pack_with_seed, round_with_seed, straight_through
 from tightfit.formats.rounder import Quantizer, Rounder, draw_seed, stored_as
 from tightfit.formats.scales import tensor_maximum
 
@@ -36,6 +39,21 @@ class History:
 
 
 @dataclass(slots=True)
+class SeededRounding:
+    """Like a `Rounder`, for a rounding whose scales follow from the tensor alone."""
+
+    quantizer: Quantizer
+    seed: Tensor | None
+    axis: int
+
+    def values(self, x: Tensor) -> Tensor:
+        return round_with_seed(x, self.quantizer, self.seed, self.axis)
+
+    def packed(self, x: Tensor, may_wait: bool) -> Packed:
+        return pack_with_seed(x, self.quantizer, self.seed, self.axis, may_wait)
+
+
+@dataclass(slots=True)
 class RoundingPoint:
     quantizer: Quantizer
     axis: int
@@ -43,13 +61,19 @@ class RoundingPoint:
     history: History | None = None
     own: Callable[[Tensor, int], Tensor] | None = None  # the user's rounding, along an axis
 
-    def round(
-        self, x: Tensor, in_place: bool = False, seed: Tensor | None = None
+    def round(self, x: Tensor) -> tuple[Tensor, Rounder | SeededRounding]:
+        """`x` rounded, and the way to round it again alike."""
+        seed = draw_seed(self.quantizer)
+        if self.observe is None and self.history is None and _may_choose_again(x, self.quantizer):
+            rounded = round_with_seed(x, self.quantizer, seed, self.axis)
+            return rounded, SeededRounding(self.quantizer, seed, self.axis)
+        return self.round_with_fixed_scales(x, seed)
+
+    def round_with_fixed_scales(
+        self, x: Tensor, seed: Tensor | None, in_place: bool = False
     ) -> tuple[Tensor, Rounder]:
-        """`x` rounded, and how. Stochastic rounding draws a seed if it is given none."""
         values = dense(x).detach()
         maximum = None if self.history is None else self.history.maximum_for(values)
-        seed = draw_seed(self.quantizer) if seed is None else seed
         rounder = Rounder(values, self.quantizer, seed, self.axis, maximum)
         if self.observe is None:
             return (rounder.in_place if in_place else rounder.values)(values), rounder
@@ -58,15 +82,23 @@ class RoundingPoint:
         return rounded, rounder
 
     def values(self, x: Tensor, in_place: bool = False) -> Tensor:
-        """`x` rounded. With no `Rounder` to return, a CPU can do that in one pass."""
+        """`x` rounded, with no gradient. `in_place` allows it to be written over."""
         if self.own is not None:
             with torch.no_grad():
                 x, point = after_own(self, x.detach())
             return point.values(x, in_place=True)
-        if in_place or self.observe is not None or self.history is not None:
-            return self.round(x, in_place)[0]
         seed = draw_seed(self.quantizer)
-        return round_with_seed(dense(x).detach(), self.quantizer, seed, self.axis)
+        if self.observe is not None or self.history is not None:
+            return self.round_with_fixed_scales(x, seed, in_place)[0]
+        if in_place:
+            return round_with_seed(dense(x), self.quantizer, seed, self.axis, True).detach()
+        return round_with_seed(x, self.quantizer, seed, self.axis)
+
+
+def _may_choose_again(x: Tensor, quantizer: Quantizer) -> bool:
+    """An accelerator would spend launches on its scales, and a user's rule may not repeat."""
+    format = parse_format(quantizer.format)
+    return not isinstance(format, ScaledFormat) or (x.is_cpu and format.scale is None)
 
 
 PointT = TypeVar("PointT", bound=RoundingPoint | None)
@@ -91,7 +123,9 @@ def after_own(point: PointT, x: Tensor) -> tuple[Tensor, PointT]:
 
 def rounded_at(point: RoundingPoint | None, x: Tensor) -> Tensor:
     """`x`, rounded if there is a point, with the gradient of the identity."""
-    return x if point is None else straight_through(x, point.values)
+    if point is None:
+        return x
+    return straight_through(x, point.values) if torch.is_grad_enabled() else point.values(x)
 
 
 class PointPair(NamedTuple):

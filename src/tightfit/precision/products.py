@@ -16,17 +16,18 @@ from torch import Tensor
 
 from tightfit.core.views import is_plain
 from tightfit.formats.layout import dense
-from tightfit.formats.names import parse_format
 from tightfit.formats.quantize import pack_with_seed, round_with_seed, straight_through
 from tightfit.formats.rounder import can_pack, draw_seed
 from tightfit.precision.derivatives import Derivatives
 from tightfit.precision.hadamard import hadamard_transform
+from tightfit.precision.operand_store import is_narrower
 from tightfit.precision.points import BackwardPoints, after_own, rounded_at
 from tightfit.storage.compact import from_packed
 from tightfit.storage.saved import Store, Stored, savings_are_on, storing
 from tightfit.storage.shared_codes import shared
 
 Operator = Callable[..., Tensor]
+_TOKENS, _MASTER = range(2)  # among the saved tensors
 
 
 class _ThreeProducts(torch.autograd.Function):
@@ -47,30 +48,39 @@ class _ThreeProducts(torch.autograd.Function):
     ) -> Tensor:
         ctx.derivatives, ctx.points = derivatives, points
         ctx.save_for_backward(tokens, master if ctx.needs_input_grad[5] else None)
-        return operator(*operands)
+        return operator(*operands).detach()  # a view that a Function returns may not be changed
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         derivatives, points = ctx.derivatives, ctx.points
         gradient = derivatives.batched_gradient(incoming)
         # Each step pops its tensor, so that it is freed before the other step runs.
-        saved = dict(zip(("input", "weight"), ctx.saved_tensors, strict=True))
-
-        def of_input() -> Tensor:
-            weight = rounded_at(points.weight, saved.pop("weight")).to(gradient.dtype)
-            return derivatives.of_input(rounded_at(points.gradient_for_input, gradient), weight)  # type: ignore[no-any-return]
-
-        def of_weight() -> Tensor:
-            mixed = hadamard_transform(gradient, points.hadamard)
-            mixed = rounded_at(points.gradient_for_weight, mixed).to(gradient.dtype)
-            return derivatives.of_weight(mixed, saved.pop("input").to(gradient.dtype))  # type: ignore[no-any-return]
-
+        saved = dict(enumerate(ctx.saved_tensors))
+        has_tokens, has_master = saved[_TOKENS] is not None, saved[_MASTER] is not None
+        for_input = for_weight = None
         # The larger operand goes first, so that it is never held beside its own gradient.
-        readers = {"weight": of_input, "input": of_weight}
-        sizes = {name: tensor.numel() for name, tensor in saved.items() if tensor is not None}
-        found = {name: readers[name]() for name in sorted(sizes, key=lambda name: -sizes[name])}
+        if has_master and has_tokens and saved[_MASTER].numel() > saved[_TOKENS].numel():
+            for_input = _gradient_of_input(derivatives, points, gradient, saved)
+        if has_tokens:
+            mixed = hadamard_transform(gradient, points.hadamard)
+            mixed = _cast(rounded_at(points.gradient_for_weight, mixed), gradient.dtype)
+            for_weight = derivatives.of_weight(mixed, _cast(saved.pop(_TOKENS), gradient.dtype))
+            del mixed
+        if has_master and for_input is None:
+            for_input = _gradient_of_input(derivatives, points, gradient, saved)
         for_bias = [derivatives.of_bias(incoming) if b else None for b in ctx.needs_input_grad[7:]]
-        return *[None] * 5, found.get("weight"), found.get("input"), *for_bias
+        return None, None, None, None, None, for_input, for_weight, *for_bias
+
+
+def _gradient_of_input(
+    derivatives: Derivatives, points: BackwardPoints, gradient: Tensor, saved: dict[int, Tensor]
+) -> Tensor:
+    weight = _cast(rounded_at(points.weight, saved.pop(_MASTER)), gradient.dtype)
+    return derivatives.of_input(rounded_at(points.gradient_for_input, gradient), weight)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
 
 
 def reusing_operands(operator: Operator, derivatives: Derivatives, *operands: Tensor) -> Tensor:
@@ -102,13 +112,15 @@ def rounding_again(
     if point is None:
         return run(tokens, weight, *operands)  # type: ignore[no-any-return]
 
-    with torch.no_grad():
-        values, point = after_own(point, dense(tokens).detach())
+    values = dense(tokens).detach()
+    if point.own is not None:
+        with torch.no_grad():
+            values, point = after_own(point, values)
     quantizer = point.quantizer
     if point.observe is not None:
-        point.round(values, seed=seed)
-    is_narrower = parse_format(quantizer.format).element.code_dtype.itemsize < values.itemsize
-    if not (savings_are_on() and is_plain(values) and is_narrower and can_pack(quantizer)):
+        point.round_with_fixed_scales(values, seed)
+    is_worth_packing = savings_are_on() and is_narrower(quantizer, values)
+    if not (is_worth_packing and is_plain(values) and can_pack(quantizer)):
         rounded = straight_through(tokens, lambda _: round_with_seed(values, quantizer, seed, 0))
         return run(rounded, weight, *operands)  # type: ignore[no-any-return]
 

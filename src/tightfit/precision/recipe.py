@@ -195,9 +195,14 @@ def follows_the_forward(recipe: Recipe, operand: str) -> bool:
     return is_module(getattr(recipe, BACKWARD_OPERANDS[operand]))
 
 
+def quantizers_of(recipe: Recipe) -> list[Quantizer]:
+    of_roles = [getattr(recipe, role) for role in ROLES]
+    of_backward = [getattr(recipe.backward, operand, None) for operand in BACKWARD_OPERANDS]
+    return [quantizer for quantizer in (*of_roles, *of_backward) if quantizer is not None]
+
+
 def has_modules(recipe: Recipe) -> bool:
-    own = [getattr(recipe.backward, operand, None) for operand in BACKWARD_OPERANDS]
-    return any(map(is_module, [*own, *(getattr(recipe, role) for role in ROLES)]))
+    return any(map(is_module, quantizers_of(recipe)))
 
 
 def gradient_quantizer(format: str, rounding: str = "nearest") -> Quantizer:

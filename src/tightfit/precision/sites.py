@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,13 +18,14 @@ from tightfit.formats.format import ComputedFormat
 from tightfit.formats.names import parse_format
 from tightfit.formats.rounder import Quantizer
 from tightfit.precision.accumulation import Accumulator
-from tightfit.precision.diagnostics import OPERANDS, observer_for
+from tightfit.precision.diagnostics import OPERANDS, is_diagnosed, observer_for
 from tightfit.precision.overrides import is_product_layer
 from tightfit.precision.own_modules import Place, instance_at
 from tightfit.precision.points import BackwardPoints, History, PointPair, RoundingPoint
-from tightfit.precision.recipe import NOTHING, ROLES, Recipe, backward_quantizers
+from tightfit.precision.recipe import NOTHING, ROLES, Recipe, backward_quantizers, quantizers_of
 from tightfit.wrapping import wrapper_of
 
+T = TypeVar("T")
 HISTORY = "tightfit_scale_history"
 _PARTS = 3  # attention cuts one weight into query, key and value
 
@@ -43,6 +44,22 @@ def add_history(module: nn.Module, recipe: Recipe) -> None:
         )
 
 
+# By identity, since hashing a recipe is slow. Each entry holds its recipe, so its id is not reused.
+_memories: dict[int, tuple[Recipe, dict[object, Any] | None]] = {}
+_MOST_RECIPES = 1024
+
+
+def _memory_of(recipe: Recipe) -> dict[object, Any] | None:
+    """None if the user's code rounds, which may have an instance for each layer."""
+    if (entry := _memories.get(id(recipe))) is None:
+        if len(_memories) >= _MOST_RECIPES:
+            _memories.clear()
+        formats = (parse_format(quantizer.format) for quantizer in quantizers_of(recipe))
+        is_own = any(isinstance(format, ComputedFormat) for format in formats)
+        entry = _memories[id(recipe)] = recipe, None if is_own else {}
+    return entry[1]
+
+
 @dataclass(slots=True)
 class Site:
     module: nn.Module
@@ -50,6 +67,19 @@ class Site:
     histories: Tensor | None  # by operand, then forward or backward
     weight_name: str = "weight"  # a layer with several weights has a site for each
     _in_use: dict[tuple[str, int], History] = dataclasses.field(default_factory=dict)
+
+    def remembered(self, key: tuple[object, ...], make: Callable[[], T]) -> T:
+        """What `make` gives, which may depend on this site's points and on `key`.
+
+        Unless those points have state or are watched, all layers with this recipe share it.
+        """
+        memory = _memory_of(self.recipe)
+        if memory is None or self.histories is not None or is_diagnosed(self.module):
+            return make()
+        key = self.module.training, *key
+        if (found := memory.get(key)) is None:
+            found = memory[key] = make()
+        return found  # type: ignore[no-any-return]
 
     def rounds(self, is_product: bool) -> bool:
         return (is_product or not self.recipe.products_only) and self.recipe != NOTHING
@@ -141,23 +171,28 @@ def visit_usual_points(layer: nn.Module) -> None:
         site.backward_points(0)
 
 
+def _nearest_first(running: nn.Module) -> Iterator[nn.Module]:
+    yield running
+    yield from running.children()
+    yield from running.modules()
+
+
+def _part_of(weight: Tensor, base: Tensor) -> int:
+    if weight is base:
+        return 0
+    return _PARTS * int(weight.storage_offset() - base.storage_offset()) // max(base.numel(), 1)
+
+
 def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> Site:
     """The call belongs to the running module, or to a module within it whose weight it uses."""
     module, slot, name = running, 0, "weight"
     if weight is not None:
         base = base_of(weight)
-        for candidate in itertools.chain([running], running.children(), running.modules()):
+        for candidate in _nearest_first(running):
             parameters = module_tables(candidate)[0]
-            places = list(map(id, parameters.values()))
-            if id(base) in places:
-                offset = (
-                    int(weight.storage_offset() - base.storage_offset())
-                    if base is not weight
-                    else 0
-                )
-                part = _PARTS * offset // max(base.numel(), 1)
-                module, slot = candidate, places.index(id(base)) * _PARTS + part
-                name = list(parameters)[slot // _PARTS]
+            if id(base) in (ids := list(map(id, parameters.values()))):
+                module, number = candidate, ids.index(id(base))
+                slot, name = number * _PARTS + _part_of(weight, base), list(parameters)[number]
                 break
     histories = module_tables(module)[1].get(HISTORY)
     if module is not running:

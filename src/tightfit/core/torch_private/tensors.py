@@ -92,6 +92,17 @@ def dispatcher_has_work(tensor: Tensor) -> bool:
     )
 
 
+def is_bare_cpu_tensor(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, and nothing would hear of an operator on it."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and not (tensor.is_neg() or tensor._is_zerotensor())
+        and not (_C._len_torch_dispatch_stack() or inside_functorch() or _C._is_tracing())
+    )
+
+
 def storage_has_one_tensor(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()  # which is a holder too
     return bool(_C._storage_Use_Count(storage._cdata) == 2)

@@ -14,6 +14,10 @@ LARGEST, OUTWARD, OUTWARD_CODE, INWARD, INWARD_CODE = range(7, 12)
 NEGATIVE_EXTRA, NEGATIVE_EXTRA_CODE, ZERO, SIGN_CODE_VALUE, FLUSH_BELOW = range(12, 17)
 TABLE_LENGTH = 17
 
+# Of the "two_level" rule, whose blocks' scales are E4M3.
+E4M3_LARGEST, E4M3_SMALLEST = 448.0, 2.0**-9
+LEAST_TENSOR_SCALE = 2.0**-126 / E4M3_SMALLEST
+
 
 def has_usual_steps(format: Format) -> bool:
     """Whether one exact product takes a value to its count of steps, whose parity is its code's."""

@@ -56,14 +56,19 @@ def rounding_loop_and_table(
 
 
 def decode(out: Tensor, codes: Tensor, format: Element, scaling: Scaling | None) -> None:
-    if isinstance(format, Table):
-        loop = table_loops.decoding_loop(codes.dtype, out.dtype, scaling is not None)
-        table = _table_of_values(format, out.dtype)[1]
-    else:
-        variant = codes.dtype, out.dtype, not format.has_negative_zero
-        loop = element_loops.decoding_loop(*variant, scaling is not None)
-        table = _table(format, "saturate", torch.float32)[1]
+    loop, table = decoding_loop_and_table(codes.dtype, out.dtype, format, scaling is not None)
     _run(loop, codes, out, table, 0, scaling)
+
+
+@functools.cache
+def decoding_loop_and_table(
+    code_dtype: torch.dtype, dtype: torch.dtype, format: Element, is_scaled: bool
+) -> tuple[int, int]:
+    if isinstance(format, Table):
+        loop = table_loops.decoding_loop(code_dtype, dtype, is_scaled)
+        return loop, _table_of_values(format, dtype)[1]
+    loop = element_loops.decoding_loop(code_dtype, dtype, not format.has_negative_zero, is_scaled)
+    return loop, _table(format, "saturate", torch.float32)[1]
 
 
 def _run(
@@ -72,13 +77,13 @@ def _run(
     if scaling is not None:
         scales, blocks = scaling
         arguments = (ctypes.c_int64 * 6)(loop, table, scales.data_ptr(), *blocks)
-        loop = block_loops.scaling_loop(scales.dtype, _regular_size(blocks))
+        loop = block_loops.scaling_loop(scales.dtype, regular_size(blocks))
         table = ctypes.addressof(arguments)
     launch(loop, source.data_ptr(), out.data_ptr(), table, seed, out.numel())
 
 
 def block_maxima(out: Tensor, x: Tensor, blocks: Blocks) -> None:
-    loop = block_loops.maxima_loop(x.dtype, _regular_size(blocks))
+    loop = block_loops.maxima_loop(x.dtype, regular_size(blocks))
     arguments = (ctypes.c_int64 * 3)(*blocks)
     launch(loop, x.data_ptr(), out.data_ptr(), ctypes.addressof(arguments), 0, x.numel())
 
@@ -94,7 +99,7 @@ def powers_of_two(out: Tensor, exponents: Tensor) -> None:
     launch(loop, exponents.data_ptr(), out.data_ptr(), 0, 0, out.numel())
 
 
-def _regular_size(blocks: Blocks) -> int:
+def regular_size(blocks: Blocks) -> int:
     """The blocks' size if all are whole, contiguous and a few vectors long; otherwise 0."""
     return blocks.size if blocks.are_regular and blocks.size in block_loops.VECTOR_SIZES else 0
 

@@ -71,7 +71,7 @@ def fill(buffer: Any, start: int, count: int, value: Any) -> None:
 
 
 @numba.njit(inline="always")
-def _spread(buffer: Any, scales: Any, arguments: Any, first: int, count: int) -> None:
+def spread(buffer: Any, scales: Any, arguments: Any, first: int, count: int) -> None:
     """Writes the scale of each of `count` elements, from element `first` on, to `buffer`."""
     length, inner, size = arguments[3], arguments[4], arguments[5]
     row, offset = divmod(first, inner)
@@ -117,7 +117,7 @@ def scaling_loop(dtype: torch.dtype, regular_size: int) -> int:
                     scale = scales[first // regular_size + block]
                     fill(scale_of, block * regular_size, regular_size, scale)
             else:
-                _spread(scale_of, scales, arguments, first, count)
+                spread(scale_of, scales, arguments, first, count)
             call_loop(arguments[0], pointers, first, first + count)
 
     return compile_loop(scaled_loop, (dtype, regular_size), types.uint8, types.uint8, types.int64)
