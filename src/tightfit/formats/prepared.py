@@ -2,7 +2,8 @@
 
 `Rounder` and the operators handle any tensor, at some 10 µs of Python for each kernel. A model
 rounds the same few layouts in every step. For a plain tensor on a CPU, a prepared rounding takes
-one allocation and one call, with the same bits. Callers switch function modes off.
+one allocation and one call, with the same bits. Callers switch function modes off, and rule out
+the compiler.
 """
 
 from __future__ import annotations
@@ -23,10 +24,6 @@ from tightfit.formats.kernels.cpu.launch import launch
 from tightfit.formats.layout import Blocks, fills_its_span
 
 _Strides = tuple[int, ...]
-
-
-def _is_within_reach(x: Tensor) -> bool:
-    return is_bare_cpu_tensor(x) and operators.runs_on_numba(x)
 
 
 class PreparedRounding:
@@ -65,10 +62,10 @@ class PreparedRounding:
         return (codes,)
 
     def can_unpack(self, tensors: Sequence[Tensor]) -> bool:
-        if len(tensors) != len(self._parts):
+        if len(tensors) != len(self._parts) or not operators.runs_on_numba(tensors[0]):
             return False
         for tensor, (length, dtype) in zip(tensors, self._parts, strict=False):
-            if not (_is_within_reach(tensor) and tensor.is_contiguous()):
+            if not (is_bare_cpu_tensor(tensor) and tensor.is_contiguous()):
                 return False
             if tensor.numel() != length or tensor.dtype is not dtype:
                 return False
@@ -184,7 +181,7 @@ def _with_scales(
 def prepared_for(
     x: Tensor, format: AnyFormat, rounding: str, overflow: str, axis: int
 ) -> PreparedRounding | None:
-    if not _is_within_reach(x):
+    if not (is_bare_cpu_tensor(x) and operators.runs_on_numba(x)):
         return None
     return _prepared_rounding(format, rounding, overflow, axis, x.dtype, x.shape, x.stride())
 

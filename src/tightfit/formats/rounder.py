@@ -75,10 +75,11 @@ def stored_as(quantizer: Quantizer) -> Quantizer:
 
 def can_pack(quantizer: Quantizer) -> bool:
     """Whether each result has a code. The elements of a block always saturate."""
+    if quantizer.overflow != "infinity":
+        return True
     format = parse_format(quantizer.format)
     is_in_blocks = isinstance(format, ScaledFormat) and format.block is not None
-    has_infinity = format.element.infinity_code is not None
-    return quantizer.overflow != "infinity" or is_in_blocks or has_infinity
+    return is_in_blocks or format.element.infinity_code is not None
 
 
 def draw_seed(quantizer: Quantizer) -> Tensor | None:

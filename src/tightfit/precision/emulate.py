@@ -29,7 +29,7 @@ from tightfit.core.torch_private.modes import (
 from tightfit.core.torch_private.modules import child_table
 from tightfit.precision import coverage, origins, own_modules
 from tightfit.precision.diagnostics import forget_rows_of
-from tightfit.precision.functions import Emulation, convolve_with_padding
+from tightfit.precision.functions import Emulation, call_linear, convolve_with_padding
 from tightfit.precision.overrides import CONVOLUTIONS, Assignment, is_product_layer
 from tightfit.precision.own_modules import Place
 from tightfit.precision.recipe import NOTHING, Recipe, has_modules
@@ -42,6 +42,7 @@ from tightfit.storage.shared_codes import running_forward
 from tightfit.wrapping import Forward, ModuleT, undo, wrap_forward, wrapper_of
 
 _WRAPPER = "tightfit_emulated"  # a second reference to it, beside the one in `forward`
+_LINEARS_FORWARD = nn.Linear.forward
 _STATELESS = (Tensor, numbers.Number, str, type(None), enum.Enum, torch.dtype, torch.device, slice)
 
 
@@ -230,12 +231,15 @@ class _Emulated:
     ) -> Any:
         origins.note_state([module])
         before, products = function_modes(), coverage.this_forward.products
-        others, count = [mode for mode in before if not isinstance(mode, Emulation)], len(products)
+        others, count = [mode for mode in before if type(mode) is not Emulation], len(products)
         mode = Emulation(module, self.recipe, self.rounds_every_weight)
         try:
-            if self.recipe.backward is None and _pads_by_itself(module):
+            if isinstance(module, CONVOLUTIONS) and _pads_by_itself(module, self.recipe):
                 set_function_modes(others)
                 return convolve_with_padding(module, self.recipe, *args, *kwargs.values())
+            if _is_a_bare_linear(forward, args, kwargs):
+                set_function_modes(others)
+                return call_linear(mode, *args)
             set_function_modes([*others, mode])
             output = forward(*args, **kwargs)
         finally:
@@ -310,9 +314,14 @@ def _is_computed(output: object, args: tuple[Any, ...]) -> bool:
     return len(origins.weights_among(results)) < len(results)
 
 
-def _pads_by_itself(module: nn.Module) -> bool:
-    return (
-        isinstance(module, CONVOLUTIONS)
-        and module.padding_mode != "zeros"
-        and any(type(module).forward is layer.forward for layer in CONVOLUTIONS)
-    )
+def _is_a_bare_linear(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call comes to one `F.linear`, so that no mode has to look for it."""
+    if type(getattr(forward, "__self__", None)) is not nn.Linear:
+        return False
+    is_torchs = getattr(forward, "__func__", None) is _LINEARS_FORWARD
+    return is_torchs and len(args) == 1 and type(args[0]) is Tensor and not kwargs
+
+
+def _pads_by_itself(convolution: nn.Module, recipe: Recipe) -> bool:
+    is_torchs = any(type(convolution).forward is layer.forward for layer in CONVOLUTIONS)
+    return recipe.backward is None and convolution.padding_mode != "zeros" and is_torchs

@@ -56,6 +56,16 @@ class Emulation(Scope, TorchFunctionMode):
         if handler is None:
             return func(*args, **kwargs)
         scaling = self.scaling
+        is_simple = handler is _simple or (handler is _add and self._only_adds(func))
+        if is_simple and not kwargs and (operands := origins.usual_operands(args)):
+            result = func(*args)
+            if isinstance(result, Tensor):
+                origins.mark_activation(result, operands)
+                coverage.follow_scores(args, result)
+                self.scaling = None
+            else:
+                origins.follow(func, args, kwargs, result)
+            return result
         try:
             result = handler(self, func, args, kwargs)
         except OperandError as error:
@@ -67,6 +77,9 @@ class Emulation(Scope, TorchFunctionMode):
             self.scaling = None
         return result
 
+    def _only_adds(self, func: Any) -> bool:
+        return not self.recipe.residuals and func not in _ADDING_IN_PLACE
+
 
 @functools.lru_cache(maxsize=4096)
 def _handler_of(func: Any, rounds_every_weight: bool) -> _Handler | None:
@@ -76,12 +89,12 @@ def _handler_of(func: Any, rounds_every_weight: bool) -> _Handler | None:
     if handler := (_EVERY_HANDLER if rounds_every_weight else _HANDLERS).get(func):
         return handler
     is_special = coverage.is_product(func) or coverage.is_foreign(func) or func in RAW_ACCESS
-    return _elementwise if rounds_every_weight and not is_special else _other
+    return _simple if not is_special and origins.may_be_usual(func) else _other
 
 
-def _elementwise(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-    """What `_other` comes to for most calls."""
-    result = apply_weights(mode, func, args, kwargs)
+def _simple(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """No product, and nothing in place. The mode itself runs those calls that read no weight."""
+    result = _with_weights(mode, func, args, kwargs)
     coverage.follow_scores(args, result)
     return result
 
@@ -143,9 +156,11 @@ def _refuse_any_weight(mode: Emulation, name: str, operands: list[Tensor]) -> No
 
 def _sum(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     """`(x * weight).sum(-1)` is a product too, and is computed again as one."""
+    if mode.scaling is None:
+        return _simple(mode, func, args, kwargs)
     given = dict(zip(("input", "dim", "keepdim"), args, strict=False)) | kwargs
-    if mode.scaling is None or mode.scaling.result() is not given.get("input"):
-        return _other(mode, func, args, kwargs)
+    if mode.scaling.result() is not given.get("input"):
+        return _simple(mode, func, args, kwargs)
     _, x, weight = mode.scaling
     plain = func(*args, **kwargs)
     if not x.dim() or "out" in given:
@@ -218,6 +233,11 @@ _CONVOLUTIONS = {n: _layer(1, -n - 1, 1, "convolution") for n in (1, 2, 3)}
 _RMS_NORM = Layer({"input": (0, "input"), "weight": (2, "weight")}, -1, -1)
 _EMBEDDING = Layer({"weight": (1, "weight")}, -1, -1)
 _linear = functools.partial(_call_layer, LINEAR)
+
+
+def call_linear(mode: Emulation, x: Tensor) -> Any:
+    """The forward of the running `nn.Linear`."""
+    return _linear(mode, F.linear, (x, mode.module.weight, mode.module.bias), {})
 
 
 def convolve_with_padding(module: Any, recipe: Recipe, x: Tensor) -> Tensor:

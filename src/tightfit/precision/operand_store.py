@@ -8,6 +8,7 @@ such a copy by its values. An accelerator reads its autograd history, to avoid a
 from __future__ import annotations
 
 import itertools
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from tightfit.formats.names import parse_format
 from tightfit.formats.quantize import pack_without_waiting
 from tightfit.formats.rounder import Quantizer, Rounder, can_pack
 from tightfit.precision.points import RoundingPoint, SeededRounding
-from tightfit.storage.compact import Compact, from_packed
+from tightfit.storage.compact import from_packed
 from tightfit.storage.saved import Store, Stored
 from tightfit.storage.shared_codes import shared
 
@@ -52,8 +53,9 @@ class OperandStore:
     def __call__(self, saved: Tensor, beneath: Store) -> Stored:
         if not is_plain(saved) or not saved.is_floating_point() or saved.numel() == 0:
             return beneath(saved)
+        storage = saved.untyped_storage()
         for operand in self.rounded:
-            if saved.untyped_storage() is operand.values.untyped_storage():
+            if storage is operand.values.untyped_storage():
                 return _as_view_of(operand, saved, None, beneath)
         if saved.dim() < 2 or saved.storage_offset() or not is_dense(saved):
             return beneath(saved)  # such as statistics
@@ -103,19 +105,42 @@ def _view(view: View, layout: torch.memory_format | None, values: Tensor) -> Ten
     return view.over(values)
 
 
+@dataclass(slots=True)
+class _RoundedAgain:
+    """A weight is rounded again, from the same seed and scales."""
+
+    weight: Stored
+    rounder: Rounder | SeededRounding
+    view: View
+    layout: torch.memory_format | None
+
+    def load(self) -> Tensor:
+        return _view(self.view, self.layout, self.rounder.values(self.weight.load()))
+
+
+@dataclass(slots=True)
+class _Unpacked:
+    codes: Stored
+    view: View
+    layout: torch.memory_format | None
+
+    def load(self) -> Tensor:
+        return _view(self.view, self.layout, self.codes.load())
+
+
 def _as_view_of(
     operand: Operand, saved: Tensor, layout: torch.memory_format | None, beneath: Store
 ) -> Stored:
     source, _, point, rounder, is_input = operand
-    view = partial(_view, View.of(saved), layout)
-    if not is_input:  # a weight is rounded again, from the same seed and scales
-        return Compact(lambda weight: view(rounder.values(weight)), source, beneath=beneath)
-    if not (can_pack(point.quantizer) and is_narrower(point.quantizer, saved)):
+    if not is_input:
+        return _RoundedAgain(beneath(source), rounder, View.of(saved), layout)
+    quantizer = point.quantizer
+    if not (is_narrower(quantizer, saved) and can_pack(quantizer)):
         return beneath(saved)
-    repeats = point.history is None and point.quantizer.rounding != "stochastic"
-    share = partial(shared, source, (point.quantizer, point.axis) if repeats else None)
+    repeats = point.history is None and quantizer.rounding != "stochastic"
+    share = partial(shared, source, (quantizer, point.axis) if repeats else None)
     codes = from_packed(rounder.packed(dense(source.detach()), may_wait=False), beneath, share)
-    return Compact(lambda: view(codes.load()))
+    return _Unpacked(codes, View.of(saved), layout)
 
 
 def _as_padded(operand: Operand, saved: Tensor, beneath: Store) -> Stored:

@@ -57,6 +57,7 @@ class TensorIds(dict[int, object]):
             self[key] = weakref.ref(tensor, lambda _: self.pop(key, None))
 
 
+_WEIGHT, _ACTIVATION = Origin.WEIGHT, Origin.ACTIVATION  # an enum is slow to look into
 _GIVEN, _CONSTANT = Mark(Origin.GIVEN), Mark(Origin.CONSTANT)
 _BUFFER = Mark(Origin.CONSTANT, is_stored=True)
 # These go by the tensor's id, and not by its storage, which a buffer may share with an activation.
@@ -75,6 +76,14 @@ def name_of_function(function: Any) -> str:
 def works_in_place(function: Any) -> bool:
     name = str(getattr(function, "__name__", "")).partition(".")[0]
     return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+@functools.lru_cache(maxsize=4096)
+def may_be_usual(function: Any) -> bool:
+    """Whether it writes to no argument, and its result comes from each tensor that it is given."""
+    name = name_of_function(function)
+    reads_less = name.startswith("new_") or name in _CASTS
+    return not (reads_less or works_in_place(function))
 
 
 def operands_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -193,7 +202,7 @@ def mark_output(output: Tensor, operands: Iterable[Tensor], axis: int | None = N
     with no_function_modes():
         origin, row = _origin_after_use([*map(_mark_of, operands)]), 0
         notes = _notes_on(output)
-        if axis is not None and not output.is_nested and output.layout is torch.strided:
+        if axis is not None and _is_strided(output):
             has_rows = -output.dim() <= axis < output.dim() and output.stride(axis) == 1
             row = output.size(axis) if has_rows else 0
         notes[_KEY] = _computed(origin, row)
@@ -240,6 +249,47 @@ def follow(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: A
                     _mark_made(function, operands_of(function, args, kwargs), made, notes)
 
 
+def usual_operands(args: Sequence[Any]) -> list[tuple[Tensor, Mark]] | None:
+    """The tensors of the usual call, which reads an activation and no weight. None for any other.
+
+    Most calls are such, so this and `mark_activation` spare them the general rules.
+    """
+    operands, has_activation = [], False
+    with no_function_modes():
+        for value in args:
+            if (kind := type(value)) is Tensor:
+                mark = _mark_of(value)
+                if mark.origin is _WEIGHT:
+                    return None
+                has_activation = has_activation or (mark.origin is _ACTIVATION and value.dim() > 0)
+                operands.append((value, mark))
+            elif kind not in _NO_TENSORS and (kind is not tuple or _tensors_among(value)):
+                return None
+    return operands if has_activation else None
+
+
+def mark_activation(result: Tensor, operands: list[tuple[Tensor, Mark]]) -> None:
+    """What `follow` comes to for the result of a usual call."""
+    with no_function_modes():
+        if _KEY in (notes := _notes_on(result)):
+            return
+        row = 0
+        for operand, mark in operands:
+            if mark.row > row and _have_one_layout(operand, result):
+                row = mark.row
+        notes[_KEY] = _computed(_ACTIVATION, row)
+
+
+def _have_one_layout(first: Tensor, second: Tensor) -> bool:
+    if not (_is_strided(first) and _is_strided(second)):
+        return False
+    return first.shape == second.shape and first.stride() == second.stride()
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def _mark_written(function: Any, operands: list[Tensor], targets: list[Tensor]) -> None:
     marks = list(map(_mark_of, operands))
     for target in targets:
@@ -280,11 +330,10 @@ def _combined(
 
 
 def _row_passed_on(function: Any, operand: Tensor, mark: Mark, made: Tensor) -> int:
-    if operand.is_nested or made.is_nested or not (operand.layout is made.layout is torch.strided):
-        return 0
     if mark.row:
-        is_alike = operand.shape == made.shape and operand.stride() == made.stride()
-        return mark.row if is_alike else 0
+        return mark.row if _have_one_layout(operand, made) else 0
+    if not (_is_strided(operand) and _is_strided(made)):
+        return 0
     # A matrix of weights that the input modulates is still a matrix of weights.
     matrix = operand.shape[-2:]
     is_matrix = len(matrix) == 2 and min(matrix) > 1 and matrix == made.shape[-2:]

@@ -13,6 +13,7 @@ from tightfit.core.torch_private.binding import bind
 from tightfit.core.torch_private.modes import inside_functorch, no_function_modes
 
 _C: Any = torch._C
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 _IN_PLACE_OR_VIEW = bind("_C.DispatchKey.ADInplaceOrView")
 
 
@@ -93,10 +94,12 @@ def dispatcher_has_work(tensor: Tensor) -> bool:
 
 
 def is_bare_cpu_tensor(tensor: Tensor) -> bool:
-    """Whether its memory holds its values, and nothing would hear of an operator on it."""
+    """Whether its memory holds its values, and nothing would hear of an operator on it.
+
+    The caller has ruled out the compiler.
+    """
     return (
-        not torch.compiler.is_compiling()
-        and type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
         and not (tensor.is_neg() or tensor._is_zerotensor())
         and not (_C._len_torch_dispatch_stack() or inside_functorch() or _C._is_tracing())

@@ -1,0 +1,1 @@
+"""The rows of `scripts/time_everything.py`."""
