@@ -12,7 +12,7 @@ import tightfit
 from tightfit.formats.format import ROUNDINGS
 from tightfit.lab.timing import time_ratio
 
-_KINDS = (
+KINDS = (
     *("e5m2", "bf16", "e4m3fnuz", "q8.8", "e4m3_scaled", "mxfp8", "mxint8", "int8", "int4_g128"),
     *("nvfp4", "nvfp4_g16x16", "nf4", "posit8", "posit12", "posit16", "posit16_g64"),
     *("random_256", "even_65536", "random_65536"),
@@ -60,13 +60,18 @@ def kernel_cases(x: Tensor) -> dict[str, Callable[[], object]]:
     return cases
 
 
-def _every_rounding(x: Tensor, device: torch.device, pairs: int) -> None:
+def register_tables() -> None:
+    """Those of `KINDS` that are not built in."""
     draws = torch.randn(2**16, generator=torch.Generator().manual_seed(0))
     tightfit.register_format("even_65536", torch.linspace(-4, 4, 2**16).tolist())
     tightfit.register_format("random_65536", draws.unique().tolist())
     tightfit.register_format("random_256", draws[:256].tolist())
+
+
+def _every_rounding(x: Tensor, device: torch.device, pairs: int) -> None:
+    register_tables()
     baseline, rows = partial(tightfit.quantize, x, "e5m2"), []
-    for format in _KINDS:
+    for format in KINDS:
         cases = {r: partial(tightfit.quantize, x, format, r) for r in ROUNDINGS}
         ratios = {r: time_ratio(case, baseline, pairs, device) for r, case in cases.items()}
         worst = max(ratios, key=ratios.__getitem__)

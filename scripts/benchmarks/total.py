@@ -1,25 +1,22 @@
-"""Whole training iterations under `fit`, and 8-bit AdamW beside others'."""
+"""Whole training iterations under `fit`."""
 
 import functools
 import gc
-import importlib
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
+from benchmarks.optimizers import MakeOptimizer
 from benchmarks.workloads import llama
 from tightfit.lab.timing import time_ratio
 from tightfit.lab.workload import Workload
-from tightfit.optim.needs import resident_state_bytes
 from tightfit.storage.gauge import peak_of
 
-MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
 eight_bit_adamw = functools.partial(tightfit.AdamW, state_format="8bit")
 
 
@@ -89,41 +86,3 @@ def run(device: torch.device, pairs: int) -> None:
             )
             tightfit.undo(training.work.model)
             del training
-
-
-def _peer(module: str) -> MakeOptimizer:
-    return lambda weights: importlib.import_module(module).AdamW8bit(weights)
-
-
-def _stepped(make_optimizer: MakeOptimizer, device: torch.device) -> Optimizer:
-    weights = [torch.randn(1024, 1024, device=device, requires_grad=True) for _ in range(16)]
-    for weight in weights:
-        weight.grad = torch.randn_like(weight)
-    optimizer = make_optimizer(weights)
-    for _ in range(2):
-        optimizer.step()
-    return optimizer
-
-
-def optimizers(device: torch.device, pairs: int) -> None:
-    fused, count = _stepped(functools.partial(torch.optim.AdamW, fused=True), device), 2**24
-    print("\nan update of 16M weights, beside torch's fused AdamW")
-    for label, make_optimizer in {
-        "torch's default AdamW": torch.optim.AdamW,
-        "tightfit, 8bit": eight_bit_adamw,
-        "torchao's AdamW8bit": _peer("torchao.optim"),
-        "bitsandbytes' AdamW8bit": _peer("bitsandbytes.optim"),
-    }.items():
-        try:
-            optimizer = _stepped(make_optimizer, device)
-        except (ImportError, RuntimeError) as error:
-            print(f"  {label:36}not run: {str(error).splitlines()[0]}")
-            continue
-        ratio = time_ratio(optimizer.step, fused.step, pairs, device)
-        scratch = tightfit.measure(optimizer.step, device).peak_bytes / (4 * count)
-        state = resident_state_bytes(optimizer, device) / count
-        print(
-            f"  {label:36}time {ratio:5.2f}x  scratch {scratch:6.1%} of the weights  "
-            f"state {state:.2f} bytes each",
-            flush=True,
-        )

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from benchmarks.total import MakeOptimizer, Training, eight_bit_adamw, whole_run
+from benchmarks.optimizers import MakeOptimizer
+from benchmarks.total import Training, eight_bit_adamw, whole_run
 
 import tightfit
 from gpu_check.journal import Journal

@@ -34,12 +34,10 @@ def from_the_general_kernels(x, name, axis):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_small_tensor_takes_no_operator_and_gets_their_bits(name, axis):
     spread = torch.randn(35, 70) * torch.logspace(-44, 37, 70, dtype=torch.float64).float()
-    for x in (spread, spread.T, torch.randn(32, 64), torch.zeros(3, 5), torch.randn(125, 128)):
+    for x in (spread, spread.T, torch.randn(32, 64), torch.zeros(3, 5), torch.randn(120, 128)):
         expected = from_the_general_kernels(x, name, axis)
         with mock.patch.object(operators, "_scaling", side_effect=AssertionError("an operator")):
-            is_within = x.numel() < 8 * MOST_BLOCKS or not name.endswith("8")
-            found = results(x, name, axis) if is_within else None
-        assert_same_bits(found or results(x, name, axis), expected)
+            assert_same_bits(results(x, name, axis), expected)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])

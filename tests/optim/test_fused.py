@@ -55,7 +55,7 @@ def each_rounding():
     ids=str,
 )
 def test_the_kernel_rounds_as_the_formats_own_kernels_do(options, dtype):
-    with mock.patch.object(fused.Piece, "read", side_effect=AssertionError("it was staged")):
+    with mock.patch.object(fused.WeightSpan, "read", side_effect=AssertionError("it was staged")):
         in_place = updated(options, dtype)
     with (
         mock.patch.object(fused, "_can_round", return_value=False),

@@ -15,6 +15,7 @@ from twin import assert_exact, batch, checkpointer, held_after, mlp
 
 import tightfit
 from tightfit.precision.hadamard import hadamard_transform
+from tightfit.precision.recipe import first_release_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -139,8 +140,8 @@ def test_hfp8_reaches_30():
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "hfp8", "int8_truncate"])
-def test_v1_names_give_the_recipes_that_reuse_the_forwards_codes(name):
-    recipe, format = tightfit.Recipe.named(f"{name}_v1"), name.partition("_")[0]
+def test_the_first_releases_recipes_reuse_the_forwards_codes(name):
+    recipe, format = first_release_recipe(name), name.partition("_")[0]
     assert recipe.backward is None
     assert recipe.weights.format == recipe.activations.format == format.replace("hfp8", "e4m3")
 

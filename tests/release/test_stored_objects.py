@@ -9,6 +9,7 @@ from bits import assert_same_bits
 from release import programs, stored
 
 import tightfit
+from tightfit.precision.recipe import first_release_recipe
 
 
 def work_of_a_step(model):
@@ -25,8 +26,7 @@ def work_of_a_step(model):
 @pytest.mark.parametrize("name", programs.MODELS)
 def test_a_pickled_model(name, monkeypatch):
     # A stored model keeps the recipe that its name had then.
-    named = tightfit.Recipe.named
-    monkeypatch.setattr(tightfit.Recipe, "named", lambda recipe: named(f"{recipe}_v1"))
+    monkeypatch.setattr(tightfit.Recipe, "named", first_release_recipe)
     model, new = stored.load(f"models/{name}.pt"), programs.used_model(name)
     expected = stored.load(f"models/{name}.next_step.pt")
     for each in (copy.deepcopy(model), model, new):

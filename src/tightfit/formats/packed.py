@@ -50,8 +50,9 @@ class Packed:
         sizes = tuple(self._blocks or ())  # a pickle of the first release may have None
         if (quick := self._unpack_if_prepared(format, sizes)) is not None:
             return quick
-        is_scaled = isinstance(format, ScaledFormat)
-        end_of_scales = 1 + is_scaled + (getattr(format, "rule", None) == "two_level")
+        end_of_scales = 1
+        if isinstance(format, ScaledFormat):
+            end_of_scales += 2 if format.rule == "two_level" else 1
         (codes, *scales), nan_mask = self._tensors[:end_of_scales], self._tensors[end_of_scales:]
         if format.element.bits < 8:
             codes = operators.unpack_bits(codes, format.element.bits, count)

@@ -21,7 +21,7 @@ from tightfit.optim.kernels import cpu, reference
 from tightfit.optim.kernels.variant import EIGHT_BIT, FLOATS, Codec, Coefficients, Rule, Variant
 from tightfit.optim.moments import OWED
 from tightfit.optim.state import has_tensor_scale, part_of
-from tightfit.optim.weights import Piece, Weight
+from tightfit.optim.weights import Weight, WeightSpan
 
 _cuda_kernels = TritonOrReference(reference, "tightfit.optim.kernels.triton")
 
@@ -105,20 +105,20 @@ class FusedStep:
             tensors += [tensors[1].new_zeros(1, dtype=torch.float32), tensors[1].clone()]
         if in_place or (scaled and len(spans) > 1):
             for span in spans:
-                self._survey(Piece(weight, span), scaled)
+                self._survey(WeightSpan(weight, span), scaled)
         for span in spans:
-            self._advance(Piece(weight, span))
+            self._advance(WeightSpan(weight, span))
         for _, scale, _, new_scale in in_place:
             scale.copy_(new_scale)
         weight.finish()
 
-    def _survey(self, piece: Piece, names: list[str]) -> None:
+    def _survey(self, piece: WeightSpan, names: list[str]) -> None:
         """Finds the largest magnitude that each of these moments is about to get."""
         values = piece.values.contiguous()
         for name, staged in self._launch(piece, names, "nothing", values, values).items():
             self._weight.vector(name).raise_maximum(tensor_maximum(staged))
 
-    def _advance(self, piece: Piece) -> None:
+    def _advance(self, piece: WeightSpan) -> None:
         weight, names = self._weight, self._update.moments
         if self._rounds_weights:
             elements = piece.elements.contiguous()
@@ -139,7 +139,7 @@ class FusedStep:
 
     def _launch(
         self,
-        piece: Piece,
+        piece: WeightSpan,
         names: Sequence[str],
         output: Any,
         target: Tensor,

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from tightfit.formats.format import ComputedFormat, Format, ScaledFormat
 from tightfit.formats.names import parse_format
 from tightfit.optim.kernels.variant import EIGHT_BIT
+from tightfit.optim.state import format_of_codes
 
 OWED = "owed"  # in Kahan's update, what rounding dropped from earlier ones; it is no average
 _Group = dict[str, Any]
@@ -27,6 +28,7 @@ _Group = dict[str, Any]
 _HAS_RULES = "keeps_step_size"
 _NEAREST = ("nearest", "nearest_away", "kahan")
 _LEAST_PRECISION = 7  # bits. The noise makes steps 0.5% too large; with 6 bits 1.3%, with 4 bits 6%
+_FLOAT32_PRECISION = 24
 _LEAST_SPAN = 2.0**30  # of a scaled format, for gradients that differ by a factor of 30,000
 _LEAST_EXPONENT = -60  # of an unscaled one, whose values must reach below eps squared
 
@@ -77,7 +79,7 @@ def _needs_rules(group: _Group) -> bool:
 def _holds(states: Iterable[dict[str, Any]], format: str) -> bool:
     moments = (held for state in states for name, held in state.items() if OWED not in name)
     packed = (held for held in moments if isinstance(held, list))
-    return any(vars(held[0]).get("format", format) == format for held in packed)
+    return any(format_of_codes(held, format) == format for held in packed)
 
 
 def _slowest_average(group: _Group) -> float:
@@ -89,7 +91,7 @@ def _with_rules(group: _Group) -> Packing:
     if packing.format is None or packing.format == EIGHT_BIT:
         return packing
     format = parse_format(packing.format)
-    is_fine_enough = isinstance(format, Format) and format.precision == 24
+    is_fine_enough = isinstance(format, Format) and format.precision == _FLOAT32_PRECISION
     if group["update"] in _NEAREST and not (is_fine_enough or isinstance(format, ComputedFormat)):
         packing = packing._replace(rounding="stochastic", noise_from_step=True)
     if isinstance(format, ScaledFormat):

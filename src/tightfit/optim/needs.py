@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from tightfit.formats.shards import is_dtensor
 from tightfit.optim.optimizers import SGD, AdamW
 from tightfit.optim.pieces import can_be_cut
 from tightfit.optim.piecewise import elements_at_a_time
-from tightfit.optim.samples import Sample, is_elementwise
+from tightfit.optim.samples import SampleWeights, is_elementwise
 from tightfit.optim.spans import piece_size
 from tightfit.optim.weights import Weight
 from tightfit.replay.trial import Trial
@@ -27,6 +26,7 @@ from tightfit.storage.paging.tensor import SMALL, page_of
 
 # Of paged pieces. One batch is coming, one is being updated, and on a card one is leaving.
 _BATCHES_ON_A_CPU, _BATCHES_ON_A_CARD = 2, 3
+_WHOLE_BLOCKS = 4096  # elements, in any format
 _PLAIN_DATA = int, float, str, type(None), torch.dtype, torch.device
 
 
@@ -62,9 +62,15 @@ class Needs(NamedTuple):
 
     def __or__(self, other: Needs) -> Needs:
         """Both states are held at once, and the updates come one after the other."""
-        states = map(operator.add, self[:2], other[:2])
-        rest = map(max, self[2:6], other[2:6])
-        return Needs(*states, *rest, self.is_predicted and other.is_predicted)  # type: ignore[call-arg]
+        return Needs(
+            state=self.state + other.state,
+            state_that_stays=self.state_that_stays + other.state_that_stays,
+            plain_scratch=max(self.plain_scratch, other.plain_scratch),
+            scratch=max(self.scratch, other.scratch),
+            scratch_with_offload=max(self.scratch_with_offload, other.scratch_with_offload),
+            is_in_pieces=self.is_in_pieces or other.is_in_pieces,
+            is_predicted=self.is_predicted and other.is_predicted,
+        )
 
 
 def needs_of(optimizer: Optimizer, device: torch.device) -> Needs:
@@ -108,7 +114,7 @@ def _measure(
     is_transposed: bool = False,
 ) -> tuple[list[Tensor], int]:
     """The first sample's state, and the scratch of an update of them all."""
-    sample = Sample(optimizer, group, weight, shapes, is_transposed)
+    sample = SampleWeights(optimizer, group, weight, shapes, is_transposed)
     sample.step()
     return tensors_in(sample.state), peak_of(sample.step, weight.device)
 
@@ -131,8 +137,8 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
         elements_at_a_time(optimizer, device, is_paged=False) if is_torchs else piece_size(device)
     )
     paged_size = elements_at_a_time(optimizer, device, is_paged=True) if is_torchs else size
-    # The samples take room too. They are whole blocks of any format.
-    count = min(largest + -largest % 4096, paged_size - paged_size % 4096)
+    # The samples take room too.
+    count = min(largest + -largest % _WHOLE_BLOCKS, paged_size - paged_size % _WHOLE_BLOCKS)
     # The fused kernels update only contiguous weights in place.
     is_strided = not (is_torchs or all(weight.is_contiguous() for weight in weights))
     state, scratch = _measure(optimizer, group, weights[0], [(count // 64, 64)], is_strided)
@@ -157,7 +163,9 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
         at_a_time = max(len(Weight(w.detach(), {}, group).spans()[0]) for w in weights)
         plain = scratch * at_a_time // count
     # Half as much again: a piece's last result is still held while the next piece starts.
-    in_pieces = 3 * scratch * at_a_time // (2 * count) + wide_bytes(at_a_time) * (scratch > 0)
+    in_pieces = 3 * scratch * at_a_time // (2 * count)
+    if scratch > 0:
+        in_pieces += wide_bytes(at_a_time)
     staying = [weight for weight in weights if weight.nbytes <= SMALL or weight.is_complex()]
     if is_torchs:
         piece = max([min(paged_size, at_a_time), *whole])

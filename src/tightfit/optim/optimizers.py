@@ -18,6 +18,7 @@ from tightfit.optim.fused import FusedStep, Update
 from tightfit.optim.kernels.variant import EIGHT_BIT, Coefficients
 from tightfit.optim.moments import OWED, Packing, go_on_as_stored, packing_of
 from tightfit.optim.packed_state import guarded
+from tightfit.optim.state import format_of_codes
 from tightfit.optim.weights import (
     Weight,
     check_gradient,
@@ -71,7 +72,8 @@ class _LowPrecision(torch.optim.Optimizer):
     _ranks_draw_alike = False  # the lab sees to that, and says so here
 
     def __init__(self, params: Iterable[Any], torch_options: _Group, **defaults: Any):
-        for key in torch_options.keys() - {*_KERNEL_OPTIONS, *_FIXED_OPTIONS}:
+        if unknown := torch_options.keys() - {*_KERNEL_OPTIONS, *_FIXED_OPTIONS}:
+            key = min(unknown)
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {key!r}")
         super().__init__(params, defaults | torch_options)
 
@@ -178,9 +180,9 @@ class _LowPrecision(torch.optim.Optimizer):
         groups, kind = state_dict["param_groups"], type(self).__name__
         for group in groups:
             # Other optimisers of torch's have a momentum or betas too.
-            needed = {"momentum", "betas"} | (
-                set() if "update" in group else {"dampening", "amsgrad"}
-            )
+            needed = {"momentum", "betas"}
+            if "update" not in group:  # it is torch's
+                needed |= {"dampening", "amsgrad"}
             if (self.defaults.keys() & needed) - group.keys():
                 raise ValueError(f"this is not the state_dict of a tightfit.{kind} or of torch's")
             _refuse_unsupported(group)
@@ -217,8 +219,7 @@ def _copy_for(parameter: Tensor, name: str, held: Any, group: _Group) -> Any:
             f"packed state cannot move to another shard: found {name!r}, but needs {expected!r}"
         )
     parts = [part.to(parameter.device, copy=True) for part in held]
-    # The codes name their format, unless they were stored without, or a trainer has moved them.
-    vars(parts[0]).update({"format": _format_of(name, group, parameter)} | vars(held[0]))
+    vars(parts[0])["format"] = format_of_codes(held, _format_of(name, group, parameter))
     return parts
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tightfit.formats.quantize import pack_vector
 from tightfit.formats.rounder import checked_quantizer
 from tightfit.optim.kernels.variant import EIGHT_BIT
+from tightfit.optim.state import format_of_codes
 
 
 class PackedState(list[Tensor]):
@@ -66,4 +67,4 @@ def guarded(held: Any, format: str | None, elements: int) -> Any:
     """Any entry of a weight's state. `format` is for codes that do not name their own."""
     if type(held) is not list:
         return held
-    return PackedState(held, vars(held[0]).get("format", format), elements)
+    return PackedState(held, format_of_codes(held, format), elements)

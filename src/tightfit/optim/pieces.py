@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.versions import Versioned
 from tightfit.core.views import is_paged, is_plain
 from tightfit.formats.layout import is_dense
 from tightfit.optim.samples import is_per_element
+from tightfit.optim.spans import cuts_keep_the_bits
 from tightfit.storage.files import Finish
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import SMALL, fills_its_page
@@ -28,6 +29,8 @@ def _is_a_vector(tensor: Tensor) -> bool:
 def can_be_cut(weight: Tensor, *others: Tensor) -> bool:
     """Whether the weight, and others such as its gradient, are vectors in one order."""
     if weight.is_complex() or not (all(map(_is_a_vector, (weight, *others))) and is_dense(weight)):
+        return False
+    if weight.is_cpu and not cuts_keep_the_bits():
         return False
     return all(
         other.shape == weight.shape
@@ -57,7 +60,7 @@ class Piece:
         self._pager, self._is_whole = pager, len(span) == weight.numel()
         self._windows: dict[int, Window] = {}  # by the identity of the tensor
         self._views: dict[str, Tensor] = {}
-        self._gradients_version = 0
+        self._gradient: Versioned | None = None
 
     def prefetch(self) -> None:
         if self._pager is not None:
@@ -83,7 +86,7 @@ class Piece:
         if self._windows or not self._is_whole:
             weight = self._part(weight).detach()
             weight.grad = self._part(self._weight.grad)
-            self._gradients_version = version_of(weight.grad)
+            self._gradient = Versioned(weight.grad)
         return weight, state
 
     def close(self, weight: Any, state: dict[str, Any], has_new_gradient: bool) -> list[Finish]:
@@ -95,9 +98,8 @@ class Piece:
         if id(self._weight) in self._windows:
             written.append((self._weight, weight))
             torch.autograd.graph.increment_version(self._weight)
-        if id(self._weight.grad) in self._windows and (
-            has_new_gradient or version_of(weight.grad) != self._gradients_version
-        ):
+        has_new_gradient |= self._gradient is not None and self._gradient.has_changed()
+        if has_new_gradient and id(self._weight.grad) in self._windows:
             written.append((self._weight.grad, weight.grad))
         for name, value in state.items():
             if not is_per_element(value):
@@ -113,7 +115,7 @@ class Piece:
         leaving = [self._window_on(whole).write(in_memory_order(part)) for whole, part in written]
         if self.span.stop == self._weight.numel():
             self._state.update({name: wide.get(name, value) for name, value in state.items()})
-        self._views, self._windows = {}, {}
+        self._views, self._windows, self._gradient = {}, {}, None
         return [finish for finish in leaving if finish is not None]
 
     def _window_on(self, tensor: Tensor) -> Window:

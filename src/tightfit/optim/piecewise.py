@@ -77,8 +77,9 @@ class Piecewise:
             for group in optimizer.param_groups
             for batch in self._batches(optimizer, group, shared)
         ]
-        for piece in batches[0][1] if batches else ():
-            piece.prefetch()
+        for _, first_batch in batches[:1]:
+            for piece in first_batch:
+                piece.prefetch()
         leaving: list[Finish] = []
         try:
             for (group, batch), (_, following) in itertools.pairwise([*batches, ({}, [])]):

@@ -30,7 +30,7 @@ def is_per_element(value: object) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
-class Sample:
+class SampleWeights:
     """Weights of these shapes, with gradients, that are otherwise like `weight` of `group`."""
 
     def __init__(

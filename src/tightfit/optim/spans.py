@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 # In elements. A CPU's piece stays in its cache. An accelerator's must be worth a launch.
@@ -42,3 +44,26 @@ def spans_with_torchs_tails(count: int, size: int) -> Iterator[range]:
                 length -= length % _VECTORS
             yield range(start, start + length)
             start += length
+
+
+def cuts_keep_the_bits() -> bool:
+    """Whether this torch cuts its CPU kernels as `spans_with_torchs_tails` assumes."""
+    return _try_cuts(torch.get_num_threads())
+
+
+@functools.cache
+def _try_cuts(threads: int) -> bool:
+    """In bfloat16, the scalar loop rounds a scaled sum otherwise for many of the elements."""
+    count = threads * (2 * _GRAIN + _VECTORS - 1)  # each thread's share has the longest tail
+    one, generator = 0x3F80, np.random.default_rng(0)
+    # numpy's memory, since a budget counts torch's.
+    bits = generator.integers(one, one + 128, (4, count), dtype=np.int16)
+    start, other, whole, pieces = torch.from_numpy(bits).view(torch.bfloat16)
+    whole.copy_(start).add_(other, alpha=0.37)
+    for size in (_GRAIN // 3, 3 * _GRAIN // 2, 2 * _GRAIN):
+        pieces.copy_(start)
+        for span in spans_with_torchs_tails(count, size):
+            pieces[span.start : span.stop].add_(other[span.start : span.stop], alpha=0.37)
+        if not np.array_equal(bits[2], bits[3]):
+            return False
+    return True

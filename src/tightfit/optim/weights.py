@@ -164,7 +164,7 @@ class Weight:
     def round_to_nearest(self) -> None:
         self.roundings = _roundings(self.group["weight_format"], self.dtype_format, "nearest")
         for span in self.spans():
-            piece = Piece(self, span)
+            piece = WeightSpan(self, span)
             piece.assign(piece.round_in_place(piece.values.contiguous()))
         self.mark_changed()
 
@@ -296,7 +296,7 @@ class Weight:
         return from_shard(local, self._parameter, is_random) if is_shard else local
 
 
-class Piece:
+class WeightSpan:
     """A span of a weight. Its numbers are flat vectors, which may be views of the weight's."""
 
     def __init__(self, weight: Weight, span: range):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tightfit.precision.points import RoundingPoint, after_own, rounded_at
-from tightfit.precision.sites import Site
+from tightfit.precision.sites import CallSite
 
 _OPERAND, _GRADIENT = "attention operand", "attention gradient"
 
@@ -26,7 +26,7 @@ class _RoundedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        site: Site,
+        site: CallSite,
         points: Sequence[RoundingPoint | None],
         left: Tensor,
         right: Tensor,
@@ -51,7 +51,7 @@ class _RoundedMatmul(torch.autograd.Function):
         return None, None, None, None, for_left, for_right
 
 
-def rounded_matmul(site: Site, left: Tensor, right: Tensor) -> Tensor:
+def rounded_matmul(site: CallSite, left: Tensor, right: Tensor) -> Tensor:
     rows, columns = (site.point(site.recipe.activations, _OPERAND, a, False) for a in (-1, -2))
     factors, points = zip(after_own(rows, left), after_own(columns, right), strict=True)
     product: Tensor = _RoundedMatmul.apply(site, points, left, right, *factors)

@@ -21,7 +21,7 @@ from tightfit.precision.elementwise import apply_weights
 from tightfit.precision.equations import Equation, Factor
 from tightfit.precision.origins import Origin
 from tightfit.precision.scope import Scope, linear, refuse_torchs_checkpoint
-from tightfit.precision.sites import Site
+from tightfit.precision.sites import CallSite
 
 
 def contract(scope: Scope, function: Any, equation: Equation) -> Tensor | None:
@@ -140,7 +140,7 @@ def _elementwise(scope: Scope, x: Factor, weight: Factor, output: str) -> Tensor
     return result
 
 
-def _as_linears(site: Site, x: Factor, weight: Factor, output: str) -> Tensor:
+def _as_linears(site: CallSite, x: Factor, weight: Factor, output: str) -> Tensor:
     x, weight, batch, summed = _paired(x, _unexpanded(weight, x, output), output)
     tokens = "".join(axis for axis in x.axes if axis not in weight.axes)
     features = "".join(axis for axis in weight.axes if axis not in x.axes)
@@ -174,7 +174,7 @@ def _of_activations(
     rows = "".join(axis for axis in left.axes if axis not in right.axes)
     columns = "".join(axis for axis in right.axes if axis not in left.axes)
     matrices = _merged(left, [batch, rows, inner]), _merged(right, [batch, inner, columns])
-    product = rounded_matmul(Site(scope.module, scope.recipe, None), *matrices)
+    product = rounded_matmul(CallSite(scope.module, scope.recipe, None), *matrices)
     product = product.reshape((*map(left.size, batch + rows), *map(right.size, columns)))
     result = _arranged(Factor(product, batch + rows + columns), output).contiguous()
     return coverage.note_inner_product(tensors, result)

@@ -33,7 +33,7 @@ _PRODUCT_NAMES = re.compile(r"mm|mv$|matmul|dot|einsum|inner|linear|conv(?!ert)|
 _NOT_PRODUCTS = re.compile(r"gamma|cumm|upsample")
 
 
-class _Forward(threading.local):
+class _SeenInForward(threading.local):
     """`emulate` resets this for each outermost forward."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class _Forward(threading.local):
         """The ids of the weights whose memory has been handed to code outside torch."""
 
 
-this_forward = _Forward()
+this_forward = _SeenInForward()
 
 
 def reset() -> None:

@@ -18,7 +18,7 @@ from tightfit.precision import origins
 from tightfit.precision.layer_calls import SCALING, check_operand
 from tightfit.precision.layers import round_operand
 from tightfit.precision.origins import Origin
-from tightfit.precision.scope import Scaling, Scope
+from tightfit.precision.scope import ScaledByWeight, Scope
 
 _MULTIPLYING = frozenset({"mul", "multiply", "rmul", "imul"})
 # A mask's huge values must not go through the weights' format, so the weight is rounded before.
@@ -84,5 +84,5 @@ def _scale(scope: Scope, function: Any, x: Tensor, weight: Tensor, target: Tenso
     else:
         result = function(target, x if target is weight else weight)
     if not in_place:
-        scope.scaling = Scaling(weakref.ref(result), x, weight)
+        scope.scaling = ScaledByWeight(weakref.ref(result), x, weight)
     return result

@@ -31,7 +31,7 @@ from tightfit.precision import coverage, origins, own_modules
 from tightfit.precision.diagnostics import forget_rows_of
 from tightfit.precision.functions import Emulation, call_linear, convolve_with_padding
 from tightfit.precision.overrides import CONVOLUTIONS, Assignment, is_product_layer
-from tightfit.precision.own_modules import Place
+from tightfit.precision.own_modules import QuantizerPlace
 from tightfit.precision.recipe import NOTHING, Recipe, has_modules
 from tightfit.precision.sites import HISTORY, add_history, recipe_of, visit_usual_points
 from tightfit.recompute.region import is_first_forward
@@ -114,7 +114,7 @@ def _wrap_all(model: nn.Module, assignment: Assignment) -> None:
 
 def _places_in(
     model: nn.Module, assignment: Assignment, example: Callable[[], object] | None
-) -> dict[Place, None]:
+) -> dict[QuantizerPlace, None]:
     """Where the model rounds to a format that is a module."""
     if not any(map(has_modules, [assignment.recipe, *(x for _, x in assignment.overrides)])):
         return {}
@@ -134,9 +134,10 @@ def assign_recipes(model: nn.Module, recipes: Mapping[nn.Module, Recipe]) -> Non
     """Emulates with a recipe for each module. With no recipes at all, the model is left plain."""
     instances = own_modules.take_out(model)
     undo(model, "emulate")
-    for name, module in model.named_modules() if recipes else ():
-        recipe = recipes.get(module, NOTHING)
-        _wrap(module, _Emulated(recipe, name, module is model, rounds_every_weight=True))
+    if recipes:
+        for name, module in model.named_modules():
+            recipe = recipes.get(module, NOTHING)
+            _wrap(module, _Emulated(recipe, name, module is model, rounds_every_weight=True))
     own_modules.put_in(instances)
 
 

@@ -29,7 +29,7 @@ from tightfit.precision.origins import Origin
 from tightfit.precision.points import PointPair
 from tightfit.precision.recipe import NOTHING, Recipe
 from tightfit.precision.scope import Scope, is_under_torchs_checkpoint, refuse_torchs_checkpoint
-from tightfit.precision.sites import Site, site_of
+from tightfit.precision.sites import CallSite, site_of
 from tightfit.replay.watch import RAW_ACCESS
 from tightfit.storage.pooling import Pooling
 from tightfit.storage.relu import BitReLU
@@ -270,7 +270,7 @@ def _matmul(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]
         return _other(mode, func, args, kwargs)
     if not _rounds_attention(mode, func):
         return coverage.note_inner_product(args, func(*args))
-    product = rounded_matmul(Site(mode.module, mode.recipe, None), left, right)
+    product = rounded_matmul(CallSite(mode.module, mode.recipe, None), left, right)
     return coverage.note_inner_product(args, product)
 
 
@@ -293,7 +293,7 @@ def _baddbmm(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any
         return _other(mode, func, args, kwargs)
     if not _rounds_attention(mode, func):
         return coverage.note_inner_product(operands, _with_weights(mode, func, args, kwargs))
-    product = rounded_matmul(Site(mode.module, mode.recipe, None), *operands) * alpha
+    product = rounded_matmul(CallSite(mode.module, mode.recipe, None), *operands) * alpha
     total = product  # a beta of 0 ignores even NaN
     if beta:
         total = _with_weights(mode, torch.add, (product, given["input"]), {"alpha": beta})
@@ -310,7 +310,7 @@ def _fused_attention(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[
             return rounded_attention(torch.matmul, *args, **kwargs)
     if not _rounds_attention(mode, func):
         return _with_weights(mode, func, args, kwargs)
-    matmul = functools.partial(rounded_matmul, Site(mode.module, mode.recipe, None))
+    matmul = functools.partial(rounded_matmul, CallSite(mode.module, mode.recipe, None))
     return _with_weights(mode, functools.partial(rounded_attention, matmul), args, kwargs)
 
 
@@ -326,7 +326,7 @@ def _add(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -
     if not mode.recipe.residuals or "out" in kwargs or not _are_alike_activations(args):
         return _other(mode, func, args, kwargs)
     refuse_torchs_checkpoint(func)
-    site, recipe = Site(mode.module, mode.recipe, None), mode.recipe
+    site, recipe = CallSite(mode.module, mode.recipe, None), mode.recipe
     forward = site.point(recipe.activations, "sum", -1, False)
     backward = site.point(recipe.activation_gradients, "sum gradient", -1, True)
     total = _with_weights(mode, torch.add, args, kwargs)

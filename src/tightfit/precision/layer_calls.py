@@ -19,7 +19,7 @@ from tightfit.precision.layers import has_no_extras, run_rounded, with_own_round
 from tightfit.precision.points import BackwardPoints, PointPair
 from tightfit.precision.products import reusing_operands, rounding_again
 from tightfit.precision.recipe import follows_the_forward
-from tightfit.precision.sites import Site
+from tightfit.precision.sites import CallSite
 from tightfit.precision.tf32 import WithoutTF32, fits_tf32
 
 _DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
@@ -58,7 +58,7 @@ class Layer:
         self,
         operator: Callable[..., Tensor],
         tensors: dict[str, Tensor],
-        site: Site,
+        site: CallSite,
         settings: dict[str, Any],
     ) -> Tensor:
         """`operator` takes the `tensors`. `settings` are a convolution's other arguments."""
@@ -114,7 +114,7 @@ class Layer:
         # If a tensor lacks the axis, the operator will say what is wrong with its shape.
         return axis if axis == -1 or -tensor.dim() <= axis < tensor.dim() else -1
 
-    def _points_at(self, site: Site, operands: list[str], axes: list[int]) -> _CallPoints:
+    def _points_at(self, site: CallSite, operands: list[str], axes: list[int]) -> _CallPoints:
         pairs = list(map(site.points, operands, axes))
         result, again = site.points("output", self.axis), None
         if self.kind is not None and site.recipe.backward is not None:
@@ -157,7 +157,7 @@ class OperandError(TypeError):
     """A layer was given a kind of tensor that cannot be rounded."""
 
 
-def check_operand(tensor: Tensor, operand: str, site: Site) -> None:
+def check_operand(tensor: Tensor, operand: str, site: CallSite) -> None:
     is_usual = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
     if is_usual and tensor.dtype in DTYPES and not tensor.is_nested:
         return

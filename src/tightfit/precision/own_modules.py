@@ -24,7 +24,7 @@ QUANTIZERS = "tightfit_quantizers"
 Value = TypeVar("Value")
 
 
-class Place(NamedTuple):
+class QuantizerPlace(NamedTuple):
     layer: nn.Module
     format: str
     tensor: str  # such as "input", "output gradient" or "weight_hh_l0 input"
@@ -38,7 +38,7 @@ class Place(NamedTuple):
 
 
 class _Search(threading.local):
-    places: dict[Place, None] | None = None
+    places: dict[QuantizerPlace, None] | None = None
 
 
 _search = _Search()
@@ -49,7 +49,7 @@ def is_module(quantizer: Quantizer | None) -> bool:
 
 
 @contextmanager
-def finding_places() -> Iterator[dict[Place, None]]:
+def finding_places() -> Iterator[dict[QuantizerPlace, None]]:
     """Within it, each place that is reached is noted, and rounds nothing."""
     try:
         _search.places = {}
@@ -58,7 +58,7 @@ def finding_places() -> Iterator[dict[Place, None]]:
         _search.places = None
 
 
-def instance_at(place: Place) -> Rounding:
+def instance_at(place: QuantizerPlace) -> Rounding:
     if _search.places is not None:
         _search.places[place] = None
         return Tensor.clone
@@ -85,13 +85,13 @@ Instances = dict[tuple[nn.Module, str], nn.Module]
 """By layer and key."""
 
 
-def instances_for(places: Mapping[Place, None], earlier: Instances) -> Instances:
+def instances_for(places: Mapping[QuantizerPlace, None], earlier: Instances) -> Instances:
     """An `earlier` one stays, with what it has learned."""
     keyed = {(place.layer, place.key): place for place in places}
     return {key: earlier[key] if key in earlier else _made(place) for key, place in keyed.items()}
 
 
-def _made(place: Place) -> nn.Module:
+def _made(place: QuantizerPlace) -> nn.Module:
     format = parse_format(place.format)
     assert isinstance(format, ComputedFormat)
     assert format.module is not None
@@ -109,8 +109,8 @@ def _made(place: Place) -> nn.Module:
             f"{_name(layer)} would take a {place.format!r} for one of its own items; move its "
             "weights into a module of their own"
         )
-    for tensor in [*layer.parameters(), *layer.buffers()][:1]:
-        instance.to(tensor.device)
+    if tensors := [*layer.parameters(), *layer.buffers()]:
+        instance.to(tensors[0].device)
     return instance.train(layer.training)
 
 

@@ -141,8 +141,7 @@ class Recipe:
         Args:
             name: A preset such as "fp8", or a format. A rounding may follow, as in "bf8_truncate".
                 An unscaled format applies everywhere, and a scaled one to products only. A module
-                rounds the products' inputs and weights, and no gradient. A name that ends in "_v1"
-                gives the recipe whose backward reuses the forward's codes.
+                rounds the products' inputs and weights, and no gradient.
 
         Example:
             >>> import tightfit
@@ -175,7 +174,8 @@ def first_release_recipe(name: str) -> Recipe:
     It serves stored runs. Those of the second release asked for it with the suffix "_v1".
     """
     base, rounding = _split_rounding(name.strip().lower().removesuffix(FIRST_VERSION))
-    recipe = _FIRST_PRESETS.get(base) or dataclasses.replace(Recipe.named(base), backward=None)
+    recipe = _FIRST_PRESETS.get(base) or PRESETS.get(base) or _of_format(base)
+    recipe = dataclasses.replace(recipe, backward=None)
     return recipe if rounding is None else with_each(recipe, rounding=rounding)
 
 
@@ -233,12 +233,17 @@ def describe(recipe: Recipe) -> str:
     if not (roles or in_backward or recipe.accumulator):
         return "nothing"
     parts = ["products" if recipe.products_only else "every point"]
-    if roles and roles != [*ROLES[: 3 if recipe.products_only else 4]]:
+    usual = [role for role in ROLES if role != "weight_gradients" or not recipe.products_only]
+    if roles and roles != usual:
         parts[0] += f" ({' and '.join(roles).replace('_', ' ')})"
-    parts += ["six operands"] * (recipe.backward is not None)
-    parts += ["Hadamard"] * bool(recipe.backward and recipe.backward.hadamard)
+    if recipe.backward is not None:
+        parts.append("six operands")
+        if recipe.backward.hadamard:
+            parts.append("Hadamard")
     parts += [option for option in ("attention", "residuals") if getattr(recipe, option)]
-    return ", ".join(parts + ["Linear's sums"] * (recipe.accumulator is not None))
+    if recipe.accumulator is not None:
+        parts.append("Linear's sums")
+    return ", ".join(parts)
 
 
 def _of_format(name: str) -> Recipe:

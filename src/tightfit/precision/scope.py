@@ -17,13 +17,13 @@ from tightfit.core.views import is_weight
 from tightfit.precision import coverage, origins
 from tightfit.precision.layer_calls import LINEAR
 from tightfit.precision.recipe import Recipe
-from tightfit.precision.sites import Site, site_of
+from tightfit.precision.sites import CallSite, site_of
 
 # The Python modules that switch the mode on: for a wrapped forward, and for our own replay.
 _SWITCHING_ON = ("tightfit.precision.emulate", "tightfit.recompute.region")
 
 
-class Scaling(NamedTuple):
+class ScaledByWeight(NamedTuple):
     """`x * weight`, which a sum would turn into a product."""
 
     result: weakref.ref[Tensor]
@@ -35,20 +35,22 @@ class Scope:
     def __init__(self, module: nn.Module, recipe: Recipe, rounds_every_weight: bool):
         self.module, self.recipe, self.rounds_every_weight = module, recipe, rounds_every_weight
         self.has_gradients = torch.is_grad_enabled()
-        self.scaling: Scaling | None = None  # if the last call that made a tensor was one
+        self.scaling: ScaledByWeight | None = None  # if the last call that made a tensor was one
 
-    def site_of(self, weight: Tensor) -> Site:
+    def site_of(self, weight: Tensor) -> CallSite:
         """A weight that was computed from parameters belongs to the first of them."""
         sources = () if is_weight(weight) else origins.mark_of(weight).sources
         return site_of(self.module, self.recipe, sources[0]() if sources else weight)
 
-    def check_backward(self, function: Any, site: Site, needs_own_gradient: bool = True) -> None:
+    def check_backward(
+        self, function: Any, site: CallSite, needs_own_gradient: bool = True
+    ) -> None:
         """Refuses a call whose backward would not round as its forward does."""
         refuse_torchs_checkpoint(function)
         if needs_own_gradient and self.has_gradients and inside_a_custom_function():
             coverage.refuse(site.module, "its backward is that of a custom autograd Function")
 
-    def start_product(self, function: Any, weight: Tensor) -> Site | None:
+    def start_product(self, function: Any, weight: Tensor) -> CallSite | None:
         """The site of a product with `weight`, or None if the user has left that layer out."""
         site = self.site_of(weight)
         if origins.origin_of(weight) is origins.Origin.WEIGHT:
@@ -59,7 +61,7 @@ class Scope:
         return site
 
 
-def linear(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(site: CallSite, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Every product with a weight ends up here, or in a convolution."""
     tensors = {"input": x, "weight": weight}
     if bias is not None:

@@ -20,7 +20,7 @@ from tightfit.formats.rounder import Quantizer
 from tightfit.precision.accumulation import Accumulator
 from tightfit.precision.diagnostics import OPERANDS, is_diagnosed, observer_for
 from tightfit.precision.overrides import is_product_layer
-from tightfit.precision.own_modules import Place, instance_at
+from tightfit.precision.own_modules import QuantizerPlace, instance_at
 from tightfit.precision.points import BackwardPoints, History, PointPair, RoundingPoint
 from tightfit.precision.recipe import NOTHING, ROLES, Recipe, backward_quantizers, quantizers_of
 from tightfit.wrapping import wrapper_of
@@ -61,7 +61,7 @@ def _memory_of(recipe: Recipe) -> dict[object, Any] | None:
 
 
 @dataclass(slots=True)
-class Site:
+class CallSite:
     module: nn.Module
     recipe: Recipe
     histories: Tensor | None  # by operand, then forward or backward
@@ -131,10 +131,10 @@ class Site:
             point.own = functools.partial(own_rounding, format, module=instance)
         return point
 
-    def _place(self, format: ComputedFormat, point: str) -> Place:
+    def _place(self, format: ComputedFormat, point: str) -> QuantizerPlace:
         is_named = self.weight_name not in ("weight", point)
         tensor = f"{self.weight_name} {point}" if is_named else point
-        return Place(self.module, format.name, tensor, has_gradient=point in OPERANDS)
+        return QuantizerPlace(self.module, format.name, tensor, has_gradient=point in OPERANDS)
 
     @property
     def accumulator(self) -> Accumulator | None:
@@ -156,7 +156,7 @@ def visit_usual_points(layer: nn.Module) -> None:
     """Makes the rounding points that a call of one of torch's layers would, and runs nothing."""
     recipe, is_product = recipe_of(layer) or NOTHING, is_product_layer(layer)
     name = "in_proj_weight" if isinstance(layer, nn.MultiheadAttention) else "weight"
-    site = Site(layer, recipe, None, name)
+    site = CallSite(layer, recipe, None, name)
     has_weight = is_product or module_tables(layer)[0].get("weight") is not None
     if not (has_weight and site.rounds(is_product)):
         return
@@ -183,7 +183,7 @@ def _part_of(weight: Tensor, base: Tensor) -> int:
     return _PARTS * int(weight.storage_offset() - base.storage_offset()) // max(base.numel(), 1)
 
 
-def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> Site:
+def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> CallSite:
     """The call belongs to the running module, or to a module within it whose weight it uses."""
     module, slot, name = running, 0, "weight"
     if weight is not None:
@@ -198,4 +198,4 @@ def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> Site:
     if module is not running:
         recipe = recipe_of(module) or recipe
     histories = None if histories is None else histories[slot % len(histories)]
-    return Site(module, recipe, histories, name)
+    return CallSite(module, recipe, histories, name)

@@ -25,11 +25,12 @@ def packing_loop(width: int) -> int:
             for byte in range(width):
                 target[group * width + byte] = word >> (byte * 8)
 
-        # Pairs of 4-bit codes vectorise as bytes, which is faster than going through words.
-        for byte in range(start // 2, stop // 8 * 4 if width == 4 else 0):
-            target[byte] = np.uint8(source[2 * byte] | np.uint8(source[2 * byte + 1] << 4))
-        for group in range(start // 8, 0 if width == 4 else stop // 8):
-            pack_group(group, 8)
+        if width == 4:  # pairs of codes vectorise as bytes, which is faster than words
+            for byte in range(start // 2, stop // 8 * 4):
+                target[byte] = np.uint8(source[2 * byte] | np.uint8(source[2 * byte + 1] << 4))
+        else:
+            for group in range(start // 8, stop // 8):
+                pack_group(group, 8)
         if start < stop and stop % 8:
             pack_group(stop // 8, stop % 8)
 

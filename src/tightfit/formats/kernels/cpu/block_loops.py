@@ -152,7 +152,9 @@ def maxima_loop(dtype: torch.dtype, regular_size: int) -> int:
                 for block in range(count // regular_size):
                     most = maximum_of(tile, block * regular_size, regular_size)
                     target[place + block], highest = float_of(most), max(highest, most)
-                for block in range(count // regular_size if highest >= integer(infinity) else 0):
+                if highest < integer(infinity):
+                    continue
+                for block in range(count // regular_size):
                     at = first + block * regular_size
                     finish(place + block, bits_of(target[place + block]), at, regular_size, 1)
             return

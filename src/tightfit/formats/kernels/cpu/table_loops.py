@@ -146,8 +146,10 @@ def rounding_loop(
             for index in range(count):
                 round_in_window(first, index)
 
+            if not is_crowded:
+                continue
             # By the set bits of a mask, since a branch for each element is often mispredicted.
-            for group in range(0, count if is_crowded else 0, 64):
+            for group in range(0, count, 64):
                 strays = mask_of_64(is_past_window, group)
                 strays &= (1 << (count - group)) - 1 if count - group < 64 else -1
                 while strays:
