@@ -1,4 +1,4 @@
-"""A prepared rounding gives the bits of the general kernels, and leaves to them what it cannot do."""
+"""A prepared rounding gives the bits of the general kernels, and leaves the rest to them."""
 
 from unittest import mock
 

@@ -69,9 +69,10 @@ def round_with_seed(
     if not torch.compiler.is_compiling():
         with no_function_modes():
             prepared = prepared_for(x, format, quantizer.rounding, quantizer.overflow, axis)
-            rounded = prepared and prepared.values(x, 0 if seed is None else int(seed), in_place)
-        if rounded is not None:
-            return rounded
+            if prepared is not None:
+                rounded = prepared.values(x, 0 if seed is None else int(seed), in_place)
+                if rounded is not None:
+                    return rounded
     if in_place:
         Rounder(x.detach(), quantizer, seed, axis).in_place(x.detach())
         return x

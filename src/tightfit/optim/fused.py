@@ -46,7 +46,7 @@ def kernels_for(*tensors: Tensor) -> Any:
 
 @cached_by_name
 def _can_round(format: str, is_numba: bool) -> bool:
-    return (cpu if is_numba else reference).can_round(format)
+    return cpu.can_round(format) if is_numba else reference.can_round(format)
 
 
 @cached_by_name

@@ -30,7 +30,7 @@ from tightfit.precision.points import PointPair
 from tightfit.precision.recipe import NOTHING, Recipe
 from tightfit.precision.scope import Scope, is_under_torchs_checkpoint, refuse_torchs_checkpoint
 from tightfit.precision.sites import CallSite, site_of
-from tightfit.replay.watch import RAW_ACCESS
+from tightfit.replay.effects import RAW_ACCESS
 from tightfit.storage.pooling import Pooling
 from tightfit.storage.relu import BitReLU
 from tightfit.storage.saved import savings_are_on, storing

@@ -79,7 +79,7 @@ class CallSite:
         key = self.module.training, *key
         if (found := memory.get(key)) is None:
             found = memory[key] = make()
-        return found  # type: ignore[no-any-return]
+        return found
 
     def rounds(self, is_product: bool) -> bool:
         return (is_product or not self.recipe.products_only) and self.recipe != NOTHING

@@ -37,7 +37,7 @@ def random_bits(indices: Lanes, seed: ir.Value) -> Lanes:
     """The `RANDOM_BITS` bits behind the reference's `uniform`."""
     builder, (first, second, third) = indices.builder, HASH_MULTIPLIERS
     low, high = builder.trunc(seed, INT), builder.trunc(builder.lshr(seed, seed.type(32)), INT)
-    bits = indices * first + low
+    bits: Lanes = indices * first + low
     bits = ((bits ^ (bits >> 16)) * second) ^ high
     bits = (bits ^ (bits >> 15)) * third
     return (bits ^ (bits >> 16)) >> (32 - RANDOM_BITS)

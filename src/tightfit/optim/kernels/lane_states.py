@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -37,7 +37,7 @@ class FloatState:
     def at(self, memory: Sequence[LanesInMemory]) -> None:
         self.memory = memory
 
-    def read(self, times: Any = 1) -> Lanes:
+    def read(self, times: object = 1) -> Lanes:
         return self.memory[0].load() * times
 
     def take(self, values: Lanes) -> None:
@@ -57,7 +57,7 @@ class EightBitState(FloatState):
         self.arrays, self.levels = [Array(BYTE), Array(FLOAT, eight_bit.BLOCK)], levels
         self.is_signed = levels is eight_bit.FIRST
 
-    def read(self, times: Any = 1) -> Lanes:
+    def read(self, times: object = 1) -> Lanes:
         shift, knee, top = self.levels
         codes = self.memory[0].load().cast("sitofp" if self.is_signed else "uitofp", FLOAT)
         bits = codes.apply("fabs").bits()
@@ -100,7 +100,7 @@ class CodedState(FloatState):
     def _elements(self) -> Lanes:
         return lane_formats.decoded(self.memory[0].load().cast("zext", INT), self.element)
 
-    def read(self, times: Any = 1) -> Lanes:
+    def read(self, times: object = 1) -> Lanes:
         return self._elements() * times
 
     def round(self, values: Lanes, noise: Noise) -> Lanes:
@@ -122,7 +122,7 @@ class BlockScaledState(CodedState):
         self.format, self.has_exponents = format, format.rule in POWER_RULES
         self.arrays.append(Array(BYTE if self.has_exponents else FLOAT, format.block or ALL))
 
-    def read(self, times: Any = 1) -> Lanes:
+    def read(self, times: object = 1) -> Lanes:
         elements, stored = self._elements(), self.memory[1].load()
         stored = stored.cast("zext", INT) if self.has_exponents else stored
         scales = lane_formats.scale_values(stored, self.format).spread_to(len(elements))

@@ -47,16 +47,16 @@ class Lanes:
         write = getattr(self.builder, instruction)
         return Lanes(self.builder, write(self.vector, self.like(other).vector))
 
-    def __add__(self, other: Any) -> Lanes:
+    def __add__(self, other: object) -> Lanes:
         return self._binary("fadd" if self._is_float else "add", other)
 
-    def __sub__(self, other: Any) -> Lanes:
+    def __sub__(self, other: object) -> Lanes:
         return self._binary("fsub" if self._is_float else "sub", other)
 
-    def __mul__(self, other: Any) -> Lanes:
+    def __mul__(self, other: object) -> Lanes:
         return self._binary("fmul" if self._is_float else "mul", other)
 
-    def __truediv__(self, other: Any) -> Lanes:
+    def __truediv__(self, other: object) -> Lanes:
         return self._binary("fdiv", other)
 
     def __rshift__(self, places: int) -> Lanes:
@@ -65,13 +65,13 @@ class Lanes:
     def __lshift__(self, places: int) -> Lanes:
         return self._binary("shl", places)
 
-    def __and__(self, other: Any) -> Lanes:
+    def __and__(self, other: object) -> Lanes:
         return self._binary("and_", other)
 
-    def __or__(self, other: Any) -> Lanes:
+    def __or__(self, other: object) -> Lanes:
         return self._binary("or_", other)
 
-    def __xor__(self, other: Any) -> Lanes:
+    def __xor__(self, other: object) -> Lanes:
         return self._binary("xor", other)
 
     def _compared(self, relation: str, other: Any) -> Lanes:
@@ -79,16 +79,16 @@ class Lanes:
         compare = self.builder.fcmp_ordered if self._is_float else self.builder.icmp_signed
         return Lanes(self.builder, compare(relation, self.vector, self.like(other).vector))
 
-    def __gt__(self, other: Any) -> Lanes:
+    def __gt__(self, other: object) -> Lanes:
         return self._compared(">", other)
 
-    def __ge__(self, other: Any) -> Lanes:
+    def __ge__(self, other: object) -> Lanes:
         return self._compared(">=", other)
 
-    def __lt__(self, other: Any) -> Lanes:
+    def __lt__(self, other: object) -> Lanes:
         return self._compared("<", other)
 
-    def equals(self, other: Any) -> Lanes:
+    def equals(self, other: object) -> Lanes:
         return self._compared("==", other)
 
     def is_nan(self) -> Lanes:
