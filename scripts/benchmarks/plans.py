@@ -1,5 +1,6 @@
 """Plans beside torch's ways to checkpoint, as ratios to the plain step."""
 
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +10,9 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tightfit
-from benchmarks.workloads import each_workload
+from benchmarks.workloads import each_workload, tiny_llama
 from tightfit.lab.comparison import Comparison
+from tightfit.lab.timing import seconds
 from tightfit.lab.workload import Context, Workload
 
 PLOT = Path(__file__).parents[2] / "outputs" / "frontier.png"
@@ -78,6 +80,18 @@ def draw(comparisons: dict[str, PlanTable]) -> None:
     print(f"  the frontiers are in {PLOT}")
 
 
+def hosts_time(device: torch.device, pairs: int) -> None:
+    """On kernels that cost nothing, as a fast card's may."""
+    threads, work = torch.get_num_threads(), tiny_llama(device)
+    torch.set_num_threads(1)
+    print("\nplans for tiny_llama, on one thread")
+    PlanTable(work, 3 * pairs).plan("plan, 50%", "50%")
+    planning = seconds(lambda: tightfit.plan(work.loss, "50%"), device)
+    step = statistics.median(seconds(work.step, device) for _ in range(pairs))
+    print(f"  planning takes {planning / step:.0f} plain steps")
+    torch.set_num_threads(threads)
+
+
 def run(device: torch.device, pairs: int) -> None:
     comparisons = {}
     for name, work in each_workload(device):
@@ -94,3 +108,4 @@ def run(device: torch.device, pairs: int) -> None:
             else:
                 each.plan("  plan, at that peak", peak)
     draw(comparisons)
+    hosts_time(device, pairs)

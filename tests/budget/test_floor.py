@@ -76,7 +76,7 @@ def test_an_operator_that_cannot_run_again():
 
 
 def test_lossy_storage_is_suggested_only_to_an_exact_plan():
-    model, x = nn.Sequential(*[nn.Linear(16, 16) for _ in range(24)]), torch.randn(2048, 16)
+    model, x = nn.Sequential(*[nn.Linear(16, 16) for _ in range(80)]), torch.randn(2048, 16)
     exact, lossy = (tightfit.plan(lambda: model(x).sum(), "min", each) for each in (None, "int8"))
     assert 'lossy="int8"' in str(exact)
     assert lossy.peak_bytes < exact.peak_bytes

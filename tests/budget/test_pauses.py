@@ -125,8 +125,13 @@ def test_an_error_within_a_pause_leaves_nothing_open(planned):
 
 def test_an_unplanned_write_to_a_dropped_tensor_is_not_missed(planned):
     model, forward, plan = planned
+    state = plan.state_dict()
+    state["budget_bytes"] *= 4
+    for name, _, _, treatments in state["operators"]:
+        if name == "aten::exp":
+            treatments[:] = [RECOMPUTE]
+    plan.load_state_dict(state)
     step_of(forward, plan)()
-    plan.budget_bytes *= 2
     model.eval()  # which makes each layer hold on to a tensor that it has saved
     model[2].action = lambda: [layer.latest.data.zero_() for layer in model[:2]]
     assert same_bits(gradients_of(model, forward, plan), gradients_of(model, forward))

@@ -69,7 +69,8 @@ def parse_budget(budget: object) -> Budget:
         raise ValueError(f"a budget of {budget!r} is beyond any machine; {advice}")
     if percent:
         return Budget(number / 100, is_share=True)
-    if not prefix and (number <= 1 or (number % 1 and number < 1000)):
+    is_a_small_fraction = number % 1 != 0 and number < 1000
+    if not prefix and (number <= 1 or is_a_small_fraction):  # such as 0.4 for 40%, or 1.5 for GiB
         raise ValueError(f"a budget of {budget!r} has no unit, and so would be bytes; {advice}")
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return Budget(number * (1024 if binary else 1000) ** power, is_share=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -20,7 +21,7 @@ from tightfit.budget.report import Tradeoff
 from tightfit.budget.runtime.instructions import Program
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.tape import Tape
-from tightfit.budget.search import search
+from tightfit.budget.search import prices, search
 from tightfit.budget.search.floor import describe_floor
 from tightfit.budget.search.problem import Problem
 from tightfit.budget.search.simulate import keeping_all
@@ -154,8 +155,10 @@ def _candidates(problem: Problem, repeatable: bool, bar: Progress) -> list[searc
     if not problem.values:  # tiles alone may save memory
         return [search.Candidate(problem.plain_peak, 0, keeping_all(0))]
     advance = bar.stage("searching for the least budget", 0.3)
-    least = search.least(problem.estimated(counts_products=False), problem.plain_peak, advance)
-    priced = problem.estimated() if repeatable else problem.timed(_seconds_of)
+    least = search.least(
+        prices.estimated(problem, counts_products=False), problem.plain_peak, advance
+    )
+    priced = prices.estimated(problem) if repeatable else prices.timed(problem, _seconds_of)
     advance = bar.stage("searching for the fastest plans", 0.6)
     return search.frontier(priced, problem.plain_peak, least, advance)
 
@@ -179,7 +182,7 @@ def _choose(
 
 
 def _refusal(limit: int, minimum: int, plain_peak: int) -> str:
-    share = -(-1000 * minimum // plain_peak) / 10
+    share = math.ceil(1000 * minimum / plain_peak) / 10  # rounded up, so that it works too
     return (
         f"no plan fits a budget of {format_bytes(limit)}. The least that works is {minimum:,} "
         f"bytes ({format_bytes(minimum)}, or {share}% of the plain step's "
@@ -213,8 +216,7 @@ def _study(trial: TiledTrial, format: str | None, bar: Progress) -> tuple[Proble
     fastest = min((first, second), key=lambda p: p.forward_seconds + p.backward_seconds)
     forward = max(fastest.forward_seconds - latency * len(second.operators), 0)
     _seconds.setdefault(whole_step, forward + fastest.backward_seconds)
-    plain = Tradeoff(plain_peak, _seconds[whole_step])
-    return problem, plain
+    return problem, Tradeoff(plain_peak, _seconds[whole_step])
 
 
 def _median_seconds(probe: Probe) -> dict[Hashable, float]:

@@ -18,6 +18,7 @@ from tightfit.budget.guard.step import Planned, guard_for
 from tightfit.budget.report import Shares, Tradeoff, plot_frontier, table
 from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.instructions import (
+    OUTERMOST,
     Instruction,
     ModuleCall,
     Program,
@@ -213,8 +214,11 @@ class Plan:
             "seconds": self.seconds,
             "lossy": self.lossy,
             "frontier": list(map(list, self.frontier)),
-            "operators": [[*i[:3], list(map(list, i.treatments))] for i in instructions],
-            "calls": list(map(list, calls[:-1])),
+            "operators": [
+                [name, elements, is_minor, list(map(list, treatments))]
+                for name, elements, is_minor, treatments in instructions
+            ],
+            "calls": list(map(list, calls[:OUTERMOST])),
             "footprint": [0, 0],  # the format has it, but nothing reads it
             "modules": {name: list(shares) for name, shares in self._by_module.items()},
             "floor": self._floor,
@@ -297,7 +301,10 @@ def is_under_a_plan() -> bool:
 
 
 def _instruction(name: str, elements: int, is_minor: bool, rows: list[list[int]]) -> Instruction:
-    treatments = (Treatment(int(at), int(n), bool(p), bool(m)) for at, n, p, m in rows)
+    treatments = (
+        Treatment(int(position), int(builds), bool(is_packed), bool(as_mask))
+        for position, builds, is_packed, as_mask in rows
+    )
     return Instruction(str(name), int(elements), bool(is_minor), tuple(treatments))
 
 

@@ -3,40 +3,49 @@
 from __future__ import annotations
 
 import sys
-import time
+import threading
 from collections.abc import Callable
 from typing import Self
+
+from tqdm import tqdm
 
 Advance = Callable[[float], None]  # takes the share of a stage that is done
 
 _DELAY, _INTERVAL = 2.0, 0.2  # seconds until it is first drawn, and between drawings
-_CELLS, _COLUMNS = 20, 79
+_FORMAT = "planning [{bar:20}] {percentage:3.0f}% {elapsed}  {desc}"
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # no thread, since a trial treats generators differently beside one
+
+
+_Bar.set_lock(threading.RLock())  # tqdm's own would settle the start method of multiprocessing
 
 
 class Progress:
-    """One line on stderr, which is erased on exit.
-
-    Whoever does the work redraws it. A thread could not: a trial treats random generators
-    differently when there are other threads.
-    """
+    """One line on stderr, which is erased on exit."""
 
     def __init__(self, is_wanted: bool | None):
         """By default it is wanted in a terminal or a notebook, and not in a log file."""
         if is_wanted is None:
-            is_wanted = sys.stderr is not None and (
-                sys.stderr.isatty() or "ipykernel" in sys.modules
-            )
-        self._is_wanted, self._is_drawn = is_wanted, False
-        self._start = time.monotonic()
-        self._due = self._start + _DELAY
+            is_a_terminal = sys.stderr is not None and sys.stderr.isatty()
+            is_wanted = is_a_terminal or "ipykernel" in sys.modules
+        self._bar = _Bar(
+            total=1,
+            bar_format=_FORMAT,
+            disable=not is_wanted,
+            leave=False,
+            delay=_DELAY,
+            mininterval=_INTERVAL,
+            miniters=0,
+        )
         self._planned = 0.0  # the share of all the work that the stages so far stand for
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_drawn:
-            print("\r" + " " * _COLUMNS, end="\r", file=sys.stderr, flush=True)
+        self._bar.close()
 
     def stage(self, label: str, share_of_the_rest: float) -> Advance:
         """Starts the next stage. Nobody knows how many will follow, so each gets a share."""
@@ -44,18 +53,11 @@ class Progress:
         self._planned += width
 
         def advance(done: float) -> None:
-            if self._is_wanted and time.monotonic() >= self._due:
-                self._draw(label, first + width * min(done, 1))
+            self._bar.update(first + width * min(done, 1) - self._bar.n)
 
-        self._due = min(self._due, self._start + _DELAY)  # a new label shows at once
+        self._bar.set_description_str(label, refresh=False)
         advance(0)
         return advance
-
-    def _draw(self, label: str, done: float) -> None:
-        now, bar = time.monotonic(), "#" * round(done * _CELLS)
-        self._due, self._is_drawn = now + _INTERVAL, True
-        line = f"planning [{bar:.<{_CELLS}}] {done:4.0%} {now - self._start:3.0f} s  {label}"
-        print(f"\r{line:{_COLUMNS}}", end="", file=sys.stderr, flush=True)
 
 
 def unseen(_: float) -> None:

@@ -26,7 +26,7 @@ class Costs(NamedTuple):
     is_queued: bool  # whether the host goes on while a kernel runs
     cache_bytes: int = 0  # a kernel that touches so many empties the caches that Python runs in
 
-    def after(self, touched_bytes: int) -> float:
+    def share_around(self, touched_bytes: int) -> float:
         """The share of `per_operator` and `per_call` that they take around such a kernel."""
         if touched_bytes >= self.cache_bytes:
             return 1.0

@@ -38,7 +38,7 @@ from tightfit.core.versions import describe
 from tightfit.core.views import byte_range, bytes_of, is_plain
 from tightfit.formats.format import DTYPES
 from tightfit.replay import watch
-from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint
+from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing, fingerprint
 from tightfit.replay.generators import get_state
 from tightfit.replay.operators import (
     Arguments,
@@ -59,10 +59,14 @@ _USUAL_MARKS = 2000  # a first probe cannot know how long the step is, and here 
 
 
 def _checksum(tensor: Tensor) -> Fingerprint:
+    if tensor.is_cpu:
+        return checksum_of_storage(tensor.untyped_storage())
+    # An accelerator's checksum of a storage would miss words that have only changed places.
     return fingerprint(bytes_of(tensor.untyped_storage()), whole=True)
 
 
 def _kind_of(argument: Any) -> Hashable:
+    """Equal for arguments on which an operator takes equally long."""
     if isinstance(argument, Tensor) and is_plain(argument):
         return argument.shape, argument.stride(), argument.dtype, argument.device
     if isinstance(argument, (list, tuple)):
@@ -71,6 +75,8 @@ def _kind_of(argument: Any) -> Hashable:
 
 
 class Probe(Follower, watch.Observer):
+    """Its lists of records are in the order of the forward."""
+
     def __init__(self, lossy: str | None, advance: Advance = unseen, expected_marks: int = 0):
         super().__init__(lossy)
         self._advance, self._expected_marks = advance, expected_marks
@@ -188,16 +194,22 @@ class Probe(Follower, watch.Observer):
         tensors = tensors_of((*args, *kwargs.values()))
         is_repeatable, read = operator.can_repeat(args, tensors), list(filter(is_plain, tensors))
         overwrites = operator.overwrites and bool(written) and fills_its_storage(written[0])
-        inputs = [self._checked(tensor) for tensor in read[overwrites:]]
-        target = inputs[0] if is_repeatable and written and not overwrites else None
-        name = instruction_name(operator, args)
-        record = OperatorRecord(operator, name, inputs, target, self._running_name())
-        record.is_repeatable, record.is_smooth = is_repeatable, operator.is_smooth(args)
+        inputs = [self._checked(tensor) for tensor in (read[1:] if overwrites else read)]
+        is_in_place = is_repeatable and bool(written) and not overwrites
         statistics = moved_statistics(args) if operator.is_batch_norm else []
-        record.writes = [self._value_of(t).storage for t in written + statistics if is_plain(t)]
-        record.has_gradient = makes_a_node(args)
-        record.touched_bytes = sum(tensor.nbytes for tensor in read)
-        record.extra_bytes = sum(t.untyped_storage().nbytes() for t in read if is_copied(t))
+        record = OperatorRecord(
+            operator=operator,
+            name=instruction_name(operator, args),
+            inputs=inputs,
+            written=inputs[0] if is_in_place else None,
+            module=self._running_name(),
+            is_repeatable=is_repeatable,
+            is_smooth=operator.is_smooth(args),
+            has_gradient=makes_a_node(args),
+            extra_bytes=sum(t.untyped_storage().nbytes() for t in read if is_copied(t)),
+            touched_bytes=sum(tensor.nbytes for tensor in read),
+            writes=[self._value_of(t).storage for t in written + statistics if is_plain(t)],
+        )
         if operator.draws(args, kwargs) and is_repeatable and all(tensor.is_cpu for tensor in read):
             record.extra_bytes += get_state(operator.generator(args, kwargs, read)).nbytes
         return record
@@ -209,25 +221,18 @@ class Probe(Follower, watch.Observer):
         for position, output in enumerate(written or outputs_of(result)):
             if not is_plain(output):
                 continue
-            key = id(output.untyped_storage())
             if written:
-                earlier = self._value_of(output)
-                earlier.is_overwritten, storage = True, earlier.storage
-                is_resized = storage.nbytes != output.untyped_storage().nbytes()
-                storage.must_stay |= is_resized or (earlier.is_saved and record.written is None)
-                storage.nbytes = output.untyped_storage().nbytes()
-            elif key in self._values:  # a view, though the schema does not say so
+                value = self._written_value(output, record, position)
+            elif id(output.untyped_storage()) in self._values:  # a view that the schema hides
                 continue
             else:
-                storage = self._new_storage(output, is_outside=False)
-            value = self._values[key] = ValueRecord(storage, record, position)
+                value = ValueRecord(self._new_storage(output, is_outside=False), record, position)
+            self._values[id(output.untyped_storage())] = value
             record.outputs.append(value)
-            if written and earlier.is_saved:
-                _save_instead(earlier, value)
             record.touched_bytes += output.nbytes
             if position == 0:
                 record.multiplications = operator.multiplications(args, output)
-            if storage.is_outside:
+            if value.storage.is_outside:
                 continue
             value.checksum = _checksum(output)
             is_whole = fills_its_storage(output)
@@ -237,10 +242,26 @@ class Probe(Follower, watch.Observer):
             if is_whole and len(written) <= 1 and not value.is_saved:
                 self._try_packing(value, output, operator, args)
         if operator.is_batch_norm and record.is_repeatable:
-            function, again = batch_norm_again(operator, args, result)
-            record.inputs += [self._value_of(t) for t in tensors_of(again[3:5]) if args[5]]
-            kind = "again", record.work.kind
-            _, record.work = self._timed_aside(kind, lambda: function(*again))
+            self._time_batch_norm_again(record, args, result)
+
+    def _written_value(self, tensor: Tensor, writer: OperatorRecord, position: int) -> ValueRecord:
+        """The value that a write has left in the tensor's storage."""
+        earlier, nbytes = self._value_of(tensor), tensor.untyped_storage().nbytes()
+        earlier.is_overwritten, storage = True, earlier.storage
+        is_resized = storage.nbytes != nbytes
+        storage.must_stay |= is_resized or (earlier.is_saved and writer.written is None)
+        storage.nbytes = nbytes
+        value = ValueRecord(storage, writer, position)
+        if earlier.is_saved:
+            _save_instead(earlier, value)
+        return value
+
+    def _time_batch_norm_again(self, record: OperatorRecord, args: Arguments, result: Any) -> None:
+        """A rebuild runs another function, which may read the batch's statistics."""
+        function, again = batch_norm_again(record.operator, args, result)
+        results = {id(tensor) for tensor in outputs_of(result)}
+        record.inputs += [self._value_of(t) for t in tensors_of(again) if id(t) in results]
+        _, record.work = self._timed_aside(("again", record.work.kind), lambda: function(*again))
 
     def _try_packing(
         self, value: ValueRecord, output: Tensor, operator: Operator, args: Arguments
@@ -269,8 +290,7 @@ class Probe(Follower, watch.Observer):
 
     def _new_storage(self, tensor: Tensor, is_outside: bool) -> StorageRecord:
         storage, name = tensor.untyped_storage(), self._running_name() or OUTSIDE_MODULES
-        number = len(self.operators)
-        record = StorageRecord(storage.nbytes(), tensor.device, name, is_outside, number)
+        record = StorageRecord(storage.nbytes(), tensor.device, name, is_outside)
         self.storages.append(record)
         self._watch(storage, record)
         return record

@@ -23,6 +23,8 @@ class Work:
 
 @dataclass(eq=False)
 class PackingRecord:
+    """One way to store a value in fewer bytes."""
+
     nbytes: int
     is_lossy: bool
     pack: Work
@@ -35,7 +37,6 @@ class StorageRecord:
     device: torch.device
     module: str
     is_outside: bool  # it was there before the step
-    first_operator: int  # the number of the one that made it, or else first read it
     freed: int | None = None  # when the forward let go of it
     must_stay: bool = False  # after saving it, the forward itself loads, releases or replaces it
     saves: list[SaveRecord] = field(default_factory=list)
@@ -43,6 +44,8 @@ class StorageRecord:
 
 @dataclass(eq=False)
 class ValueRecord:
+    """What a storage holds between two writes."""
+
     storage: StorageRecord
     maker: OperatorRecord | None = None
     position: int = 0  # among its maker's outputs
@@ -71,7 +74,7 @@ class OperatorRecord:
     touched_bytes: int = 0
     multiplications: int = 0
     elements: int = 0
-    start: int = 0
+    start: int = 0  # a mark, as `end` is
     end: int = 0
     writes: list[StorageRecord] = field(default_factory=list)
     work: Work = field(init=False)  # of running it again
@@ -80,6 +83,8 @@ class OperatorRecord:
 
 @dataclass(eq=False)
 class SaveRecord:
+    """One tensor that autograd saves, with the marks at which it loads and releases that."""
+
     value: ValueRecord
     use: Use
     nbytes: int  # of the blank that stands in for it, if the backward reads only its shape

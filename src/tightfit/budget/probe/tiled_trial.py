@@ -57,7 +57,7 @@ class TiledTrial(StepTrial):
         ledger = OpenLedger()
         step = self.step(probe, ledger)
         trace = traced(lambda: probe.follow(step))
-        plain_trace = ledger.plain_events(trace)
+        plain_trace = ledger.plain_events(trace)  # which also closes the ledger
         problem = build_problem(probe, trace)
         plain = build_problem(probe, plain_trace) if self.logits.sites else problem
         return problem, plain.plain_peak

@@ -168,8 +168,10 @@ class Cursor:
                 is_free = any(map(is_followed, tensors)) or any(map(_is_expanded, tensors[:1]))
             else:  # a mask in another dtype, whose source all layers share
                 is_free = True
-            self._extras += is_free
-            return _EXTRA if is_free and self._extras <= _MOST_EXTRAS else _UNPLANNED
+            if not is_free:
+                return _UNPLANNED
+            self._extras += 1
+            return _EXTRA if self._extras <= _MOST_EXTRAS else _UNPLANNED
         if not has_gradient or not (places := self._program.places.get((self._scope, name))):
             return _UNPLANNED
         later = bisect.bisect_left(places, self._next)

@@ -71,7 +71,8 @@ class Tape(Recorder):
 
     def enter_module(self, module: nn.Module) -> None:
         if self._paused_in is not None:
-            self._recursions += module is self._paused_in
+            if module is self._paused_in:
+                self._recursions += 1
             return
         call = self.cursor.enter(module)
         if call is not None and call.keeps_all and self._can_pause_in(module) and self._pause():
@@ -157,18 +158,20 @@ class Tape(Recorder):
     ) -> None:
         if (value := self._follow(output, call, how.builds)) is None:
             return
+        is_a_later_output = how.position > 0
+        is_a_statistic = operator.is_batch_norm and is_a_later_output  # a rebuild gives none
         if how.is_packed and fills_its_storage(output):
             if packer := exact_packer(operator, args, output):
                 value.source = packer(output)
             elif self._lossy is not None and operator.may_pack_lossily and output.dtype in DTYPES:
                 value.source, value.is_lossy = as_lossy(self._lossy, output), True
-        elif how.builds and call is not None and not (operator.is_batch_norm and how.position):
+        elif how.builds and call is not None and not is_a_statistic:
             value.source = call
             if self._lossy is not None:
                 value.is_lossy = any(input.is_lossy for input in call.inputs)
             call.outputs.append((how.position, weakref.ref(value)))
         value.maker = operator
-        value.is_checked = not value.is_lossy and not (operator.leaves_gaps and how.position)
+        value.is_checked = not value.is_lossy and not (operator.leaves_gaps and is_a_later_output)
         if how.as_mask:
             self._to_mask = value
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +12,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tightfit.budget.probe.costs import Costs, assumed_costs, measured_costs
 from tightfit.budget.probe.probe import Probe
 from tightfit.budget.probe.records import (
     CallRecord,
@@ -23,7 +20,6 @@ from tightfit.budget.probe.records import (
     SaveRecord,
     StorageRecord,
     ValueRecord,
-    Work,
 )
 from tightfit.budget.probe.timeline import Timeline
 from tightfit.budget.runtime.follower import Use
@@ -32,6 +28,7 @@ from tightfit.budget.search.simulate import (
     CALL,
     EVENT,
     LOAD,
+    NONE,
     OPERATOR,
     RELEASE,
     SAVE,
@@ -60,46 +57,6 @@ class Problem:
     device: torch.device
     timeline: Timeline
 
-    def estimated(self, counts_products: bool = True) -> Arrays:
-        """With times guessed from sizes, which are the same in every run."""
-        costs = assumed_costs(self.device)
-        rate = costs.multiplications_per_second if counts_products else math.inf
-        return self._priced(costs, lambda _, n, m: n / costs.bytes_per_second + m / rate)
-
-    def timed(self, seconds_of: Callable[[Work], float]) -> Arrays:
-        return self._priced(measured_costs(self.device), lambda work, *_: seconds_of(work))
-
-    def _priced(self, costs: Costs, kernel_seconds: Callable[[Work, int, int], float]) -> Arrays:
-        """`kernel_seconds` takes the work, the bytes that it touches, and its multiplications."""
-        values, operators = self.arrays.values.copy(), self.arrays.operators.copy()
-        watching = np.zeros(len(operators))  # the tape's time for each operator that it sees
-
-        for number, operator in enumerate(self.operators):
-            kernel = kernel_seconds(operator.work, operator.touched_bytes, operator.multiplications)
-            share = costs.after(operator.touched_bytes)
-            per_call, row = share * costs.per_call, operators[number]
-            row["seconds"] = costs.together(kernel, per_call)
-            row["record_seconds"] = costs.together(kernel, per_call / 2) - kernel
-            watching[number] = costs.together(kernel, share * costs.per_operator) - kernel
-
-        def price(work: Work, nbytes: int) -> float:
-            host = costs.after(nbytes) * costs.per_call
-            return costs.together(kernel_seconds(work, nbytes, 0), host)
-
-        for row, value in zip(values, self.values, strict=True):
-            for name, packing in (("packed", value.packing), ("mask", value.mask)):
-                if packing is not None:
-                    row[f"{name}_seconds"] = price(packing.pack, row["nbytes"] * 2)
-                    row[f"{name}_load_seconds"] = price(packing.unpack, row["nbytes"] * 2)
-
-        calls = self.arrays.calls.copy()
-        innermost = np.zeros(len(operators), np.int64)
-        for number, call in enumerate(calls):  # a call comes before those within it
-            innermost[call["start"] : call["stop"]] = number
-        calls["seconds"] = np.bincount(innermost, watching, len(calls))
-        calls["seconds"] += calls["views"] * costs.after(0) * costs.per_operator / 2
-        return self.arrays._replace(values=values, operators=operators, calls=calls)
-
 
 def _main_device(probe: Probe) -> torch.device:
     """The accelerator on which the step has the most bytes, or else the CPU."""
@@ -113,27 +70,18 @@ def build_problem(probe: Probe, trace: Trace) -> Problem:
     assert probe.forward_end is not None
     device = _main_device(probe)
     timeline = Timeline(trace, probe.marks, device)
-    end = probe.marks.latest
     made = [s for s in probe.storages if not s.is_outside]
-    dropped = [s for s in made if s.freed is not None and s.device == device]
-    small = _smallest(dropped)
-    open_ = {s for s in dropped if s.nbytes > small and not s.must_stay}  # a plan may treat these
+    freed = [s for s in made if s.freed is not None and s.device == device]
+    small = _smallest(freed)
+    treatable = {s for s in freed if s.nbytes > small and not s.must_stay}
 
     # The probe held no saved tensor. Add back what the plain step holds, and what every plan does.
-    plain, fixed = np.zeros((2, end + 2), dtype=np.int64)
-    for storage in dropped:
-        assert storage.freed is not None
-        last = max((end if s.released is None else s.released for s in storage.saves), default=0)
-        if last > storage.freed:
-            for changes in (plain,) if storage in open_ else (plain, fixed):
-                changes[storage.freed + 1] += _allocated(storage)
-                changes[last + (last < probe.forward_end)] -= _allocated(storage)
-    plain_peak = int((timeline.highest + plain.cumsum()[:-1]).max())
-    at_start = timeline.at_start + fixed.cumsum()[:-1]
-    highest = timeline.highest + fixed.cumsum()[:-1]
+    plain_peak = int((timeline.highest + _held_for_the_backward(probe, freed)).max())
+    always_held = _held_for_the_backward(probe, [s for s in freed if s not in treatable])
+    at_start, highest = timeline.at_start + always_held, timeline.highest + always_held
 
-    _rule_out_lost_inputs(probe.operators, open_, small)
-    values = [v for o in probe.operators for v in o.outputs if v.storage in open_]
+    _rule_out_lost_inputs(probe.operators, treatable, small)
+    values = [v for o in probe.operators for v in o.outputs if v.storage in treatable]
     numbers = {value: number for number, value in enumerate(values)}
     saves = [save for save in probe.saves if save.value in numbers or _stands_in(save, device)]
     operators, inputs = _operator_rows(probe, numbers, timeline, highest)
@@ -157,6 +105,22 @@ def build_problem(probe: Probe, trace: Trace) -> Problem:
         device=device,
         timeline=timeline,
     )
+
+
+def _held_for_the_backward(probe: Probe, storages: list[StorageRecord]) -> NDArray[np.int64]:
+    """For each stretch: the bytes of those that the forward has let go of, and autograd has not."""
+    assert probe.forward_end is not None
+    end = probe.marks.latest
+    changes = np.zeros(end + 2, dtype=np.int64)
+    for storage in storages:
+        assert storage.freed is not None
+        last = max((end if s.released is None else s.released for s in storage.saves), default=0)
+        if last > storage.freed:
+            # A release in the backward starts a stretch, and one in the forward lies within one.
+            stop = last + 1 if last < probe.forward_end else last
+            changes[storage.freed + 1] += _allocated(storage)
+            changes[stop] -= _allocated(storage)
+    return changes.cumsum()[:-1]
 
 
 def _allocated(storage: StorageRecord) -> int:
@@ -187,7 +151,7 @@ def can_repeat(value: ValueRecord) -> bool:
 
 
 def _rule_out_lost_inputs(
-    operators: list[OperatorRecord], open_: set[StorageRecord], small: int
+    operators: list[OperatorRecord], treatable: set[StorageRecord], small: int
 ) -> None:
     """An operator cannot run again if its input is overwritten later and cannot be rebuilt."""
     for operator in operators:
@@ -195,7 +159,9 @@ def _rule_out_lost_inputs(
             if input.is_overwritten and input.storage.nbytes > small:
                 is_exactly_packed = (packing := _packing_of(input)) and not packing.is_lossy
                 is_copied = input.storage.is_outside and input.storage.nbytes <= SMALL
-                has_way_back = input.storage in open_ and (can_repeat(input) or is_exactly_packed)
+                has_way_back = input.storage in treatable and (
+                    can_repeat(input) or is_exactly_packed
+                )
                 operator.is_repeatable &= bool(has_way_back or is_copied)
 
 
@@ -244,7 +210,7 @@ def _operator_rows(
         row["first_output"] = outputs
         outputs += len([value for value in operator.outputs if value in numbers])
         row["output_stop"] = outputs
-        row["written"] = -1 if operator.written is None else numbers.get(operator.written, -1)
+        row["written"] = numbers.get(operator.written, NONE) if operator.written else NONE
         row["is_smooth"] = operator.is_smooth
         row["base_mark"] = starts[number] + highest[starts[number] : starts[number + 1]].argmax()
         row["base"] = highest[row["base_mark"]]
@@ -256,7 +222,7 @@ def _operator_rows(
         )
         mark = operator.work.mark
         rise = max(timeline.own_rise[mark], timeline.highest[mark] - timeline.at_start[mark])
-        if operator.operator.written and row["written"] < 0 and operator.outputs:
+        if operator.operator.written and row["written"] == NONE and operator.outputs:
             rise += operator.outputs[0].storage.nbytes  # a blank to overwrite, or a copy
         row["rise"] = rise
     return rows, np.array(inputs, dtype=np.int64)
@@ -275,7 +241,7 @@ def _call_rows(probe: Probe) -> NDArray[Any]:
 
 def _save_rows(saves: list[SaveRecord], numbers: dict[ValueRecord, int]) -> NDArray[Any]:
     rows = np.zeros(len(saves), SAVE)
-    rows["value"] = [numbers.get(save.value, -1) for save in saves]
+    rows["value"] = [numbers.get(save.value, NONE) for save in saves]
     rows["use"] = [save.use for save in saves]
     rows["nbytes"] = [save.nbytes for save in saves]
     return rows
@@ -287,7 +253,7 @@ def _event_rows(
     at_start: NDArray[np.int64],
     highest: NDArray[np.int64],
 ) -> NDArray[Any]:
-    events = [(forward_end, -1, -1)]
+    events = [(forward_end, NONE, NONE)]
     for number, save in enumerate(saves):
         for mark, kind in ((save.loaded, LOAD), (save.released, RELEASE)):
             if mark is not None and mark > forward_end:

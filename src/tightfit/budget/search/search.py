@@ -18,7 +18,7 @@ from tightfit.budget.search.starts import checkpointed_plans
 from tightfit.budget.search.twins import NO_TWIN
 
 # A search takes about as long as so many forwards, within the limits below.
-_FORWARDS_FOR_THE_LEAST, _FORWARDS_FOR_THE_FRONTIER = 4, 8
+_FORWARDS_FOR_THE_LEAST, _FORWARDS_FOR_THE_FRONTIER = 4, 6
 _SECONDS_PER_ROW = 12e-9  # to simulate a value, an operator or an event
 _FEWEST_MOVES_PER_VALUE, _MOST_MOVES_PER_VALUE = 100, 2500  # twins count as one value
 _MOST_MOVES = 100_000

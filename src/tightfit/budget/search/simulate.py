@@ -3,6 +3,8 @@
 A *state* has three rows, with a column for each value: after how many rebuilds it stays in memory
 (0 keeps it from the forward), whether it is rebuilt from packed codes, and whether its ReLU saves a
 mask. The search calls this up to 150,000 times, so it is compiled.
+
+`tests/budget/test_simulator.py` holds it to the runtime.
 """
 
 from __future__ import annotations
@@ -19,7 +21,8 @@ from tightfit.formats.kernels.cpu.compiler import compiled
 
 State = NDArray[np.int8]
 BUILDS, PACKED, MASKED = range(3)
-LOAD, RELEASE = range(2)
+LOAD, RELEASE = range(2)  # kinds of event in the backward
+NONE = -1  # in place of a number or a kind
 LOSSY, SIGN, SHAPE = int(Use.LOSSY), int(Use.SIGN), int(Use.SHAPE)
 
 
@@ -35,6 +38,8 @@ def _record(integers: str, floats: str = "") -> np.dtype[Any]:
 # A "rise" is the most memory that some work takes above what was there, its result included.
 # A "base" is the most that the step holds until the next operator or event, whatever the plan.
 # It does so at `base_mark`. With what the last simulated plan adds to it, that is `highest`.
+# Values, operators, saves and calls go by their numbers, in the order of the forward. A kept value
+# is an extra from the operator `kept_from` on, since the forward would have freed it by then.
 # In VALUE and OPERATOR, the fields from `references` on are the simulator's working state.
 VALUE = _record(
     """nbytes maker kept_from can_repeat is_saved is_overwritten earlier_twin later_twin
@@ -66,11 +71,8 @@ class Arrays(NamedTuple):
 
 
 @compiled
-def _choose(state: Any, values: Any, operators: Any, inputs: Any, saves: Any) -> float:
-    """Finds which values are needed, and which are lossy.
-
-    Returns the time that this adds to the forward, or infinity if the plan cannot work.
-    """
+def _note_readers(state: Any, values: Any, operators: Any, inputs: Any, saves: Any) -> bool:
+    """Finds which values are lossy, and which are saved. False if a lossy one must be exact."""
     for v in range(len(values)):
         value = values[v]
         value.references = value.has_mask = value.is_passing = value.loans = value.uses = 0
@@ -94,10 +96,18 @@ def _choose(state: Any, values: Any, operators: Any, inputs: Any, saves: Any) ->
             ):
                 save.is_mask = value.has_mask = 1
             elif value.is_lossy and save.use != LOSSY:
-                return math.inf
+                return False
             else:
                 value.references += 1
+    return True
 
+
+@compiled
+def _record_forward(state: Any, values: Any, operators: Any, inputs: Any) -> float:
+    """Finds which values are needed, and by how much each operator changes the bytes held.
+
+    Returns the time that this adds to the forward, or infinity if the plan cannot work.
+    """
     seconds = 0.0
     for o in range(len(operators)):
         operators[o].references = operators[o].change = operators[o].pack_rise = 0
@@ -149,7 +159,8 @@ def _seconds_of_watching(values: Any, operators: Any, calls: Any, scratch: Any) 
     seconds = 0.0
     for call in calls:
         counts = making if call.only_reads else beside
-        seconds += call.seconds * (counts[call.stop] > counts[call.start])
+        if counts[call.stop] > counts[call.start]:
+            seconds += call.seconds
     return seconds
 
 
@@ -191,7 +202,7 @@ def _built(v: int, state: Any, values: Any, operators: Any, inputs: Any, stack: 
         value.is_held = 1
         return int(value.nbytes - _drop_source(v, state, values, operators, inputs, stack))
     value.is_passing = value.uses > 0
-    return int(value.nbytes * value.is_passing)
+    return int(value.nbytes) if value.is_passing else 0
 
 
 @compiled
@@ -200,12 +211,11 @@ def _is_absent(value: Any) -> bool:
 
 
 @compiled
-def _rebuild(
-    target: int, held: int, state: Any, values: Any, operators: Any, inputs: Any, scratch: Any
-) -> tuple[int, int, float]:
-    """Returns the bytes held afterwards, the most held meanwhile, and the time."""
-    calls, stack = scratch[0], scratch[1]
-    count, highest, seconds = 0, held, 0.0
+def _find_calls(
+    target: int, state: Any, values: Any, operators: Any, inputs: Any, calls: Any
+) -> int:
+    """Lists in `calls` the operators that a rebuild runs, the last first. Returns their count."""
+    count = 0
     values[target].uses += 1
     o, wanted = values[target].maker, 0
     if not state[PACKED, target]:
@@ -220,10 +230,21 @@ def _rebuild(
                 input = values[inputs[at]]
                 input.uses += 1
                 if _is_absent(input) and not state[PACKED, inputs[at]]:
-                    wanted += 1 - operators[input.maker].is_wanted
-                    operators[input.maker].is_wanted = 1
+                    maker = operators[input.maker]
+                    if not maker.is_wanted:
+                        maker.is_wanted, wanted = 1, wanted + 1
         o -= 1
+    return count
 
+
+@compiled
+def _rebuild(
+    target: int, held: int, state: Any, values: Any, operators: Any, inputs: Any, scratch: Any
+) -> tuple[int, int, float]:
+    """Returns the bytes held afterwards, the most held meanwhile, and the time."""
+    calls, stack = scratch[0], scratch[1]
+    count = _find_calls(target, state, values, operators, inputs, calls)
+    highest, seconds = held, 0.0
     for index in range(count - 1, -1, -1):
         operator = operators[calls[index]]
         for at in range(operator.first_input, operator.input_stop):
@@ -240,7 +261,7 @@ def _rebuild(
             if is_spent:
                 input.is_passing = 0
                 freed += input.nbytes
-            elif inputs[at] == operator.written:
+            elif inputs[at] == operator.written:  # it is copied first
                 rise += input.nbytes
                 seconds += operator.seconds / 2
         highest = max(highest, held + rise)
@@ -266,14 +287,17 @@ def simulate(state: Any, limit: int, patience: float, arrays: Any) -> tuple[int,
     The time is infinite if the plan cannot work, or takes longer than `patience`.
     """
     values, operators, inputs, saves, events, calls, scratch = arrays
-    seconds = _choose(state, values, operators, inputs, saves)
+    if not _note_readers(state, values, operators, inputs, saves):
+        return 0, 0.0, math.inf
+    seconds = _record_forward(state, values, operators, inputs)
     if seconds == math.inf:
         return 0, 0.0, seconds
     seconds += _seconds_of_watching(values, operators, calls, scratch)
     held = peak = excess = 0
     for operator in operators:
-        highest = held + operator.extra_bytes * (operator.references > 0)
-        highest += max(operator.base, operator.base_after + operator.pack_rise)
+        highest = held + max(operator.base, operator.base_after + operator.pack_rise)
+        if operator.references:
+            highest += operator.extra_bytes
         held += operator.change
         operator.highest = highest
         peak, excess = max(peak, highest), excess + max(highest - limit, 0)
@@ -283,12 +307,16 @@ def simulate(state: Any, limit: int, patience: float, arrays: Any) -> tuple[int,
         if event.kind == LOAD or event.kind == RELEASE:
             save, is_load = saves[event.save], event.kind == LOAD
             value = values[max(save.value, 0)]
-            if save.use == SHAPE or save.is_mask:
+            if save.use == SHAPE or save.is_mask:  # a stand-in is made for each load
                 if is_load and save.is_mask:
                     highest = event.base_before + held + value.mask_load_rise
                     seconds += value.mask_load_seconds
-                held += save.nbytes if is_load else -save.nbytes * save.is_loaded
-                held -= value.mask_bytes * (save.is_mask and not is_load)
+                elif save.is_mask:
+                    held -= value.mask_bytes
+                if is_load:
+                    held += save.nbytes
+                elif save.is_loaded:
+                    held -= save.nbytes
             elif is_load:
                 if _is_absent(value):
                     held, highest, spent = _rebuild(
@@ -299,9 +327,10 @@ def simulate(state: Any, limit: int, patience: float, arrays: Any) -> tuple[int,
                         return 0, 0.0, math.inf
                 value.loans += 1
             else:
-                value.loans -= save.is_loaded
-                if save.is_loaded and value.loans == 0 and not value.is_held:
-                    held -= value.nbytes
+                if save.is_loaded:
+                    value.loans -= 1
+                    if value.loans == 0 and not value.is_held:
+                        held -= value.nbytes
                 value.references -= 1
                 if value.references == 0 and value.is_held:
                     held -= value.nbytes

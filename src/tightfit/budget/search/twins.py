@@ -24,6 +24,15 @@ def later_twins(kinds: Sequence[Hashable]) -> NDArray[np.int64]:
         repeats = sequence[:-period] == sequence[period:]
         run_numbers = np.cumsum(~repeats)
         run_lengths = np.bincount(run_numbers, repeats)[run_numbers] * repeats
-        better = np.flatnonzero((run_lengths >= period) & (run_lengths > longest[:-period]))
-        twins[better], longest[better] = better + period, run_lengths[better]
+        firsts = np.flatnonzero(run_lengths >= period)
+        seconds, lengths = firsts + period, run_lengths[firsts]
+        is_best_for_first, is_best_for_second = (
+            lengths > longest[firsts],
+            lengths > longest[seconds],
+        )
+        # An item in the last block has no later twin, whatever repeats within that block.
+        twins[seconds[is_best_for_second]] = NO_TWIN
+        twins[firsts[is_best_for_first]] = seconds[is_best_for_first]
+        for items in (firsts, seconds):
+            longest[items] = np.maximum(longest[items], lengths)
     return twins
