@@ -17,7 +17,8 @@ from bits import assert_same_bits
 from torch import nn
 
 import tightfit
-from tightfit.core.torch_private.profiler import Range, profiler_events
+from tightfit.core.torch_private.profiler import Range
+from tightfit.storage.meter import traced
 
 WIDTH, WORDS, DEPTH = 96, 160, 12
 
@@ -299,15 +300,17 @@ def peak_after(run):
         with torch.profiler.record_function("start counting"):
             pass
 
+    def is_a_mapped_file(block):
+        is_aligned = block.address % mmap.PAGESIZE == 0
+        return is_aligned and block.size >= 2**16 and block.size % 64 != 0
+
     gc.collect()
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as trace:
-        run(start_counting)
     blocks, live, peak = {}, 0, 0
-    for event in sorted(profiler_events(trace), key=lambda event: event.time):
+    for event in traced(lambda: run(start_counting)):
         if isinstance(event, Range):
             peak = live if event.name == "start counting" else peak
-        elif event.size >= 2**20 and event.address % mmap.PAGESIZE == 0:
-            continue  # a mapped file
+        elif is_a_mapped_file(event):
+            continue
         elif event.size > 0:
             blocks[event.address] = event.size
             peak = max(peak, live := live + event.size)

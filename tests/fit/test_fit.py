@@ -123,16 +123,16 @@ def test_a_lossy_run_keeps_its_budget_and_repeats():
     assert "lossy, int8" in str(fit)
 
 
-def test_the_model_runs_once_for_each_call_and_new_sizes_are_not_studied():
+def test_the_model_runs_once_for_each_call_whatever_its_size():
     plain, run, calls = Run(build=tiny), Run(build=tiny), []
     lengths = (64, 16, 50, 96, 80, 64, 96)
     for length in (*lengths, 96, 70):
         plain.iteration(length)
-    fit = tightfit.fit(run.model, "900KiB")
+    tightfit.fit(run.model, "900KiB")
     run.model.blocks[0].register_forward_hook(lambda *_: calls.append(1))
     for length in lengths:
         run.iteration(length)
-    assert (len(calls), fit.plannings) == (len(lengths), 1)
+    assert len(calls) == len(lengths)
     for length in (96, 70):
         assert run.total(length=length) <= 900 * 1024
     assert_same_runs(run, plain)
@@ -309,6 +309,33 @@ def test_what_only_the_tape_holds_is_no_part_of_the_plain_peak():
 
     plain, fitted = (tightfit.measure(lambda b=b: whole_run(b)).peak_bytes for b in (None, "90%"))
     assert fitted <= 0.9 * plain
+
+
+@pytest.mark.parametrize(("is_in_a_function", "copies"), [(False, 20), (True, 2)])
+def test_the_tape_copies_no_scratch_buffer(is_in_a_function, copies):
+    """It may hold `copies` of the batch's size, which can be parked. The buffer is 128 of those."""
+
+    def through_a_buffer(x):
+        buffer = torch.empty(len(x), 32 if is_in_a_function else 4096)
+        return sum(torch.mul(x, k, out=buffer[:, :32]).cos() for k in range(16))
+
+    class Function(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: through_a_buffer(x))
+        backward = staticmethod(lambda _, gradient: gradient)
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return (Function.apply(y) if is_in_a_function else y + through_a_buffer(x)).square()
+
+    def whole_run(budget):
+        model = Model(32, 32)
+        if budget:
+            tightfit.fit(model, budget)
+        model(torch.ones(256, 32)).sum().backward()
+
+    plain, fitted = (tightfit.measure(lambda b=b: whole_run(b)).peak_bytes for b in (None, "1GiB"))
+    assert fitted <= plain + copies * 256 * 32 * 4
 
 
 def test_an_early_update_and_torch_func_work_as_without_fit():

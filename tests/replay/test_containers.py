@@ -73,9 +73,8 @@ def test_hooks_collect_nothing_from_the_planning_of_fit():
     model.register_forward_hook(functools.partial(lambda found, *_: found.append(1), lists[1]))
     model.register_forward_hook(objects[0])
     model.register_forward_hook(objects[1].collect)
-    fit = tightfit.fit(model, "1GiB")
+    tightfit.fit(model, "1GiB")
     model(torch.randn(2, 4))
-    assert fit.plannings == 1
     assert [*lists, *(each.found for each in objects)] == [[1]] * 4
 
 

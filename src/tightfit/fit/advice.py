@@ -15,43 +15,48 @@ class PastStep(NamedTuple):
 
     size: int  # the elements in the arguments of its first call
     plain: int
-    all_kept: int  # with the logits in tiles, if they were
+    all_kept: int  # had nothing been evicted, but with the logits in tiles if they were
     gradients: int  # the part of those that does not depend on the size
     opaque_blocks: Mapping[str, int]  # the bytes saved by each block that a tape cannot repeat
 
     def scaled(self, nbytes: int, size: int) -> int:
-        ratio, fixed = size / self.size, min(self.gradients, nbytes)
+        """An estimate of one of its peaks for a step of another size."""
+        ratio = size / self.size
         if ratio > 1:
             return int(nbytes * ratio**_GROWTH)
+        fixed = min(self.gradients, nbytes)
         return int(fixed + (nbytes - fixed) * ratio)
 
 
 class Advice(NamedTuple):
-    needs_tape: bool
+    needs_tape: bool  # recording costs time, so a step that will fit as it is runs without
     needs_tiles: bool | None  # None if only the logits' size can tell
     regions: frozenset[str] = frozenset()  # the blocks to checkpoint
 
 
 class Adviser:
     def __init__(self) -> None:
-        self._records: dict[Hashable, dict[int, PastStep]] = {}
+        self._past: dict[Hashable, dict[int, PastStep]] = {}  # by kind, then by class of size
 
-    def add(self, kind: Hashable, record: PastStep) -> None:
-        size_class = round(_CLASSES_PER_DOUBLING * math.log2(record.size))
-        self._records.setdefault(kind, {})[size_class] = record
+    def add(self, kind: Hashable, step: PastStep) -> None:
+        size_class = round(_CLASSES_PER_DOUBLING * math.log2(step.size))
+        self._past.setdefault(kind, {})[size_class] = step
 
     def advice(self, kind: Hashable, size: int, room: int) -> Advice:
-        """For a step that may add `room` bytes."""
-        if not (records := self._records.get(kind)):
+        """For a step that may add `room` bytes. It goes by the past step of the nearest size."""
+        if kind not in self._past:
             return Advice(needs_tape=True, needs_tiles=None)
-        nearest = min(records.values(), key=lambda record: abs(math.log(size / record.size)))
+        past = self._past[kind].values()
+        nearest = min(past, key=lambda step: abs(math.log(size / step.size)))
         if nearest.scaled(nearest.plain, size) <= room:
             return Advice(needs_tape=False, needs_tiles=False)
+
         excess = nearest.scaled(nearest.all_kept, size) - room
-        # A region hides what its block saves. So a share of the plain peak could not grow with it.
-        is_largest = size > max(record.size for record in records.values())
+        if size > max(step.size for step in past):
+            # A region hides what its block saves, so the plain peak could not be worked out.
+            return Advice(needs_tape=excess > 0, needs_tiles=True)
         regions: list[str] = []
-        for block, saved in () if is_largest else nearest.opaque_blocks.items():
+        for block, saved in nearest.opaque_blocks.items():
             if excess <= 0:
                 break
             if regions:  # the first one's bytes make room for each replay

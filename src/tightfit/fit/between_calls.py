@@ -25,7 +25,7 @@ class HooksBetweenCalls:
     def open(self) -> None:
         holding = next(iter(self._guard.live_holdings()), None)
         if holding is not None and innermost_saved_tensor_hooks() is None:
-            # A backward reaches the oldest tensor last.
+            # The oldest saved tensor lives longest, so its end is that of the graph.
             self._watch = weakref.ref(holding, lambda _: self.close())
             self._thread = threading.get_ident()
             push_store(self._store)

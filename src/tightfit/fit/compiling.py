@@ -13,13 +13,15 @@ from tightfit.core.torch_private.modules import CALL_OVERRIDE, own_call
 from tightfit.fit.interceptors import Interceptor, Interceptors, is_compiled
 from tightfit.wrapping import Forward
 
+Compiler = Callable[[Forward], Forward]  # `torch.compile`, with the user's options
+
 
 class BlockCompiler:
     """The result is that of `block.compile(...)` on each block, with the user's own options."""
 
     def __init__(self) -> None:
         self.blocks: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that it has compiled
-        self._compiler: Callable[[Forward], Forward] | None = None
+        self._compiler: Compiler | None = None
         # What `torch.compile` has made of the model, each with its own forward.
         self._wrappers: weakref.WeakKeyDictionary[nn.Module, Forward] = weakref.WeakKeyDictionary()
 
@@ -30,16 +32,16 @@ class BlockCompiler:
     def take_over(
         self, model: nn.Module, interceptors: Interceptors, wrappers: Iterable[nn.Module]
     ) -> bool:
-        """Returns whether it has compiled more. The interceptors are then to be installed again."""
+        """Makes the `wrappers` that `torch.compile` made call the model itself, and compiles its
+        blocks. Returns whether it has compiled any. The interceptors must then be installed again.
+        """
         for wrapper in wrappers:
             compiler = compiler_of(vars(wrapper).get("forward"))
             if compiler is not None:
                 self._wrappers[wrapper] = vars(wrapper)["forward"]
                 vars(wrapper)["forward"] = uncompiled(wrapper)
                 self._compiler = compiler
-        root = next((interceptor for interceptor in interceptors if interceptor.is_root), None)
-        own = root and root.compiled, vars(model).get("forward")
-        self._compiler = next(filter(None, map(compiler_of, own)), self._compiler)
+        self._compiler = _own_compiler(model, interceptors) or self._compiler
         blocks = [block for block in _blocks_of(model, interceptors) if not is_compiled(block)]
         if self._compiler is None or not blocks:
             return False
@@ -57,6 +59,12 @@ class BlockCompiler:
             vars(wrapper)["forward"] = forward
         self.blocks.clear()
         self._wrappers.clear()
+
+
+def _own_compiler(model: nn.Module, interceptors: Interceptors) -> Compiler | None:
+    """After `model.compile()`, or `model.forward = torch.compile(model.forward)`."""
+    root = next((interceptor for interceptor in interceptors if interceptor.is_root), None)
+    return compiler_of(root and root.compiled) or compiler_of(vars(model).get("forward"))
 
 
 def _blocks_of(model: nn.Module, interceptors: Iterable[Interceptor]) -> list[Any]:

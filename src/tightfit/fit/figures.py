@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,36 +18,51 @@ class Fates(NamedTuple):
     recomputed: int = 0
     parked: int = 0
 
+    @staticmethod
+    def total(each: Collection[Fates]) -> Fates:
+        return Fates(
+            kept=sum(fates.kept for fates in each),
+            recomputed=sum(fates.recomputed for fates in each),
+            parked=sum(fates.parked for fates in each),
+        )
+
 
 @dataclass
 class Breakdown:
-    """What a run held when nothing was left to evict."""
+    """The bytes that a run held at a moment when nothing was left to evict."""
 
     total: int
-    place: str  # in words
-    gradients: int = 0
-    logits: int = 0
-    pages: int = 0  # that are in use
-    in_use: Counter[str] = field(default_factory=Counter)  # saved tensors, by module
+    when: str  # such as "in the update"
+    gradients: int
+    logits: int
+    pages: int  # that are in use
+    in_use: Counter[str]  # saved tensors, by module
+    is_in_own_loss: bool  # one that computes the logits by itself, so that they cannot be tiled
 
 
 @dataclass
 class RunFigures:
-    """The figures of the run so far. `fates` and `regions` are those of its largest step."""
+    """Of the run so far. Sizes are in bytes."""
+
+    steps: int = 0  # that had a backward
 
     real_peak: int = 0
-    plain_peak: int = 0
-    least_peak: int = 0  # the least budget, as far as the steps have shown it
-    weights: int = 0
+    plain_peak: int = 0  # worked out, from what was evicted
+    least_peak: int = 0  # the budget that "min" has come to
+    own_loss_sets_the_least: bool = False
+
+    weights: int = 0  # with buffers
     gradients: int = 0
-    state: int = 0
+    state: int = 0  # of the optimisers
     largest_weight: int = 0
+
+    # Under `offload=`.
     unpaged_weights: int = 0
     unpaged_state: int = 0
     paged: Counter[Role] = field(default_factory=Counter)  # the bytes that have had to leave
     traffic: Traffic = field(default_factory=Traffic)  # in the latest iteration
-    fates: dict[str, Fates] = field(default_factory=dict)
-    regions: int = 0
+
+    # Of the largest step.
+    fates: dict[str, Fates] = field(default_factory=dict)  # by module
+    regions: int = 0  # how many blocks `fit` checkpointed
     has_own_checkpoints: bool = False  # torch's, which a trainer may have turned on
-    steps: int = 0  # that had a backward
-    audited: set[tuple[str, bool]] = field(default_factory=set)  # modules, and their modes

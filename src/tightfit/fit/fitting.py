@@ -14,11 +14,11 @@ from tightfit.budget.plans import grade_of
 from tightfit.budget.report import table
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.core.torch_private.compiler import uncompiled
-from tightfit.fit import wording
 from tightfit.fit.figures import Fates
 from tightfit.fit.interceptors import listener_of
 from tightfit.fit.optimizers import innermost, trains
 from tightfit.fit.options import Options
+from tightfit.fit.report import memory_table, remarks
 from tightfit.fit.run import FittedRun, refuse_what_cannot_be_fitted
 from tightfit.fit.steps import StepTracker
 from tightfit.fit.surroundings import unwrapped
@@ -76,7 +76,8 @@ def fit(
     if lossy is not None:
         storage_format(lossy)
     target = None if offload is None else offload_target(offload)
-    options = Options(None if budget is None else parse_budget(budget), reorder, lossy, target)
+    amount = None if budget is None else parse_budget(budget)
+    options = Options(budget=amount, reorder=reorder, lossy=lossy, offload=target)
     given, model = model, unwrapped(model)
     refuse_what_cannot_be_fitted(model, options)
     if optimizer is not None:
@@ -87,8 +88,10 @@ def fit(
         _check_folder(target)
     pager = None if target is None else _pager_for(model, target)
     undo(model, "fit")
-    wrap_forward(model, "fit", run := FittedRun(model, options, optimizer, pager))
-    run.compile_by_block(model, [] if uncompiled(given) is given else [given])
+    run = FittedRun(model, options, optimizer, pager)
+    wrap_forward(model, "fit", run)
+    is_compiled_whole = uncompiled(given) is not given
+    run.compile_by_block(model, wrappers=[given] if is_compiled_whole else [])
     try:
         run.start_paging(model)
     except OSError:
@@ -172,27 +175,17 @@ class Fit:
         """What it has written there."""
         return None if self._steps is None else self._steps.figures.traffic.written
 
-    @property
-    def plannings(self) -> int:
-        """How many calls it has studied, which makes them slower: the first of each kind."""
-        return 0 if self._run.steps is None else len(self._run.steps.figures.audited)
-
     def __repr__(self) -> str:
         return f"<Fit {self._headline()}>"
 
     def __str__(self) -> str:
         lines = [f"fit {self._headline()}"]
         if (steps := self._steps) is not None:
-            optimizers = self._run.optimizers
-            lines += wording.report(steps.figures, self._run.options, optimizers, steps.heads)
-            lines += wording.remarks(
-                steps.figures,
-                self._run.options,
-                steps.heads,
-                steps.guard.budget_bytes(),
-                len(self._run.compiler.blocks),
-            )
-        return "\n".join(lines)
+            run, figures, heads = self._run, steps.figures, steps.heads
+            lines += memory_table(figures, run.options, run.optimizers.needs, heads)
+            budget, compiled = steps.guard.budget_bytes(), len(run.compiler.blocks)
+            lines += remarks(figures, run.options, heads, budget, compiled_blocks=compiled)
+        return "\n  ".join(lines)
 
     def _headline(self) -> str:
         if (steps := self._steps) is None:

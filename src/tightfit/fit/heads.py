@@ -1,4 +1,9 @@
-"""Chooses, as each head is called, whether its logits are deferred."""
+"""Chooses, as each head is called, whether its logits are deferred.
+
+A *head* is the product that makes a language model's logits. Those are a step's largest tensor, and
+torch's loss holds them three times. *Deferred* logits are computed, and go through the loss, a few
+rows at a time. `logits/` does that; this file decides when.
+"""
 
 from __future__ import annotations
 
@@ -27,29 +32,28 @@ _COPIES = 5  # of the logits in float32, that a loss which is not tiled may hold
 
 
 class Heads:
-    """What a run knows of the model's heads."""
+    """What a run knows of the model's heads. A `Site` names one call of a head, or of a loss."""
 
     def __init__(self, reorders: bool):
         self.reorders = reorders
-        self.running: list[nn.Module] = []  # the modules that are, outermost first
-        self.origins: weakref.WeakSet[LogitsOrigin] = (
-            weakref.WeakSet()
-        )  # of this step's deferred logits
+        self.shapes: set[tuple[int, int]] = set()  # of the weights that may be a head's
         self.owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a head may be called in these
-        self.shapes: set[tuple[int, int]] = set()
+        self.tied: dict[Site, bool] = {}  # whether its weight is the embedding's too
         self.outcomes: dict[Site, list[Outcome]] = {}  # in the last step that deferred each
+        # The rest is of the current step.
         self.this_step: dict[Site, list[Outcome]] = {}
-        self.tied: dict[Site, bool] = {}
+        self.running: list[nn.Module] = []  # the modules in whose calls we are, outermost first
+        self.origins: weakref.WeakSet[LogitsOrigin] = weakref.WeakSet()  # of deferred logits
         self.logits: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # that are held once
+        self.was_any_called = False  # in any step, whether or not its logits were deferred
 
     def look_for_them_in(self, model: nn.Module) -> None:
-        shapes = Counter(_shape_of(weight) for weight in model.parameters() if weight.dim() == 2)
-        self.shapes = {
-            s for s, count in shapes.items() if count <= _MOST_ALIKE and may_be_a_head(*s)
-        }
-        self.owners = weakref.WeakSet(
-            filter(self._may_call_one, model.modules() if self.shapes else ())
-        )
+        counts = Counter(_shape_of(weight) for weight in model.parameters() if weight.dim() == 2)
+        rare = (shape for shape, count in counts.items() if count <= _MOST_ALIKE)
+        self.shapes = {shape for shape in rare if may_be_a_head(*shape)}
+        self.owners.clear()
+        if self.shapes:
+            self.owners.update(filter(self._may_call_one, model.modules()))
 
     def _may_call_one(self, module: nn.Module) -> bool:
         # Some of torch's own layers choose other kernels under a function mode.
@@ -63,7 +67,7 @@ class Heads:
         self.origins.clear()
 
     def before_compiled_code(self) -> None:
-        """It would run eagerly if it got deferred logits, and so round otherwise."""
+        """Makes deferred logits plain. Given those, it would run eagerly, with other bits."""
         if not self.origins or running_node() is not None:
             return
         innermost = self.running[-1] if self.running else None
@@ -75,12 +79,25 @@ class Heads:
         self.origins.clear()
 
     def is_ruled_out(self, site: Site) -> bool:
+        """Whether an earlier step has shown that deferring there is of no use."""
         outcomes = self.outcomes.get(site._replace(needs_gradient=True), [])
         return bool(outcomes) and all(o.is_no_head or o.met_the_compiler for o in outcomes)
 
     @property
     def were_tiled(self) -> bool:
         return any(o.reached_a_loss for each in self.outcomes.values() for o in each)
+
+    @property
+    def are_bypassed(self) -> bool:
+        """Whether the model has a head's weight, but no usual product has been seen with it."""
+        return bool(self.shapes) and not self.was_any_called
+
+    def why_not_tiled(self) -> str:
+        if any(o.met_the_compiler for each in self.outcomes.values() for o in each):
+            return "the logits go to compiled code"
+        if self.are_bypassed:
+            return "the loss computes the logits in its own way, and so sets their peak"
+        return "no wide logits reach a loss"
 
     def need_not_be_whole(self) -> bool:
         """Whether this step's loss could do without them, given `reorder=True`."""
@@ -94,7 +111,10 @@ def _shape_of(weight: Tensor) -> tuple[int, int]:
 
 
 class LiveTiling(Tiling):
-    """`is_short_of` says whether there may be no room for so many more bytes."""
+    """Decides at each call, where a plan's `Tiling` has decided in advance.
+
+    `is_short_of` says whether there may be no room for so many more bytes.
+    """
 
     def __init__(self, heads: Heads, guard: Guard, is_short_of: Callable[[int], bool]):
         super().__init__(LogitsPlan({}, heads.reorders), _LiveLedger(guard, heads))
@@ -120,7 +140,10 @@ class LiveTiling(Tiling):
             is_known = any(site.width == width for width, _ in heads.shapes)
         else:
             is_known = (site.width, site.features) in heads.shapes
-        if not is_known or rows < _FEWEST_ROWS or heads.is_ruled_out(site):
+        if not is_known or rows < _FEWEST_ROWS:
+            return None
+        heads.was_any_called = True
+        if heads.is_ruled_out(site):
             return None
         # Reordering changes the results, so it must not depend on how much memory is free.
         untiled_bytes = _COPIES * rows * site.width * torch.float32.itemsize
@@ -133,17 +156,20 @@ class LiveTiling(Tiling):
         if site not in heads.tied:
             heads.tied[site] = head is not None and site.needs_gradient and bool(other_uses(head))
         last = heads.outcomes.get(site, [])
+        # Taking the gradient during the forward pays only if the backward used it the last time.
         anticipates = len(last) == 1 and last[0].gradient_was_anticipated
         return Handling(
             defers=True, is_tied=heads.tied[site], anticipates=anticipates, whole_bytes=0
         )
 
     def _origin(self, site: Site, how: Handling, rows: Tensor, dtype: torch.dtype) -> LogitsOrigin:
-        self._heads.origins.add(origin := super()._origin(site, how, rows, dtype))
+        origin = super()._origin(site, how, rows, dtype)
+        self._heads.origins.add(origin)
         return origin
 
     def _outcome(self, site: Site, handling: Handling, nbytes: int) -> Outcome:
-        self._heads.this_step.setdefault(site, []).append(outcome := Outcome())
+        outcome = Outcome()
+        self._heads.this_step.setdefault(site, []).append(outcome)
         return outcome
 
 
@@ -166,7 +192,7 @@ class _LiveLedger(GuardedLedger):
         self._guard.stand_in(owner, -nbytes)
 
     def passes_through(self, nbytes: int, device: torch.device) -> None:
-        self._guard.stand_in(set(), nbytes)
+        self._guard.stand_in(set(), nbytes)  # an owner that dies at once
 
     def is_held_by(self, owner: object, logits: Tensor) -> None:
         storage = logits.untyped_storage()

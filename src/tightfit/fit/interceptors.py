@@ -10,7 +10,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -33,6 +33,12 @@ class CallListener(Protocol):
 
 
 class Interceptor:
+    """Hands one module's calls to the listener.
+
+    A *block* is one of the model's repeated parts, such as a transformer's layer, or a compiled
+    part. Blocks are what `fit` checkpoints or compiles.
+    """
+
     __slots__ = (
         "__weakref__",
         "compiled",
@@ -46,7 +52,7 @@ class Interceptor:
 
     def __init__(self, module: nn.Module, name: str, listener: CallListener):
         self.module, self.name, self.listener = weakref.ref(module), name, listener
-        self.compiled: Forward | None = vars(module).get(CALL_OVERRIDE)
+        self.compiled: Forward | None = vars(module).get(CALL_OVERRIDE)  # whose place it takes
         self.is_compiled = compiled_attribute(module) is not None
         self.is_block, self.is_fsdp_unit = False, is_fsdp_unit(module)
 
@@ -94,7 +100,7 @@ def listener_of(module: nn.Module) -> CallListener | None:
 
 
 class Interceptors:
-    """Those of one model. The modules hold them, and this does not."""
+    """Those of one model. Only their modules hold them, so that the model can be freed."""
 
     def __init__(self) -> None:
         self._interceptors: list[weakref.ref[Interceptor]] = []
@@ -119,7 +125,7 @@ class Interceptors:
 
     def install(self, model: nn.Module, listener: CallListener) -> None:
         self.remove()
-        self._interceptors = list(map(weakref.ref, _enter(model, listener)))
+        self._interceptors = list(map(weakref.ref, _intercept(model, listener)))
         self.is_stale = False
         _all_interceptors.add(self)
 
@@ -134,30 +140,43 @@ def _compiles_forward(module: nn.Module) -> bool:
     return hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
 
 
-def _enter(model: nn.Module, listener: CallListener) -> Iterator[Interceptor]:
-    # Each with its name, whether it may be a block, and whether it lies within one.
-    pending = [(model, type(model).__name__, False, False)]
+class _Visit(NamedTuple):
+    module: nn.Module
+    name: str
+    is_repeated: bool = False  # it is one of several like modules in a list, and has parts
+    is_in_a_block: bool = False
+
+
+def _intercept(model: nn.Module, listener: CallListener) -> Iterator[Interceptor]:
+    """Gives each module its interceptor, outermost first."""
+    pending = [_Visit(model, type(model).__name__)]
     while pending:
-        module, name, may_be_a_block, is_in_a_block = pending.pop()
-        if (
-            _interceptor_of(module) is not None
-        ):  # a shared part, of this model or of another fitted one
-            continue
+        module, name, is_repeated, is_in_a_block = pending.pop()
+        if _interceptor_of(module) is not None:
+            continue  # a shared part, of this model or of another fitted one
         vars(module)[CALL_OVERRIDE] = interceptor = Interceptor(module, name, listener)
         if module is model and compiler_of(interceptor.compiled or vars(module).get("forward")):
             interceptor.is_compiled = False  # its blocks are compiled in its place
         is_compiled_part = interceptor.is_compiled and module is not model
-        interceptor.is_block = not is_in_a_block and (may_be_a_block or is_compiled_part)
+        interceptor.is_block = not is_in_a_block and (is_repeated or is_compiled_part)
         yield interceptor
         # The compiler would take an interceptor for code of the user's, and compile otherwise.
-        if is_compiled_part or isinstance(module, torch.jit.ScriptModule):
-            continue
-        kinds = Counter(map(type, module.children()))
-        for child_name, child in reversed(list(module.named_children())):
-            repeats = isinstance(module, _LISTS) and kinds[type(child)] > 1
-            has_parts = next(child.children(), None) is not None
-            is_within = is_in_a_block or interceptor.is_block
-            pending.append((child, f"{name}.{child_name}", repeats and has_parts, is_within))
+        if not (is_compiled_part or isinstance(module, torch.jit.ScriptModule)):
+            children = _children(module, name, is_in_a_block or interceptor.is_block)
+            pending += reversed(list(children))
+
+
+def _children(module: nn.Module, name: str, is_in_a_block: bool) -> Iterator[_Visit]:
+    kinds = Counter(map(type, module.children()))
+    for child_name, child in module.named_children():
+        has_twins = isinstance(module, _LISTS) and kinds[type(child)] > 1
+        has_parts = next(child.children(), None) is not None
+        yield _Visit(
+            child,
+            f"{name}.{child_name}",
+            is_repeated=has_twins and has_parts,
+            is_in_a_block=is_in_a_block,
+        )
 
 
 _all_interceptors: weakref.WeakSet[Interceptors] = weakref.WeakSet()
@@ -171,15 +190,17 @@ def data_parallel_error() -> ValueError:
 
 
 def _on_registration(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    """Torch calls this whenever any module gets a child."""
     if not _all_interceptors or child is None:
         return
     if isinstance(parent, nn.DataParallel) and any(map(_interceptor_of, child.modules())):
         raise data_parallel_error()
-    if _interceptor_of(parent) is not None or _interceptor_of(child) is not None:
+    has_gained_a_part = _interceptor_of(parent) is not None
+    # A slice of a Sequential is a new list, which a forward may make each time.
+    is_wrapped = _interceptor_of(child) is not None and not isinstance(parent, _LISTS)
+    if has_gained_a_part or is_wrapped:
         for interceptors in _all_interceptors:
-            interceptors.is_stale |= _interceptor_of(parent) is not None or not isinstance(
-                parent, _LISTS
-            )
+            interceptors.is_stale = True
 
 
 @functools.cache

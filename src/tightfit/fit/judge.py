@@ -1,4 +1,8 @@
-"""Compares a run's peaks with its budget, and makes the refusal if they pass it."""
+"""Compares a run's peaks with its budget, and makes the refusal if they pass it.
+
+A step that cannot fit is not stopped. It runs to its end with everything evicted, and its peak is
+then its *least* budget. So a refusal can name a budget that works.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,18 @@ from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.views import is_paged
-from tightfit.fit import wording
 from tightfit.fit.figures import Breakdown, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
+from tightfit.fit.refusal import IN_THE_UPDATE, Cause, Refusal, explain, overrun, weights_by_part
 from tightfit.fit.residents import Residents
 from tightfit.fit.run_guard import RunGuard
 from tightfit.fit.tensors import gradient_bytes
 
 # Added to a least budget, for what a later step holds of the one before: its loss, and the like.
-_MARGIN_SHARE, _MARGIN_BYTES = 1 / 1000, 4096
+_MARGIN_SHARE = 1 / 1000
+_MARGIN_BYTES = 4096
 
 
 class Judge:
@@ -38,85 +43,101 @@ class Judge:
         self._model, self._options, self._guard = weakref.ref(model), options, guard
         self._optimizers, self._residents = optimizers, residents
         self._heads, self._figures = heads, figures
-        self._moment: Breakdown | None = None  # of the highest least that has not been judged
+        self._breakdown: Breakdown | None = None  # of the highest least that is not judged yet
         self._other_models = 0  # their bytes, as last counted
 
-    def note_moment(self, place: str) -> None:
-        if self._moment is None or self._moment.total < self._guard.peaks.least:
-            self._moment = self._moment_now(self._guard.peaks.least, place)
+    def note_a_new_least(self, when: str, is_in_own_loss: bool) -> None:
+        """The guard has nothing left to evict. A refusal would say what is held just now."""
+        least = self._guard.peaks.least
+        if self._breakdown is None or self._breakdown.total < least:
+            self._breakdown = self._breakdown_now(least, when, is_in_own_loss)
 
-    def _moment_now(self, total: int, place: str) -> Breakdown:
+    def _breakdown_now(self, total: int, when: str, is_in_own_loss: bool = False) -> Breakdown:
         model, guard, gauge = self._model(), self._guard, self._guard.gauge
-        gradients = (weight.grad for weight in (model.parameters() if model else ()))
-        unpaged = [each for each in gradients if each is not None and not is_paged(each)]
+        weights = [] if model is None else model.parameters()
+        gradients = [w.grad for w in weights if w.grad is not None and not is_paged(w.grad)]
         in_use = Counter[str]()
-        for holding in self._guard.live_holdings():
+        for holding in guard.live_holdings():
             if holding.is_saved and not (holding.is_away or gauge.has_missed(holding.storage)):
                 in_use[holding.module] += holding.nbytes
         return Breakdown(
-            total,
-            place,
-            gradients=gradient_bytes(unpaged, gauge.device),
-            pages=0 if place == wording.IN_THE_UPDATE else gauge.live() - guard.unpaged_bytes(),
+            total=total,
+            when=when,
+            gradients=gradient_bytes(gradients, gauge.device),
+            pages=0 if when == IN_THE_UPDATE else gauge.live() - guard.unpaged_bytes(),
             logits=sum(storage.nbytes() for storage in self._heads.logits),
             in_use=in_use,
+            is_in_own_loss=is_in_own_loss,
         )
 
     def check_training(self, peaks: Peaks) -> None:
         """Allows for the update that follows, and for the state that later steps will hold."""
         self._residents.leave_out_unused_weights()
-        update = self._residents.update_bytes()
-        least = peaks.least + self._guard.unallocated if peaks.least else 0
-        if update > least:
-            self._moment = None
-        self._check(
-            max(least, update), peaks.real, self._residents.plain_peak(peaks), is_a_whole_step=True
-        )
+        in_the_update = self._residents.update_bytes()
+        in_the_step = peaks.least + self._guard.unallocated if peaks.least else 0
+        if in_the_update > in_the_step:
+            self._breakdown = None
+        least, plain = max(in_the_step, in_the_update), self._residents.plain_peak(peaks)
+        self._check(Peaks(real=peaks.real, least=least, plain=plain), Cause.A_STEP)
 
     def check(self, peaks: Peaks) -> None:
-        self._check(peaks.least, peaks.real, peaks.plain, is_a_whole_step=False)
+        """For what is no training step."""
+        self._check(peaks, Cause.OUTSIDE_A_STEP)
 
-    def _check(self, least: int, real: int, plain: int, is_a_whole_step: bool) -> None:
+    def _check(self, peaks: Peaks, cause: Cause) -> None:
         guard, figures, budget = self._guard, self._figures, self._options.budget
-        moment, self._moment = self._moment, None
-        highest, others = max(least, real), self._other_models
-        if highest - others > guard.budget_bytes() or plain - others > figures.plain_peak:
-            others = self._other_models = self._optimizers.other_models_bytes(guard.gauge)
-        least, real, plain = least - others, real - others, max(plain - others, figures.plain_peak)
+        breakdown, self._breakdown = self._breakdown, None
+        peaks = self._without_other_models(peaks)
+        plain = max(peaks.plain, figures.plain_peak)
         if budget is not None and budget.takes_the_least:
-            if max(least, real) > figures.least_peak:
-                figures.least_peak = _with_margin(max(least, real))
+            if (needed := max(peaks.least, peaks.real)) > figures.least_peak:
+                figures.least_peak = _with_margin(needed)
+                figures.own_loss_sets_the_least = breakdown is not None and breakdown.is_in_own_loss
         elif budget is not None and not guard.has_room_for_the_plain_run:
             limit = guard.budget_bytes(plain)
-            if least > limit:
-                moment = moment or self._moment_now(least, wording.IN_THE_UPDATE)
-                raise self._refusal(
-                    moment, _with_margin(least), limit, plain if is_a_whole_step else 0
-                )
-            if real > limit:
+            if peaks.least > limit:
+                breakdown = breakdown or self._breakdown_now(peaks.least, IN_THE_UPDATE)
+                least = _with_margin(peaks.least)
+                raise self._refusal(cause, breakdown, least=least, budget=limit, plain=plain)
+            if peaks.real > limit:  # though more could have been evicted
                 guard.gauge.forget_peak()
-                raise BudgetError(wording.overrun(real, limit), _with_margin(real))
-        figures.plain_peak, figures.real_peak = plain, max(figures.real_peak, real)
+                raise BudgetError(overrun(peaks.real, limit), _with_margin(peaks.real))
+        figures.plain_peak = plain
+        figures.real_peak = max(figures.real_peak, peaks.real)
 
-    def out_of_memory(self, place: str) -> BudgetError:
+    def _without_other_models(self, peaks: Peaks) -> Peaks:
+        """Counting their gradients and state is slow, so it is done only when it may matter."""
+        own = peaks.less(self._other_models)
+        is_over = max(own.least, own.real) > self._guard.budget_bytes()
+        if is_over or own.plain > self._figures.plain_peak:
+            self._other_models = self._optimizers.other_models_bytes(self._guard.gauge)
+        return peaks.less(self._other_models)
+
+    def out_of_memory(self, when: str) -> BudgetError:
         """The refusal for a step that the device had no room for."""
         guard = self._guard
         least = max(guard.take_peaks().least, guard.gauge.live() + guard.largest_tensor)
-        moment, self._moment = self._moment or self._moment_now(least, place), None
-        capacity = min(guard.ceiling, guard.gauge.capacity(NO_ALARM))
-        return self._refusal(moment, max(least, moment.total), capacity, plain=None)
+        breakdown, self._breakdown = self._breakdown or self._breakdown_now(least, when), None
+        return self._refusal(
+            Cause.OUT_OF_MEMORY,
+            breakdown,
+            least=max(least, breakdown.total),
+            budget=min(guard.ceiling, guard.gauge.capacity(NO_ALARM)),
+            plain=self._figures.plain_peak,
+        )
 
     def _refusal(
-        self, moment: Breakdown, least: int, budget: int, plain: int | None
+        self, cause: Cause, breakdown: Breakdown, *, least: int, budget: int, plain: int
     ) -> BudgetError:
         model, gauge = self._model(), self._guard.gauge
         gauge.forget_peak()
-        facts = wording.Refusal(
-            moment=moment,
+        facts = Refusal(
+            cause=cause,
+            breakdown=breakdown,
             least=least,
             budget=budget,
             plain=plain,
-            weights=wording.weights_by_part(model, gauge.device) if model else Counter(),
+            weights=Counter() if model is None else weights_by_part(model, gauge.device),
             figures=self._figures,
             update=self._residents.update_bytes(),
             largest_saved=self._guard.largest_tensor,
@@ -125,7 +146,7 @@ class Judge:
             device=gauge.device,
             logits_can_go=self._heads.need_not_be_whole(),
         )
-        return BudgetError(wording.refusal(facts), least)
+        return BudgetError(explain(facts), least)
 
 
 def _with_margin(nbytes: int) -> int:

@@ -61,14 +61,15 @@ class UpdateListener(Protocol):
 
 
 def _listeners() -> list[UpdateListener]:
-    is_quiet = torch.compiler.is_compiling() or not _listening or is_trial()
-    return [] if is_quiet else list(_listening)
+    if torch.compiler.is_compiling() or not _listening or is_trial():
+        return []
+    return list(_listening)
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    has_closure = any(each is not None for each in (*args[1:2], kwargs.get("closure")))
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
     for listener in _listeners():
-        listener.before_update(optimizer, has_closure)
+        listener.before_update(optimizer, has_closure=closure is not None)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
@@ -91,7 +92,10 @@ class StateBytes(NamedTuple):
 
 
 class Optimizers:
-    """It holds them weakly, since a trainer that starts again makes new ones."""
+    """Knows their state and their scratch, and has torch's own ones update in pieces.
+
+    It holds them weakly, since a trainer that starts again makes new ones.
+    """
 
     def __init__(self, pager: Pager | None, given: Optimizer | None, listener: UpdateListener):
         """The `listener` hears of every optimiser in the process."""
@@ -101,6 +105,7 @@ class Optimizers:
         self._others: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # of other models
         self.needs, self.state = Needs(), StateBytes()
         self.is_paged = self.may_gain_state = False
+        # What the last count was of. While these stay equal, the count holds.
         self._counted_weights: object = None
         self._counted_state: object = None
         if pager is not None:
@@ -117,11 +122,12 @@ class Optimizers:
         return optimizer in self._all
 
     def adopt_found(self, optimizers: Iterable[Optimizer]) -> None:
-        for optimizer in () if self._is_given else optimizers:
-            self._adopt(optimizer)
+        if not self._is_given:
+            for optimizer in optimizers:
+                self._adopt(optimizer)
 
-    def meet(self, optimizer: Optimizer, model: nn.Module) -> bool:
-        """Whether an optimiser that is about to step trains the model. If so, it is adopted."""
+    def adopt_if_it_trains(self, optimizer: Optimizer, model: nn.Module) -> bool:
+        """For any optimiser that is about to step. Returns whether it trains the model."""
         if optimizer not in self._all and optimizer not in self._others:
             if trains(optimizer, model):
                 self._adopt(optimizer)
@@ -140,9 +146,15 @@ class Optimizers:
             page_the_state(self._pager, self.state_tensors())
 
     def _page_state_that_is_done(self) -> None:
-        """Within the first update of an optimiser that makes its state with no look at a weight."""
+        """Runs as an update turns to the next weight, so that new state does not pile up.
+
+        It is for an optimiser that makes its state with no operator on a paged tensor.
+        """
         assert self._pager is not None
-        for optimizer in self if self.state.unmade or not self.needs.is_predicted else ():
+        if self.needs.is_predicted and not self.state.unmade:
+            return
+        for optimizer in self:
+            # The newest may be the one at work. The two before it are done.
             done = list(itertools.islice(reversed(optimizer.state.values()), 1, 3))
             page_the_state(self._pager, tensors_in(done))
 
@@ -174,22 +186,30 @@ class Optimizers:
         self.is_paged = self._pager is not None and self._pager.place.takes_from(device)
         paged = bytes_on(device, filter(is_paged, self.state_tensors()))
         unpaged = bytes_on(device, self.state_tensors()) - paged
+        stateless = self._stateless_share(device, after_a_backward)
+        self.may_gain_state = stateless > 0 or not after_a_backward
+        on_the_device = self.needs.state_that_stays if self.is_paged else self.needs.state
+        self.state = StateBytes(
+            unpaged=unpaged,
+            paged=paged,
+            unmade=int(stateless * self.needs.state),
+            unallocated=int(stateless * on_the_device),
+        )
+
+    def _stateless_share(self, device: torch.device, after_a_backward: bool) -> float:
+        """Of the trained weights' elements, the share whose state the next update will make."""
         trained = stateless = 0
         for optimizer in self:
-            for weight in (w for w in _weights_of(optimizer) if w.device == device):
-                state = optimizer.state.get(weight)
-                trained += weight.numel() if weight.requires_grad or state else 0
-                if weight.requires_grad and not state:
-                    # A weight that a backward has passed over may be unused for good.
-                    is_expected = (
-                        weight.grad is not None if after_a_backward else not optimizer.state
-                    )
-                    stateless += weight.numel() if is_expected else 0
-        self.may_gain_state = stateless > 0 or not after_a_backward
-        share = stateless / max(trained, 1)
-        on_the_device = self.needs.state_that_stays if self.is_paged else self.needs.state
-        unmade, unallocated = int(share * self.needs.state), int(share * on_the_device)
-        self.state = StateBytes(unpaged, paged, unmade, unallocated)
+            for weight in _weights_of(optimizer):
+                has_state = bool(optimizer.state.get(weight))
+                if weight.device != device or not (weight.requires_grad or has_state):
+                    continue
+                trained += weight.numel()
+                # A weight that a backward or an update has passed over may be unused for good.
+                is_used = weight.grad is not None if after_a_backward else not optimizer.state
+                if is_used and not has_state:
+                    stateless += weight.numel()
+        return stateless / max(trained, 1)
 
     def state_tensors(self) -> list[Tensor]:
         return [tensor for optimizer in self for tensor in state_of(optimizer)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import nn
 
 from tightfit.budget.runtime.open_tape import OpenTape
 from tightfit.budget.runtime.packing import storage_format
@@ -28,7 +29,10 @@ from tightfit.wrapping import Forward
 
 
 class OutermostCall(Restoring):
-    """Each context that it opens is closed along with it."""
+    """Opens the guard's hooks, the tape and the tiles, as far as the step needs them.
+
+    Like any `Restoring`, it closes each context that is entered within its `start`.
+    """
 
     def __init__(
         self, steps: StepTracker, step: OpenStep, interceptor: Interceptor, options: Options
@@ -42,7 +46,7 @@ class OutermostCall(Restoring):
         self._guard = steps.guard
         self._pager = None if steps.guard.pages is None else steps.guard.pages.pager
         self._tiling: LiveTiling | None = None
-        self._formulas: PlainFormulas | None = None
+        self._formulas: PlainFormulas | None = None  # keeps torch to its usual derivatives
         self._regions: frozenset[str] = frozenset()
         self._tape: OpenTape | None = None
 
@@ -68,25 +72,28 @@ class OutermostCall(Restoring):
             return
         share_cudnns_choices_with_the_backward(guard)
         may_evict = self._step.advice.needs_tape or guard.has_evicted
-        may_evict &= not guard.has_room_for_the_plain_run
+        if guard.has_room_for_the_plain_run:
+            may_evict = False
         if may_evict and not self._interceptor.is_root and not steps.is_in_backward:
             self.defer(steps.between_calls.open)
         storing(guard.save).__enter__()
         self._regions = self._step.advice.regions
         if may_evict or lossy is not None:
             format = lossy and storage_format(lossy)
-            tape = OpenTape(guard, steps.findings, format, self._audits()).__enter__()
-            self._tape = tape
-            self._formulas = tape.formulas if tape.formulas.is_on else None
+            self._tape = OpenTape(guard, steps.findings, format, self._is_new()).__enter__()
+            if self._tape.formulas.is_on:
+                self._formulas = self._tape.formulas
 
-    def _audits(self) -> bool:
-        module, audited = self._interceptor.module(), self._steps.figures.audited
+    def _is_new(self) -> bool:
+        """Whether this is the module's first taped call in its mode, which the tape audits."""
+        module = self._interceptor.module()
         kind = self._interceptor.name, module is not None and module.training
-        is_new = kind not in audited
-        audited.add(kind)
+        is_new = kind not in self._steps.audited
+        self._steps.audited.add(kind)
         return is_new
 
     def _is_short_of(self, nbytes: int) -> bool:
+        """Whether logits whose plain loss takes so many bytes should be tiled."""
         needs_tiles = self._step.advice.needs_tiles
         if needs_tiles is None or not torch.is_grad_enabled():
             return self._guard.is_short_of(nbytes)
@@ -96,12 +103,28 @@ class OutermostCall(Restoring):
     def call(
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Runs the outermost module, or any within it."""
+        """Runs the outermost module or any within it, and tells the open contexts which it is."""
         guard, module = self._guard, interceptor.module()
         assert module is not None
         outer, guard.module = guard.module, interceptor.name
         pins = [] if self._pager is None else self._pager.pins
         outer_pins = len(pins)
+        self._enter(interceptor, module)
+        try:
+            if interceptor.name in self._regions and not is_first_forward():
+                return run_as_a_region(guard, module, interceptor.name, function, args, kwargs)
+            if interceptor.is_block and interceptor.is_compiled and not is_first_forward():
+                # It may be a region later. Under other modes than a region's, it would then be
+                # compiled again.
+                with watching(Observer()):
+                    return function(*args, **kwargs)
+            return function(*args, **kwargs)
+        finally:
+            guard.module = outer or interceptor.name
+            del pins[outer_pins:]  # pages whose addresses this module took may leave again
+            self._leave(interceptor, module)
+
+    def _enter(self, interceptor: Interceptor, module: nn.Module) -> None:
         if self._tiling is not None:
             self._tiling.enter_module(module)
         if self._formulas is not None:
@@ -110,20 +133,11 @@ class OutermostCall(Restoring):
             self._tape.cut()
         if inside_torchs_checkpoint():
             self._steps.figures.has_own_checkpoints = True
-        try:
-            if interceptor.name in self._regions and not is_first_forward():
-                return run_as_a_region(guard, module, interceptor.name, function, args, kwargs)
-            if interceptor.is_block and interceptor.is_compiled and not is_first_forward():
-                # As in a region, which it may be later. Other modes would compile it again.
-                with watching(Observer()):
-                    return function(*args, **kwargs)
-            return function(*args, **kwargs)
-        finally:
-            guard.module = outer or interceptor.name
-            del pins[outer_pins:]
-            if interceptor.is_fsdp_unit and self._tape is not None:
-                self._tape.cut()
-            if self._tiling is not None:
-                self._tiling.leave_module(module)
-            if self._formulas is not None:
-                self._formulas.leave_module(module)
+
+    def _leave(self, interceptor: Interceptor, module: nn.Module) -> None:
+        if interceptor.is_fsdp_unit and self._tape is not None:
+            self._tape.cut()
+        if self._tiling is not None:
+            self._tiling.leave_module(module)
+        if self._formulas is not None:
+            self._formulas.leave_module(module)

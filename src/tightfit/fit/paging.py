@@ -1,10 +1,14 @@
-"""Chooses which of a run's tensors are paged, under `offload=`."""
+"""Chooses which of a run's tensors are paged, under `offload=`.
+
+A *paged* tensor's bytes wait on the host or in a folder whenever the guard needs their room, and
+come back when an operator reads them. `storage/paging/` does the moving.
+"""
 
 from __future__ import annotations
 
 import errno
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +21,8 @@ from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.torch_private.tensors import users_of
 from tightfit.core.views import is_paged
 from tightfit.fit.interceptors import is_compiled
-from tightfit.storage.homes import home_behind
-from tightfit.storage.mappings import private_mappings
+from tightfit.storage.homes import Home, home_behind
+from tightfit.storage.mappings import Mapping, private_mappings
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging import overrides
 from tightfit.storage.paging.page import Role, page_in
@@ -49,18 +53,22 @@ class PagedWeights:
         mappings = functools.cache(private_mappings)
         for weight in weights:
             if not is_paged(weight):
-                is_a_weight = isinstance(
-                    weight, nn.Parameter
-                )  # `functional_call` puts others there
-                if id(weight) in self._staying or not (is_a_weight and can_be_paged(weight)):
+                if not self._is_to_be_paged(weight):
                     continue
-                storage = storage_of(weight)
-                home = home_behind(storage, mappings) if users_of(storage) == 1 else None
-                del storage
-                adopt(self.pager, weight, Role.WEIGHT, home=home)
+                adopt(self.pager, weight, Role.WEIGHT, home=_file_behind(weight, mappings))
                 _page_the_gradient(weight)
             if weight.requires_grad and _after_accumulating not in hooks_on(weight):
                 weight.register_post_accumulate_grad_hook(_after_accumulating)
+
+    def _is_to_be_paged(self, weight: Tensor) -> bool:
+        is_a_weight = isinstance(weight, nn.Parameter)  # `functional_call` puts others there
+        return is_a_weight and id(weight) not in self._staying and can_be_paged(weight)
+
+
+def _file_behind(weight: Tensor, mappings: Callable[[], Sequence[Mapping]]) -> Home | None:
+    """A weight that was loaded by mapping a file is read from there, unless it shares memory."""
+    storage = storage_of(weight)
+    return home_behind(storage, mappings) if users_of(storage) == 1 else None
 
 
 def _read_by_address(module: nn.Module) -> Iterator[nn.Parameter]:

@@ -65,7 +65,8 @@ class PagingGuard(RunGuard):
     def _note_updating(self, is_updating: bool) -> None:
         """An update's pieces are no part of the plain run."""
         self.observe()
-        self._own_work += is_updating - self._is_updating
+        if is_updating != self._is_updating:
+            self._own_work += 1 if is_updating else -1
         self._is_updating = is_updating
 
     # Making room.
@@ -78,8 +79,11 @@ class PagingGuard(RunGuard):
 
     def evict_one(self, limit: int, most: float = math.inf) -> bool:
         self._pager.catch_up_with_autograd()
-        is_cheaper_to_drop = super().evict_one(limit, most=self.pages.price(limit))
-        return is_cheaper_to_drop or self.pages.evict_one(limit) or super().evict_one(limit)
+        return (
+            super().evict_one(limit, most=self.pages.price(limit))  # what is cheaper than a page
+            or self.pages.evict_one(limit)
+            or super().evict_one(limit)
+        )
 
     # On an accelerator. Pages take whatever room there is, so some must be kept for the loop.
 

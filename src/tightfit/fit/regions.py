@@ -1,4 +1,7 @@
-"""Checkpoints a block whose kernels a tape cannot repeat: compiled ones, or a library's own."""
+"""Checkpoints a block whose kernels a tape cannot repeat: compiled ones, or a library's own.
+
+A `Region` is one checkpointed call: it drops what the block saves, and calls it again later.
+"""
 
 from __future__ import annotations
 

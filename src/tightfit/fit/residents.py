@@ -32,6 +32,7 @@ class Residents:
         self._older_batches: set[int] = set()  # the identities of their storages
 
     def include_older_memory(self, model: nn.Module) -> None:
+        """The weights, gradients and state count, though they were allocated before `fit`."""
         weights = [*tensors_held_by(model), *self._optimizers.weights()]
         gradients = [w.grad for w in weights if w.is_leaf and w.grad is not None]
         held = [*weights, *gradients, *self._optimizers.state_tensors()]
@@ -81,6 +82,7 @@ class Residents:
         return has_changed
 
     def _make_room_for_samples(self) -> None:
+        """An optimiser's needs are found by running a copy of it on sample weights."""
         guard = self._guard
         if guard.pages is not None and not guard.gauge.sees_each_allocation:
             guard.try_to_make_room(_SAMPLES * self._figures.largest_weight)
@@ -112,7 +114,8 @@ class Residents:
         if (pages := self._guard.pages) is not None:
             now = Counter[Role]()
             for page in pages.pages():
-                now[page.role] += 0 if page.home is None else page.nbytes
+                if page.home is not None:
+                    now[page.role] += page.nbytes
             self._figures.paged |= now
 
     def check_room_to_page(self, model: nn.Module) -> None:

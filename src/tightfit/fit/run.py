@@ -45,24 +45,28 @@ from tightfit.fit.sharding import ShardedRanks, refuse_other_sharding
 from tightfit.fit.steps import OpenStep, StepTracker
 from tightfit.fit.surroundings import Surroundings
 from tightfit.fit.tensors import main_device, storages_on, tensors_held_by
-from tightfit.fit.wording import larger_than_the_device
 from tightfit.recompute.region import is_recomputing
 from tightfit.storage.gauge import Gauge, gauge_for, is_out_of_memory
+from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.saved import savings_are_on, storing
 from tightfit.wrapping import Forward
 
 
 class _InThisThread(threading.local):
-    scope: OutermostCall | None = None
-    run: FittedRun | None = None  # whose scope that is; other fitted models within it stand aside
+    outermost: OutermostCall | None = None
+    run: FittedRun | None = None  # whose call that is; other fitted models within it stand aside
 
 
 _current = _InThisThread()
 
 
 class FittedRun:
-    """It also wraps the model's `forward`, for a loop that calls that, and for the compiler."""
+    """Hears the loop's events, decides which are this model's, and passes those to `StepTracker`.
+
+    Calls come from the interceptors, backwards from a wrapper around autograd's engine, and updates
+    from torch's global hooks on optimisers.
+    """
 
     def __init__(
         self, model: nn.Module, options: Options, optimizer: Optimizer | None, pager: Pager | None
@@ -70,15 +74,16 @@ class FittedRun:
         self._model, self.options = weakref.ref(model), options
         self._paged = None if pager is None else PagedWeights(pager)
         self.keeps_pages = False  # when it is removed, since another run takes them over
-        self._gauges = _open_gauges(model)
+        self._gauges = _open_gauges(model)  # until the first call shows which one is needed
         self.optimizers = Optimizers(pager, optimizer, self)
-        self.steps: StepTracker | None = None
+        self.steps: StepTracker | None = None  # made once the device is known
         self._surroundings: Surroundings | None = None
         self.compiler = BlockCompiler()
         self._interceptors = Interceptors()
         self._interceptors.install(model, self)
         self._interceptors.is_stale = True  # a trainer may yet move or wrap the model
-        self._has_warned = self._has_seen_a_backward = self._has_seen_a_call = False
+        self._has_seen_a_backward = self._has_seen_a_call = False
+        self._has_warned = False  # of running eagerly
         self._thread = threading.current_thread()  # that trains
         listen_to_backwards(self)
 
@@ -96,6 +101,7 @@ class FittedRun:
             steps.guard.make_room_for_the_loop()
 
     def remove_from(self, _: nn.Module) -> None:
+        """For `undo`."""
         self._interceptors.remove()
         self.compiler.undo()
         stop_listening_to_backwards(self)
@@ -115,8 +121,13 @@ class FittedRun:
     def __call__(
         self, model: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
+        """Wraps the model's `forward`, for the two callers that no interceptor hears.
+
+        One is a loop that calls `model.forward(...)`. The other is the compiler, whose graph has to
+        be left, since nothing could be evicted within it.
+        """
         if not torch.compiler.is_compiling():
-            if _current.scope is not None:
+            if _current.outermost is not None:
                 return forward(*args, **kwargs)
             return self.call(Interceptor(model, type(model).__name__, self), forward, args, kwargs)
         needs_a_look = self._interceptors.is_stale or self._paged is not None
@@ -125,9 +136,11 @@ class FittedRun:
         return torch.compiler.disable(self._run_outside_the_graph)(model, forward, args, kwargs)
 
     def _run_outside_the_graph(self, *call: Any) -> Any:
-        self._interceptors.is_stale |= not (self.compiler.has_taken_over or self._has_warned)
+        if self._has_warned or self.compiler.has_taken_over:
+            return self(*call)
+        self._interceptors.is_stale = True  # so the call looks for what has compiled the model
         output = self(*call)
-        if not (self.compiler.has_taken_over or self._has_warned):
+        if not self.compiler.has_taken_over:
             self._has_warned = True
             warnings.warn(
                 "a model under fit runs eagerly within a function that is compiled. Compile the "
@@ -137,7 +150,7 @@ class FittedRun:
         return output
 
     def before_compiled_code(self) -> None:
-        if self.steps is not None and self._owns_the_run():
+        if self.steps is not None and self._is_the_training_thread():
             self.steps.heads.before_compiled_code()
 
     def compile_by_block(self, model: nn.Module, wrappers: list[nn.Module]) -> None:
@@ -149,20 +162,22 @@ class FittedRun:
     def call(
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if (scope := _current.scope) is not None:
+        """Each call of the model, or of any module within it, comes here."""
+        if (outermost := _current.outermost) is not None:
             if _current.run is not self:
                 return function(*args, **kwargs)
-            return scope.call(interceptor, function, args, kwargs)
+            return outermost.call(interceptor, function, args, kwargs)
         if (model := self._model()) is None or self._stands_aside():
             return function(*args, **kwargs)
         return self._call_from_outside(model, interceptor, function, args, kwargs)
 
-    def _owns_the_run(self) -> bool:
+    def _is_the_training_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
     def _stands_aside(self) -> bool:
+        """Whether this call is no part of the training, and so is to run untouched."""
         is_idle = self.steps is None or self.steps.step is None
-        if not self._owns_the_run() and running_node() is None:
+        if not self._is_the_training_thread() and running_node() is None:
             # Another thread may evaluate meanwhile. Its memory counts, but its calls are no steps.
             if self._thread.is_alive() and not (is_idle and torch.is_grad_enabled()):
                 return True
@@ -191,21 +206,20 @@ class FittedRun:
         try:
             with Restoring() as restoring:
                 restoring.defer(vars(_current).clear)
-                scope = OutermostCall(steps, step, interceptor, self.options)
-                _current.scope, _current.run = scope, self
-                with scope:
-                    output = scope.call(interceptor, function, args, kwargs)
+                outermost = OutermostCall(steps, step, interceptor, self.options)
+                _current.outermost, _current.run = outermost, self
+                with outermost:
+                    output = outermost.call(interceptor, function, args, kwargs)
             guard.check_now()
         except BaseException as error:
-            if step.calls_open or steps.is_in_backward or steps.step is not step:
+            if not _is_between_calls(steps, step):  # the enclosing call or backward deals with it
                 raise
             if not is_out_of_memory(error):
                 steps.abandon()
                 raise
             refusal = steps.out_of_memory()
         else:
-            is_between_calls = steps.step is step and not (step.calls_open or steps.is_in_backward)
-            if is_between_calls and not torch.is_grad_enabled():
+            if _is_between_calls(steps, step) and not torch.is_grad_enabled():
                 steps.after_a_call_without_gradients()
             return output
         raise refusal  # from here, so that it holds no frame of the step, and none of its tensors
@@ -213,13 +227,15 @@ class FittedRun:
     def _step_for(
         self, model: nn.Module, interceptor: Interceptor, batch: list[torch.Tensor]
     ) -> tuple[StepTracker, OpenStep]:
+        """The step that is open, if its graph is still alive. Otherwise a new one."""
         steps, kind = self.steps, (interceptor.name, torch.is_grad_enabled())
         if steps is not None and steps.step is not None:
             if steps.step.calls_open or steps.is_in_backward or steps.guard.holdings:
                 steps.note_call(kind, batch)
                 return steps, steps.step
             steps.end(has_trained=False)  # its graph was dropped
-        steps, self._has_seen_a_call = self._ready_steps(model), True
+        steps = self._ready_steps(model)
+        self._has_seen_a_call = True
         listen_to_compiled_code(self)
         size = max(sum(tensor.numel() for tensor in batch), 1)
         step = steps.begin(model, kind, size)
@@ -227,20 +243,17 @@ class FittedRun:
         return steps, step
 
     def _ready_steps(self, model: nn.Module) -> StepTracker:
+        """Before each step. Since the last, the model may have been moved, changed or wrapped."""
         steps = self.steps
-        first = next(model.parameters(), None)
-        has_moved = steps is None or (first is not None and first.device != steps.device)
-        if has_moved and (steps is None or main_device(model) != steps.device):
+        if steps is None or _has_moved(model, steps.device):
             steps = self._start_counting(model)
-        assert steps is not None
         self._gauges.clear()
         if not self._interceptors.are_in_place():
             self._interceptors.install(model, self)
             self._look_around(model, steps)
         assert self._surroundings is not None
-        steps.older_buckets = (
-            self._surroundings.first_buckets() if steps.device.type == "cpu" else 0
-        )
+        if steps.device.type == "cpu":  # a card's gauge is told of older memory in another way
+            steps.older_buckets = self._surroundings.first_buckets()
         return steps
 
     def _start_counting(self, model: nn.Module) -> StepTracker:
@@ -253,10 +266,15 @@ class FittedRun:
         self.steps.residents.include_older_memory(model)
         budget, capacity = self.options.budget, gauge.capacity(0)
         if budget is not None and self.options.limits_bytes and budget.amount > capacity:
-            warnings.warn(larger_than_the_device(budget.amount, capacity, device), stacklevel=2)
+            warnings.warn(
+                f"a budget of {format_bytes(budget.amount)} is more than {device} has for this "
+                f"run, so fit keeps it within {format_bytes(capacity)}.",
+                stacklevel=2,
+            )
         return self.steps
 
     def _look_around(self, model: nn.Module, steps: StepTracker) -> None:
+        """Finds the model's parts, and what a trainer has done with it. This is slow, and rare."""
         self._interceptors.is_stale = True  # in case this raises
         refuse_what_cannot_be_fitted(model, self.options)
         self._surroundings = around = Surroundings(model)
@@ -269,8 +287,9 @@ class FittedRun:
         around.optimizers.clear()
         steps.heads.look_for_them_in(model)
         # A region around one of FSDP's units would run its hooks again.
-        steps.blocks = [e.name for e in self._interceptors if e.is_block and not e.is_fsdp_unit]
-        steps.findings.opaque_modules |= {e.name for e in self._interceptors if e.is_compiled}
+        parts = list(self._interceptors)
+        steps.blocks = [part.name for part in parts if part.is_block and not part.is_fsdp_unit]
+        steps.findings.opaque_modules |= {part.name for part in parts if part.is_compiled}
         steps.residents.include_older_memory(model)
         self._interceptors.is_stale = False
 
@@ -278,9 +297,12 @@ class FittedRun:
 
     @contextmanager
     def around_backward(self, backward: Backward) -> Iterator[None]:
+        """Around each backward in the process. One that reads the guard's tensors is ours."""
         steps, model = self.steps, self._model()
         self._has_seen_a_backward = True
-        is_ours = self._has_seen_a_call and _current.scope is None and self._owns_the_run()
+        is_ours = (
+            self._has_seen_a_call and _current.outermost is None and self._is_the_training_thread()
+        )
         if steps is None or model is None or not is_ours:
             yield
             return
@@ -288,7 +310,7 @@ class FittedRun:
         guard, was_in_a_step = steps.guard, steps.step is not None
         guard.was_read = False
         if not was_in_a_step and guard.holdings:
-            steps.begin(model, "a further backward", 1)
+            steps.begin(model, kind="a further backward", size=1)  # after `retain_graph`
         saves = backward.creates_a_graph and steps.step and saved_tensor_hooks_are_allowed()
         try:
             steps.note_backward(is_running=True)
@@ -311,9 +333,9 @@ class FittedRun:
     # Updates.
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if (model := self._model()) is None or not self._owns_the_run():
+        if (model := self._model()) is None or not self._is_the_training_thread():
             return
-        if not self.optimizers.meet(optimizer, model):
+        if not self.optimizers.adopt_if_it_trains(optimizer, model):
             if self.steps is not None and self._has_seen_a_call:
                 self.steps.before_another_models_update()
             return
@@ -327,19 +349,18 @@ class FittedRun:
             )
 
     def _needs_to_see_calls(self, model: nn.Module) -> bool:
-        """False if the run has kept its budget without help."""
+        """For a model that has never been called. False if it has kept its budget all the same."""
         budget, gauge = self.options.budget, self._gauges.get(main_device(model))
         if budget is None or gauge is None:
             return False
         if not self.options.limits_bytes:
-            return any(
-                weight.grad is not None and weight.grad.any() for weight in model.parameters()
-            )
+            gradients = (weight.grad for weight in model.parameters())
+            return any(gradient is not None and gradient.any() for gradient in gradients)
         return gauge.take_peak() > budget.amount
 
     def after_update(self, optimizer: Optimizer) -> None:
         model = self._model()
-        is_ours = self._has_seen_a_call and self._owns_the_run()
+        is_ours = self._has_seen_a_call and self._is_the_training_thread()
         if self.steps is not None and model is not None and is_ours:
             if optimizer in self.optimizers:
                 self.steps.after_update(model)
@@ -347,8 +368,18 @@ class FittedRun:
                 self.steps.after_another_models_update()
 
 
+def _is_between_calls(steps: StepTracker, step: OpenStep) -> bool:
+    """Whether the step is still open, and control is about to go back to the loop."""
+    return steps.step is step and not (step.calls_open or steps.is_in_backward)
+
+
+def _has_moved(model: nn.Module, device: torch.device) -> bool:
+    first = next(model.parameters(), None)  # a quick test before the slow one
+    return first is not None and first.device != device and main_device(model) != device
+
+
 def _open_gauges(model: nn.Module) -> dict[torch.device, Gauge]:
-    """A trainer may yet move the model to the accelerator."""
+    """Starts to count on each device that the model may train on: a trainer may yet move it."""
     devices = {main_device(model)}
     if (module := accelerator_in_use()) is not None:
         devices.add(torch.device(str(accelerator_type()), module.current_device()))

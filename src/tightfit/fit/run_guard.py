@@ -1,4 +1,8 @@
-"""The guard of a whole run: what its budget comes to in bytes, at each moment."""
+"""The guard of a whole run: what its budget comes to in bytes, at each moment.
+
+A CPU's allocator calls the guard before it passes the limit. An accelerator's cannot, so there the
+guard keeps a *reserve* free: room for the largest *rise* of the count between two of its checks.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +22,11 @@ from tightfit.storage.homes import Traffic
 from tightfit.storage.places import Place
 
 # Left free for what the count cannot foresee, such as the scratch of a kernel's other threads.
-_SLACK_SHARE, _SLACK_BYTES, _MOST_SLACK_SHARE = 1 / 200, 2**19, 1 / 20
-# On an accelerator: the reserve as a multiple of the largest known rise, or of all that is new.
-RESERVE, _RESERVE_IN_A_NEW_STEP = 1.25, 32
+_SLACK_SHARE = 1 / 200
+_SLACK_BYTES = 2**19
+_MOST_SLACK_SHARE = 1 / 20
+RESERVE = 1.25  # times the largest known rise
+_RESERVE_IN_A_NEW_STEP = 32  # times all that the step has allocated, while no rise is known
 
 
 class _Rise(NamedTuple):
@@ -30,10 +36,11 @@ class _Rise(NamedTuple):
     size: int
 
     def scaled(self, size: int, power: int) -> float:
+        """For a step of another size, if it grows with that `power` of the size."""
         return float(self.nbytes * max(size / self.size, 1) ** power)
 
 
-class Owner(Protocol):
+class GuardOwner(Protocol):
     def on_new_least(self) -> None: ...
 
 
@@ -43,31 +50,44 @@ class RunGuard(Guard):
     def __init__(self, gauge: Gauge, place: Place, options: Options, figures: RunFigures):
         super().__init__(gauge, place)
         self._budget, self._figures = options.budget, figures
-        self.owner: Callable[[], Owner | None] = lambda: None
-        self.unmade_state = 0  # bytes that the first update is yet to make,
-        self.unallocated = 0  # and how many of them will be on the device
-        # As the step began: the count without pages, what the plain run held, and the state away.
-        self.at_start = self.plain_at_start = self._away_state = 0
-        self._gradients_to_come = 0  # that will stay on the device
-        self.saved: Counter[str] = Counter()  # these three by module, in this step
-        self._dropped: Counter[str] = Counter()
-        self._parked: Counter[str] = Counter()
-        self._evicted: set[int] = set()
-        self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
-        self._has_checked = False  # in this step
-        self._kind: Hashable = None
-        self._size, self._measures_rises = 1, False
+        self.owner: Callable[[], GuardOwner | None] = lambda: None
         self.is_in_step = False
         self._place_has_failed = False
+        self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
+
+        # The optimiser's state that the first update is yet to make, in bytes.
+        self.unmade_state = 0
+        self.unallocated = 0  # the part of it that will stay on the device
+
+        # As the step began.
+        self._kind: Hashable = None
+        self._size = 1
+        self.at_start = 0  # the count, without pages
+        self.plain_at_start = 0  # what the plain run held
+        self._away_state = 0  # the optimiser's state that was paged out
+        self._gradients_to_come = 0  # that will stay on the device
+
+        # In this step. The counters are of bytes, by module.
+        self.saved: Counter[str] = Counter()
+        self._dropped: Counter[str] = Counter()
+        self._parked: Counter[str] = Counter()
+        self._evicted: set[int] = set()  # the holdings' numbers, so that each counts once
+        self._has_checked = False
+        self._measures_rises = False
+
+    # The parts of an iteration.
 
     def before_step(self) -> None: ...
 
     def begin_step(self, kind: Hashable, size: int, gradients_to_come: int) -> None:
-        self._kind, self._size, self._has_checked = kind, size, False
+        self._kind, self._size = kind, size
         self.forget_the_dead()
-        self.at_start, self._gradients_to_come = self.unpaged_bytes(), gradients_to_come
+        self.at_start = self.unpaged_bytes()
         self.plain_at_start = self.gauge.live()
-        self.has_evicted, self.largest_tensor, self.is_in_step = False, 0, True
+        self._gradients_to_come = gradients_to_come
+        self.is_in_step = True
+        self.has_evicted = self._has_checked = False
+        self.largest_tensor = 0
         for counts in (self.saved, self._dropped, self._parked, self._evicted):
             counts.clear()
 
@@ -89,12 +109,15 @@ class RunGuard(Guard):
     def end_update(self) -> None:
         self._figures.traffic, self.place.traffic = self.place.traffic, Traffic()
 
+    # What became of the saved tensors.
+
     def fates(self) -> dict[str, Fates]:
-        dropped, parked = self._dropped, self._parked
-        return {
-            name: Fates(max(saved - dropped[name] - parked[name], 0), dropped[name], parked[name])
-            for name, saved in self.saved.items()
-        }
+        found = {}
+        for name, saved in self.saved.items():
+            dropped, parked = self._dropped[name], self._parked[name]
+            kept = max(saved - dropped - parked, 0)
+            found[name] = Fates(kept=kept, recomputed=dropped, parked=parked)
+        return found
 
     def on_saving(self, holding: Holding) -> None:
         self.saved[holding.module] += holding.nbytes
@@ -102,13 +125,14 @@ class RunGuard(Guard):
     def on_eviction(self, holding: Holding) -> None:
         if holding.is_saved and holding.number not in self._evicted:
             self._evicted.add(holding.number)
-            (self._dropped if holding.is_dropped else self._parked)[holding.module] += (
-                holding.nbytes
-            )
+            counts = self._dropped if holding.is_dropped else self._parked
+            counts[holding.module] += holding.nbytes
 
     def on_new_least(self) -> None:
         if (owner := self.owner()) is not None:
             owner.on_new_least()
+
+    # A full disk.
 
     def fail_later(self, error: BaseException) -> None:
         """Between steps a full disk raises nothing, so that the run can be saved."""
@@ -125,12 +149,17 @@ class RunGuard(Guard):
         self._place_has_failed = False
         return True
 
+    # The count.
+
     def make_room_for_the_loop(self) -> None:
+        """Before control goes back to the loop, where no guard looks at an accelerator."""
         self.make_room(0)
 
     def unpaged_bytes(self) -> int:
         """The count, but for the pages that are on the device just now."""
         return self.gauge.live()
+
+    # The limit.
 
     def budget_bytes(self, plain_peak: int = 0) -> int:
         """What the user asked for. A share grows with the plain peak, and "min" with the least."""
@@ -146,14 +175,22 @@ class RunGuard(Guard):
         return self._budget is not None and self._budget.is_share and self._budget.amount >= 1
 
     def limit(self, wanted: int) -> int:
-        plain = 0
-        if self._budget is not None and self._budget.is_share:
-            now = self.plain_now() + wanted
-            plain = max(self.peaks.plain, 0 if self._own_work else now) + self.unmade_state
-        budget = NO_ALARM if self.has_room_for_the_plain_run else self.budget_bytes(plain)
+        if self.has_room_for_the_plain_run:
+            budget = NO_ALARM
+        elif self._budget is not None and self._budget.is_share:
+            budget = self.budget_bytes(self._plain_peak_so_far(wanted))
+        else:
+            budget = self.budget_bytes()
         budget = min(budget, self.gauge.capacity(budget))
         slack = min(_SLACK_SHARE * budget + _SLACK_BYTES, _MOST_SLACK_SHARE * budget)
         return budget - math.ceil(slack) - self.unallocated
+
+    def _plain_peak_so_far(self, wanted: int) -> int:
+        """A share is of a peak that has not come yet. But that is no lower than this."""
+        now = self.plain_now() + wanted
+        if self._own_work:  # which the plain run does not do
+            now = 0
+        return max(self.peaks.plain, now) + self.unmade_state
 
     def room(self) -> int:
         """For all that a step adds, if no weight has to leave."""
@@ -166,6 +203,8 @@ class RunGuard(Guard):
         """Whether so many more bytes would have to be made room for."""
         all_kept = self.gauge.live() + self.absent.total - self._away_state
         return all_kept + nbytes > min(self.limit(0), self.ceiling)
+
+    # The reserve, on an accelerator.
 
     def on_peak(self, peak: int) -> None:
         if self._has_checked and self.is_in_step and not self.has_skipped_checks:

@@ -63,7 +63,9 @@ class ShardedRanks:
 
     def agree_on(self, refusal: BudgetError | None) -> BudgetError | None:
         """Each rank calls this after each backward. All get the refusal that asks for the most."""
-        found = refusal and (refusal.minimum, f"on rank {dist.get_rank()}, {refusal}")
+        found = None  # its least budget, and its message
+        if refusal is not None:
+            found = refusal.minimum, f"on rank {dist.get_rank()}, {refusal}"
         for group in self._groups:
             refusals = torch.tensor(int(found is not None), device=self._device_type)
             dist.all_reduce(refusals, group=group)
@@ -71,4 +73,7 @@ class ShardedRanks:
                 gathered: list[Any] = [None] * group.size()
                 dist.all_gather_object(gathered, found, group)
                 found = max(filter(None, gathered))
-        return found and BudgetError(found[1], found[0])
+        if found is None:
+            return None
+        minimum, message = found
+        return BudgetError(message, minimum)

@@ -15,17 +15,18 @@ from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import Peaks
 from tightfit.budget.runtime.open_tape import TapeFindings
 from tightfit.core.torch_private.backward import running_node
+from tightfit.core.torch_private.graph import function_of, inside_a_custom_function
 from tightfit.core.views import is_paged
-from tightfit.fit import wording
 from tightfit.fit.advice import Advice, Adviser, PastStep
 from tightfit.fit.between_calls import HooksBetweenCalls
-from tightfit.fit.figures import RunFigures
+from tightfit.fit.figures import Fates, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.judge import Judge
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.paging import PagedWeights
 from tightfit.fit.paging_guard import PagingGuard
+from tightfit.fit.refusal import IN_THE_UPDATE
 from tightfit.fit.residents import Residents
 from tightfit.fit.run_guard import RunGuard
 from tightfit.fit.sharding import ShardedRanks
@@ -36,13 +37,15 @@ from tightfit.storage.places import place_for
 
 @dataclass
 class OpenStep:
+    """From the first call of the model to the end of the backward."""
+
     kind: Hashable  # steps of one kind differ only in their size
-    size: int
+    size: int  # the elements in the arguments of its first call
     advice: Advice
     weights: list[nn.Parameter]  # that are trained
     without_gradient: list[nn.Parameter]  # as the step began
-    calls: set[Hashable] = field(default_factory=set)  # the kinds that are new
-    calls_open: int = 0
+    new_calls: set[Hashable] = field(default_factory=set)  # of kinds that no earlier step had
+    calls_open: int = 0  # outermost calls that have not returned
 
 
 class _Update(enum.Enum):
@@ -52,7 +55,11 @@ class _Update(enum.Enum):
 
 
 class StepTracker:
-    """The count of one run on one device."""
+    """Begins and ends the steps of one run on one device, and has each stretch of time judged.
+
+    What happens between two steps is judged with the next, or before the update if that is sooner.
+    The guard counts the whole process, so the steps and updates of other models are left out here.
+    """
 
     def __init__(
         self,
@@ -63,75 +70,101 @@ class StepTracker:
         paged: PagedWeights | None,
     ):
         self._options, self._optimizers, self._paged = options, optimizers, paged
-        self.device, self.figures = gauge.device, RunFigures()
+        self.device = gauge.device
+        self.figures = RunFigures()
         self.guard: RunGuard
         if paged is not None and paged.pager.place.takes_from(gauge.device):
             self.guard = PagingGuard(gauge, paged.pager, options, self.figures)
         else:
             self.guard = RunGuard(gauge, place_for(None), options, self.figures)
-        guard = self.guard
-        guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
-        self.heads, self.findings, self._adviser = Heads(options.reorder), TapeFindings(), Adviser()
-        self.residents = Residents(guard, optimizers, self.figures)
+        self.guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
+        self.heads = Heads(options.reorder)
+        self.findings = TapeFindings()
+        self.residents = Residents(self.guard, optimizers, self.figures)
+        self.between_calls = HooksBetweenCalls(self.guard)
+        self._adviser = Adviser()
         self._judge = Judge(
-            model, options, guard, optimizers, self.residents, self.heads, self.figures
+            model, options, self.guard, optimizers, self.residents, self.heads, self.figures
         )
-        self.between_calls = HooksBetweenCalls(guard)
-        self.step: OpenStep | None = None
-        self._thread = threading.get_ident()  # of the latest step
-        self.blocks: list[str] = []  # the names of the model's
-        self.ranks: ShardedRanks | None = None  # if they share the weights
-        self._refusal: BudgetError | None = None  # that waits until they can agree on it
+
+        # `FittedRun` sets these, as it looks at the model and at what is around it.
+        self.blocks: list[str] = []  # the names of those that may be checkpointed
+        self.ranks: ShardedRanks | None = None
         self.older_buckets = 0  # copies of the gradients that DDP made before the count began
-        self.is_in_backward, self._update = False, _Update.NONE
-        self.is_disturbed = True  # what has run since the last step was not the run's own
-        self._calls_studied: set[Hashable] = set()
-        self._trained = 0  # how many weights were, in the last step
-        self._between = Peaks()  # not judged yet
-        self._other_models = 0  # the most bytes that they have held since the last step
+
+        # Where the loop is.
+        self.step: OpenStep | None = None
+        self.is_in_backward = False
+        self._update = _Update.NONE
+        self._thread = threading.get_ident()  # of the latest step
+
+        # What earlier steps have shown.
+        self.audited: set[tuple[str, bool]] = set()  # modules, each with whether it was training
+        self._known_calls: set[Hashable] = set()
+        self._trained_weights = 0  # how many
+
+        # What is not judged yet.
+        self._between = Peaks()  # since the last step
         self._set_aside = Peaks()  # of a backward that seemed to be another model's
+        self._other_models = 0  # the most bytes that they have held since the last step
+        self.is_disturbed = True  # what has run since the last step was not the run's own
+        self._refusal: BudgetError | None = None  # that waits until the ranks can agree on it
 
     # For the guard.
 
-    def _is_in_the_loop(self) -> bool:
-        """A loader's thread must not touch gradients or state, which the loop may be replacing."""
-        return threading.get_ident() == self._thread or running_node() is not None
-
     def on_new_least(self) -> None:
-        if self._is_in_the_loop():
-            self._judge.note_moment(self._place())
+        # A loader's thread must not look at gradients or state, which the loop may be replacing.
+        if threading.get_ident() == self._thread or running_node() is not None:
+            self._judge.note_a_new_least(self._when(), self._is_in_own_loss())
 
-    def _place(self) -> str:
+    def _when(self) -> str:
         if self.step is None:
-            return "between two steps" if self._update is _Update.NONE else wording.IN_THE_UPDATE
+            return "between two steps" if self._update is _Update.NONE else IN_THE_UPDATE
         if self.step.calls_open:
             return f"in the forward of {self.guard.module}"
         if self.is_in_backward:
             return f"in the backward of {self.guard.module if self.guard.was_read else 'the loss'}"
         return "outside the model, as in its loss"
 
+    def _is_in_own_loss(self) -> bool:
+        """Whether a custom Function runs in place of the head, as a trainer's chunked loss does."""
+        module = [self.guard.module]
+        if not self.heads.are_bypassed or any(_within(block, module) for block in self.blocks):
+            return False
+        if (node := running_node()) is not None:
+            return function_of(node) is not None
+        return inside_a_custom_function()
+
     # Steps.
 
     def begin(self, model: nn.Module, kind: Hashable, size: int) -> OpenStep:
         guard = self.guard
-        self._thread, self._set_aside = threading.get_ident(), Peaks()
+        self._thread = threading.get_ident()
+        self._set_aside = Peaks()
         guard.before_step()
-        if guard.recover_from_a_full_disk():
+        if guard.recover_from_a_full_disk():  # the peaks meanwhile say nothing about the budget
             self._between, self.is_disturbed = Peaks(), True
         self._collect_between()
         self._leave_out_what_other_models_have_freed()
+
         if self._paged is not None:
             self._paged.follow(model.parameters())
         weights = [w for w in model.parameters() if w.requires_grad and not nn.parameter.is_lazy(w)]
-        self._trained = len(weights)
-        self.residents.follow_the_optimizers(model, self._trained)
+        self._trained_weights = len(weights)
+        self.residents.follow_the_optimizers(model, self._trained_weights)
+        bucket_bytes = gradient_bytes(weights, self.device) if self.older_buckets else 0
+        self.residents.begin_step(self.older_buckets * bucket_bytes)
+
         without_gradient = [weight for weight in weights if weight.grad is None]
-        buckets = gradient_bytes(weights, self.device) if self.older_buckets else 0
-        self.residents.begin_step(self.older_buckets * buckets)
         unpaged = [weight for weight in without_gradient if not is_paged(weight)]
-        guard.begin_step(kind, size, gradient_bytes(unpaged, self.device))
-        advice = self._adviser.advice(kind, size, guard.room())
-        self.step = OpenStep(kind, size, advice, weights, without_gradient)
+        guard.begin_step(kind, size, gradients_to_come=gradient_bytes(unpaged, self.device))
+        self.step = OpenStep(
+            kind=kind,
+            size=size,
+            advice=self._adviser.advice(kind, size, guard.room()),
+            weights=weights,
+            without_gradient=without_gradient,
+        )
         guard.make_room(0)
         return self.step
 
@@ -140,13 +173,15 @@ class StepTracker:
         self.guard.note_backward(is_running)
 
     def note_call(self, kind: Hashable, batch: list[Tensor]) -> None:
+        """For each outermost call. A step may have several before its backward."""
         assert self.step is not None
         self.residents.count_batch(batch)
-        if (self.step.kind, kind) not in self._calls_studied:
-            self.step.calls.add((self.step.kind, kind))
+        if (self.step.kind, kind) not in self._known_calls:
+            self.step.new_calls.add((self.step.kind, kind))
             self.guard.measure_rises()
 
     def _collect_between(self) -> None:
+        """Moves the guard's peaks since the last step to `_between`."""
         peaks = self.guard.take_peaks()
         if not self.is_disturbed:
             self._between |= peaks
@@ -156,7 +191,8 @@ class StepTracker:
         """The judge leaves out what they hold by then, but their gradients may be gone."""
         if self._other_models:
             freed = self._other_models - self._optimizers.other_models_bytes(self.guard.gauge)
-            self._between, self._other_models = self._between.less(max(freed, 0)), 0
+            self._between = self._between.less(max(freed, 0))
+            self._other_models = 0
 
     def end(self, has_trained: bool) -> None:
         """Raises if the budget was not kept, or the update that follows would not keep it."""
@@ -166,7 +202,7 @@ class StepTracker:
         self.guard.end_step()
         self._learn_from(step, peaks)
         try:
-            with self._refusing():
+            with self._refusing_together():
                 self._judge_step(peaks, has_trained)
             if has_trained and self.ranks is not None:
                 refusal, self._refusal = self.ranks.agree_on(self._refusal), None
@@ -191,8 +227,8 @@ class StepTracker:
             self._between |= peaks
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
-        """Ranks that share weights must all refuse, or the others would wait in a collective."""
+    def _refusing_together(self) -> Iterator[None]:
+        """Holds a refusal back under FSDP2, or the other ranks would wait in a collective."""
         try:
             yield
         except BudgetError as refusal:
@@ -207,26 +243,28 @@ class StepTracker:
         # A graph is alive. It may be waiting for its backward, or be kept for good.
         self.guard.observe()
         if self.figures.steps and self.guard.peaks.real > self.guard.budget_bytes():
-            with self._refusing():
+            with self._refusing_together():
                 self._judge.check(self.guard.take_peaks())
 
     def set_aside_another_models_step(self) -> None:
         """Its memory does not count, unless this model's optimiser is the next to update."""
-        self._set_aside, self.step = self._set_aside | self.guard.take_peaks(), None
+        self._set_aside |= self.guard.take_peaks()
+        self.step = None
         self.guard.end_step()
 
     def _learn_from(self, step: OpenStep, peaks: Peaks) -> None:
+        """Keeps what the report and the adviser need of a step that has ended."""
         guard, figures, regions = self.guard, self.figures, step.advice.regions
         self.heads.end_step()
         self.residents.note_what_is_paged()
-        self._calls_studied |= step.calls
+        self._known_calls |= step.new_calls
         if not figures.steps:
             with_gradient = [weight for weight in step.weights if weight.grad is not None]
             figures.gradients = gradient_bytes(with_gradient, self.device)
-        if regions:  # they have hidden what they save
+        if regions:  # they hide what their blocks save, so the adviser can learn nothing
             figures.regions = max(figures.regions, len(regions))
             return
-        if guard.saved.total() >= sum(map(sum, figures.fates.values())):
+        if guard.saved.total() >= sum(Fates.total(figures.fates.values())):
             figures.fates = guard.fates()
         record = PastStep(
             size=step.size,
@@ -238,10 +276,15 @@ class StepTracker:
         self._adviser.add(step.kind, record)
 
     def _opaque_blocks(self) -> dict[str, int]:
-        """The bytes that each has saved. A region would undo lossy storage, so that has none."""
+        """The blocks that a tape cannot repeat, with the bytes that each has saved.
+
+        Under `lossy=` there are none, since a checkpoint would replace the lossy storage.
+        """
         opaque, saved = self.findings.opaque_modules, self.guard.saved
+        if not opaque or self._options.lossy is not None:
+            return {}
         found = {}
-        for block in self.blocks if opaque and self._options.lossy is None else ():
+        for block in self.blocks:
             if _within(block, self.findings.communicating):
                 continue  # ranks that replay unlike blocks would wait for each other for good
             if _within(block, opaque) and (names := _within(block, saved)):
@@ -250,7 +293,7 @@ class StepTracker:
 
     def out_of_memory(self) -> BudgetError:
         """Ends a step that the device had no room for."""
-        error = self._judge.out_of_memory(self._place())
+        error = self._judge.out_of_memory(self._when())
         if self.step is not None:
             _discard_new_gradients(self.step)
         self.abandon()
@@ -271,16 +314,20 @@ class StepTracker:
             self._update = _Update.WITH_A_CLOSURE
             return
         if self.step is None:
-            with self._refusing():
+            with self._refusing_together():
                 self._judge_since_the_backward(model)
         self._begin_update()
         self._update = _Update.RUNNING
 
     def _judge_since_the_backward(self, model: nn.Module) -> None:
         self._collect_between()
-        self._between, self._set_aside = self._between | self._set_aside, Peaks()
-        if self.residents.follow_the_optimizers(model, self._trained) and self.figures.steps:
-            self._judge.check_training(Peaks())  # as for one that was made after the backward
+        self._between |= self._set_aside
+        self._set_aside = Peaks()
+        if (
+            self.residents.follow_the_optimizers(model, self._trained_weights)
+            and self.figures.steps
+        ):
+            self._judge.check_training(Peaks())  # an optimiser was made after the backward
         if self.figures.steps and self._between.real > self.guard.budget_bytes():
             peaks, self._between = self._between, Peaks()
             self._judge.check(peaks)
@@ -307,10 +354,11 @@ class StepTracker:
         if self.step is None:
             self._collect_between()
             self.figures.real_peak = max(self.figures.real_peak, self._between.real)
-        self.residents.follow_the_optimizers(model, self._trained)
+        self.residents.follow_the_optimizers(model, self._trained_weights)
 
 
 def _within(block: str, names: Iterable[str]) -> list[str]:
+    """Those of the modules' names that are the block's own, or a part's of it."""
     return [name for name in names if f"{name}.".startswith(f"{block}.")]
 
 

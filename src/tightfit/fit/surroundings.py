@@ -1,4 +1,8 @@
-"""Finds what a trainer has put around a model. Nothing leads from a model to those objects."""
+"""Finds what a trainer has put around a model: its optimiser, DDP, and `torch.compile`.
+
+Nothing leads from a model to those objects, and the budget must allow for them from the first call.
+So they are looked for among all of Python's live objects, once.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +30,6 @@ def _subclasses(kind: type) -> Iterator[type]:
 
 
 class Surroundings:
-    """One look through Python's live objects."""
-
     def __init__(self, model: nn.Module):
         found = _live_objects()
         if sum(isinstance(each, Optimizer) and trains(each, model) for each in found) > 1:
@@ -68,8 +70,9 @@ def unwrapped(model: Any) -> Any:
 
 
 def _live_objects() -> list[Any]:
-    """Optimisers, and wrappers of models. There are millions of objects, so C loops."""
+    """Optimisers, and wrappers of models. Of millions of objects, so no loop runs in Python."""
     bases = Optimizer, DistributedDataParallel, nn.DataParallel, compiled_module_class()
     wanted = {id(kind) for base in filter(None, bases) for kind in _subclasses(base)}
     objects = gc.get_objects()
-    return list(itertools.compress(objects, map(wanted.__contains__, map(id, map(type, objects)))))
+    is_wanted = map(wanted.__contains__, map(id, map(type, objects)))
+    return list(itertools.compress(objects, is_wanted))

@@ -37,7 +37,9 @@ def tensors_held_by(model: nn.Module) -> list[Tensor]:
 
 
 def _attributes_of(owner: object, depth: int) -> Iterator[Tensor]:
-    for value in getattr(owner, "__dict__", {}).values() if depth else ():
+    if not depth:
+        return
+    for value in getattr(owner, "__dict__", {}).values():
         if isinstance(value, Tensor):
             yield value
         elif not isinstance(value, nn.Module):

@@ -21,7 +21,7 @@ from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
-from tightfit.core.nested import tensors_of
+from tightfit.core.nested import tensors_in, tensors_of
 from tightfit.core.torch_private.graph import inside_a_custom_function, inside_torchs_checkpoint
 from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.versions import WeaklyVersioned
@@ -57,6 +57,13 @@ class TapeFindings:
     opaque_modules: set[str] = field(default_factory=set)  # they run kernels that are not torch's
     communicating: set[str] = field(default_factory=set)  # with other ranks
 
+    def note_foreign(self, operator: Operator, module: str) -> None:
+        namespace = operator.name.partition("::")[0]
+        if "c10d" in namespace:
+            self.communicating.add(module)
+        else:
+            self.opaque_modules.add(module)
+
 
 class OpenTape(Recorder):
     def __init__(self, guard: Guard, findings: TapeFindings, lossy: str | None, audits: bool):
@@ -75,6 +82,8 @@ class OpenTape(Recorder):
         self._before_running(operator, args)
         inputs = tensors_of((*args, *kwargs.values()) if kwargs else args)
         written = operator.written_tensors(args, kwargs) if operator.written else []
+        if not operator.is_torchs and operator.name.startswith("c10d::"):
+            written = tensors_in(args)  # the collectives declare none of their writes
         is_kept_anyway = not (is_first_forward() or inside_torchs_checkpoint())
         if self._audits:
             for tensor in inputs:
@@ -86,11 +95,7 @@ class OpenTape(Recorder):
             self._before_writes(written)
         result = self._call(operator, args, kwargs)
         if not operator.is_torchs:
-            is_a_collective = "c10d" in operator.name.partition("::")[0]
-            kind = (
-                self._findings.communicating if is_a_collective else self._findings.opaque_modules
-            )
-            kind.add(self._guard.module)
+            self._findings.note_foreign(operator, self._guard.module)
         if call is not None:
             self._complete(call, operator, args, kwargs, result)
             self._note_outputs(call, operator, args, inputs, written or outputs_of(result))
@@ -116,11 +121,8 @@ class OpenTape(Recorder):
             return False  # all of it would have to be copied
         if any(map(self._is_too_dear_to_copy, inputs)):
             return False
-        if (
-            operator.short_name == "clone"
-            and args[0].grad_fn is None
-            and not self._value_of(args[0])
-        ):
+        is_a_clone = operator.short_name == "clone"
+        if is_a_clone and args[0].grad_fn is None and not self._value_of(args[0]):
             return False  # a buffer is cloned because it is about to change
         overwritten = self._findings.overwritten
         if overwritten and (self._guard.module, operator) in overwritten:
