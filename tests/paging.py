@@ -302,7 +302,7 @@ def peak_after(run):
 
     def is_a_mapped_file(block):
         is_aligned = block.address % mmap.PAGESIZE == 0
-        return is_aligned and block.size >= 2**16 and block.size % 64 != 0
+        return is_aligned and block.size >= 2**20 and block.size % 64 != 0
 
     gc.collect()
     blocks, live, peak = {}, 0, 0

@@ -1,11 +1,13 @@
 """Under `fit`, compiled code stays compiled."""
 
+import functools
 import gc
 
 import pytest
 import torch
 from bits import assert_same_bits
 from fits import Network, Run, assert_same_runs, entropy, outside
+from paging import Heavy, peak_after, train
 
 import tightfit
 
@@ -80,6 +82,56 @@ def test_a_model_that_is_compiled_whole_is_compiled_by_block(way, by_hand):
     assert backend.graphs <= graphs + 1
     assert "compiled block by block, in 6 blocks" in str(fits[0])
     assert "logits in tiles" in str(fits[0])
+
+
+@pytest.mark.parametrize("backend", [Counting(), "inductor"], ids=["counting", "inductor"])
+def test_the_weights_of_compiled_blocks_are_paged(backend, tmp_path):
+    def run(budget, start_counting):
+        torch.manual_seed(0)
+        model = Heavy()
+        for block in model.blocks:
+            block.compile(backend=backend)
+        if budget:
+            tightfit.fit(model, budget, offload=tmp_path)
+        start_counting()
+        train(model)
+        models.append(model)
+
+    torch.compiler.reset()
+    models = []
+    run(None, lambda: None)  # which compiles
+    plain = peak_after(functools.partial(run, None))
+    run(plain // 5, lambda: None)
+    assert peak_after(functools.partial(run, plain // 5)) <= plain // 5
+    for model in models[1:]:
+        assert_same_bits(model.state_dict(), models[0].state_dict())
+
+
+def test_a_compiled_function_refuses_a_paged_weight_and_takes_its_clone(tmp_path):
+    torch.compiler.reset()
+    model, x = Heavy(depth=1), torch.randn(4, 160)
+    compiled = torch.compile(lambda weight: (x @ weight).sin(), backend=Counting())
+    expected = compiled(model.embedding.weight)
+    tightfit.fit(model, "1MiB", offload=tmp_path)
+    assert_same_bits(compiled(model.embedding.weight.clone()), expected)
+    with pytest.raises(RuntimeError, match=r"would run eagerly.*weight\.clone"):
+        compiled(model.embedding.weight)
+
+
+def test_a_llama_that_inductor_compiles_keeps_its_bits_at_half_the_peak():
+    def compile_blocks(model):
+        for block in model.model.layers:
+            block.compile(dynamic=True)
+        return model
+
+    def compile_whole(model):
+        tightfit.fit(model, "50%")
+        return torch.compile(model, dynamic=True)
+
+    expected, plain = trained(compile_blocks)
+    found, peak = trained(compile_whole)
+    assert_same_bits(found, expected)
+    assert peak <= plain / 2
 
 
 @pytest.mark.parametrize("is_used", [True, False])

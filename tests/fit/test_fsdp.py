@@ -11,6 +11,7 @@ from fits import Network, inside
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.modules._functions import SyncBatchNorm
 
 import tightfit
 
@@ -18,17 +19,61 @@ LENGTHS = [(96, 128, 16, 128), (128, 16, 80, 48)]  # the ranks recompute unlike 
 
 
 class Summed(nn.Module):
-    """It calls a collective in its forward, as SyncBatchNorm does on a card."""
+    """Its collective writes to a tensor that the tape could compute again."""
 
     def forward(self, x):
         dist.all_reduce(mean := x.detach().mean())
         return x - mean
 
 
+class Synchronised(nn.BatchNorm1d):
+    """`nn.SyncBatchNorm` refuses a CPU, but this is the Function that it runs."""
+
+    def forward(self, x):
+        held = self.weight, self.bias, self.running_mean, self.running_var
+        options = self.eps, self.momentum, dist.group.WORLD, dist.get_world_size()
+        return SyncBatchNorm.apply(x.flatten(0, 1), *held, *options).view_as(x)
+
+
+def cpu_kernels_for_sync_batch_norm():
+    """For inputs of two dimensions. Torch has these kernels for cards only."""
+
+    def stats(x, eps):
+        return x.mean(0), (x.var(0, correction=0) + eps).rsqrt()
+
+    def gather(_, means, inverses, running_mean, running_var, momentum, eps, counts):
+        shares = counts[:, None] / counts.sum()
+        mean = (shares * means).sum(0)
+        variance = (shares * (inverses**-2 - eps + (means - mean) ** 2)).sum(0)
+        running_mean.data.lerp_(mean, momentum)
+        running_var.data.lerp_(variance, momentum)
+        return mean, (variance + eps).rsqrt()
+
+    def normalise(x, weight, bias, mean, inverse, _):
+        return (x - mean) * inverse * weight + bias
+
+    def sums(dy, x, mean, inverse, *_):
+        moment = (dy * (x - mean)).sum(0)
+        return dy.sum(0), moment, moment * inverse, dy.sum(0)
+
+    def gradient(dy, x, mean, inverse, weight, total, moment, counts):
+        return (dy - (total + (x - mean) * inverse**2 * moment) / counts.sum()) * inverse * weight
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("batch_norm_stats", stats, "CPU")
+    library.impl("batch_norm_gather_stats_with_counts", gather, "CPU")
+    library.impl("batch_norm_elemt", normalise, "CPU")
+    library.impl("batch_norm_backward_reduce", sums, "CPU")
+    library.impl("batch_norm_backward_elemt", gradient, "CPU")
+    return library
+
+
 def sharded(budget, is_first, **options):
     torch.manual_seed(0)
     model = Network(depth=8)
     model.blocks[3].insert(1, Summed())
+    if not options:  # in float32
+        model.blocks[5][3] = Synchronised(32)
     if is_first:
         fit = budget and tightfit.fit(model, budget)
     for module in (*model.blocks, model):
@@ -50,6 +95,7 @@ def trained(budget, is_first=False, **options):
             optimizer.step()
             optimizer.zero_grad()
         weights.extend(weight.detach().to_local() for weight in model.parameters())
+        weights.extend(model.buffers())
 
     weights = []
     gc.collect()
@@ -57,6 +103,7 @@ def trained(budget, is_first=False, **options):
 
 
 def on_each_rank(folder):
+    _kernels = cpu_kernels_for_sync_batch_norm()
     for is_first, options in [
         (False, {}),
         (True, {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}),

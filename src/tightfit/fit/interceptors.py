@@ -25,6 +25,10 @@ _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
 class CallListener(Protocol):
+    def __call__(
+        self, model: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
+    ) -> Any: ...
+
     def call(
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any: ...
@@ -59,9 +63,11 @@ class Interceptor:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiled = self.compiled if self.is_compiled else None
         function = compiled or own_call(self.module())  # type: ignore[arg-type]
-        if torch.compiler.is_compiling():
-            return function(*args, **kwargs)
-        return self.listener.call(self, function, args, kwargs)
+        if not torch.compiler.is_compiling():
+            return self.listener.call(self, function, args, kwargs)
+        if self.is_root:  # a trainer may have replaced the `forward` that would leave the graph
+            return self.listener(self.module(), function, args, kwargs)  # type: ignore[arg-type]
+        return function(*args, **kwargs)
 
     @property
     def is_root(self) -> bool:

@@ -20,7 +20,6 @@ from tightfit.core.torch_private.hooks import hooks_on, remove_gradient_hook
 from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.torch_private.tensors import users_of
 from tightfit.core.views import is_paged
-from tightfit.fit.interceptors import is_compiled
 from tightfit.storage.homes import Home, home_behind
 from tightfit.storage.mappings import Mapping, private_mappings
 from tightfit.storage.meter import format_bytes
@@ -72,8 +71,8 @@ def _file_behind(weight: Tensor, mappings: Callable[[], Sequence[Mapping]]) -> H
 
 
 def _read_by_address(module: nn.Module) -> Iterator[nn.Parameter]:
-    """Compiled code and cuDNN's recurrent kernels take their weights' addresses."""
-    if is_compiled(module) or isinstance(module, (nn.RNNBase, torch.jit.ScriptModule)):
+    """Scripted code and cuDNN's recurrent kernels take their weights' addresses."""
+    if isinstance(module, (nn.RNNBase, torch.jit.ScriptModule)):
         yield from module.parameters()
     else:
         for child in module.children():

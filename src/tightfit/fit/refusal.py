@@ -132,7 +132,7 @@ def _holders(facts: Refusal) -> dict[str, int]:
 
 def _label_of_the_weights(facts: Refusal) -> str:
     if facts.figures.unpaged_weights < facts.figures.weights:
-        return "buffers, and weights that are small, compiled or recurrent, and so not paged"
+        return "buffers, and weights that are small, scripted or recurrent, and so not paged"
     parts = [f"{format_bytes(n)} in {name}" for name, n in _largest(facts.weights, facts.least)]
     return f"weights: {', '.join(parts)}" if parts else "weights"
 

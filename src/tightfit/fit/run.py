@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import warnings
@@ -48,6 +49,7 @@ from tightfit.fit.tensors import main_device, storages_on, tensors_held_by
 from tightfit.recompute.region import is_recomputing
 from tightfit.storage.gauge import Gauge, gauge_for, is_out_of_memory
 from tightfit.storage.meter import format_bytes
+from tightfit.storage.paging.compiled import call_with_plain_weights
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.saved import savings_are_on, storing
 from tightfit.wrapping import Forward
@@ -163,6 +165,8 @@ class FittedRun:
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Each call of the model, or of any module within it, comes here."""
+        if self._paged is not None and interceptor.is_compiled and not interceptor.is_root:
+            function = functools.partial(call_with_plain_weights, interceptor.module(), function)
         if (outermost := _current.outermost) is not None:
             if _current.run is not self:
                 return function(*args, **kwargs)

@@ -30,6 +30,7 @@ from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.views import bytes_of, is_plain, is_weight
 from tightfit.storage.gauge import Gauge, is_out_of_memory
+from tightfit.storage.paging.page import page_in
 from tightfit.storage.places import Place
 from tightfit.storage.saved import Kept, Store, Stored
 
@@ -139,7 +140,7 @@ class Guard:
         storage = held.tensor.untyped_storage()
         with self._lock:
             if (holding := self.holding_of(storage)) is None:
-                if storage.nbytes() <= _TINY:
+                if storage.nbytes() <= _TINY or page_in(storage):  # only a pager may move that
                     return
                 self._numbers += 1
                 self._enter(holding := Holding(self, storage, self._numbers))

@@ -39,6 +39,7 @@ from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.storage.compact import Compact, as_bits, as_lossy
+from tightfit.storage.paging.page import page_in
 from tightfit.storage.saved import Store, Stored
 
 _MOST_DROPS = 3  # of one tensor, after which it is parked, so that no chain is rebuilt on and on
@@ -124,6 +125,9 @@ class OpenTape(Recorder):
         is_a_clone = operator.short_name == "clone"
         if is_a_clone and args[0].grad_fn is None and not self._value_of(args[0]):
             return False  # a buffer is cloned because it is about to change
+        is_opaque = self._guard.module in self._findings.opaque_modules
+        if is_opaque and any(is_plain(x) and page_in(x.untyped_storage()) for x in inputs):
+            return False  # a compiled block's weight, whose page could not leave while it is held
         overwritten = self._findings.overwritten
         if overwritten and (self._guard.module, operator) in overwritten:
             return False

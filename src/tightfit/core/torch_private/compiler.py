@@ -35,6 +35,20 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() if flag is None else flag
 
 
+def only_itself_uncompiled(function: _Function) -> _Function:
+    """The compiler leaves this function alone, but stays on for those that it calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+@only_itself_uncompiled
+def inside_a_compiled_function() -> bool:
+    """Also in its parts that run eagerly. Within anything `left_uncompiled`, it is false."""
+    return bool(_C._dynamo.eval_frame.get_eval_frame_callback())
+
+
 def anything_was_compiled() -> bool:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return dynamo is not None and dynamo.counters["stats"]["unique_graphs"] > 0

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.nested import tensors_of
+from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.torch_private.operators import is_composite, run_decomposed, schema_of
 from tightfit.core.torch_private.subclasses import storage_of
@@ -66,6 +67,7 @@ class _Operator:
 _operator_of = functools.cache(_Operator)
 
 
+@left_uncompiled
 def dispatch(overload: Any, args: Arguments, kwargs: Keywords) -> Any:
     operator = _operator_of(overload)
     if operator.may_be_a_view:

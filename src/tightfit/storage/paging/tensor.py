@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from tightfit.core.nested import tensors_in
-from tightfit.core.torch_private.compiler import left_uncompiled
+from tightfit.core.torch_private.compiler import inside_a_compiled_function, only_itself_uncompiled
 from tightfit.core.torch_private.graph import inside_a_custom_function
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.torch_private.subclasses import (
@@ -42,6 +42,11 @@ _NO_ADDRESS = (
     "read past torch's operators, as by a C++ extension or by another thread during a step. Give "
     "that code `weight.clone()`, or leave offload out"
 )
+_NOT_COMPILED = (
+    "a compiled function was given a weight, a gradient or a state that offload pages. It would "
+    "run eagerly, with other bits. Pass it `weight.clone()`, compile the module that holds the "
+    "weight, or leave offload out"
+)
 _DATA: Any = Tensor.data
 
 
@@ -52,10 +57,12 @@ class Pageable(PagedTensor):
     dispatch: ClassVar[Callable[..., Any]]  # from `operators.py`, which imports this file
 
     @classmethod
-    @left_uncompiled
+    @only_itself_uncompiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if inside_a_compiled_function():
+            raise RuntimeError(_NOT_COMPILED)
         return Pageable.dispatch(func, args, kwargs or {})
 
     @property
