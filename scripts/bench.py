@@ -1,10 +1,13 @@
 """Prints tightfit's speed and memory figures: `python scripts/bench.py [SECTION ...]`.
 
 Times are ratios to a baseline in the same run, so run it on a quiet machine. It needs torchvision,
-and transformers for the language models, but nothing else of the lab's.
+and transformers for the language models, but nothing else of the lab's. It stays offline, so
+fetch the models that `benchmarks/trainers/` names with `hf download NAME`.
 """
 
 import argparse
+import functools
+import os
 import platform
 
 import torch
@@ -22,6 +25,7 @@ from benchmarks import (
     resnet56,
     reversible,
     total,
+    trainers,
 )
 
 from tightfit.lab import timing
@@ -39,9 +43,14 @@ SECTIONS = {
     "optimizers": optimizers.run,
     "resident": resident.run,
     "reversible": reversible.run,
+    "trainers": trainers.run,
     "larger": larger.run,
 }
-ON_REQUEST = {"larger"}  # it takes 45 GB of disk
+ONE_TRAINER = {
+    f"trainers:{name}": functools.partial(trainers.run, names=[name]) for name in trainers.JOBS
+}
+SECTIONS |= ONE_TRAINER
+ON_REQUEST = {"larger", *ONE_TRAINER}  # "larger" takes 45 GB of disk
 
 
 def main() -> None:
@@ -53,6 +62,8 @@ def main() -> None:
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}; use {', '.join(SECTIONS)}")
 
+    # Importing bitsandbytes, as peft does, would ask the hub for a kernel, and TRL reports its use.
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
     device = torch.device(arguments.device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     print(f"torch {torch.__version__} on {name}, {torch.get_num_threads()} threads")

@@ -4,11 +4,9 @@ So several runs can take turns, and a machine whose speed drifts slows them all 
 process, each run's memory would count against the budgets of the others.
 """
 
-import contextlib
 import hashlib
 import multiprocessing
 import os
-import sys
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
