@@ -182,7 +182,7 @@ class Fit:
         lines = [f"fit {self._headline()}"]
         if (steps := self._steps) is not None:
             run, figures, heads = self._run, steps.figures, steps.heads
-            lines += memory_table(figures, run.options, run.optimizers.needs, heads)
+            lines += memory_table(figures, run.options, run.optimizers, heads)
             budget, compiled = steps.guard.budget_bytes(), len(run.compiler.blocks)
             lines += remarks(figures, run.options, heads, budget, compiled_blocks=compiled)
         return "\n  ".join(lines)

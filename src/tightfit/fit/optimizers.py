@@ -136,7 +136,10 @@ class Optimizers:
         return optimizer in self._all
 
     def _adopt(self, optimizer: Optimizer) -> None:
-        if is_elementwise(optimizer) and optimizer not in _pieces:
+        # A fused kernel takes no scratch, so only paging makes its pieces worth their time.
+        is_fused = all(group.get("fused") for group in optimizer.param_groups)
+        gains_by_pieces = self._pager is not None or not is_fused
+        if gains_by_pieces and is_elementwise(optimizer) and optimizer not in _pieces:
             _pieces[optimizer] = Piecewise(optimizer, self._pager)
         self._all.add(optimizer)
         self.page_new_state()
@@ -225,6 +228,10 @@ class Optimizers:
         pages = (page for page in map(page_of, tensors) if page and page.device == gauge.device)
         storages |= {page.memory for page in pages if page.memory is not None}
         return sum(storage.nbytes() for storage in storages if not gauge.has_missed(storage))
+
+    @property
+    def update_in_pieces(self) -> bool:
+        return any(optimizer in _pieces for optimizer in self)
 
     @property
     def scratch(self) -> int:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tightfit.fit.figures import Fates, RunFigures
 from tightfit.fit.heads import Heads
+from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.refusal import OWN_LOSS_SETS_THE_LEAST
-from tightfit.optim.needs import Needs
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.page import Role
 from tightfit.storage.places import HOST
@@ -25,7 +25,9 @@ class _Row(NamedTuple):
         return f"{self.name:20}{plain:>11}{with_fit:>12}  {self.comment}"
 
 
-def memory_table(figures: RunFigures, options: Options, needs: Needs, heads: Heads) -> list[str]:
+def memory_table(
+    figures: RunFigures, options: Options, optimizers: Optimizers, heads: Heads
+) -> list[str]:
     place = "host memory" if options.offload == HOST else options.offload
 
     def pageable(name: str, total: int, role: Role, if_kept: str) -> _Row:
@@ -37,7 +39,7 @@ def memory_table(figures: RunFigures, options: Options, needs: Needs, heads: Hea
     rows = [
         pageable("weights and buffers", figures.weights, Role.WEIGHT, "kept"),
         pageable("gradients", figures.gradients, Role.GRADIENT, "kept, while they exist"),
-        pageable("optimiser state", figures.state, Role.STATE, _about_the_state(needs)),
+        pageable("optimiser state", figures.state, Role.STATE, _about_the_state(optimizers)),
         _saved_tensors(figures, heads),
         _Row("peak", figures.plain_peak, figures.real_peak, f"{share:.0%}"),
     ]
@@ -62,12 +64,12 @@ def _saved_tensors(figures: RunFigures, heads: Heads) -> _Row:
     return _Row("saved tensors", sum(fates), fates.kept, ", ".join(done) or "kept")
 
 
-def _about_the_state(needs: Needs) -> str:
-    if not needs.state:
+def _about_the_state(optimizers: Optimizers) -> str:
+    if not optimizers.needs.state:
         return "there is none"
-    if not needs.is_predicted:
+    if not optimizers.needs.is_predicted:
         return "kept, and counted as it appears"
-    return "kept, and updated in pieces" if needs.is_in_pieces else "kept"
+    return "kept, and updated in pieces" if optimizers.update_in_pieces else "kept"
 
 
 def remarks(

@@ -120,7 +120,7 @@ class OpenTape(Recorder):
             return False  # its target would have to be copied
         if operator.reads_a_part and self._may_change(args[0]):
             return False  # all of it would have to be copied
-        if any(map(self._is_too_dear_to_copy, inputs)):
+        if any(x.grad_fn is None and self._is_too_dear_to_copy(x) for x in inputs):
             return False
         is_a_clone = operator.short_name == "clone"
         if is_a_clone and args[0].grad_fn is None and not self._value_of(args[0]):
@@ -147,11 +147,12 @@ class OpenTape(Recorder):
 
     def _is_too_dear_to_copy(self, tensor: Tensor) -> bool:
         """An input that may change is copied. That is meant for a batch, which is small."""
-        if not self._may_change(tensor):
-            return False
         # A custom Function is often there to save memory, and reuses its scratch buffers.
-        is_scratch = inside_a_custom_function()
-        return is_scratch or len(byte_range(tensor)) > _MOST_SPAN * tensor.nbytes
+        if inside_a_custom_function():
+            return self._may_change(tensor)
+        if tensor.layout is not torch.strided or tensor.is_contiguous():
+            return False
+        return self._may_change(tensor) and len(byte_range(tensor)) > _MOST_SPAN * tensor.nbytes
 
     def _read_from_outside(self, tensor: Tensor) -> Read:
         if is_plain(tensor) and is_weight(tensor):  # which FSDP may have gathered just now
