@@ -94,7 +94,11 @@ def test_every_link_in_the_docs_leads_somewhere():
                 assert anchor in anchors, (page.name, name, anchor)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def slow_if_it_imports_trainers(page):
+    return pytest.param(page, marks=pytest.mark.slow) if page.name == "trainers.md" else page
+
+
+@pytest.mark.parametrize("page", [*map(slow_if_it_imports_trainers, PAGES)], ids=lambda p: p.name)
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     names = {}
