@@ -166,7 +166,9 @@ class FittedRun:
     ) -> Any:
         """Each call of the model, or of any module within it, comes here."""
         if self._paged is not None and interceptor.is_compiled and not interceptor.is_root:
-            function = functools.partial(call_with_plain_weights, interceptor.module(), function)
+            block = interceptor.module()
+            assert block is not None
+            function = functools.partial(call_with_plain_weights, block, function)
         if (outermost := _current.outermost) is not None:
             if _current.run is not self:
                 return function(*args, **kwargs)

@@ -19,7 +19,8 @@ def main_device(model: nn.Module) -> torch.device:
     """The accelerator that holds most of the weights, or else the CPU."""
     counts = Counter[torch.device]()
     for weight in model.parameters():
-        counts[weight.device] += 0 if nn.parameter.is_lazy(weight) else weight.numel()
+        size = 0 if nn.parameter.is_lazy(weight) else weight.numel()  # a lazy one has a device too
+        counts[weight.device] += size
     counts.pop(torch.device("meta"), None)
     return max(counts, key=lambda d: (d.type != "cpu", counts[d]), default=torch.device("cpu"))
 

@@ -19,7 +19,7 @@ from tightfit.logits.formulas import Applied, Formula, Merged, Tile, cast, padde
 from tightfit.logits.sources import Product
 
 aten = torch.ops.aten
-NONE, _MEAN, _SUM = range(3)  # torch's numbers for its reductions
+NONE, MEAN, _SUM = range(3)  # torch's numbers for its reductions
 _SCALINGS = aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
 _SHIFTS = aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar
 
@@ -41,19 +41,21 @@ class Seed(Formula):
         spread = logp.selection.spread
         self._gradient = spread(gradient) if reduction == NONE else gradient.clone()
         self._target, self._total_weight = spread(target, ignore_index), total_weight
-        self._options = None if weight is None else weight.clone(), reduction, ignore_index
+        self._weight = None if weight is None else weight.clone()
+        self._reduction, self._ignore_index = reduction, ignore_index
 
     def compute(self, tile: Tile) -> Tensor:
-        gradient = self._gradient[tile.rows] if self._options[1] == NONE else self._gradient
+        gradient = self._gradient[tile.rows] if self._reduction == NONE else self._gradient
         blank = self._total_weight.expand(tile.count, self.width)  # only its shape is read
+        options = self._weight, self._reduction, self._ignore_index
         return aten.nll_loss_backward.default(  # type: ignore[no-any-return]
-            gradient, blank, self._target[tile.rows], *self._options, self._total_weight
+            gradient, blank, self._target[tile.rows], *options, self._total_weight
         )
 
     def factor(self) -> Tensor:
         """How many times it is the gradient of the plain sum."""
         gradient = self._gradient.to(torch.promote_types(self.dtype, torch.float32))
-        if self._options[1] != _MEAN:
+        if self._reduction != MEAN:
             return gradient
         # If every target is ignored, the mean is NaN but its gradient is zero.
         return torch.where(self._total_weight == 0, 0, gradient / self._total_weight)

@@ -27,11 +27,15 @@ class Head(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.weight.shape[self.is_transposed]
+        return self.weight.shape[1 if self.is_transposed else 0]
+
+    @property
+    def features(self) -> int:
+        return self.weight.shape[0 if self.is_transposed else 1]
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [each for each in self[:3] if each is not None]
+        return [each for each in (self.hidden, self.weight, self.bias) if each is not None]
 
     def dtype(self) -> torch.dtype | None:
         """That of the product, or None if torch would refuse these operands."""
@@ -98,9 +102,9 @@ def head_of(function: Any, args: Any, kwargs: dict[str, Any]) -> Head | None:
         return None
     if head is None or not (has_rows(head.hidden) and has_rows(head.weight)):
         return None
-    hidden, weight, bias, is_transposed = head
-    if weight.dim() != 2 or weight.shape[not is_transposed] != hidden.shape[-1]:
+    if head.weight.dim() != 2 or head.features != head.hidden.shape[-1]:
         return None
+    bias = head.bias
     if bias is not None and not (_holds_floats(bias) and bias.shape == (head.width,)):
         return None
     return head if len({each.device for each in head.tensors}) == 1 and head.dtype() else None

@@ -70,8 +70,9 @@ class NoCopy(torch.autograd.Function):
             product = Product((hidden, weight, bias), needs, dtype)
         if origin.ledger.is_open:
             for operand in hidden, weight:  # autocast's copies
-                nbytes = operand.numel() * dtype.itemsize * (operand.dtype != dtype)
-                origin.ledger.stands_in(product, nbytes, origin.device)
+                if operand.dtype != dtype:
+                    nbytes = operand.numel() * dtype.itemsize
+                    origin.ledger.stands_in(product, nbytes, origin.device)
         return RowTable(origin, product, origin.everything).as_tensor(
             (*hidden.shape[:-1], len(weight))
         )
@@ -103,10 +104,11 @@ class NoCopy(torch.autograd.Function):
 def _whole_gradients(gradient: Tensor, operands: Any, needs: tuple[bool, ...]) -> Gradients:
     hidden, weight = (each.to(gradient.dtype) for each in operands[:2])
     rows = gradient.reshape(-1, len(weight))
+    needs_hidden, needs_weight, needs_bias = needs
     return Gradients(
-        rows @ weight if needs[0] else None,
-        rows.t() @ hidden.reshape(len(rows), -1) if needs[1] else None,
-        rows.sum(0) if needs[2] else None,
+        hidden=rows @ weight if needs_hidden else None,
+        weight=rows.t() @ hidden.reshape(len(rows), -1) if needs_weight else None,
+        bias=rows.sum(0) if needs_bias else None,
     )
 
 

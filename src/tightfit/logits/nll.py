@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tightfit.core.torch_private.modes import no_dispatch_modes
 from tightfit.core.views import is_plain
-from tightfit.logits.anticipation import NONE, Seed, anticipate
+from tightfit.logits.anticipation import MEAN, NONE, Seed, anticipate
 from tightfit.logits.deferred import Deferred, RowTable, table_of
 from tightfit.logits.formulas import PerRow
 from tightfit.logits.sources import StoredLogits
@@ -32,11 +32,8 @@ def _table_if_usual(logp: Tensor, target: Tensor, weight: Tensor | None) -> RowT
     if weight is None:
         return table
     expected = logp.shape[1:], logp.dtype, logp.device
-    return (
-        table
-        if is_plain(weight) and (weight.shape, weight.dtype, weight.device) == expected
-        else None
-    )
+    is_usual = is_plain(weight) and (weight.shape, weight.dtype, weight.device) == expected
+    return table if is_usual else None
 
 
 def forward(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
@@ -64,7 +61,9 @@ def forward(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     if not origin.keeps_bits or reduction == NONE:
         losses = (picked[:, 0] * -weights).masked_fill(is_ignored, 0)
         total = weights.masked_fill(is_ignored, 0).sum()
-        return (losses, losses.sum() / total, losses.sum())[reduction], total
+        if reduction == NONE:
+            return losses, total
+        return (losses.sum() / total if reduction == MEAN else losses.sum()), total
     return _weighted(table, picked, classes, weights, is_ignored, args)
 
 
@@ -80,7 +79,8 @@ def _weighted(
 
     It then needs a matrix in which each row has its number in the column of its weight.
     """
-    (logp, *options), source, count = args, table.formula.source, len(picked)
+    logp, *options = args
+    source, count = table.formula.source, len(picked)
     is_roomy = isinstance(source, StoredLogits) and source.memory.numel() >= logp.numel()
     if isinstance(source, StoredLogits) and is_roomy and source.dtype == logp.dtype:
         matrix = source.memory.flatten()[: logp.numel()].view(logp.shape)

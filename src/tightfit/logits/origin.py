@@ -175,10 +175,10 @@ class Cell:
                 copy = self.origin.ledger.park_if_short(held.memory) if is_shared else None
             if copy is not None or not is_shared:
                 return self._write_over(held, cause, copy)
-        if running_node() is not None and not self.origin.has_summed_a_gradient:
+        if cause == "add" and running_node() is not None and not self.origin.has_summed_a_gradient:
             # The plain step adds gradients in place, which autograd does not do to deferred ones.
-            self.origin.has_summed_a_gradient = cause == "add"
-            self.origin.ledger.is_extra(self.origin, self.nbytes if cause == "add" else 0)
+            self.origin.has_summed_a_gradient = True
+            self.origin.ledger.is_extra(self.origin, self.nbytes)
         self.origin.outcome.note_whole(cause, self.nbytes)
         values = self.origin.collect(cause, self.formula, self.selection)
         if keeps or not self.origin.keeps_bits:

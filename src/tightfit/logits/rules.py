@@ -125,7 +125,8 @@ def _in_place(operator: Operator, args: Arguments, kwargs: Keywords) -> Tensor |
 
 
 def _copy(operator: Operator, args: Arguments, kwargs: Keywords) -> Tensor | None:
-    (tensor,), table = args, table_of(args[0])
+    (tensor,) = args
+    table = table_of(tensor)
     layout, dtype = kwargs.get("memory_format"), kwargs.get("dtype") or tensor.dtype
     keeps_order = layout in (None, torch.preserve_format) and _is_in_order(tensor)
     if table is None or not (keeps_order or layout == torch.contiguous_format):
@@ -139,7 +140,8 @@ def _copy(operator: Operator, args: Arguments, kwargs: Keywords) -> Tensor | Non
 
 def _softmax(operator: Operator, args: Arguments, kwargs: Keywords) -> Tensor | None:
     """Softmax, log-softmax and their backwards: tensors, a dimension, and one option."""
-    (table, shape), (*tensors, dim, option) = _deferred_among(args), args
+    *tensors, dim, option = args
+    table, shape = _deferred_among(args)
     for tensor in tensors:
         if type(tensor) is Deferred:
             tensor.cell.origin.outcome.met_a_softmax = True
@@ -157,13 +159,15 @@ def _softmax(operator: Operator, args: Arguments, kwargs: Keywords) -> Tensor | 
 
 
 def _reduce(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    (table, shape), name = _deferred_among(args[:1]), operator.short_name
+    table, shape = _deferred_among(args[:1])
+    name = operator.short_name
     if name == "logsumexp" and type(args[0]) is Deferred:
         args[0].cell.origin.outcome.met_a_softmax = True
     if table is None or args[0].cell.memory is not None:
         return None
     dim = operator.named("dim", args, kwargs)
-    dim = -1 if dim is None and name == "topk" else dim
+    if dim is None and name == "topk":
+        dim = -1
     given = [dim] if isinstance(dim, int) else dim or range(len(shape))
     if not all(-len(shape) <= each < len(shape) for each in given):
         return None
@@ -179,8 +183,10 @@ def _reduce(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         return None
     if name in ("sum", "mean") and table.formula.dtype.is_floating_point:
         total = _column_sums(name, table)
-        total = total.sum() if is_all else total
-        total = total / (shape.numel() // total.numel()) if name == "mean" else total
+        if is_all:
+            total = total.sum()
+        if name == "mean":
+            total = total / (shape.numel() // total.numel())
         total = total.to(kwargs.get("dtype") or table.formula.dtype)
     elif is_all and name in _COMPARING - {"argmax", "argmin"}:
         reduce = getattr(torch, name)

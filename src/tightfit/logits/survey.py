@@ -19,7 +19,8 @@ from tightfit.storage.meter import format_bytes
 
 _LEAST_WIDTH = 512
 # A product is a candidate if it is wider than a usual feed-forward layer, or is this wide.
-_FEED_FORWARD_RATIO, _SURE_WIDTH = 4, 16384
+_FEED_FORWARD_RATIO = 4
+_SURE_WIDTH = 16384
 
 
 def may_be_a_head(width: int, features: int) -> bool:
@@ -99,12 +100,14 @@ def _described(site: Site, calls: list[_Call], how: Handling, reorders: bool) ->
     reorders &= site.features > 0
     owner = site.attribute if site.attribute.isidentifier() else site.module or "the step"
     title = f"logits of {owner}" if site.features else f"logits for the loss in {owner}"
-    title += "" if site.needs_gradient else ", with no gradient"
+    if not site.needs_gradient:
+        title += ", with no gradient"
     title += f" ({format_bytes(sum(call.nbytes for call in calls))})"
     outcomes = [call.outcome for call in calls]
     if not how.defers:
         cause = next((o.first_other_use for o in outcomes if o.first_other_use), "their use")
-        cause = "compiled code" if any(o.met_the_compiler for o in outcomes) else cause
+        if any(o.met_the_compiler for o in outcomes):
+            cause = "compiled code"
         yield f"{title}: not tiled, since {cause} needs them whole"
         return
     wholes = Counter[str]()

@@ -17,8 +17,10 @@ Storages = Iterable[torch.UntypedStorage]
 
 _ACCELERATOR_GRANULE = 512  # bytes; CUDA's allocator rounds each block up to a multiple of this
 # What a run leaves free: a share for fragmentation, and an amount for libraries and the driver.
-_CPU_SHARE_LEFT, _CPU_BYTES_LEFT = 0.03, 64 * 2**20
-_CARD_SHARE_LEFT, _CARD_BYTES_LEFT = 0.05, 256 * 2**20
+_CPU_SHARE_LEFT = 0.03
+_CPU_BYTES_LEFT = 64 * 2**20
+_CARD_SHARE_LEFT = 0.05
+_CARD_BYTES_LEFT = 256 * 2**20
 _HEAP_GROWTH = 4  # glibc's heap stays under so many times the tensors that have been alive at once
 _SECONDS_BETWEEN_READINGS = 1.0
 
@@ -86,8 +88,11 @@ class _CpuGauge(Gauge):
         self._counts = self._tally.counts
         self._older: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._older_bytes = 0
-        self._can_read_the_system, self._largest = system.is_readable(), system.Size(0, 0, 0)
-        self._read_at, self._whole, self._near_from = -math.inf, NO_ALARM, NO_ALARM
+        self._can_read_the_system = system.is_readable()
+        self._largest = system.Size(0, 0, 0)  # that the process may have, as last read
+        self._read_at = -math.inf
+        self._whole = NO_ALARM  # the count at which the process would be that large
+        self._near_from = NO_ALARM  # the count from which glibc must return what is freed
 
     def live(self) -> int:
         return int(self._counts.live + self._older_bytes)

@@ -166,8 +166,9 @@ class SavedBytes(storing):
     def _count(self, tensor: Tensor, beneath: Store) -> Stored:
         if is_plain(tensor) and not is_weight(tensor):
             storage = tensor.untyped_storage()
-            self.total += 0 if storage in self._counted else storage.nbytes()
-            self._counted.add(storage)
+            if storage not in self._counted:
+                self._counted.add(storage)
+                self.total += storage.nbytes()
         return beneath(tensor)
 
 

@@ -13,7 +13,8 @@ from collections import deque
 from tightfit.storage.homes import Traffic
 
 # In an iteration, as multiples of the weights' bytes: what paging them all takes under AdamW.
-_MOST_READ, _MOST_WRITTEN = 7, 4
+_MOST_READ = 7
+_MOST_WRITTEN = 4
 _SHARE_USED = 0.98  # of those, since the pages' own traffic varies a little
 _REMEMBERED = 8  # iterations
 _DEARER = 1.1  # prices within this factor count as the same
@@ -52,6 +53,7 @@ class ParkingAllowance:
             self._allowed = min(self._spare)
         offers = sorted(self._offers)
         self._prices = [price for price, _ in offers]
-        self._bytes_from = [0, *itertools.accumulate(n for _, n in reversed(offers))][::-1]
+        dearest_first = (nbytes for _, nbytes in reversed(offers))
+        self._bytes_from = list(itertools.accumulate(dearest_first, initial=0))[::-1]
         self._offers, self._parked = [], 0
         self._iterations += 1

@@ -5,16 +5,24 @@ from __future__ import annotations
 import heapq
 import math
 import weakref
+from typing import NamedTuple
 
 from tightfit.budget.guard.allowance import ParkingAllowance
 from tightfit.budget.guard.holdings import Holding
 
-# Prices are in seconds for each byte. These two only put parking last, and small tensors after it.
-_PARKING, _PARKING_A_SMALL_ONE = 1.0, 2.0
-BEFORE_PARKING = 0.75  # and this comes after anything that can be dropped
+# Prices are in seconds for each byte. These are far above any real one, and only set an order.
+_DEAREST_DROP = 0.5
+BEFORE_PARKING = 0.75
+_PARKING = 1.0
+_PARKING_A_SMALL_ONE = 2.0
 _SMALL = 1 << 14  # bytes
 
-_Entry = tuple[float, int, int, weakref.ref[Holding]]
+
+class _Offer(NamedTuple):
+    price: float  # as last seen
+    number: int  # the holding's, so that the oldest goes first
+    tie_breaker: int  # a holding may be offered twice, and references cannot be compared
+    holding: weakref.ref[Holding]
 
 
 class Evictions:
@@ -22,17 +30,18 @@ class Evictions:
 
     def __init__(self) -> None:
         self.allowance: ParkingAllowance | None = None
-        self._heap: list[_Entry] = []
-        self._in_use: list[_Entry] = []
+        self._heap: list[_Offer] = []
+        self._in_use: list[_Offer] = []  # that could not go when they came first
         self._since_in_use_were_tried = 0
-        self._entries = 0
+        self._offers = 0
 
     def add(self, holding: Holding) -> None:
-        self._entries += 1
-        heapq.heappush(self._heap, (0.0, holding.number, self._entries, weakref.ref(holding)))
+        self._offers += 1
+        offer = _Offer(0.0, holding.number, self._offers, weakref.ref(holding))
+        heapq.heappush(self._heap, offer)
 
     def forget_the_dead(self) -> None:
-        self._heap = [entry for entry in self._heap + self._in_use if entry[-1]() is not None]
+        self._heap = [offer for offer in self._heap + self._in_use if offer.holding() is not None]
         self._in_use = []
         heapq.heapify(self._heap)
 
@@ -40,31 +49,32 @@ class Evictions:
         """`room` is how many bytes a rebuild can count on, and `most` the highest price to pay."""
         has_tried_all = not self._in_use
         while True:
-            is_down_to_parking = not self._heap or self._heap[0][0] >= _PARKING
-            is_down_to_parking &= most > _PARKING / 2
+            is_down_to_parking = not self._heap or self._heap[0].price >= _PARKING
+            is_down_to_parking &= most > _DEAREST_DROP
+            # Those in use are tried again before anything is parked, and else now and then.
             is_due = self._since_in_use_were_tried > len(self._in_use)
             if not has_tried_all and (is_down_to_parking or is_due):
                 self._try_those_in_use_again()
                 has_tried_all = True
-            if not self._heap or self._heap[0][0] > most:
+            if not self._heap or self._heap[0].price > most:
                 return None
-            entry = heapq.heappop(self._heap)
-            if (holding := entry[-1]()) is None or holding.is_away:
+            offer = heapq.heappop(self._heap)
+            if (holding := offer.holding()) is None or holding.is_away:
                 continue
             price = _price_of(holding, room)
-            is_no_longer_first = bool(self._heap) and price > max(entry[0], self._heap[0][0])
+            is_no_longer_first = bool(self._heap) and price > max(offer.price, self._heap[0].price)
             if is_no_longer_first or price > most or (price >= _PARKING and not has_tried_all):
-                heapq.heappush(self._heap, (price, *entry[1:]))
+                heapq.heappush(self._heap, offer._replace(price=price))
             elif not holding.storage.resizable():  # as when NumPy has its memory
                 continue
             elif holding.is_in_use():
-                self._in_use.append(entry)
+                self._in_use.append(offer)
             else:
                 self._since_in_use_were_tried += 1
-                self._evict(holding, entry, price)
+                self._evict(holding, offer, price)
                 return holding
 
-    def _evict(self, holding: Holding, entry: _Entry, price: float) -> None:
+    def _evict(self, holding: Holding, offer: _Offer, price: float) -> None:
         may_drop = price < _PARKING
         if may_drop and self.allowance is not None:
             may_drop = not self.allowance.takes(price, holding.nbytes)
@@ -74,12 +84,12 @@ class Evictions:
         try:
             holding.park()
         except OSError:
-            heapq.heappush(self._heap, entry)
+            heapq.heappush(self._heap, offer)
             raise
 
     def _try_those_in_use_again(self) -> None:
-        for entry in self._in_use:
-            heapq.heappush(self._heap, entry)
+        for offer in self._in_use:
+            heapq.heappush(self._heap, offer)
         self._in_use, self._since_in_use_were_tried = [], 0
 
 
@@ -87,5 +97,5 @@ def _price_of(holding: Holding, room: int) -> float:
     if holding.source is not None and holding.may_be_dropped():
         seconds = holding.source.price(room)
         if seconds < math.inf:
-            return min(seconds / holding.nbytes, _PARKING / 2)
+            return min(seconds / holding.nbytes, _DEAREST_DROP)
     return _PARKING if holding.nbytes >= _SMALL else _PARKING_A_SMALL_ONE

@@ -76,15 +76,18 @@ class Guard:
         self.model_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.ceiling = NO_ALARM  # it falls when the device refuses an allocation
         self.holdings: dict[int, weakref.ref[Holding]] = {}  # by the identity of the storage
-        self._evictions, self._numbers = Evictions(), 0
+        self._evictions = Evictions()
+        self._numbers = 0  # of holdings so far
         self._parked_holdings = ParkedHoldings()
         self._lock = threading.RLock()
-        self._is_evicting = self._is_exhausted = self._is_stopped = False
-        self._own_work = 0
+        self._is_evicting = self._is_stopped = False
+        self._own_work = 0  # how deep within `own_work`
+        # For an accelerator's control points.
+        self._is_exhausted = False  # the last could not make the room that it wanted
         self._count = self._spare_bytes = 0  # as `make_room` left them
         self._checks_to_skip = self.count_at_last_check = 0
         self.has_skipped_checks = False  # since that check
-        self._failure: BaseException | None = None
+        self._failure: BaseException | None = None  # that the next control point raises
         gauge.listen(self._before_allocating)
 
     # For a subclass.
@@ -101,6 +104,7 @@ class Guard:
         return True
 
     def room_to_rebuild(self, limit: int) -> int:
+        """The bytes that the backward is sure to have for computing a dropped tensor again."""
         return 0
 
     def free_something_else(self) -> bool:
@@ -137,6 +141,7 @@ class Guard:
         return is_usual and tensor.device == self.gauge.device
 
     def _add(self, held: Held) -> None:
+        """To the holding of its storage, which it makes if there is none."""
         storage = held.tensor.untyped_storage()
         with self._lock:
             if (holding := self.holding_of(storage)) is None:
@@ -274,6 +279,7 @@ class Guard:
     # Making room.
 
     def control_point(self, wanted: int = 0) -> None:
+        """Makes room for `wanted` bytes, and on an accelerator for all until the next one."""
         self.raise_any_failure()
         wanted += self.announced
         if self.gauge.sees_each_allocation:
@@ -342,7 +348,8 @@ class Guard:
                 if excess > 0 and is_needed and is_exact:
                     self._note_least(limit + excess)
         self._is_exhausted = excess > 0 and not self.gauge.sees_each_allocation
-        self._count, self._spare_bytes = limit + excess - wanted, -excess
+        self._count = limit + excess - wanted
+        self._spare_bytes = -excess
         self._checks_to_skip = 0
         self.gauge.set_alarm(max(limit, self.peaks.least))
         return excess <= 0

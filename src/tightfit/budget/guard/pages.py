@@ -18,7 +18,8 @@ from tightfit.storage.places import Folder
 from tightfit.storage.system import HeapGrowth
 
 # Round figures, for an NVMe disk and for PCIe 4. Only their ratio to the kernels' speed matters.
-_FOLDER_BYTES_PER_SECOND, _HOST_BYTES_PER_SECOND = 4e9, 2e10
+_FOLDER_BYTES_PER_SECOND = 4e9
+_HOST_BYTES_PER_SECOND = 2e10
 _COPIES_FOR_AN_EVICTION = 2  # as a rule the page is written, and read again
 # Of the limit. It is for the latest pages, which a rebuild and then the backward both read.
 _PROTECTED_SHARE = 1 / 8

@@ -45,8 +45,9 @@ from tightfit.storage.saved import Store, Stored
 _MOST_DROPS = 3  # of one tensor, after which it is parked, so that no chain is rebuilt on and on
 _MOST_CALLS = 256  # in one rebuild
 _MOST_SPAN = 2  # times its own bytes, that the copy of an input may take with its gaps
-# Shares of the room for a rebuild: for one operator's tensors, and for all that it brings back.
-_ONE_CALL, _ONE_CHAIN = 1 / 3, 2 / 3
+# Shares of the room for a rebuild.
+_ONE_CALL = 1 / 3  # for one operator's tensors
+_ONE_CHAIN = 2 / 3  # for all that it brings back
 
 
 @dataclass
@@ -195,7 +196,9 @@ class OpenTape(Recorder):
         inputs: list[Tensor],
         outputs: list[Tensor],
     ) -> None:
-        for position, output in enumerate(outputs[:1] if operator.is_batch_norm else outputs):
+        if operator.is_batch_norm:  # a rebuild gives no statistics
+            outputs = outputs[:1]
+        for position, output in enumerate(outputs):
             if (value := self._follow(output, call, NEVER)) is None:
                 continue
             value.source, value.maker = call, operator
@@ -224,6 +227,7 @@ class OpenTape(Recorder):
             self._guard.stand_in(value.source, -value.source.nbytes)
 
     def _audit(self, tensor: Tensor) -> None:
+        """Stops following a tensor that something unseen has written to since it was made."""
         if (value := self._value_of(tensor)) is None or value not in self._checksums:
             return
         expected, module = self._checksums[value]
@@ -323,8 +327,10 @@ class _Recipe:
         holding = self._holding()
         if holding is None or self._drops >= _MOST_DROPS:
             return math.inf
-        calls, sources = dict[Call, None](), list[_Recipe]()
-        chain_bytes, pending, seen = self.behind + holding.nbytes, [self._value], {self._value}
+        calls: dict[Call, None] = {}  # as an ordered set
+        sources: list[_Recipe] = []
+        chain_bytes = self.behind + holding.nbytes
+        pending, seen = [self._value], {self._value}
         while pending:
             call = pending.pop().source
             if type(call) is not Call or call in calls:
@@ -343,7 +349,8 @@ class _Recipe:
                     if isinstance(saved.source, _Recipe):
                         sources.append(saved.source)
                     continue
-                chain_bytes += 0 if saved is None else saved.nbytes
+                if saved is not None:
+                    chain_bytes += saved.nbytes
                 pending.append(value)
         if chain_bytes > _ONE_CHAIN * room:
             return math.inf
@@ -361,7 +368,8 @@ class _Recipe:
             call.is_due = True
         for source in self._sources:
             source.behind = max(source.behind, self._chain_bytes)
-        self._calls, self._sources, self._drops = [], [], self._drops + 1
+        self._calls, self._sources = [], []
+        self._drops += 1
         return True
 
     def rebuild(self) -> None:

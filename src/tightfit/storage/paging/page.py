@@ -62,7 +62,7 @@ class Page:
         self.home: Home | None = None
         self.owns_home = False  # or else it may only read that
         self.changes: tuple[Change, ...] = ()  # that the home's bytes have yet to get
-        self.is_stranded = False
+        self.is_stranded = False  # its home is on the host, since its place has failed
         self._finish_copy: Finish | None = None  # of one that may be on its way
         self._is_arriving = False
 
@@ -71,7 +71,7 @@ class Page:
         return self.memory is not None and not self.is_mapped
 
     def is_in_use(self) -> bool:
-        copies = self._finish_copy is not None  # a copy holds one tensor
+        copies = 0 if self._finish_copy is None else 1  # a copy on its way holds one tensor
         return self.memory is not None and users_of(self.memory) > copies
 
     def take(self, memory: UntypedStorage, is_dirty: bool, is_mapped: bool = False) -> None:
@@ -130,7 +130,8 @@ class Page:
         assert self.memory is not None
         if not self.owns_home:
             self.home, self.owns_home = self.new_home(), True
-        self.changes, self.is_dirty, memory = (), False, bytes_of(self.memory)
+        self.changes, self.is_dirty = (), False
+        memory = bytes_of(self.memory)
         self._finish_copy = self._write_or_stay_dirty(lambda: self.store_part(0, memory))
         if self.device.type == "cpu":  # where it has ended already
             self._finish_copy = None
