@@ -77,14 +77,46 @@ def test_the_step_is_exact(backward):
     [lambda y: y.data.mul_(0.5), lambda y: y.detach().numpy().fill(0.5)],
     ids=["data", "numpy"],
 )
-def test_a_quiet_write_between_the_regions_reaches_the_backward_as_in_the_plain_step(change):
+def test_an_unchecked_write_between_the_regions_is_still_an_error(change):
+    change(hidden := tightfit.checkpoint(Residual(), batch(*SHAPE)))
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        tightfit.checkpoint(Residual(), hidden).sum().backward()
+
+
+def test_weights_may_be_stepped_as_their_gradients_arrive():
+    @torch.no_grad()
+    def descend(weight):
+        weight -= 0.01 * weight.grad
+
     def step(run):
-        blocks = nn.Sequential(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Sigmoid()), Residual())
-        change(hidden := run(blocks[0], batch(*SHAPE)))
-        run(blocks[1], hidden).sum().backward()
-        return blocks
+        layer = nn.Sequential(nn.Linear(64, 64), nn.ReLU())
+        for weight in layer.parameters():
+            weight.register_post_accumulate_grad_hook(descend)
+        x = torch.randn(32, 16, 64).transpose(0, 1)  # so that the bias is added by itself
+        run(torch.sin, run(layer, x)).sum().backward()
+        return layer
 
     assert_exact(step, checkpointer())
+
+
+@pytest.mark.parametrize("has_relu", [False, True])
+def test_running_statistics_may_be_large(has_relu):
+    def step(run):
+        layer = nn.Sequential(nn.BatchNorm1d(20_000), nn.ReLU() if has_relu else nn.Identity())
+        run(torch.sin, run(layer, x := batch(4, 20_000))).sum().backward()
+        return layer, x
+
+    assert_exact(step, checkpointer())
+
+
+@pytest.mark.parametrize("pruned", [3, 100, 201])
+def test_a_scale_of_zero_does_not_hide_a_changed_weight(pruned):
+    body = nn.Sequential(nn.Conv2d(256, 256, 1), nn.BatchNorm2d(256))
+    nn.init.zeros_(body[1].weight)
+    y = checkpointer(offload="host")(lambda x: (body(x) + x).relu(), torch.randn(2, 256, 8, 8))
+    body[0].weight.data[pruned] = 0
+    with pytest.raises(CheckpointError, match="other values"):
+        y.square().sum().backward()
 
 
 def test_an_output_that_was_changed_in_place_is_computed_again():
@@ -112,8 +144,8 @@ def test_one_element_that_differs_before_the_tail_is_still_an_error():
         loss.backward()
 
 
-@pytest.mark.parametrize("holder", ["offload", "an outer region", "nothing"])
-def test_an_output_that_is_not_stored_as_it_is_stays_free(holder, tmp_path):
+@pytest.mark.parametrize("holder", ["offload", "an outer region", "a dropped region", "nothing"])
+def test_a_tail_does_not_keep_its_result_in_memory(holder, tmp_path):
     memory = []
 
     def both(x, second):
@@ -126,6 +158,8 @@ def test_an_output_that_is_not_stored_as_it_is_stays_free(holder, tmp_path):
         y = both(x, lambda hidden: checkpointer(offload=tmp_path)(torch.sin, hidden))
     elif holder == "an outer region":
         y = tightfit.checkpoint(lambda x: both(x, lambda h: tightfit.checkpoint(torch.sin, h)), x)
+    elif holder == "a dropped region":
+        y = both(x, lambda h: tightfit.checkpoint(torch.sin, h).detach() + h)
     else:
         y = both(x, torch.sum)
     assert memory[0]() is None

@@ -25,8 +25,9 @@ from tightfit.replay.readings import read_later
 class Audit:
     """Follows one replay, and raises `Mismatch` where it departs from the ledger."""
 
-    def __init__(self, ledger: Ledger):
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, enough: int):
+        """If the first `enough` saved tensors are right, the others need not be computed."""
+        self._ledger, self._enough = ledger, enough
         self._values: list[Fingerprint] = []
         self._differing_scratch: LedgerEntry | None = None
         on_device = ledger.on_device
@@ -34,8 +35,8 @@ class Audit:
         self._device_keys = {key for keys, _ in self._expected for key in keys}
         self._held = DeviceChecksums(on_device.reads_all)
         self.count = 0
-        self.is_settled = not ledger.entries
-        """Whether all saved tensors are back and right, so that the rest need not run."""
+        self.is_settled = enough == 0
+        """Whether enough saved tensors are back and right, so that the rest need not run."""
 
     def add(self, tensor: Tensor) -> None:
         ledger, position = self._ledger, self.count
@@ -49,7 +50,7 @@ class Audit:
         self._values.append(None if entry.values is None else form.fingerprint(tensor, entry.whole))
         if self._device_keys:
             self._hold(position, tensor)
-        if self.count == len(ledger.entries):
+        if self.count == self._enough or self.count == len(ledger.entries):
             self._compare_values()
             needs_outputs = self._differing_scratch is not None or ledger.on_device.needs_outputs
             self.is_settled = not (needs_outputs and ledger.is_closed)

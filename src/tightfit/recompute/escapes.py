@@ -20,7 +20,7 @@ from tightfit.core.views import bytes_of
 from tightfit.recompute.options import CheckpointError
 from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing
 from tightfit.replay.readings import read_later
-from tightfit.storage.saved import Kept, Store, Stored
+from tightfit.storage.saved import Store, Stored
 
 
 def _checksum(storage: torch.UntypedStorage) -> Fingerprint:
@@ -128,18 +128,6 @@ class Escape:
     @property
     def owner(self) -> Tensor | None:
         return None if self._owner is None else self._owner()
-
-    def keep(self) -> Kept | None:
-        """The tensor for the backward to read itself, which then needs no watching.
-
-        None if it has been changed in place, so that only a replay can give what was saved.
-        """
-        alias = self._memory.alias
-        if alias is None or alias.has_changed():
-            return None
-        kept = Kept(alias.tensor, itself=True)
-        self._memory.let_go()
-        return kept
 
     def check(self, region_name: str) -> None:
         memory, storage = self._memory, self._storage()

@@ -19,12 +19,11 @@ from tightfit.core.views import is_plain, is_weight
 from tightfit.recompute.device_ledger import DeviceLedger, is_on_accelerator
 from tightfit.recompute.entries import LedgerEntry
 from tightfit.recompute.escapes import Escape
-from tightfit.recompute.tail import MOST_STATISTICS, Tail, statistics_before
+from tightfit.recompute.tail import MOST_STATISTICS, Tail
 from tightfit.recompute.tips import Tips
 from tightfit.replay import watch
 from tightfit.replay.fingerprint import WHOLE_UP_TO, Fingerprint, fingerprint, form_of
 from tightfit.replay.state import ReplayState
-from tightfit.storage.saved import Kept
 
 # A saved result's position, its memory, the tensor that owns that, and whether it is an operand of
 # the operator that saved it.
@@ -46,9 +45,10 @@ class Ledger:
         self.tail: Tail | None = None
         # The rest is held until the forward ends.
         self._tips = Tips()
+        self._whole_tips: set[int] = set()  # the positions of those that are read whole
         self._constants: list[weakref.ref[Tensor]] = []
         self._results: list[_SavedResult] = []
-        self._latest_scratch: deque[tuple[int, Tensor]] = deque(maxlen=MOST_STATISTICS)
+        self._latest_statistics: deque[tuple[int, Tensor]] = deque(maxlen=MOST_STATISTICS)
         self._has_large_activation = False
         # Unchecked writes so far when the last large activation was saved, or else the last tensor.
         self._writes_at_last = 0
@@ -70,15 +70,15 @@ class Ledger:
         if self.checks_values and not is_rewound:
             if form.is_small_on_cpu:
                 entry.values = form.fingerprint(tensor, False)
-            elif self._add_other(tensor, not isinstance(base, nn.Parameter), entry):
-                self._tips.add(position, tensor)
-                self._has_large_activation = True
-                self._writes_at_last_but_one = self._writes_at_last
-                self._writes_at_last = state.unchecked_writes
+            else:
+                # What the running kernel is about to update cannot be read when the forward ends.
+                entry.whole |= history is None and tensor in state.writes
+                if self._add_other(tensor, not isinstance(base, nn.Parameter), entry):
+                    self._add_tip(position, tensor, state.unchecked_writes)
             if history is None:  # the region may have made it even so
                 self._constants.append(weakref.ref(base))
-                if may_be_scratch and form.nbytes <= WHOLE_UP_TO:
-                    self._latest_scratch.append((position, tensor))
+                if may_be_scratch and watch.is_in_a_norm():
+                    self._add_statistic(position, tensor)
             elif (number := node_number(history)) >= state.start and (
                 form.whole_at is not None or is_plain(base)
             ):
@@ -87,6 +87,19 @@ class Ledger:
                 self._results.append((position, memory, weakref.ref(base), is_an_operand))
         if not self._has_large_activation:
             self._writes_at_last = state.unchecked_writes
+
+    def _add_tip(self, position: int, tensor: Tensor, writes: int) -> None:
+        self._tips.add(position, tensor)
+        self._has_large_activation = True
+        self._writes_at_last_but_one, self._writes_at_last = self._writes_at_last, writes
+
+    def _add_statistic(self, position: int, tensor: Tensor) -> None:
+        """A norm's mean or variance. A scale of zero would hide a difference in it from outputs."""
+        entry = self.entries[position]
+        if entry.form.is_cpu:  # on an accelerator, each would take a launch to compare
+            entry.may_be_scratch = False
+        if entry.form.nbytes <= WHOLE_UP_TO:
+            self._latest_statistics.append((position, tensor))
 
     def _add_other(self, tensor: Tensor, is_activation: bool, entry: LedgerEntry) -> bool:
         """Returns whether it is an activation of which only a sample has been taken."""
@@ -112,49 +125,38 @@ class Ledger:
         Saved tensors `may_have_changed` since they were saved, and then the outputs stand in.
         """
         outputs = self.checked_outputs(output)
-        tips: set[int] = set()
         if may_have_changed:
             self._whole_outputs = True
         else:
-            tips = self._read_tips()
+            self._read_whole(self._tips.intact())
             self.tail = self._find_tail(outputs, start) if wants_a_tail else None
         self.outputs = self.fingerprints_of(outputs)
-        whole = tips if self.tail is None else tips.union(self.tail.earlier_tips)
-        self.on_device.close(outputs, self._whole_outputs, start, whole)
+        self.on_device.close(outputs, self._whole_outputs, start, self._whole_tips)
         self.let_go()  # or what only the ledger holds would seem to have escaped
-        self._find_escapes(tips, outputs)
+        self._find_escapes(outputs)
         self.is_closed = True
 
     def let_go(self) -> None:
         """These hold the graph, which holds the region."""
         self._tips.clear()
-        self._latest_scratch.clear()
+        self._latest_statistics.clear()
 
-    def _read_tips(self) -> set[int]:
-        """Reading them whole catches what the samples missed. Returns their positions."""
-        checksums = self._whole_checksums(self._tips.intact())
-        self._compare_whole(checksums)
-        return set(checksums)
+    def _read_whole(self, tips: dict[int, Tensor]) -> None:
+        """That catches what the samples missed. Those on an accelerator are read later."""
+        for position, tensor in tips.items():
+            entry = self.entries[position]
+            if entry.values is not None and position not in self._whole_tips:
+                entry.values, entry.whole = fingerprint(tensor, whole=True), True
+        self._whole_tips.update(tips)
 
-    def _whole_checksums(self, tips: dict[int, Tensor]) -> dict[int, Fingerprint]:
-        """None for those on an accelerator, which are read later."""
-        return {
-            position: None if self.entries[position].values is None else fingerprint(tip, True)
-            for position, tip in tips.items()
-        }
-
-    def _compare_whole(self, checksums: dict[int, Fingerprint]) -> None:
-        for position, values in checksums.items():
-            self.entries[position].values, self.entries[position].whole = values, True
-
-    def _find_escapes(self, tips: set[int], outputs: list[Tensor]) -> None:
+    def _find_escapes(self, outputs: list[Tensor]) -> None:
         alive = [result for result in self._results if result[1]() is not None]
         escaped: dict[UntypedStorage, Escape] = {}
         for position, memory, owner, _ in reversed(alive):
             if (storage := memory()) is not None and storage not in escaped:
                 entry = self.entries[position]
                 is_all_of_it = entry.form.whole_at and entry.form.nbytes == storage.nbytes()
-                known = entry.values if is_all_of_it and position in tips else None
+                known = entry.values if is_all_of_it and position in self._whole_tips else None
                 is_an_operand = any(other is owner and is_one for _, _, other, is_one in alive)
                 escaped[storage] = Escape(storage, owner(), known, is_an_operand)
         for output in outputs:
@@ -170,25 +172,13 @@ class Ledger:
         if earlier_tips is None or self._writes_at_last_but_one != self._writes_at_last:
             return None  # an earlier stop could miss a change
         result = self._tips.intact().get(last)
-        if result is None or id(result) not in map(id, outputs):
+        if result is None or id(result) not in map(id, outputs) or not is_plain(result):
             return None
-        statistics = statistics_before(last, result, dict(self._latest_scratch))
-        stop = last - len(statistics)
-        if not self.on_device.can_stop_at(stop, earlier_tips, outputs, start):
+        tail = Tail(last, result, dict(self._latest_statistics))
+        if not self.on_device.can_stop_at(tail.start, earlier_tips, outputs, start):
             return None
-        return Tail(stop, statistics, result, self._whole_checksums(earlier_tips))
-
-    def keep_tail(self, stored_output: Tensor) -> list[Kept]:
-        """If the tail ends in this tensor, takes it off the ledger and returns its tensors."""
-        tail, self.tail = self.tail, None
-        if tail is None or tail.result() is not stored_output:
-            return []
-        escape = next((each for each in self.escapes if each.owner is stored_output), None)
-        if escape is None or (result := escape.keep()) is None:
-            return []
-        del self.entries[tail.start :]
-        self._compare_whole(tail.earlier_tips)
-        return [*tail.statistics, result]
+        self._read_whole(earlier_tips)  # they are the tips of a replay that stops at the tail
+        return tail
 
     def checked_outputs(self, output: Any) -> list[Tensor]:
         is_checked = self.checks_values and (self.entries or self._output_is_used)

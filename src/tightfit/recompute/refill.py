@@ -12,7 +12,7 @@ from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.recompute.audit import Audit
 from tightfit.recompute.entries import Mismatch
 from tightfit.recompute.slots import Slot, current_reader
-from tightfit.storage.saved import Kept, Store, Stored
+from tightfit.storage.saved import Store, Stored
 
 
 class _StopRecomputing(Exception):
@@ -24,7 +24,6 @@ class Refill:
         self,
         audit: Audit,
         hold: Callable[[Tensor, bool], Stored],
-        kept_saves: Container[int],
         intact: Container[int],
         slots: list[weakref.ref[Slot]] | None,
         may_stop: bool,
@@ -33,7 +32,6 @@ class Refill:
         """Unless it `stops_at_once` with the last tensor, it may stop when one more is saved."""
         self.audit, self._hold, self._intact, self._slots = audit, hold, intact, slots
         self.may_stop, self._stops_at_once = may_stop, may_stop and stops_at_once
-        self._kept_saves, self._saves = kept_saves, 0
         self.reader = current_reader()
         self.failures: list[Mismatch] = []  # in case the function swallows the exception
 
@@ -47,11 +45,8 @@ class Refill:
         audit = self.audit
         if audit.is_settled and self.may_stop:
             raise _StopRecomputing
-        position, save = audit.count, self._saves
-        self._saves += 1
+        position = audit.count
         with no_function_modes():
-            if save in self._kept_saves:
-                return Kept(tensor)
             try:
                 audit.add(tensor)
             except Mismatch as mismatch:

@@ -42,7 +42,8 @@ from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.phase import is_first_forward, is_recomputing, phase
 from tightfit.recompute.refill import Refill
 from tightfit.recompute.selective import Keeping, Reusing
-from tightfit.recompute.slots import EVERY_READER, Slot, current_reader, empty
+from tightfit.recompute.slots import Slot, current_reader, empty
+from tightfit.recompute.tail import Handover, offer_to_next_region
 from tightfit.replay import watch
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.replay.python_state import Snapshot
@@ -61,8 +62,6 @@ from tightfit.storage.saved import (
 __all__ = ["Region", "is_first_forward", "is_recomputing"]
 
 _NOTHING = nullcontext()
-# The regions that have a tail, by the id of the output that it ends in.
-_by_tails_output: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
 
 
 class _Unchecked:
@@ -85,12 +84,12 @@ class Region:
             output_is_used=options.reentrant or not options.early_stop,
         )
         self.slots: list[weakref.ref[Slot]] = []
-        self._kept_saves: set[int] = set()  # which of autograd's saves, in order, got no slot
         self._guards: list[WeaklyVersioned] = []
         self._older: dict[int, WeaklyVersioned] = {}  # by slot, saved tensors that have no history
         self._stored: list[Stored] = []
         self._running_inputs: list[Tensor] | None = None
-        self._has_finished = False
+        self._has_finished = self._saved_what_it_writes = False
+        self._handover: Handover | None = None
         self._caches_parametrizations = parametrizations_are_cached()
         self._keeping = Keeping(options.keep) if options.keep else None
         self._replay_context: AbstractContextManager[Any] = _NOTHING
@@ -165,8 +164,8 @@ class Region:
                 self._keeping.drop_changed(state.may_have_written)
             self._store_inputs(self._inputs_at_start(tensors, versions), tensors, output)
             state.inputs_before_write.clear()
-        if (tail := self._ledger.tail) is not None:
-            _by_tails_output[id(tail.result())] = self
+            self._handover = Handover.of(self._stored)
+        offer_to_next_region(self._ledger.tail)
         self._has_finished = True
         return output
 
@@ -192,15 +191,10 @@ class Region:
         if watch.running_call() is None and anything_was_compiled():  # compiled code may be saving
             state.random.may_have_hidden_draws = True
         with no_function_modes():
-            base = base_of(tensor)
-            if not state.is_steady_weight(base):
-                return self._drop(tensor, base)
-            # Dropping it would free nothing, and keeping it spares both passes their checks.
-            self._kept_saves.add(len(self.slots) + len(self._kept_saves))
-            return Kept(tensor)
+            return self._drop(tensor)
 
-    def _drop(self, tensor: Tensor, base: Tensor) -> Stored:
-        """`tensor` is `base`, or a view of it."""
+    def _drop(self, tensor: Tensor) -> Stored:
+        base = base_of(tensor)
         history = base.grad_fn
         # What the region made itself is made again, so a later change to it does no harm.
         is_rewound = history is None and self._guard(tensor)
@@ -216,7 +210,9 @@ class Region:
         guard = self._older[len(self.slots)] = WeaklyVersioned(tensor)
         if writes.is_copied_buffer(tensor):
             return not tensor.requires_grad
-        if tensor not in writes:
+        if tensor in writes:
+            self._saved_what_it_writes = True
+        else:
             self._guards.append(guard)
         return False
 
@@ -263,10 +259,7 @@ class Region:
     def _store(self, tensor: Tensor) -> Stored:
         target = self.options.offload
         if target is None:
-            stored = escapes.store_input(tensor, current_store())
-            if type(stored) is Kept and (maker := _by_tails_output.pop(id(tensor), None)):
-                maker._keep_tail(tensor)
-            return stored
+            return escapes.store_input(tensor, current_store())
         assert isinstance(target, (str, Path))
         with no_dispatch_modes():
             return offload(target, tensor, current_store())
@@ -274,17 +267,9 @@ class Region:
     def _may_keep_a_tail(self) -> bool:
         """Not if every replay runs to its end, or if inputs are stored in some cheaper way."""
         stops_early = self._early_stop and not self.options.reentrant and type(self) is Region
+        if self._saved_what_it_writes:  # an earlier stop could come before that write
+            return False
         return stops_early and self.options.offload is None and current_store() is Kept
-
-    def _keep_tail(self, stored_output: Tensor) -> None:
-        if not (kept := self._ledger.keep_tail(stored_output)):
-            return
-        for reference, stored in zip(self.slots[-len(kept) :], kept, strict=True):
-            if (slot := reference()) is not None:
-                slot[EVERY_READER] = stored
-        # Should a replay get as far, it passes over them as it does over weights.
-        saves = range(len(self.slots) + len(self._kept_saves))
-        self._kept_saves.update([s for s in saves if s not in self._kept_saves][-len(kept) :])
 
     def load_inputs(self) -> list[Tensor]:
         if self._running_inputs is not None:  # a backward within the first forward
@@ -292,6 +277,8 @@ class Region:
             for position in copies:
                 self._inputs[position].is_changed = True
             return [copies.get(position, t) for position, t in enumerate(self._running_inputs)]
+        if self._handover is not None:
+            self._handover.carry_out()
         return [stored.load() for stored in self._stored]
 
     def recompute(self) -> None:
@@ -307,13 +294,11 @@ class Region:
 
         If it ran `whole`, it also returns the output, which has a graph of its own.
         """
-        self._ledger.tail = None
         self._check_unchanged()
         stops_at_once = not self._writes_after_saving
         refill = Refill(
-            Audit(self._ledger),
+            Audit(self._ledger, enough=self._fill_tails_slots()),
             self._hold,
-            kept_saves=self._kept_saves,
             intact={position for position, guard in self._older.items() if guard.is_intact()},
             slots=self.slots if fill_slots else None,
             may_stop=(stops_at_once and not whole) or self._running_inputs is not None,
@@ -332,6 +317,16 @@ class Region:
         if fill_slots and refill.reader >= 0:  # a backward need not reach every slot
             after_this_backward(functools.partial(empty, self.slots, refill.reader))
         return stand_ins, output
+
+    def _fill_tails_slots(self) -> int:
+        """Returns how many saved tensors are left for the replay to give."""
+        tail = self._ledger.tail
+        if tail is None or not (kept := tail.take()):
+            return len(self.slots)
+        for reference, stored in zip(self.slots[tail.start :], kept, strict=True):
+            if (slot := reference()) is not None:
+                slot[current_reader()] = stored
+        return tail.start
 
     def _check_unchanged(self) -> None:
         self._state.check_unchanged()

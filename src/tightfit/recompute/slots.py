@@ -11,9 +11,6 @@ from torch import Tensor
 from tightfit.core.torch_private.backward import backward_keeps_graph, backward_number
 from tightfit.storage.saved import Stored
 
-EVERY_READER = -1
-"""The key of a tensor that was kept after all. No backward or thread has this number."""
-
 
 class _Region(Protocol):
     slots: list[weakref.ref[Slot]]
@@ -39,8 +36,6 @@ class Slot(dict[int, Stored]):
     def load(self) -> Tensor:
         reader = current_reader()
         if reader not in self:
-            if EVERY_READER in self:
-                return self[EVERY_READER].load()
             self.region.recompute()
         tensor = self[reader].load()
         if reader < 0:  # no backward will end and empty the other slots

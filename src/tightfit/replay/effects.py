@@ -20,6 +20,7 @@ BACKWARDS = frozenset({Tensor.backward, torch.autograd.backward, torch.autograd.
 SET_DATA = vars(Tensor.__base__)["data"].__set__
 _SHARING_MEMORY = frozenset({Tensor.numpy, Tensor.__array__, Tensor.__dlpack__})
 RAW_ACCESS = _SHARING_MEMORY | {Tensor.data_ptr}
+NORMS = frozenset({F.batch_norm, F.group_norm, F.instance_norm, F.layer_norm})
 KEYWORDS_WITH_EFFECTS = frozenset({"inplace", "out", "generator", "max_norm"})
 
 _FIRST_ARGUMENT = slice(1)

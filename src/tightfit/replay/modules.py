@@ -120,8 +120,6 @@ class Modules:
         self.by_id: dict[int, nn.Module] = {}
         self.called: set[int] = set()
         """Those that were called, or lie within one that was."""
-        self.called_weights: set[int] = set()
-        """The ids of their parameters."""
         self.has_lazy_module = self.has_script = False
         self._named: set[int] = set()  # those that may have run without a call
         self._simple = _SimpleModules()
@@ -149,7 +147,6 @@ class Modules:
         self.has_lazy_module |= not all(map(self.by_id.__contains__, map(id, family)))
         weights = [weight for module in family for weight in parameter_table(module).values()]
         self._guarded += filter(_is_not_none, weights)
-        self.called_weights.update(map(id, weights))
         return family
 
     def add(self, modules: list[nn.Module], may_have_run: bool) -> None:

@@ -69,19 +69,6 @@ class ReplayState(watch.Observer):
         """Whether an unchecked or deferred write may have reached this tensor."""
         return self.has_deferred_write or tensor in self.writes
 
-    def is_steady_weight(self, tensor: Tensor) -> bool:
-        """Whether it is a parameter of a module that has run, which nothing has written to so far.
-
-        Its module holds its memory in any case. That is not so for a weight that a hook gathers
-        into new `.data` for each call, or one that the forward makes.
-        """
-        return (
-            type(tensor) is nn.Parameter
-            and id(tensor) in self._modules.called_weights
-            and not self.assigned_data
-            and tensor not in self.writes
-        )
-
     # Recording
 
     @contextmanager

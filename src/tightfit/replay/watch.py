@@ -25,6 +25,7 @@ from tightfit.replay.effects import (
     BACKWARDS,
     KEYWORDS_WITH_EFFECTS,
     NO_EFFECTS,
+    NORMS,
     RAW_ACCESS,
     Effects,
     effects_of,
@@ -220,5 +221,12 @@ def running_call() -> Call | None:
 
 def is_argument(tensor: Tensor) -> bool:
     """Whether the running torch function was handed this tensor, rather than making it."""
+    if (call := _watch.call) is None:
+        return False
+    _, args, kwargs = call
+    return id(tensor) in map(id, (*args, *kwargs.values()) if kwargs else args)
+
+
+def is_in_a_norm() -> bool:
     call = _watch.call
-    return call is not None and id(tensor) in map(id, call[1])
+    return call is not None and call[0] in NORMS

@@ -147,11 +147,11 @@ class BlockRegion(ReversibleRegion):
             )
         self.stop = Stop(copy.copy(self), source)
 
-    def _drop(self, tensor: Tensor, base: Tensor) -> Stored:
+    def _drop(self, tensor: Tensor) -> Stored:
         if self._may_drift:
             self._sides.append(sides := Sides.for_saved(tensor))
             self._first_sides += sides.of(tensor)
-        return super()._drop(tensor, base)
+        return super()._drop(tensor)
 
     def _hold(self, tensor: Tensor, is_intact: bool) -> Stored:
         if (found := self._replayed_sides.get(threading.get_ident())) is not None:

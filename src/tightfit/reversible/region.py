@@ -98,8 +98,6 @@ class ReversibleRegion(Region):
     def rounds(self, hidden: Hidden) -> bool:
         """Whether it computes in fewer than 32 bits, where the least drift may flip a rounding."""
         dtypes = {entry.form.dtype for entry in self._ledger.entries} | {x.dtype for x in hidden}
-        for module in self._state.modules():
-            dtypes.update(weight.dtype for weight in module.parameters(recurse=False))
         is_narrow = any(dtype.itemsize < 4 for dtype in dtypes - {torch.bool})
         is_emulated = any(wrapper_of(module, "emulate") for module in self._state.modules())
         return is_narrow or is_emulated or self._state.settings.has_modes
