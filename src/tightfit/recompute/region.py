@@ -88,7 +88,7 @@ class Region:
         self._older: dict[int, WeaklyVersioned] = {}  # by slot, saved tensors that have no history
         self._stored: list[Stored] = []
         self._running_inputs: list[Tensor] | None = None
-        self._has_finished = self._saved_what_it_writes = False
+        self._has_finished = False
         self._handover: Handover | None = None
         self._caches_parametrizations = parametrizations_are_cached()
         self._keeping = Keeping(options.keep) if options.keep else None
@@ -210,9 +210,7 @@ class Region:
         guard = self._older[len(self.slots)] = WeaklyVersioned(tensor)
         if writes.is_copied_buffer(tensor):
             return not tensor.requires_grad
-        if tensor in writes:
-            self._saved_what_it_writes = True
-        else:
+        if tensor not in writes:
             self._guards.append(guard)
         return False
 
@@ -267,7 +265,7 @@ class Region:
     def _may_keep_a_tail(self) -> bool:
         """Not if every replay runs to its end, or if inputs are stored in some cheaper way."""
         stops_early = self._early_stop and not self.options.reentrant and type(self) is Region
-        if self._saved_what_it_writes:  # an earlier stop could come before that write
+        if not self._state.wrote_only_small_buffers:  # a saved tensor may have changed since
             return False
         return stops_early and self.options.offload is None and current_store() is Kept
 

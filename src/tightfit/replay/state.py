@@ -50,6 +50,8 @@ class ReplayState(watch.Observer):
         self.assigned_data = self.drew_within_cudnn = False
         self.unchecked_writes = 0
         """Counts the writes that may get past autograd's check, as one through `.data` does."""
+        self.wrote_only_small_buffers = True
+        """Whether all of those were to buffers that it copied at the start, as a batch norm's."""
         self.has_deferred_write = False
         """Whether memory may be written at a moment that the watcher does not see."""
         self.start, self._first_hook = next_node_number(), next_hook_number()
@@ -143,6 +145,7 @@ class ReplayState(watch.Observer):
         if history is None:  # a buffer, a weight, or an alias such as `.data`: back up its bytes
             self.unchecked_writes += 1
             self._written_storages.add(storage)
+            self.wrote_only_small_buffers &= self.writes.is_copied_buffer(tensor)
             # A subclass may have further storages, or may get new ones by this write.
             if type(tensor) is not Tensor or not self.writes.has_storage(storage):
                 with no_dispatch_modes():
@@ -167,7 +170,7 @@ class ReplayState(watch.Observer):
         if self.has_lazy_module:
             return
         self.unchecked_writes += 1
-        self.assigned_data = True
+        self.assigned_data, self.wrote_only_small_buffers = True, False
         # The replay makes its own results anew, and holding one would keep its graph for ever.
         if not made_since(self.start, [tensor]):
             self._written_storages.add(storage_key(tensor))
@@ -184,6 +187,7 @@ class ReplayState(watch.Observer):
 
     def before_raw_access(self, tensor: Tensor) -> None:
         self.unchecked_writes += 1
+        self.wrote_only_small_buffers = False
 
     def before_deferred_write(self) -> None:
         self.has_deferred_write = True
