@@ -5,7 +5,7 @@ import functools
 from omegaconf import OmegaConf
 
 from tightfit.lab import config as lab
-from tightfit.lab.runs.origin import Origin
+from tightfit.lab.runs.origin import RunOrigin
 
 GROUPS = {folder.name for folder in lab.config_folder().iterdir() if folder.is_dir()}
 _of_choices = functools.cache(lab.composed)
@@ -23,7 +23,7 @@ def composed(*overrides):
     keys = OmegaConf.from_dotlist(
         [f"{k}={value}" for k, value in values.items() if k not in GROUPS]
     )
-    return _merged(config, OmegaConf.to_container(keys)), Origin(origin.choices, list(values))
+    return _merged(config, OmegaConf.to_container(keys)), RunOrigin(origin.choices, list(values))
 
 
 def _merged(base, changes):

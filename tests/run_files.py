@@ -23,7 +23,8 @@ def weights_of(folder):
 
 
 def files_of(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Without the lock, which is an empty and hidden file."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if _is_content(path)}
 
 
 def assert_same_run(folder, other, but=("time/",)):
@@ -37,3 +38,7 @@ def assert_same_run(folder, other, but=("time/",)):
     for key in ("buffers", "loss_scale"):
         states = ([rank[key] for rank in snapshot_of(each)["ranks"]] for each in (folder, other))
         torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)
+
+
+def _is_content(path):
+    return path.is_file() and path.name != ".lock"

@@ -1,4 +1,5 @@
 import functools
+import os
 import signal
 import sys
 
@@ -14,6 +15,11 @@ from tightfit.lab.runs.jobs import run_job
 from tightfit.lab.train.trainer import Trainer
 
 _read_sample = functools.cache(FashionSample().read)
+
+
+@pytest.fixture(autouse=True)
+def _without_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture
@@ -76,9 +82,10 @@ def write_module(tmp_path, monkeypatch):
 @pytest.fixture
 def start(tmp_path, monkeypatch, few_images):
     """Trains here. With `stop_in`, a Ctrl-C arrives in the middle of that step of the process."""
+    monkeypatch.setattr(text_batches, "_SAMPLE_LENGTH", 5)
 
     def job(overrides, name="run", stop_in=None):
-        steps, step = [], Trainer.step
+        steps, step = [], Trainer.update
 
         def counted(self, *arguments):
             steps.append(None)
@@ -92,7 +99,7 @@ def start(tmp_path, monkeypatch, few_images):
             overrides = f"wandb.mode=disabled {length} {overrides}"
         config, origin = composed(overrides)
         with monkeypatch.context() as patch:
-            patch.setattr(Trainer, "step", counted)
+            patch.setattr(Trainer, "update", counted)
             try:
                 run_job(config, folder, origin, in_sweep=False)
             except KeyboardInterrupt:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tightfit.lab.config import _GROUPS, Settings
+from tightfit.lab.config import _GROUPS, RunSettings
 from tightfit.lab.keys import config_folder, known_keys
 from tightfit.lab.schema import Choice, keys_of
 
@@ -25,7 +25,7 @@ def test_it_has_every_option():
 
 
 def test_the_files_have_the_keys_that_the_settings_read():
-    keys = set(keys_of(Settings))
+    keys = set(keys_of(RunSettings))
     for group, base in _GROUPS.items():
         for option in base.options().values() if issubclass(base, Choice) else [base]:
             keys |= {f"{group}.{key}" for key in keys_of(option) if key != "arguments"}

@@ -98,6 +98,20 @@ def test_merging_adapters_changes_no_other_weight(start, export, layers):
         torch.testing.assert_close(load_file(export(words) / "model.safetensors"), expected)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        f"{GPT} lora.layers=[head,positions]",
+        "model=convnet train.batch_size=4 train.max_steps=2 lora.layers=blocks.1.0",
+    ],
+    ids=["linear and embedding", "convolution"],
+)
+def test_a_packed_export_with_adapters_gives_the_plain_models_weights(start, export, model):
+    start(f"{model} lora.rank=2 optim.lr=0.1 precision.weights=int4")
+    merged = load_file(export("run out") / "model.safetensors")  # by peft
+    torch.testing.assert_close(load_packed(export("run packed --packed")), merged)
+
+
 @pytest.mark.parametrize(("first", "last"), [("bf8", "fp32"), ("fp32", "bf8")])
 def test_a_run_that_switches_is_exported_as_it_ended(start, export, first, last):
     run = start(f"{GPT} precision={first} precision.switch_after=1 precision.switch_to={last}")

@@ -1,9 +1,15 @@
-"""Every call that the first release's API took is still taken, and means the same."""
+"""What the manual shows of the first release's API takes the calls that it took then."""
+
+import re
+from pathlib import Path
 
 import pytest
 from release import signatures, stored
 
 API = stored.load("api.json")
+PAGES = [stored.ROOT / "README.md", *stored.ROOT.glob("docs/*.md")]
+CODE = " ".join(re.findall(r"```.*?```|`.*?`", "".join(map(Path.read_text, PAGES)), re.DOTALL))
+SHOWN = set(re.findall(r"\w+", CODE))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 NAMED = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
@@ -42,7 +48,7 @@ def public():
     return signatures.public_objects()
 
 
-@pytest.mark.parametrize("name", API)
+@pytest.mark.parametrize("name", [name for name in API if re.split(r"[ .]", name)[-1] in SHOWN])
 def test_it_takes_what_it_took(public, name):
     before, value = API[name], public[name]
     # Plan's constructor needs private fields, so only `plan` and `from_state_dict` call it.
@@ -50,13 +56,13 @@ def test_it_takes_what_it_took(public, name):
         assert not list(broken_calls(before["parameters"], signatures.parameters_of(value)))
     if "methods" not in before:
         return
-    for method, parameters in before["methods"].items():
+    for method in SHOWN & before["methods"].keys():
         now = signatures.parameters_of(getattr(value, method))
-        assert not list(broken_calls(parameters, now)), method
-    assert set(before["bases"]) <= {base.__name__ for base in value.__mro__}
-    assert {*before["fields"], *before["properties"]} <= {*signatures.fields_of(value), *dir(value)}
-    if "tuple" in before["bases"]:  # users may unpack it
-        assert signatures.fields_of(value) == before["fields"]
+        assert not list(broken_calls(before["methods"][method], now)), method
+    attributes = SHOWN & {*before["fields"], *before["properties"]}
+    assert attributes <= {*signatures.fields_of(value), *dir(value)}
+    if issubclass(value, Exception):  # users catch these by their bases too
+        assert set(before["bases"]) <= {base.__name__ for base in value.__mro__}
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tightfit.lab.export.packed_file import load_packed
-    from tightfit.lab.train.callbacks import Step
+    from tightfit.lab.parts.callbacks import Step
     from tightfit.lab.trained import load_model
 
 __all__ = ["Step", "load_model", "load_packed"]
-_HOMES = {"Step": "train.callbacks", "load_model": "trained", "load_packed": "export.packed_file"}
+_HOMES = {"Step": "parts.callbacks", "load_model": "trained", "load_packed": "export.packed_file"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,28 +7,26 @@ from dataclasses import dataclass
 
 from tightfit.core.names import check_choice
 from tightfit.lab.errors import UsageError, blaming, say_once
+from tightfit.lab.runs.upgrade import Versions
 
-_OF_A_RUN = (
+NAMES = (
+    "changed_code",
+    "changed_data",
+    "unstored_state",
     "dropped_outputs",
     "overwritten_rate",
     "piece_means",
     "repeated_stream",
     "unshifted_targets",
+    "raw_records",
 )
-_REFUSED_SINCE = dict.fromkeys(_OF_A_RUN, 2) | {"raw_records": 3}
-NAMES = ("changed_code", "changed_data", "unstored_state", *_REFUSED_SINCE)
-
-RULES_VERSION = 3
-"""A snapshot has this, so that a stored run goes on as it began.
-
-`_REFUSED_SINCE` has the version that each refusal came with. Version 1 also took every loss for a
-mean over its targets.
-"""
 
 
 def names_in(given: object) -> tuple[str, ...]:
     """The key takes one name, or a list of them."""
-    names = [] if given is None else given if isinstance(given, list) else [given]
+    if given is None:
+        return ()
+    names = given if isinstance(given, list) else [given]
     with blaming("allow"):
         for name in names:
             check_choice("name", str(name), NAMES)
@@ -38,13 +36,13 @@ def names_in(given: object) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class Allowed:
     names: tuple[str, ...] = ()
-    rules_version: int = RULES_VERSION
+    versions: Versions = Versions()  # noqa: RUF009, as it is a tuple
 
     def check(self, name: str, problem: str | None) -> None:
         """Raises if there is a `problem`, unless the user has allowed it by its `name`."""
         if problem is None or name in self.names:
             return
-        if self.rules_version < _REFUSED_SINCE.get(name, 1):
+        if self.versions.only_warns_of(name):
             say_once(f"warning: this run goes on as it began, but {problem}")
             return
         value = f"[{','.join([*self.names, name])}]" if self.names else name

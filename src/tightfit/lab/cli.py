@@ -6,6 +6,7 @@ It imports torch only once a job starts, so that `--help` and a mistyped key are
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import re
 import sys
@@ -47,8 +48,9 @@ def main() -> None:
             return values[0] if len(values) == 1 else values
 
         _adapt(sys.argv, unused)
-        for at in _places_of_overrides(sys.argv) if {"-m", "--multirun"} & {*sys.argv} else ():
-            sys.argv[at] = left_to_the_jobs(sys.argv[at], varied)
+        if "-m" in sys.argv or "--multirun" in sys.argv:
+            for at in _places_of_overrides(sys.argv):
+                sys.argv[at] = left_to_the_jobs(sys.argv[at], varied)
         name, folders = _config_file_in(sys.argv)
         try:
             with naming_the_undecodable([*folders, str(config_folder())]), fitting_each_job():
@@ -77,11 +79,11 @@ def _config_file_in(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def _places_of_overrides(arguments: list[str]) -> list[int]:
-    return [
-        at
-        for at, word in enumerate(arguments)
-        if at and "=" in word and word[0] != "-" and arguments[at - 1] not in _FLAGS_WITH_A_PATH
-    ]
+    places = []
+    for at, (before, word) in enumerate(itertools.pairwise(arguments), start=1):
+        if "=" in word and not word.startswith("-") and before not in _FLAGS_WITH_A_PATH:
+            places.append(at)
+    return places
 
 
 def _varied_keys(arguments: list[str]) -> list[str]:
@@ -97,7 +99,8 @@ def _varied_keys(arguments: list[str]) -> list[str]:
             raise UsageError(
                 f"the value of {key} needs quotes within the shell's own: {as_override(key, value)}"
             ) from None
-        varied += [override.key_or_group] * override.is_sweep_override()
+        if override.is_sweep_override():
+            varied.append(override.key_or_group)
     return varied
 
 

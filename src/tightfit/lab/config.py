@@ -6,10 +6,13 @@ Each group's class stands beside the code that it builds. The defaults that user
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import importlib
+import pickle
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_type_hints
@@ -20,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tightfit.lab import ckpt, data
 from tightfit.lab.allowed import names_in
+from tightfit.lab.ckpt.auto import Total
 from tightfit.lab.ckpt.strategy import Strategy
 from tightfit.lab.data.batches import Data
 from tightfit.lab.errors import UsageError, first_line
@@ -28,15 +32,15 @@ from tightfit.lab.metrics import VALIDATION_LOSS, Goal, check_is_the_labs
 from tightfit.lab.models.lora import LoraSettings
 from tightfit.lab.own_code import Definition, definitions_behind
 from tightfit.lab.own_formats import functions_in, register_formats
-from tightfit.lab.parallel.choices import InStages, Parallel
-from tightfit.lab.runs.origin import Config, Origin, settings_in
+from tightfit.lab.parallel.choices import InStages, Parallel, Sharded
+from tightfit.lab.parts.losses import Loss
+from tightfit.lab.parts.optimizers import Optim
+from tightfit.lab.parts.recipes import PrecisionSettings
+from tightfit.lab.parts.schedules import ScheduleSettings
+from tightfit.lab.runs.origin import Config, RunOrigin, settings_in
 from tightfit.lab.runs.tracking import WandbSettings
-from tightfit.lab.schema import Choice, NotNegative, OneOf, Positive, Range, check_limits
+from tightfit.lab.schema import Bounds, Choice, NotNegative, OneOf, Positive, check_limits, keys_of
 from tightfit.lab.targets import look_for_modules_in, targets_in
-from tightfit.lab.train.losses import Loss
-from tightfit.lab.train.optimizers import Optim
-from tightfit.lab.train.recipes import PrecisionSettings
-from tightfit.lab.train.schedules import Schedule
 
 # A class becomes an option when it is defined, so a new module here needs no registering.
 for _package in ckpt, data:
@@ -85,8 +89,8 @@ class TrainSettings:
 
 
 @dataclass
-class Settings:
-    seed: Annotated[int, Range(with_zero=True, below=2**63)]
+class RunSettings:
+    seed: Annotated[int, Bounds(with_zero=True, below=2**63)]
     device: str
     model: dict[str, Any]
     data: Data
@@ -101,7 +105,7 @@ class Settings:
     init: str | None = None
     deterministic: bool | None = None
     loss: Loss | None = None
-    schedule: Schedule | None = None
+    schedule: ScheduleSettings | None = None
     callbacks: dict[str, Any] = field(default_factory=dict)
     allow: Any = None
     lora: LoraSettings = field(default_factory=LoraSettings)
@@ -117,7 +121,8 @@ class Settings:
     def own_code(self, with_data: bool = True) -> list[Definition]:
         """What the run uses of the user's modules, which this imports."""
         groups = [self.model, self.callbacks, self.optim, self.loss, self.schedule]
-        groups += [self.data] if with_data else []
+        if with_data:
+            groups.append(self.data)
         configs = [vars(group) if isinstance(group, Choice) else group for group in groups]
         look_for_modules_in(Path.cwd())
         return definitions_behind([*targets_in(configs), *functions_in(self.precision.formats)])
@@ -128,12 +133,21 @@ class Settings:
         for goal in self.train.goals:
             if not self.callbacks:  # whose metrics are known only once they have run
                 check_is_the_labs(goal.key)
-        if self.parallel.why_block_by_block and not self.ckpt.works_block_by_block:
-            fitting = [name for name, c in Strategy.options().items() if c.works_block_by_block]
+        if reason := self.parallel.why_not(type(self.ckpt)):
+            options = Strategy.options().items()
+            fitting = sorted(name for name, each in options if not self.parallel.why_not(each))
             raise UsageError(
                 f"ckpt={self.ckpt.name} does not work under parallel={self.parallel.name}: "
-                f"{self.parallel.why_block_by_block}; use ckpt={', '.join(sorted(fitting))}, "
-                "or parallel=ddp"
+                f"{reason}; use ckpt={', '.join(fitting)}, or parallel=ddp"
+            )
+        if (
+            isinstance(self.parallel, Sharded)
+            and isinstance(self.ckpt, Total)
+            and self.ckpt.offload
+        ):
+            raise UsageError(
+                "ckpt.offload cannot page weights that parallel=fsdp has sharded; leave it out, "
+                "or use parallel=ddp"
             )
         if isinstance(self.parallel, InStages) and self.diagnoses:
             raise UsageError("diagnostics see one rank's layers; use another parallel=")
@@ -141,35 +155,59 @@ class Settings:
 
 _GROUPS: dict[str, Any] = {
     name: kind
-    for name, hint in get_type_hints(Settings).items()
+    for name, hint in get_type_hints(RunSettings).items()
     for kind in get_args(hint) or [hint]
     if dataclasses.is_dataclass(kind)
 }
 
 
-def read_settings(config: Mapping[str, Any]) -> Settings:
+def read_settings(config: Mapping[str, Any]) -> RunSettings:
     """Gives each group the class of its chosen option, so that any other key is refused."""
-    schema, values = OmegaConf.structured(Settings), dict(config)
-    if isinstance(precision := values.get("precision"), Mapping):
+    if isinstance(precision := config.get("precision"), Mapping):
         register_formats(precision.get("formats"))  # first, since other keys may name them
-    for group, base in _GROUPS.items():
-        if issubclass(base, Choice) and isinstance(given := values.get(group), dict):
-            if "name" not in given:  # as after +loss._target_= alone
-                raise UsageError(f"the keys under {group} need {group}=custom")
-            OneOf(base.options()).check(f"{group}.name", str(given.get("name")))
-            schema[group] = option = base.options()[given["name"]]
-            values[group] = option.own_values(given)
     try:
-        settings = OmegaConf.to_object(OmegaConf.merge(schema, values))
+        groups = {
+            name: _read_group(name, given)
+            for name, given in config.items()
+            if name in _GROUPS and isinstance(given, dict)
+        }
+        others = {key: value for key, value in config.items() if key not in groups}
+        settings = RunSettings(**groups, **_read_others(others, but=groups))
     except OmegaConfBaseException as error:
         if isinstance(error, (KeyError, AttributeError)):
             raise unknown_key(str(error.full_key)) from None
         raise UsageError(f"{error.full_key}: {first_line(error)}") from None
     except OverflowError:
         raise UsageError("a number is too large: every number must be below 1e+38") from None
-    assert isinstance(settings, Settings)
     check_limits(settings)
     return settings
+
+
+def _read_group(name: str, given: dict[str, Any]) -> Any:
+    kind = _GROUPS[name]
+    if issubclass(kind, Choice):
+        if "name" not in given:  # as after +loss._target_= alone
+            raise UsageError(f"the keys under {name} need {name}=custom")
+        OneOf(kind.options()).check(f"{name}.name", str(given["name"]))
+        kind = kind.options()[given["name"]]
+        given = kind.own_values(given)
+    return copy.deepcopy(_as_dataclass(name, kind, pickle.dumps(given)))
+
+
+@functools.lru_cache(maxsize=256)
+def _as_dataclass(name: str, kind: Any, pickled_values: bytes) -> Any:
+    """OmegaConf is slow, and the jobs of a sweep have most of their groups in common."""
+    merged = OmegaConf.merge({name: kind}, {name: pickle.loads(pickled_values)})
+    return OmegaConf.to_object(merged[name])  # type: ignore[index]
+
+
+def _read_others(given: dict[str, Any], but: Collection[str]) -> dict[str, Any]:
+    """The fields of `RunSettings` that are no groups, or that the config leaves unset."""
+    merged = OmegaConf.unsafe_merge(OmegaConf.structured(RunSettings), given)
+    values = {key: merged[key] for key in keys_of(RunSettings) if key not in but}  # type: ignore[index]
+    return {
+        key: OmegaConf.to_object(x) if OmegaConf.is_config(x) else x for key, x in values.items()
+    }
 
 
 def check_folder_names(config: Config) -> None:
@@ -196,11 +234,11 @@ def resolved(config: DictConfig) -> Config:
     return dict(plain)
 
 
-def composed(overrides: Sequence[str]) -> tuple[Config, Origin]:
+def composed(overrides: Sequence[str]) -> tuple[Config, RunOrigin]:
     """The config and origin of a job that had these words on its command line."""
     with initialize_config_dir(str(config_folder()), version_base="1.3"):
         config = compose("config", list(overrides), return_hydra_config=True)
-    origin = Origin.of_job(config.hydra)
+    origin = RunOrigin.of_job(config.hydra)
     with open_dict(config):
         del config["hydra"]
     return resolved(config), origin

@@ -48,7 +48,10 @@ def keys_set_in(name: str, folders: Sequence[str]) -> list[str]:
 def _dotted(values: dict[str, Any], prefix: str = "") -> list[str]:
     keys = []
     for key, value in values.items():
-        keys += _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [f"{prefix}{key}"]
+        if isinstance(value, dict):
+            keys += _dotted(value, f"{prefix}{key}.")
+        else:
+            keys.append(f"{prefix}{key}")
     return keys
 
 
@@ -63,7 +66,8 @@ def check_config_file(name: str, folders: Sequence[str]) -> None:
                     f"{file}: {group} is a group; to choose its option, write "
                     f"`- override /{group}: {option}` in the defaults, after `- config`"
                 )
-    for file, values in files[-1:]:
+    if files:
+        file, values = files[-1]  # the one that the command names
         # A copy of a run's config.yaml is whole without any.
         if "defaults" not in values and not {"seed", "model", "data", "ckpt"} <= values.keys():
             raise UsageError(f"{file} lacks the lab's own keys; add `defaults: [config, _self_]`")

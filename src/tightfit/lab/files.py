@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
+
 from tightfit.lab.errors import UsageError, say_once
+
+_LOCK = ".lock"
 
 
 def user_path(text: str) -> Path:
@@ -60,30 +63,14 @@ def remove_partial_files(folder: Path) -> None:
 @contextmanager
 def sole_use_of(folder: Path) -> Iterator[None]:
     """Refuses a folder that another process is training in, where the file system can tell."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    _locks.append(handle := os.open(folder, os.O_RDONLY))
+    lock = filelock.FileLock(folder / _LOCK)
     try:
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"another process is training in {folder}") from None
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"another process is training in {folder}") from None
+    except OSError:  # the file system has no locks, or the folder can only be read
+        pass
+    try:
         yield
     finally:
-        _locks.remove(handle)
-        os.close(handle)
-
-
-def _close_locks() -> None:
-    """A loader's workers outlive a killed run by seconds, and must not keep its folder locked."""
-    while _locks:
-        os.close(_locks.pop())
-
-
-_locks: list[int] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_locks)
+        lock.release()

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from tightfit.core.names import check_choice
 from tightfit.lab.ckpt.strategy import Target
 from tightfit.lab.cli import explain
-from tightfit.lab.config import Settings, composed, read_settings
+from tightfit.lab.config import RunSettings, composed, read_settings
 from tightfit.lab.errors import UsageError, blaming, exiting_in_one_line
 from tightfit.lab.files import write_atomically
 from tightfit.lab.models.streams import TwoStreams
@@ -43,7 +43,7 @@ class Point(NamedTuple):
     time: float
 
 
-def _settings(overrides: Sequence[str]) -> Settings:
+def _settings(overrides: Sequence[str]) -> RunSettings:
     try:
         return read_settings(composed(overrides)[0])
     except HydraException as error:

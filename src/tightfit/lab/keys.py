@@ -26,7 +26,8 @@ def known_keys() -> dict[str, list[str]]:
     for name, value in _values_in(config_folder() / "config.yaml").items():
         if name not in _NOT_KEYS:
             keys[name] = []
-            keys |= {f"{name}.{key}": [] for key in value} if isinstance(value, dict) else {}
+            if isinstance(value, dict):
+                keys |= {f"{name}.{key}": [] for key in value}
     for folder in sorted(config_folder().glob("*/")):
         if (group := folder.name) in _NOT_KEYS:
             continue

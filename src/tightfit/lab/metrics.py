@@ -55,4 +55,6 @@ class Goal(NamedTuple):
             raise UsageError(
                 f"train.metric: this run has no metric {self.key!r}{suggestion(self.key, known)}"
             )
-        return float(value) if math.isfinite(value) else -math.inf if self.maximize else math.inf
+        if math.isfinite(value):
+            return float(value)
+        return -math.inf if self.maximize else math.inf

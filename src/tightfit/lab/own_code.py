@@ -128,7 +128,8 @@ def _names_set_by(node: ast.AST) -> Iterator[str]:
     if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
         yield node.name
         for inner in ast.walk(node):
-            yield from inner.names if isinstance(inner, ast.Global) else ()
+            if isinstance(inner, ast.Global):
+                yield from inner.names
     elif isinstance(node, ast.alias):
         yield node.asname or node.name
     elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):

@@ -51,7 +51,9 @@ def _keys_of(given: object) -> dict[str, Any]:
 
 def functions_in(formats: object) -> list[str]:
     """The paths of the user's functions and modules."""
-    given = map(_keys_of, formats.values()) if isinstance(formats, Mapping) else ()
+    if not isinstance(formats, Mapping):
+        return []
+    given = map(_keys_of, formats.values())
     return [keys[key] for keys in given for key in _CODE if isinstance(keys.get(key), str)]
 
 
@@ -62,13 +64,16 @@ def register_formats(formats: object) -> None:
     """
     while _of_the_last_job:  # the next job of a sweep may give a name other values
         remove_format(_of_the_last_job.pop())
-    for name, given in formats.items() if isinstance(formats, Mapping) else ():
+    if not isinstance(formats, Mapping):
+        return
+    for name, given in formats.items():
         place, keys = f"precision.formats.{name}", _keys_of(given)
         arguments = {key: value for key, value in keys.items() if key in _KEYS}
         further = {key: value for key, value in keys.items() if key not in _KEYS}
         paths = {key: keys[key] for key in _CODE if isinstance(keys.get(key), str)}
         with building(place):
-            for key in () if paths else further:
+            if further and not paths:  # there is no code to take them
+                key = next(iter(further))
                 raise ValueError(f"unknown key {key!r}{suggestion(str(key), _KEYS)}")
             arguments |= {key: _Named(path, place, further) for key, path in paths.items()}
             tightfit.register_format(name, **arguments)

@@ -1,12 +1,13 @@
 """What the typed configs are made of: a base class for choices, and limits on values.
 
 A config is a dataclass whose fields are its keys. A field states its limit in its type, as in
-`size: Annotated[int, Range(most=4096)]`.
+`size: Annotated[int, Bounds(most=4096)]`.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Range:
+class Bounds:
     """The numbers that a key may take. By default, those above 0 that float32 can hold."""
 
     with_zero: bool = False
@@ -74,17 +75,23 @@ class OneOf:
 
 
 Number = TypeVar("Number")
-Positive = Annotated[Number, Range()]
-NotNegative = Annotated[Number, Range(with_zero=True)]
+Positive = Annotated[Number, Bounds()]
+NotNegative = Annotated[Number, Bounds(with_zero=True)]
 
 
 def keys_of(config_class: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(config_class)]
 
 
+@functools.cache
+def _hints_of(config_class: Any) -> dict[str, Any]:
+    return get_type_hints(config_class, include_extras=True)
+
+
 def check_limits(config: object, prefix: str = "") -> None:
     """Checks each value of a typed config, and of the configs within it. Null always passes."""
-    hints = get_type_hints(type(config), include_extras=True)
+    config_class: Any = type(config)
+    hints = _hints_of(config_class)
     for key in keys_of(config):
         if dataclasses.is_dataclass(value := getattr(config, key)):
             check_limits(value, f"{prefix}{key}.")

@@ -82,8 +82,9 @@ def targets_in(config: Any) -> Iterator[str]:
         if isinstance(target := config.get("_target_"), str):
             yield target
         config = list(config.values())
-    for value in config if isinstance(config, list) else ():
-        yield from targets_in(value)
+    if isinstance(config, list):
+        for value in config:
+            yield from targets_in(value)
 
 
 def find_target(key: str, config: Mapping[str, Any]) -> functools.partial[Any]:

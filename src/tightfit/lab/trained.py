@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import os
 
 import torch
 from torch import nn
 
 from tightfit.lab.config import read_settings
+from tightfit.lab.parts.earlier_run import add_adapters, encoding_for
+from tightfit.lab.parts.model import build_model
 from tightfit.lab.runs.folder import RunFolder
 from tightfit.lab.runs.resume import find_files_from
 from tightfit.lab.runs.source import read_source, source_file
-from tightfit.lab.train.building import build_model
-from tightfit.lab.train.evaluator import seed_everything
-from tightfit.lab.train.rank_state import restore_model
-from tightfit.lab.train.weights import add_adapters, encoding_for
+from tightfit.lab.state.rank_state import restore_model
 from tightfit.precision.own_modules import without_quantizers
 from tightfit.replay.random_state import RandomState
 
@@ -35,14 +33,13 @@ def load_model(run: str | os.PathLike[str]) -> nn.Module:
     find_files_from(RunFolder(file.parent).read_origin(), stored["config"])
     settings, callers_random = read_settings(stored["config"]), RandomState()
     try:
-        if (arguments := stored.get("model_arguments")) is None:  # the first release stored none
+        if (arguments := stored["model_arguments"]) is None:  # not recorded, so the data must tell
             batches = settings.data.load(1, settings.seed, cpu, encoding_for(settings, stored))
             arguments = batches.model_arguments
-        seed = functools.partial(seed_everything, settings.seed)
-        model = build_model(settings.model, arguments, seed)
+        model = build_model(settings.model, arguments, settings.seed)
         add_adapters(model, settings, stored, is_text="vocabulary" in arguments)
     finally:
         callers_random.rewind()
     model.load_state_dict(without_quantizers(stored["model"]))
-    restore_model(model, stored["ranks"][0], cpu, with_histories=False)
+    restore_model(model, stored["ranks"][0], cpu, with_precision=False)
     return model.eval()

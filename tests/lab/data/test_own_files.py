@@ -48,11 +48,11 @@ def spelled(text):
         (CLEAN.encode("utf-8-sig"), "utf-8"),
         (CLEAN.replace("\n", "\r\n").encode(), "utf-8"),
         (CLEAN.replace("\n", "\r").encode(), "utf-8"),
-        (CLEAN.replace("\n", "\r\n").encode("utf-16"), "utf-8"),
-        (("\ufeff" + CLEAN).encode("utf-16-be"), "utf-8"),
+        (CLEAN.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
+        (("\ufeff" + CLEAN).encode("utf-16-be"), "utf-16"),
         (unicodedata.normalize("NFD", CLEAN).encode(), "utf-8"),
         (CLEAN.encode("cp1252"), "cp1252"),
-        (CLEAN.encode("utf-16-le"), "utf-16"),
+        (CLEAN.encode("utf-16-le"), "utf-16-le"),
         (("\ufeff" + CLEAN).encode("utf-32-be"), "utf-32"),
     ],
 )
@@ -63,9 +63,9 @@ def test_a_text_gives_the_same_tokens_however_it_was_saved(tmp_path, content, en
 
 
 @given(st.text("e\u0301\u0323\u00e9\r\n\ufeff\u1100\u1161\u11a8\u09c7\u09be🙂"), st.integers(1, 7))
-def test_the_cuts_between_chunks_make_no_difference(text, chunk_bytes):
+def test_the_cuts_between_chunks_make_no_difference(text, chunk):
     lines = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-    with mock.patch.object(characters, "_CHUNK_BYTES", chunk_bytes):
+    with mock.patch.object(characters, "_CHUNK_CHARACTERS", chunk):
         found = characters.tokenize("text", io.BytesIO(f"-{text}".encode()), "utf-8")
     assert spelled(found) == unicodedata.normalize("NFC", f"-{lines}")
 
@@ -74,7 +74,7 @@ def test_the_cuts_between_chunks_make_no_difference(text, chunk_bytes):
 def test_loading_takes_under_three_times_the_file(tmp_path, monkeypatch, rare):
     content = ("The quick brown fox. " * 400_000 + rare).encode()
     (path := tmp_path / "text.txt").write_bytes(content)
-    monkeypatch.setattr(characters, "_CHUNK_BYTES", 2**15)  # to the scale of this small file
+    monkeypatch.setattr(characters, "_CHUNK_CHARACTERS", 2**15)  # to the scale of this small file
     monkeypatch.setattr(sys, "maxunicode", 0xFFFF)
     tracemalloc.start()
     try:
@@ -96,10 +96,9 @@ def test_more_characters_than_a_byte_holds(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (("plain\n" + CLEAN).encode("cp1252"), r"not utf-8 \(line 2 has the byte 0xf9.*cp1252"),
+        (("plain\n" + CLEAN).encode("cp1252"), r"not utf-8 \(it has the bytes .*xf9 est.*cp1252"),
         ("plain".encode("utf-16-le"), "null characters .* utf-16-le"),
-        (CLEAN.encode("utf-32"), "null characters .* utf-32"),
-        (CLEAN.encode("utf-16")[:-1], "is not utf-16"),
+        (CLEAN.encode("utf-16"), "not utf-8 .* set data.encoding, .* utf-16"),
         (b"", "text.txt is empty"),
         ("\r\n".encode("utf-8-sig"), "text.txt is empty"),
         (CLEAN.encode(), "too short: it has 31 characters"),
@@ -248,39 +247,48 @@ def test_a_folder_that_cannot_be_used_is_one_line(tmp_path, files, message):
         folder(tmp_path / "photos")
 
 
-@pytest.mark.parametrize(
-    ("train", "held"),
-    [
-        ("training_set", "test_set"),
-        ("seg_train/seg_train", "seg_test/seg_test"),
-        ("train", "holdout"),
-        ("archive/TrainData", "archive/valData"),
-    ],
-)
-def test_splits_under_other_names_are_no_classes(tmp_path, train, held):
-    for split, count in ((train, 3), (held, 1)):
-        for name, number in itertools.product(("cats", "dogs"), range(count)):
-            save(tmp_path / split / name / f"{number}.png")
-    training, validation, classes, labels = folder(tmp_path)
-    assert (len(training[0]), len(validation[0]), classes, labels) == (6, 2, 2, ["cats", "dogs"])
+def save_classes(root, splits):
+    for split, name, number in itertools.product(splits, ("cats", "dogs"), range(5)):
+        save(root / split / name / f"{number}.png")
+
+
+@pytest.mark.parametrize("splits", ["train val", "Training Testing", "training_set test_set"])
+def test_splits_under_the_usual_names_are_found(tmp_path, splits):
+    save_classes(tmp_path, splits.split())
+    training, validation, _, labels = folder(tmp_path)
+    assert (len(training.labels), len(validation.labels), labels) == (10, 10, ["cats", "dogs"])
+
+
+UNUSUAL_SPLITS = [
+    ("seg_train/seg_train", "seg_test/seg_test"),
+    ("archive/train", "archive/val"),
+    ("big", "small"),
+]
+
+
+@pytest.mark.parametrize(("train", "held"), UNUSUAL_SPLITS)
+def test_splits_under_other_names_must_be_named(tmp_path, train, held):
+    save_classes(tmp_path, [train, held])
+    with pytest.raises(UsageError, match=r"would be read as the classes.* with data\.train="):
+        folder(tmp_path)
+    assert folder(tmp_path, train=train, validation=held).labels == ["cats", "dogs"]
 
 
 @pytest.mark.parametrize(
     ("leaves", "train"),
     [
-        ("big/cats big/dogs small/cats small/dogs", "."),
         ("pets/cats pets/dogs trees/oaks", "."),
         ("train/a/cats train/a/dogs train/b/cats train/b/dogs", "train"),
+        ("train_images test_images", "."),
     ],
 )
-def test_folders_of_folders_are_classes_only_if_the_user_says_so(tmp_path, leaves, train):
+def test_what_may_be_splits_are_classes_only_if_the_user_says_so(tmp_path, leaves, train):
     for leaf, number in itertools.product(leaves.split(), range(5)):
         save(tmp_path / leaf / f"{number}.png")
     with pytest.raises(UsageError, match=f"would be read as the classes.*data.train={train}$"):
         folder(tmp_path)
-    assert folder(tmp_path, train=train).labels == sorted(
-        x.name for x in (tmp_path / train).iterdir()
-    )
+    classes = sorted(entry.name for entry in (tmp_path / train).iterdir())
+    assert folder(tmp_path, train=train).labels == classes
 
 
 def test_a_class_may_keep_its_images_in_one_folder(tmp_path):
@@ -290,34 +298,24 @@ def test_a_class_may_keep_its_images_in_one_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("splits", "settled"),
-    [("all/big all/small", {"train": "."}), ("train unseen", {"validation": ""})],
+    ("splits", "train", "held"),
+    [
+        *((f"{train} {held}", train, held) for train, held in UNUSUAL_SPLITS),
+        ("all/big all/small", "all", ""),
+        ("train unseen", "train", ""),
+    ],
 )
-def test_a_stored_run_keeps_splits_that_are_now_refused(tmp_path, splits, settled):
-    save_classes(tmp_path, splits.split())
-    had = ImageFolder(path=str(tmp_path), size=4, **settled).load(2, 0, CPU)
+def test_a_stored_run_keeps_splits_that_are_now_refused(tmp_path, splits, train, held):
+    for shade, (split, name, number) in enumerate(
+        itertools.product(splits.split(), ("cats", "dogs"), range(5))
+    ):
+        save(tmp_path / split / name / f"{number}.png", Image.new("L", (4, 4), shade))
+    had = ImageFolder(path=str(tmp_path), size=4, train=train, validation=held).load(2, 0, CPU)
     refused = ImageFolder(path=str(tmp_path), size=4)
     with pytest.raises(UsageError):
         refused.load(2, 0, CPU)
-    assert refused.load(2, 0, CPU, Encoding(checksum=had.checksum)).checksum == had.checksum
-
-
-def save_classes(root, splits):
-    for split, name, number in itertools.product(splits, ("cats", "dogs"), range(5)):
-        save(root / split / name / f"{number}.png")
-
-
-@pytest.mark.parametrize(
-    ("train", "unlabelled"),
-    [("training_set", "test_set single_prediction"), ("seg_train/seg_train", "seg_pred/seg_pred")],
-)
-def test_a_training_split_beside_unlabelled_images_is_no_class(tmp_path, train, unlabelled):
-    save_classes(tmp_path, [train])
-    for name in unlabelled.split():
-        save(tmp_path / name / "1.png")
-    with pytest.raises(UsageError, match="looks like a training split"):
-        folder(tmp_path)
-    assert folder(tmp_path, train=train.partition("/")[0]).labels == ["cats", "dogs"]
+    stored = Encoding(checksum=had.checksum, labels=had.labels)
+    assert refused.load(2, 0, CPU, stored).checksum == had.checksum
 
 
 def test_a_named_training_folder_is_validated_on_the_folder_beside_it(tmp_path):
@@ -327,8 +325,9 @@ def test_a_named_training_folder_is_validated_on_the_folder_beside_it(tmp_path):
     assert len(folder(tmp_path / "val", train=".", validation=".").validation.labels) == 10
 
 
-def test_an_unused_folder_with_the_same_classes_is_refused(tmp_path):
-    save_classes(tmp_path, ["train", "unseen"])
-    with pytest.raises(UsageError, match="are also in unseen"):
-        folder(tmp_path)
-    assert len(folder(tmp_path, validation="unseen").validation.labels) == 10
+@pytest.mark.parametrize(("train", "held"), [("train", "unseen"), UNUSUAL_SPLITS[0]])
+def test_an_unused_folder_with_the_same_classes_is_refused(tmp_path, train, held):
+    save_classes(tmp_path, [train, held])
+    with pytest.raises(UsageError, match=f"are also in {held};"):
+        folder(tmp_path, train=train)
+    assert len(folder(tmp_path, train=train, validation=held).validation.labels) == 10

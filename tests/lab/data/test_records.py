@@ -14,11 +14,11 @@ import torch
 import transformers
 from run_files import snapshot_of, summary_of
 
-from tightfit.lab import allowed
 from tightfit.lab.data.batches import Encoding
 from tightfit.lab.data.text import HubData, TextFile
 from tightfit.lab.errors import UsageError
-from tightfit.lab.train import evaluator
+from tightfit.lab.parts import earlier_run
+from tightfit.lab.runs.upgrade import Versions
 
 pytestmark = pytest.mark.usefixtures("write_module")
 TEXTS = ["Café, s'il vous plaît", "NA", "007", 'He said "no".\nThen; he left.']
@@ -51,6 +51,7 @@ FILES = {
     "windows.JSONL": (lambda path: write_jsonl(path, end="\r\n", encoding="utf-8-sig"), {}),
     "a.jsonl.gz": (lambda path: path.write_bytes(gzip.compress(JSONL)), {}),
     "a.json": (lambda path: path.write_text(json.dumps(RECORDS, indent=1)), {}),
+    "lines.json": (write_jsonl, {}),
     "excel.csv": (lambda path: write_csv(path, "utf-8-sig"), {}),
     "german.csv": (
         lambda path: write_csv(path, "cp1252", delimiter=";"),
@@ -81,6 +82,10 @@ def test_every_kind_of_file_gives_the_same_text(tmp_path, name):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not JSON"),
         ("a.jsonl", '{"text": "é"}'.encode("cp1252"), "not utf-8; set data.encoding"),
         ("a.jsonl", '{"text": "é"}'.encode("utf-16"), "not utf-8; set data.encoding"),
+        ("a.jsonl", b'{"text": "a"}\n"b"', "record 2 is not an object"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "record 1 of a.jsonl has .* half of a character"),
+        ("a.json", b'[{"text": "a"},\n{"text": }]', "line 2 is not JSON"),
+        ("a.json", b"[]", "it has no records"),
         ("a.csv", "text\né".encode("cp1252"), "not utf-8; set data.encoding"),
         ("a.csv", b"id;text\n1;a", "if ';' separates them, set data.delimiter"),
         ("a.csv", b"text\nyes, and no\n", "more cells than the first"),
@@ -97,6 +102,14 @@ def test_a_file_that_cannot_be_used_is_one_line_with_the_cause(tmp_path, name, c
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=f"^.*{message}.*$"):
         TextFile(path=name, field="text").read()
+
+
+@pytest.mark.parametrize("path", ["set", "set/train.jsonl"])
+def test_a_text_that_looks_like_a_date_keeps_its_spelling(tmp_path, path):
+    dates = ["2024-01-02", "2024-01-02T03:04:05Z", "2024-01-02 03:04"]
+    (tmp_path / "set").mkdir()
+    write_jsonl(tmp_path / "set" / "train.jsonl", [{"text": date} for date in dates])
+    assert spelled(TextFile(path=path, field="text")).split("\n\n") == [*dates, ""]
 
 
 def test_a_data_set_that_the_hub_cannot_give_is_one_line(monkeypatch):
@@ -132,7 +145,7 @@ def test_records_are_not_taken_for_a_plain_text_but_a_stored_run_goes_on(
     shutil.rmtree(tmp_path / "run")
 
     with monkeypatch.context() as patch:
-        patch.setattr(evaluator, "RULES_VERSION", allowed.RULES_VERSION - 1)
+        patch.setattr(earlier_run, "Versions", lambda: Versions(rules=2))
         start(f"{TINY} data.path=a.jsonl", stop_in=2)
     assert summary_of(run := start("resume=run"))["status"] == "finished"
     assert "{" in snapshot_of(run)["labels"]

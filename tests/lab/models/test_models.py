@@ -107,6 +107,7 @@ def test_every_saving_that_fits_is_bit_equal_to_none(
     monkeypatch.setattr(search, "_MOST_MOVES", 1000)  # a worse plan must be just as exact
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog " * 3)
     overrides = f"model={model} {TINY[model]} {precision} train.batch_size=4 device=cpu".split()
+    overrides.append("optim.lr=0.01")
     settings = settings_of(*overrides)
     settings.data.path = str(tmp_path / "text")
 
@@ -121,7 +122,9 @@ def test_every_saving_that_fits_is_bit_equal_to_none(
         def step(seed, batch):
             if at_random:
                 trainer.engine.objective.plan = whimsical_tape(seed)
-            return trainer.step(batch, 0.01)
+            loss = trainer.backward(batch)
+            trainer.update()
+            return loss
 
         with nn.modules.module.register_module_forward_pre_hook(
             lambda *_: replays.append(tightfit.is_recomputing())
@@ -271,7 +274,8 @@ def test_the_transformers_optimiser(settings_of, trainer_of):
     assert rates == pytest.approx([5e-4, 1e-3, 5.5e-4, 1e-4], rel=0.011)
 
     trainer = trainer_of(*tiny)
-    trainer.step(next(trainer.batches.training(0)), 1e-3)
+    trainer.backward(next(trainer.batches.training(0)))
+    trainer.update()
     gradients = [weight.grad for weight in trainer.model.parameters()]
     assert nn.utils.get_total_norm(gradients).item() == pytest.approx(0.01, rel=1e-3)
     for group in trainer.optimizer.param_groups:

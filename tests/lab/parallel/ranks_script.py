@@ -25,20 +25,23 @@ class Watched(Trainer):
 
     notes = None
 
-    def step(self, batch, learning_rate):
+    def backward(self, batch):
         self.notes["samples"] = len(batch[1])
         self.notes["draw"] = torch.rand(1, generator=torch.default_generator.clone_state()).item()
         if self.notes["stops"] and RANK == 1 and len(self.notes["moved"]) == 1:
             signal.raise_signal(signal.SIGTERM)
-        backward, before = self.engine.backward, self._checksum()
+        backward = self.engine.backward
         if self.notes["overflow"] and RANK == 1 and len(self.notes["moved"]) == 1:
             backward = self._overflowing
         with mock.patch.object(self.engine, "backward", backward):
-            loss = super().step(batch, learning_rate)
+            return super().backward(batch)
+
+    def update(self):
+        before = self._checksum()
+        super().update()
         self.notes["checksum"] = self._checksum()
         self.notes["moved"].append(self._checksum() != before)
         self.notes["scale"] = self.precision.scaler.get_scale()
-        return loss
 
     def _overflowing(self, batch):
         weight = self.optimizer.param_groups[0]["params"][-1]

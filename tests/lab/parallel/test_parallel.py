@@ -18,7 +18,8 @@ def first_step(trainer_of, few_images):
 
     def step(overrides):
         trainer = trainer_of("train.batch_size=8", overrides)
-        loss = trainer.step(next(trainer.batches_after(0)), 0.1)
+        loss = trainer.backward(next(trainer.batches_after(0)))
+        trainer.update()
         gradients = {name: weight.grad for name, weight in trainer.model.named_parameters()}
         return {"loss": loss, **gradients, **dict(trainer.model.named_buffers())}, trainer
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from bits import assert_same_bits
-from run_files import assert_same_run, rows_of, summary_of, weights_of
+from run_files import assert_same_run, files_of, rows_of, summary_of, weights_of
 from wandb_log import wandb_records
 
 ROOT = Path(__file__).parents[3]
@@ -40,7 +40,10 @@ EXACT = ["sequential", "auto", "reversible"]
 OVERFLOW = f"{GPT} train.max_steps=3 precision=bf8"
 ROUNDED = "precision.master_weights=false precision.update=stochastic"
 DROPPING = f"{GPT} model.dropout=0.2 precision=fp8 precision.history=8 precision.loss_scale=4"
+# Its activations outweigh its weights, and the ranks get batches of 4 and 3.
+DEEP = f"{GPT} model.depth=4 model.dropout=0.2 data.context=64 train.batch_size=7 parallel=fsdp"
 RESUMED = {
+    "fit": f"{DEEP} ckpt=fit ckpt.budget=50%",
     "ddp": f"{DROPPING} parallel=ddp {ROUNDED} ckpt=auto ckpt.lossy=int4 ckpt.budget=90%",
     "fsdp": f"{DROPPING} parallel=fsdp",
     "stages": f"{DROPPING} parallel=stages parallel.chunks=2",
@@ -59,6 +62,8 @@ JOBS = {
     "overflow-ddp": f"{OVERFLOW} parallel=ddp {ROUNDED}",
     "overflow-fsdp": f"{OVERFLOW} parallel=fsdp",
     "overflow-stages": f"{OVERFLOW} parallel=stages parallel.chunks=2",
+    "without-fit": DEEP,
+    "too-small": f"{DEEP} ckpt=fit ckpt.budget=1KiB",
     "refused": f"{GPT} parallel=fsdp precision.state_format=bf16",
 }
 pytestmark = pytest.mark.slow
@@ -175,9 +180,28 @@ def test_ranks_stop_together_and_resume_bit_for_bit(jobs, parallel):
     assert_same_run(jobs / f"stopped-{parallel}", jobs / f"whole-{parallel}", measured)
 
 
+@pytest.mark.parametrize("name", ["whole-fit", "stopped-fit"])
+def test_fit_under_fsdp_gives_the_plain_runs_bits_in_less_memory(jobs, name):
+    fitted, plain = jobs / name, jobs / "without-fit"
+    assert figures_of(fitted) == figures_of(plain)
+    assert_same_bits(weights_of(fitted), weights_of(plain))
+    summary, without = summary_of(fitted), summary_of(plain)
+    assert summary["memory/total_bytes"] <= summary["memory/total_budget_bytes"]
+    assert summary["memory/optimizer_bytes"] == without["memory/optimizer_bytes"]
+    for rank in 0, 1:  # the profiler measures these, and not `fit`
+        key = f"memory/rank_{rank}/step_peak_bytes"
+        assert summary[key] < 0.55 * without[key]
+
+
+def test_a_budget_that_fsdp_cannot_keep_ends_every_rank(jobs):
+    first, second = notes_of(jobs, "too-small", "error")
+    assert first == second
+    assert first.startswith("ckpt.budget: on rank")
+
+
 def test_fsdp_refuses_a_packed_optimiser(jobs):
     assert all("cannot round or pack" in error for error in notes_of(jobs, "refused", "error"))
-    assert not list((jobs / "refused").iterdir())
+    assert not files_of(jobs / "refused")
 
 
 FRAGILE = """

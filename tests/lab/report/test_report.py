@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from tightfit.lab.report import cli, layers, plots, reporting
 from tightfit.lab.runs.folder import RunFolder
-from tightfit.lab.runs.origin import Origin
+from tightfit.lab.runs.origin import RunOrigin
 
 MIB = 2**20
 
@@ -28,7 +28,7 @@ def write_run(path, status="finished", accuracy=0.5, loss=1.0, overridden=None, 
     config |= {group: {"name": option} for group, option in choices.items()}
     keys = [key if key in (*choices, "seed") else f"optim.{key}" for key in settings]
     folder = RunFolder(path)
-    folder.begin(config, Origin(choices, keys if overridden is None else overridden))
+    folder.begin(config, RunOrigin(choices, keys if overridden is None else overridden))
     for step in (1, 2):
         folder.append_metrics({"step": step, "train/loss": loss / step, "val/accuracy": accuracy})
     peak = (40 if choices["ckpt"] == "none" else 10) * MIB
@@ -240,7 +240,7 @@ def test_a_folder_without_runs_is_one_line(tmp_path, monkeypatch, name, message)
 
 def write_precision(path, loss, seed=0, option="custom", rows=(), **keys):
     unset = dict.fromkeys(["format", "products_only", "weights", "activations"])
-    origin = Origin({"precision": option}, ["precision", *(f"precision.{key}" for key in keys)])
+    origin = RunOrigin({"precision": option}, ["precision", *(f"precision.{key}" for key in keys)])
     (folder := RunFolder(path)).begin({"seed": seed, "precision": unset | keys}, origin)
     summary = {"status": "finished", "val/loss": loss, "rounded": "products" if keys else "nothing"}
     for row in rows:

@@ -118,7 +118,7 @@ def test_without_rounding_the_loss_and_update_of_positnn_are_torchs():
     torch.manual_seed(0)
     ours = positnn.LeNet5(10)
     theirs = copy.deepcopy(ours)
-    own = positnn.SGD(ours.parameters(), 0.1, 0.5, "fp32", "fp32", divisor=8)
+    own = positnn.PositSGD(ours.parameters(), 0.1, 0.5, "fp32", "fp32", divisor=8)
     torchs = torch.optim.SGD(theirs.parameters(), 0.1, 0.5)
     for _ in range(3):
         images, labels = torch.randn(8, 1, 28, 28), torch.randint(10, (8,))

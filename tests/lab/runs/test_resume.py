@@ -128,7 +128,10 @@ def test_a_resumed_run_is_the_unbroken_one(start, overrides):
     assert_same_run(folder, unbroken)
 
 
-def test_layers_with_their_own_generator_and_mean_train_alike_under_every_ckpt(start):
+@pytest.mark.parametrize(
+    "ckpts", ["sequential", slow("block binomial selective offload auto")], ids=["one", "others"]
+)
+def test_layers_with_their_own_generator_and_mean_train_alike_under_every_ckpt(start, ckpts):
     def layers_of(ckpt, stop_in=None):
         overrides = f"{OWN} model._target_=restless.noisy_layers train.max_steps=3 ckpt={ckpt}"
         return start(overrides, ckpt, stop_in)
@@ -141,7 +144,7 @@ def test_layers_with_their_own_generator_and_mean_train_alike_under_every_ckpt(s
     states = snapshot_of(plain)["ranks"][0]["random"]
     assert_same_bits(states["model.1.generator"], generator.get_state())
 
-    for ckpt in "block", "sequential", "binomial", "selective", "offload", "auto":
+    for ckpt in ckpts.split():
         folder = layers_of(ckpt, stop_in=1)
         start(f"resume={folder}")
         assert_same_run(folder, plain, but=("time/", "memory/"))
@@ -423,7 +426,7 @@ def test_a_resumed_run_keeps_its_threads_or_warns(start, tmp_path, monkeypatch, 
     conditions, asked = snapshot_of(start(GPT, stop_in=2))["conditions"], []
     saved(conditions=conditions | {"threads": 64})(tmp_path)
     monkeypatch.setattr(torch, "set_num_threads", asked.append)
-    monkeypatch.setattr("tightfit.lab.train.snapshot.usable_cores", lambda: 64)
+    monkeypatch.setattr("tightfit.lab.state.snapshot.usable_cores", lambda: 64)
     start("resume=run")
     assert asked == [64]
     assert "warning: the run had threads 64" in capsys.readouterr().out
@@ -439,7 +442,7 @@ def test_wandb_keeps_the_run_and_gets_each_step_once(start):
     assert sorted(steps) == [[1, 2, 3], [1, 2, 3, 4, 5, 6, 7, 8]]
 
 
-@pytest.mark.parametrize("ckpt", ["sequential", "reversible"])
+@pytest.mark.parametrize("ckpt", [slow("sequential"), "reversible"])
 def test_the_weights_load_into_the_plain_model(start, ckpt):
     overrides = f"model=rev_gpt model.depth=2 ckpt={ckpt} precision=fp8 precision.history=2"
     snapshot = snapshot_of(start(f"{GPT} {overrides} train.max_steps=1"))
@@ -456,12 +459,10 @@ def test_a_run_folder_of_format_version_1_opens_whole(start, tmp_path, monkeypat
     assert RunFolder(folder).is_run_of(stored["config"])
     monkeypatch.chdir(folder)  # where its text is
 
-    def step_not_at_all(self, batch, learning_rate):
-        return torch.zeros(())
-
     # What is loaded and stored again, with no step between, is what was stored.
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", step_not_at_all)
+        patch.setattr(Trainer, "backward", lambda *_: torch.zeros(()))
+        patch.setattr(Trainer, "update", lambda _: None)
         again = snapshot_of(start(f"resume={shutil.copytree(folder, tmp_path / 'copy')}", "copy"))
     (rank,), (stored_rank,) = again["ranks"], stored["ranks"]
     for key in ("buffers", "loss_scale"):

@@ -226,6 +226,26 @@ def test_a_job_that_rounds_nothing_runs_once_for_every_rounding(sweep, tmp_path)
     ]
 
 
+def test_a_job_that_names_no_format_runs_once_for_every_added_format(sweep, tmp_path):
+    done = sweep("precision.format=null,own +precision.formats.own=[-1,0,1],[-1,1]")
+    assert done.returncode == 0, done.stderr
+    assert jobs_in(tmp_path) == [
+        "0: precision.format=null",
+        "1: precision.format=own precision.formats.own=[-1,0,1]",
+        "2: precision.format=own precision.formats.own=[-1,1]",
+    ]
+
+
+def test_an_added_key_goes_to_the_option_with_a_target(sweep, tmp_path):
+    done = sweep("optim=sgd,custom optim._target_=torch.optim.RMSprop +optim.alpha=0.8,0.9")
+    assert done.returncode == 0, done.stderr
+    assert jobs_in(tmp_path) == [
+        "0: optim=sgd",
+        "1: optim=custom optim.alpha=0.8",
+        "2: optim=custom optim.alpha=0.9",
+    ]
+
+
 def test_a_key_that_no_job_can_use_is_refused(sweep):
     done = sweep("ckpt=none,block ckpt.budget=30%,50%")
     assert (done.returncode, done.built) == (1, "")

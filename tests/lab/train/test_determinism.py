@@ -9,8 +9,8 @@ from configs import composed
 from run_files import snapshot_of, summary_of
 
 from tightfit.lab.errors import UsageError, say_once
+from tightfit.lab.runs.determinism import deterministic_algorithms
 from tightfit.lab.runs.jobs import run_job
-from tightfit.lab.train.determinism import deterministic_algorithms
 from tightfit.lab.train.trainer import Trainer
 
 WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
@@ -62,8 +62,8 @@ def job(tmp_path, few_images):
 
 
 def test_the_settings_hold_for_one_job(job, monkeypatch):
-    seen, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *args: seen.append(settings_now()) or step(*args))
+    seen, step = [], Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda *args: seen.append(settings_now()) or step(*args))
     job("deterministic=true ckpt=block precision=bf8", "first")
     job("", "second")
     assert seen == [(True, False, ":4096:8")] * 2 + [(False, True, None)] * 2

@@ -10,8 +10,8 @@ from tightfit.core import devices
 from tightfit.lab import timing
 from tightfit.lab.errors import UsageError, say_once
 from tightfit.lab.parallel.choices import Replicated
-from tightfit.lab.train import device as choice
-from tightfit.lab.train.device import choose_device
+from tightfit.lab.parts import device as choice
+from tightfit.lab.parts.device import choose_device
 from tightfit.pipeline import balance
 from tightfit.pipeline.stage import cut_into_stages
 

@@ -17,8 +17,8 @@ GPT = (
 INTERRUPTING = f"""
 import runpy, signal
 from tightfit.lab.train.trainer import Trainer
-step = Trainer.step
-Trainer.step = lambda *arguments: signal.raise_signal(signal.SIGINT) or step(*arguments)
+step = Trainer.update
+Trainer.update = lambda *arguments: signal.raise_signal(signal.SIGINT) or step(*arguments)
 runpy.run_path({str(ROOT / "train.py")!r}, run_name="__main__")
 """
 pytestmark = [needs_a_compiler, pytest.mark.slow]

@@ -215,19 +215,20 @@ def test_own_formats_reach_the_workers_of_a_sweep(tmp_path):
     assert [values.tolist() for values in found] == [[-1, 0, 1], [-0.5, 0.25]]
 
 
-def test_a_snapshot_of_the_first_release_keeps_its_recipe(start):
-    old = start(f"{NET} precision=nvfp4 precision.format=nvfp4_v1", "old")
-    assert losses_of(old) != losses_of(start(f"{NET} precision=nvfp4", "new"))
-
-    folder = start(f"{NET} precision=nvfp4 precision.format=nvfp4_v1", stop_in=3)
-    snapshot, config = snapshot_of(folder), folder / "config.yaml"
-    del snapshot["recipes_version"]
-    snapshot["config"]["precision"]["format"] = "nvfp4"
+@pytest.mark.parametrize(("version", "name"), [(None, "nvfp4"), (2, "nvfp4_v1")])
+def test_a_snapshot_keeps_the_first_releases_recipe(start, version, name):
+    as_then = f"{NET} precision=nvfp4 precision.six_operands=false precision.weights=nvfp4"
+    unbroken, folder = start(as_then, "unbroken"), start(as_then, stop_in=3)
+    snapshot = snapshot_of(folder)
+    snapshot["config"]["precision"] |= {"format": name, "six_operands": None, "weights": None}
+    snapshot["recipes_version"] = version
+    if version is None:
+        del snapshot["recipes_version"]
     torch.save(snapshot, folder / "snapshot.pt")
-    config.write_text(config.read_text().replace("nvfp4_v1", "nvfp4"))
+    OmegaConf.save(snapshot["config"], folder / "config.yaml")
     start("resume=run", stop_in=2)
     start("resume=run")
-    assert losses_of(folder) == losses_of(old)
+    assert losses_of(folder) == losses_of(unbroken)
 
 
 @pytest.mark.parametrize(

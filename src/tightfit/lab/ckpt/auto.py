@@ -65,6 +65,7 @@ class Auto(_Budgeted):
 @dataclass(kw_only=True)
 class Total(_Budgeted):
     names = ("fit",)
+    knows_of_shards = True
     offload: str | None = None
 
     def fit(self, loss: nn.Module, optimizer: Optimizer) -> tightfit.Fit:

@@ -33,7 +33,9 @@ class Target(NamedTuple):
 
 class Strategy(Choice):
     works_block_by_block: ClassVar[bool] = False
-    """Whether no recomputation spans two blocks. FSDP and pipelines allow only such strategies."""
+    """Whether no recomputation spans two blocks. Pipelines allow only such strategies."""
+    knows_of_shards: ClassVar[bool] = False
+    """Whether it recomputes only while FSDP has the weights gathered, and so works there too."""
 
     def apply(self, target: Target) -> str:
         """Changes the model in place, and says in a few words what it did."""

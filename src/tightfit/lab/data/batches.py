@@ -28,6 +28,7 @@ class Encoding(NamedTuple):
     characters: list[str] | None = None
     normalization: tuple[Tensor, Tensor] | None = None  # each channel's mean and deviation
     checksum: int | None = None  # of the run's data, if this should be the same data
+    labels: list[str] | None = None  # of that data's classes
 
 
 FROM_THE_DATA = Encoding()
@@ -105,15 +106,14 @@ class Downloadable(Data):
 
 def arguments_for_images(shape: Iterable[int], classes: int) -> dict[str, Any]:
     shape = tuple(shape)
-    return {
-        "input_shape": shape,
-        **dict.fromkeys(("classes", "num_classes"), classes),
-        **dict.fromkeys(("in_channels", "in_chans") if shape else (), shape and shape[0]),
-    }
+    arguments = {"input_shape": shape, "classes": classes, "num_classes": classes}
+    if shape:
+        arguments |= {"in_channels": shape[0], "in_chans": shape[0]}
+    return arguments
 
 
 def arguments_for_text(context: int, vocabulary: int) -> dict[str, Any]:
-    return {"context": context, **dict.fromkeys(("vocabulary", "vocab_size"), vocabulary)}
+    return {"context": context, "vocabulary": vocabulary, "vocab_size": vocabulary}
 
 
 def checksum_of(arrays: Iterable[np.ndarray]) -> int:

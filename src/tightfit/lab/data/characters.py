@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import re
 import sys
 import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TextIO
 
 import numpy as np
 
 from tightfit.lab.errors import UsageError
 
-_CHUNK_BYTES = 2**20
+_CHUNK_CHARACTERS = 2**20
+_BYTES_SHOWN = 12
+_SET_THE_ENCODING = "set data.encoding, such as cp1252, utf-16 or utf-16-le"
 RECORD_END = "\n\n"
 
 
@@ -53,15 +54,29 @@ def tokenize_records(
 
 def tokenize(source: str, file: BinaryIO, encoding: str) -> Text:
     """Reads the file twice: first to find its characters, and then to fill in their tokens."""
-    file = file if file.seekable() else io.BytesIO(file.read())
+    if not file.seekable():  # a pipe
+        file = io.BytesIO(file.read())
+    try:
+        with io.TextIOWrapper(file, encoding) as text:
+            return _tokenize(source, text)
+    except LookupError:
+        raise UsageError(f"data.encoding: unknown text encoding {encoding!r}") from None
+    except UnicodeError as error:
+        cause = str(error)
+        if isinstance(error, UnicodeDecodeError):  # its own position is within a chunk
+            cause = f"it has the bytes {error.object[error.start :][:_BYTES_SHOWN]!r}"
+        raise UsageError(f"{source} is not {encoding} ({cause}); {_SET_THE_ENCODING}") from None
+
+
+def _tokenize(source: str, text: TextIO) -> Text:
     is_present, count = np.zeros(sys.maxunicode + 1, bool), 0
-    for points in _code_points(source, file, encoding):
+    for points in _code_points(text):
         is_present[points] = True
         count += len(points)
         if is_present[0]:
             raise UsageError(
-                f"{source} has null characters when read as {encoding}; if it is a text, "
-                "set data.encoding, such as utf-16-le or utf-32"
+                f"{source} has null characters when read as {text.encoding}; if it is a text, "
+                + _SET_THE_ENCODING
             )
     characters = list(map(chr, is_present.nonzero()[0]))
     if not "".join(characters).strip():
@@ -69,49 +84,25 @@ def tokenize(source: str, file: BinaryIO, encoding: str) -> Text:
 
     token_of = (is_present.cumsum() - 1).astype(np.min_scalar_type(len(characters) - 1))
     tokens, start = np.empty(count, token_of.dtype), 0
-    for points in _code_points(source, file, encoding):
+    for points in _code_points(text):
         tokens[start : start + len(points)] = token_of[points]
         start += len(points)
     return Text(source, characters, tokens)
 
 
-def _code_points(source: str, file: BinaryIO, encoding: str) -> Iterator[np.ndarray]:
-    """Chunk by chunk, without byte order marks, and with uniform line ends and accents."""
-    encoding = _with_byte_order(encoding, file)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    rest, line, is_last = "", 1, False
-    while not is_last:
-        is_last = not (chunk := file.read(_CHUNK_BYTES))
-        try:
-            text = newlines.decode(decoder.decode(chunk, is_last).replace("\ufeff", ""), is_last)
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-            raise UsageError(
-                f"{source} is not {encoding} (line {line} has the byte "
-                f"{error.object[error.start]:#04x}); set data.encoding, such as cp1252 or utf-16-le"
-            ) from None
-        line += text.count("\n")
-        text = unicodedata.normalize("NFC", rest + text)
+def _code_points(text: TextIO) -> Iterator[np.ndarray]:
+    """From the start, chunk by chunk, without byte order marks and with accents in one spelling."""
+    text.seek(0)
+    rest = ""
+    while chunk := text.read(_CHUNK_CHARACTERS):
+        chunk = unicodedata.normalize("NFC", rest + chunk.replace("\ufeff", ""))
         # The last letter waits for the next chunk, which may begin with its accent.
-        letters = (at for at in reversed(range(len(text))) if not unicodedata.combining(text[at]))
-        end = len(text) if is_last else next(letters, 0)
-        rest = text[end:]
-        yield np.frombuffer(text[:end].encode("utf-32-le"), "<u4")
+        letters = (at for at in reversed(range(len(chunk))) if not unicodedata.combining(chunk[at]))
+        last_letter = next(letters, 0)
+        rest = chunk[last_letter:]
+        yield _as_array(chunk[:last_letter])
+    yield _as_array(rest)
 
 
-def _with_byte_order(encoding: str, file: BinaryIO) -> str:
-    """The encoding to read with, given the byte order mark. Leaves the file at its start."""
-    file.seek(0)
-    start = file.read(4)
-    file.seek(0)
-    if encoding == "utf-8" and start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        " ".encode(encoding)  # also refuses codecs that are not for text, such as hex
-    except (LookupError, ValueError):
-        raise UsageError(f"data.encoding: unknown text encoding {encoding!r}") from None
-    if (name := codecs.lookup(encoding).name) in ("utf-16", "utf-32"):
-        is_big_endian = start.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
-        return f"{name}-{'be' if is_big_endian else 'le'}"
-    return encoding
+def _as_array(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")

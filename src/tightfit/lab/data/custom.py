@@ -39,12 +39,20 @@ class Custom(WithTarget, Data):
         classes = self.classes or (encoding.tokenizer and len(encoding.tokenizer))
         workers = min(self.workers, os.cpu_count() or 1)
         batches = DatasetBatches(
-            splits[0], splits[1], batch_size, seed, device, workers, classes, self.epoch_size
+            train=splits[0],
+            validation=splits[1],
+            size=batch_size,
+            seed=seed,
+            device=device,
+            workers=workers,
+            classes=classes,
+            epoch_size=self.epoch_size,
         )
         batches.checked_samples = self.checked_samples
         return batches
 
 
 def _described(value: object) -> str:
-    is_several = isinstance(value, (tuple, list))
-    return f"{len(value)} values" if is_several else f"a {type(value).__name__}"  # type: ignore[arg-type]
+    if isinstance(value, (tuple, list)):
+        return f"{len(value)} values"
+    return f"a {type(value).__name__}"

@@ -75,14 +75,14 @@ class DatasetBatches(Batches):
         self.is_text = not inputs.is_floating_point() and inputs.shape == targets.shape
         self.is_text &= inputs.dim() == 2 and self.classes is not None
         outputs = self.classes or classes or targets[0].numel()
-        arguments = arguments_for_text if self.is_text else arguments_for_images
-        self.model_arguments = arguments(
-            inputs.shape[1] if self.is_text else inputs.shape[1:],  # type: ignore[arg-type]
-            outputs,
-        )
+        if self.is_text:
+            self.model_arguments = arguments_for_text(inputs.shape[1], outputs)
+        else:
+            self.model_arguments = arguments_for_images(inputs.shape[1:], outputs)
         held = "a stream of" if lengths[1] is None else f"{lengths[1]:,}"
         self.description = f"{count:,} training and {held} validation samples"
-        self.description += f" of {self.classes} classes" if self.classes else ""
+        if self.classes:
+            self.description += f" of {self.classes} classes"
 
     def training(self, epoch: int, share: slice = WHOLE) -> Iterator[Batch]:
         return self.training_from(0, epoch, share)

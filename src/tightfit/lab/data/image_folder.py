@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
-import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,11 +21,17 @@ from torch.utils.data import Dataset
 from tightfit.lab.data.batches import FROM_THE_DATA, Batches, Encoding
 from tightfit.lab.data.dataset_batches import DatasetBatches
 from tightfit.lab.data.images import ImageData, Images, Split, processed
-from tightfit.lab.data.splits import find_splits, plain_splits, splits_by_names, visible
+from tightfit.lab.data.splits import (
+    class_name,
+    find_splits,
+    folders_in,
+    folders_with_classes,
+    visible,
+)
 from tightfit.lab.errors import UsageError, blaming
 from tightfit.lab.files import user_path
 from tightfit.lab.limits import LARGEST_IMAGE, check_memory
-from tightfit.lab.schema import Range
+from tightfit.lab.schema import Bounds
 
 _MOST_WORKERS = 4
 _SUFFIXES = frozenset(
@@ -40,33 +46,31 @@ _Files = dict[str, list[Path]]  # by class
 class ImageFolder(Images):
     names = ("image_folder",)
     path: str | None = None
-    size: Annotated[int, Range(most=LARGEST_IMAGE)] = 32
-    holdout: Annotated[float, Range(below=1)] = 0.1
+    size: Annotated[int, Bounds(most=LARGEST_IMAGE)] = 32
+    holdout: Annotated[float, Bounds(below=1)] = 0.1
     train: str | None = None
     validation: str | None = None
 
     def load(
         self, batch_size: int, seed: int, device: torch.device, encoding: Encoding = FROM_THE_DATA
     ) -> Batches:
-        # A stored run must get the splits that it had, even if they would now be refused.
-        for option in () if encoding.checksum is None else self._ways_to_split():
-            with suppress(UsageError):
-                batches = option._load(batch_size, seed, device, encoding)
-                if batches.checksum == encoding.checksum:
-                    return batches
+        if encoding.checksum is not None and encoding.labels is not None:
+            # A stored run must get the splits that it had, even if they would now be refused.
+            for option in self._ways_to_split(encoding.labels):
+                with suppress(UsageError):
+                    batches = option._load(batch_size, seed, device, encoding)
+                    if batches.checksum == encoding.checksum:
+                        return batches
         return self._load(batch_size, seed, device, encoding)
 
-    def _ways_to_split(self) -> Iterator[ImageFolder]:
-        if self.train is None and self.validation is None:
-            yield self
-            train, held = (str(x.absolute()) if x else "" for x in plain_splits(self._root()))
-            yield dataclasses.replace(self, train=train, validation=held)
-        try:
-            find_splits(self._root(), self.train, self.validation)
-        except UsageError:
-            train = self.train or str(splits_by_names(self._root(), self.validation)[0].absolute())
-            yield dataclasses.replace(self, train=train)
-            yield dataclasses.replace(self, train=train, validation=self.validation or "")
+    def _ways_to_split(self, labels: list[str]) -> Iterator[ImageFolder]:
+        """Today's, and then each that gives these classes."""
+        yield self
+        found = list(folders_with_classes(self._root().absolute(), labels))
+        whole = [x for x in found if set(map(class_name, folders_in(x))) == set(labels)]
+        for train, held in itertools.product(whole, [*found, ""]):
+            if train != held:
+                yield dataclasses.replace(self, train=str(train), validation=str(held))
 
     def _load(
         self, batch_size: int, seed: int, device: torch.device, encoding: Encoding
@@ -130,7 +134,10 @@ def _find_images(
     """The files for training, and those for validation."""
     train = _files_by_class(train_folder)
     if len(train) < 2:
-        raise UsageError(f"{train_folder} needs a folder of images for each of two or more classes")
+        raise UsageError(
+            f"{train_folder} needs a folder of images for each of two or more classes; if those "
+            "are further down, name their folder with data.train="
+        )
     if empty := [name for name, files in train.items() if not files]:
         raise UsageError(f"{train_folder / empty[0]} holds no images")
     held = _hold_out(train, holdout) if held_folder is None else _files_by_class(held_folder)
@@ -149,7 +156,10 @@ def _find_images(
 def _walk(folder: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:
     if (real := folder.resolve()) not in parents:  # a link may lead back up
         for entry in visible(folder):
-            yield from _walk(entry, (*parents, real)) if entry.is_dir() else [entry]
+            if entry.is_dir():
+                yield from _walk(entry, (*parents, real))
+            else:
+                yield entry
 
 
 def _files_by_class(folder: Path) -> _Files:
@@ -160,10 +170,7 @@ def _files_by_class(folder: Path) -> _Files:
     if skipped:
         print(f"skipping {len(skipped):,} files that are not images of a class, as {skipped[0]}")
     by_class = {
-        # macOS spells accents in two parts.
-        unicodedata.normalize("NFC", entry.name): [
-            f for f in files if f.suffix.lower() in _SUFFIXES
-        ]
+        class_name(entry): [file for file in files if file.suffix.lower() in _SUFFIXES]
         for entry, files in found.items()
     }
     return dict(sorted(by_class.items()))

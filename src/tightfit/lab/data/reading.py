@@ -133,7 +133,8 @@ class StreamedBatches(_Reader, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Batch | UsageError]:
         stream, wanted = None, self._wanted
-        for number in itertools.count() if wanted is None else range(wanted.stop):
+        numbers = itertools.count() if wanted is None else range(wanted.stop)
+        for number in numbers:
             with self.seeded(number):
                 stream = iter(self.dataset) if stream is None else stream
                 samples = list(itertools.islice(stream, self._size))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import csv
 import glob
-import json
 import logging
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fsspec.core import OpenFile
-from fsspec.implementations.local import LocalFileSystem
-
 from tightfit.core.names import suggestion
+from tightfit.lab.data.json_records import JsonRecords, open_text
 from tightfit.lab.errors import UsageError, first_line, optional_module
 from tightfit.lab.files import user_path
 
@@ -35,7 +33,8 @@ _CSV_RULES = (
     "other than the comma needs data.delimiter"
 )
 _LONGEST_CELL = 2**31 - 1  # characters
-Splits = Mapping[str, Any]  # each is a `datasets.Dataset`
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")  # of UTF-16's surrogates, which JSON can spell
+Splits = Mapping[str, Any]  # each is a `datasets.Dataset`, or `JsonRecords`
 
 
 def is_compressed(path: Path) -> bool:
@@ -81,7 +80,7 @@ class RecordReader:
             return saved if isinstance(saved, dict) else {_ONLY_SPLIT: saved}
         where = {"path": str(folder.absolute()), "name": self.subset, "cache_dir": cache}
         builder = datasets.load_dataset_builder(**where)
-        if builder.name != "csv":
+        if builder.name not in ("csv", "json"):
             splits: Splits = datasets.load_dataset(**where)
             return splits
         return {
@@ -98,9 +97,9 @@ class RecordReader:
             )
         if kind == "parquet":
             return datasets.Dataset.from_parquet(patterns, cache_dir=cache)
-        options: dict[str, Any] = {"cache_dir": cache, "encoding": self.encoding}
         if kind == "json":
-            return datasets.Dataset.from_json(patterns, **options)
+            return JsonRecords(files, self.encoding)
+        options: dict[str, Any] = {"cache_dir": cache, "encoding": self.encoding}
         usual = "\t" if _suffix_of(files[0]) == ".tsv" else ","
         options |= {"sep": (self.delimiter or usual).replace("\\t", "\t"), "na_filter": False}
         options["index_col"] = False  # or a row with one cell too many would lose its first
@@ -124,12 +123,10 @@ class RecordReader:
             while type(error).__name__ == "DatasetGenerationError" and error.__cause__:
                 error = error.__cause__
             cause = getattr(error, "strerror", None) or first_line(error)
-            if isinstance(error, UnicodeError) or "UTF8_ERROR" in cause:
-                cause = _not_in(self.encoding)
+            if isinstance(error, UnicodeError):
+                cause = f"it is not {self.encoding}; set data.encoding, such as cp1252 or utf-16"
             elif "corresponds to no data" in cause:
                 cause = "it has no records"
-            elif "JSON" in cause:
-                cause = _first_bad_line(user_path(name), self.encoding) or cause
             elif type(error).__name__ == "ParserWarning":
                 cause = f"a row has more cells than the first; {_CSV_RULES}"
             elif type(error).__name__ == "ParserError":
@@ -142,7 +139,7 @@ def _check_quotes(file: Path, delimiter: str, encoding: str) -> None:
     if len(delimiter) != 1:
         return
     longest = csv.field_size_limit(_LONGEST_CELL)
-    with OpenFile(LocalFileSystem(), str(file), "rt", "infer", encoding, newline="") as text:
+    with open_text(file, encoding) as text:
         lines = (line.removeprefix("\ufeff") for line in text)
         rows = csv.reader(lines, delimiter=delimiter, strict=True)
         try:
@@ -155,31 +152,6 @@ def _check_quotes(file: Path, delimiter: str, encoding: str) -> None:
             ) from None
         finally:
             csv.field_size_limit(longest)
-
-
-def _first_bad_line(path: Path, encoding: str) -> str | None:
-    """Arrow's message has no place in it."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(f"JSON has no {constant}; write null")
-
-    if path.suffix.lower() not in (".jsonl", ".ndjson"):
-        return None
-    number = 0
-    try:
-        with path.open(encoding=encoding) as file:
-            for line in file:
-                number += 1
-                json.loads(line.strip("\ufeff \t\n") or "{}", parse_constant=refuse)
-    except UnicodeError:
-        return _not_in(encoding)
-    except ValueError as error:
-        return f"line {number:,} is not JSON: {getattr(error, 'msg', error)}"
-    return None
-
-
-def _not_in(encoding: str) -> str:
-    return f"it is not {encoding}; set data.encoding, such as cp1252 or utf-16"
 
 
 @contextmanager
@@ -210,18 +182,29 @@ def fields_in(records: Any) -> str:
     return f"its fields are {', '.join(map(repr, fields))}{advice}"
 
 
+def _values_of(records: Any, field: str) -> Iterator[Any]:
+    if isinstance(records, JsonRecords):
+        return (record.get(field) for record in records)
+    batches = records.with_format(None).select_columns(field).iter(batch_size=1000)
+    return (value for batch in batches for value in batch[field])
+
+
 def texts_in(records: Any, field: str | None, source: str) -> Iterator[str]:
     if field is None:
         raise UsageError(f"data.field must name the text in {source}; {fields_in(records)}")
     if field not in (fields := records.column_names):
         near = suggestion(field, fields)
         raise UsageError(f"data.field: {source} has no {field!r}{near}; {fields_in(records)}")
-    batches = records.with_format(None).select_columns(field).iter(batch_size=1000)
-    for number, text in enumerate((text for batch in batches for text in batch[field]), start=1):
+    for number, text in enumerate(_values_of(records, field), start=1):
         if not isinstance(text, str):
             found = f"no {field!r}" if text is None else f"a {type(text).__name__} as {field!r}"
             raise UsageError(
                 f"data.field: record {number:,} of {source} has {found}, where a text is needed; "
                 + fields_in(records)
+            )
+        if half := _HALF_A_PAIR.search(text):
+            raise UsageError(
+                f"data.field: record {number:,} of {source} has {half[0]!r}, which is only half "
+                "of a character; the text was probably cut there"
             )
         yield text

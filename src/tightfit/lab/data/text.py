@@ -34,7 +34,7 @@ from tightfit.lab.data.text_batches import TextBatches
 from tightfit.lab.data.vocabularies import in_known_characters
 from tightfit.lab.errors import UsageError
 from tightfit.lab.files import user_path, write_atomically
-from tightfit.lab.schema import Positive, Range
+from tightfit.lab.schema import Bounds, Positive
 
 SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -48,7 +48,7 @@ class TextFile(Data):
     path: str | None = None
     encoding: str = "utf-8"
     context: Positive[int] = 64
-    holdout: Annotated[float, Range(below=1)] = 0.1
+    holdout: Annotated[float, Bounds(below=1)] = 0.1
     field: str | None = None
     delimiter: str | None = None
     subset: str | None = None

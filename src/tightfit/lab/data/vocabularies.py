@@ -40,7 +40,8 @@ def tokens_of(text: Text, tokenizer: Any) -> tuple[np.ndarray, Sequence[int]]:
         encode = functools.partial(tokenizer, add_special_tokens=False, verbose=False)
         encoded = (encode(chunk)["input_ids"] for chunk in _chunks_of(text))
     parts = [np.array(ids, np.min_scalar_type(len(tokenizer))) for ids in encoded]
-    return np.concatenate(parts), [*itertools.accumulate(map(len, parts))] if text.ends else ()
+    ends = list(itertools.accumulate(map(len, parts))) if text.ends else []
+    return np.concatenate(parts), ends
 
 
 def _encoded_records(text: Text, tokenizer: Any) -> Iterator[list[int]]:

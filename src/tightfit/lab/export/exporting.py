@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -20,18 +19,18 @@ from tightfit.lab.export.packed_file import save_packed
 from tightfit.lab.export.rounded import RoundedWeights
 from tightfit.lab.files import user_path
 from tightfit.lab.models import pretrained
-from tightfit.lab.models.lora import merge_adapters
+from tightfit.lab.models.lora import describe_adapters, merge_adapters
 from tightfit.lab.parallel.ranks import Ranks
+from tightfit.lab.parts.model import build_model, logits_in
 from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.folder import CONFIG, RunFolder
 from tightfit.lab.runs.inputs import inputs_of, source_of
 from tightfit.lab.runs.origin import Config, only_scores
 from tightfit.lab.runs.resume import find_files_from
 from tightfit.lab.runs.source import read_source, source_file
-from tightfit.lab.train.building import build_model, logits_in
+from tightfit.lab.state.attributes import restore_attributes
 from tightfit.lab.train.evaluation import ready_to_score
-from tightfit.lab.train.evaluator import Evaluator, seed_everything
-from tightfit.lab.train.own_changes import restore_attributes
+from tightfit.lab.train.evaluator import Evaluator
 from tightfit.storage.meter import format_bytes
 
 _MAY_BE_SET = ("allow", "data.path", "data.validation", "data.root")
@@ -60,7 +59,8 @@ def export(run: str, folder: Path, kind: str = "rounded", keys: Sequence[str] = 
     with tempfile.TemporaryDirectory(dir=folder.absolute().parent, prefix=".export-") as scratch:
         (partial := Path(scratch, "whole")).mkdir()
         if kind == "packed" and found:
-            save_packed(exported, found.codes, partial)
+            adapters = describe_adapters(evaluator.model) if evaluator.settings.lora.rank else {}
+            save_packed(exported, found.codes, adapters, partial)
         _save(model, evaluator, partial, with_weights=kind != "packed")
         size = sum(file.stat().st_size for file in partial.glob("*.safetensors"))
         if folder.exists():  # it may be the working directory, and must then stay the same folder
@@ -86,7 +86,7 @@ def _open(run: str, keys: Sequence[str]) -> tuple[Evaluator, Mapping[str, Any]]:
         before = Inputs.in_folder(folder)
     else:
         stored = read_source(file := source_file("RUN", run))
-        folder, before = RunFolder(file.parent), Inputs.in_snapshot(stored)
+        folder, before = RunFolder(file.parent), Inputs(**stored["inputs"])
         config = stored["config"] | {"evaluate": str(file.absolute())}
     config = _with_keys(config | {"parallel": {"name": "none"}}, keys)
     find_files_from(origin := folder.read_origin(), config)
@@ -133,8 +133,7 @@ def _plain_model(
     evaluator: Evaluator, weights: Mapping[str, Tensor], attributes: Mapping[str, Any]
 ) -> nn.Module:
     settings, batches = evaluator.settings, evaluator.batches
-    seed = functools.partial(seed_everything, settings.seed)
-    model = build_model(settings.model, batches.model_arguments, seed)
+    model = build_model(settings.model, batches.model_arguments, settings.seed)
     settings.lora.add_to(model, batches.is_text)
     with torch.no_grad():
         model.eval()(batches.first()[0][:2])  # gives lazy modules their shapes

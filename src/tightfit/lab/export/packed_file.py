@@ -14,16 +14,24 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tightfit.formats.packed import Packed
-from tightfit.lab.export.rounded import Region
+from tightfit.lab.export.rounded import WeightView
 
 NAME, _VERSION = "packed.safetensors", 1
 
 
 def save_packed(
-    weights: Mapping[str, Tensor], codes: Mapping[str, Mapping[Region, Any]], folder: Path
+    weights: Mapping[str, Tensor],
+    codes: Mapping[str, Mapping[WeightView, Any]],
+    adapters: Mapping[str, Mapping[str, Any]],
+    folder: Path,
 ) -> None:
-    """A weight that has `codes` is written as those, and any other as it is."""
-    tensors, layouts, first_names = {}, dict[str, Any](), dict[int, str]()
+    """A weight that has `codes` is written as those, and any other as it is.
+
+    LoRA's `adapters` stay apart, since their sum with a rounded weight has no codes.
+    """
+    tensors: dict[str, Tensor] = {}
+    layouts: dict[str, Any] = {}
+    first_names: dict[int, str] = {}
     for name, weight in weights.items():
         if (first := first_names.setdefault(id(weight), name)) != name:
             layouts[name] = {"same_as": first}
@@ -31,26 +39,34 @@ def save_packed(
             tensors[name] = weight
         else:
             parts = []
-            for number, (region, packed) in enumerate(codes[name].items()):
-                stored, *scales = vars(packed)["_tensors"]
-                own = {"codes": stored} | {f"scales_{at}": x for at, x in enumerate(scales)}
-                own = {f"{name}:{number}:{key}": tensor for key, tensor in own.items()}
+            for number, (view, packed) in enumerate(codes[name].items()):
+                own = _tensors_of(packed, prefix=f"{name}:{number}")
                 tensors |= own
                 how = {"format": packed.format, "blocks": [*map(int, vars(packed)["_blocks"])]}
-                parts.append(region._asdict() | how | {"tensors": [*own]})
-            dtype = str(weight.dtype).removeprefix("torch.")
-            layouts[name] = {"shape": weight.shape, "strides": weight.stride(), "dtype": dtype}
-            layouts[name]["parts"] = parts
+                parts.append(view._asdict() | how | {"tensors": list(own)})
+            layouts[name] = {
+                "shape": weight.shape,
+                "strides": weight.stride(),
+                "dtype": str(weight.dtype).removeprefix("torch."),
+                "parts": parts,
+            }
     tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
-    header = json.dumps({"version": _VERSION, "weights": layouts})
+    header = json.dumps({"version": _VERSION, "weights": layouts, "adapters": adapters})
     save_file(tensors, folder / NAME, {"tightfit": header})
 
 
+def _tensors_of(packed: Packed, prefix: str) -> dict[str, Tensor]:
+    codes, *scales = vars(packed)["_tensors"]
+    named_scales = {f"{prefix}:scales_{level}": x for level, x in enumerate(scales)}
+    return {f"{prefix}:codes": codes, **named_scales}
+
+
 def load_packed(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """Unpacks what `tightfit-export --packed` wrote, into a `state_dict` of the run's model.
+    """Unpacks what `tightfit-export --packed` wrote, into a `state_dict` of the plain model.
 
     Pass it to `load_state_dict` with `assign=True`, which parts tied weights that are rounded
-    differently. A format of your own must be registered first.
+    differently. LoRA's adapters are added to their weights. A format of your own must be
+    registered first.
 
     Args:
         folder: The export's folder.
@@ -67,9 +83,23 @@ def load_packed(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
         dtype = getattr(torch, layout["dtype"])
         state[name] = torch.empty_strided(layout["shape"], layout["strides"], dtype=dtype)
         for part in layout["parts"]:
-            region = Region(torch.Size(part["shape"]), tuple(part["strides"]), part["offset"])
+            view = WeightView(torch.Size(part["shape"]), tuple(part["strides"]), part["offset"])
             tensors = tuple(map(state.pop, part["tensors"]))
-            shape, blocks = torch.Size(region.shape), part["blocks"]
-            packed = Packed(part["format"], shape, dtype, region.strides, blocks, tensors)
-            region.of(state[name]).copy_(packed.unpack())
+            shape, blocks = torch.Size(view.shape), part["blocks"]
+            packed = Packed(part["format"], shape, dtype, view.strides, blocks, tensors)
+            view.of(state[name]).copy_(packed.unpack())
+    for layer, adapter in header["adapters"].items():
+        _merge(state, layer, adapter)
     return state
+
+
+def _merge(state: dict[str, Tensor], layer: str, adapter: Mapping[str, Any]) -> None:
+    """Gives the layer's tensors their names in the plain model, and adds the adapter."""
+    for name in [name for name in state if name.startswith(f"{layer}.base_layer.")]:
+        state[name.replace(".base_layer.", ".")] = state.pop(name)
+    down, up = state.pop(adapter["down"]), state.pop(adapter["up"])
+    change = up.flatten(1) @ down.flatten(1) * adapter["scale"]
+    if adapter["transposed"]:
+        change = change.T
+    weight = state[f"{layer}.weight"]
+    state[f"{layer}.weight"] = weight + change.reshape(weight.shape)

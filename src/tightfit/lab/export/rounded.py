@@ -26,7 +26,7 @@ from tightfit.precision.sites import recipe_of
 _INSTEAD = "--master exports the weights without their rounding"
 
 
-class Region(NamedTuple):
+class WeightView(NamedTuple):
     """The part of a weight that one call rounds: all of it, its transpose, or one expert's."""
 
     shape: tuple[int, ...]
@@ -44,7 +44,7 @@ class RoundedWeights:
         for path, module in self._model.named_modules(remove_duplicate=False):
             self._paths[module].append(path)
         self.rounded: dict[str, Tensor] = {}
-        self.codes: dict[str, dict[Region, tightfit.Packed | None]] = defaultdict(dict)
+        self.codes: dict[str, dict[WeightView, tightfit.Packed | None]] = defaultdict(dict)
         self.rounds_more = False  # whether the forward also rounds what is no weight
         self._problems: list[str] = []
         if recipe_of(self._model) is not None:
@@ -79,12 +79,12 @@ class RoundedWeights:
         for name in names:
             weight = self.master[name]
             offset = int(x.storage_offset() - weight.storage_offset())
-            region = Region(tuple(x.shape), x.stride(), offset)
-            if region not in self.codes[name]:
+            view = WeightView(tuple(x.shape), x.stride(), offset)
+            if view not in self.codes[name]:
                 if name not in self.rounded:
                     self.rounded[name] = weight.clone()
-                region.of(self.rounded[name]).copy_(rounded)
-                self.codes[name][region] = self._packed(name, x, rounded, rounder)
+                view.of(self.rounded[name]).copy_(rounded)
+                self.codes[name][view] = self._packed(name, x, rounded, rounder)
 
     def _packed(
         self, name: str, x: Tensor, rounded: Tensor, rounder: Rounder
@@ -107,8 +107,8 @@ class RoundedWeights:
     def _unseen(self) -> list[str]:
         unseen = [
             name
-            for name, regions in self.codes.items()
-            if sum(torch.Size(x.shape).numel() for x in regions) < self.master[name].numel()
+            for name, views in self.codes.items()
+            if sum(torch.Size(x.shape).numel() for x in views) < self.master[name].numel()
         ]
         for name, layer in self._weights_of_products():
             is_rounded = (recipe_of(layer) or NOTHING).weights is not None
@@ -123,8 +123,8 @@ class RoundedWeights:
             self.rounded[name] = self.rounded.get(name, self.master[name]).to(dtype).float()
             if self._packs and name not in self.codes:
                 weight, format = self.rounded[name], "bf16" if dtype == torch.bfloat16 else "fp16"
-                region = Region(tuple(weight.shape), weight.stride(), 0)
-                self.codes[name][region] = tightfit.pack(weight, format)
+                view = WeightView(tuple(weight.shape), weight.stride(), 0)
+                self.codes[name][view] = tightfit.pack(weight, format)
 
     def _weights_of_products(self) -> list[tuple[str, nn.Module]]:
         owners = ((x, self._model.get_submodule(x.rpartition(".")[0])) for x in self.master)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.lab.errors import UsageError, blaming, optional_module
-from tightfit.lab.schema import Positive, Range
+from tightfit.lab.schema import Bounds, Positive
 from tightfit.precision.overrides import is_product_layer
 
 ADAPTERS = "*.lora_*"  # a glob on the names of their modules
@@ -20,9 +20,9 @@ ADAPTERS = "*.lora_*"  # a glob on the names of their modules
 
 @dataclass
 class LoraSettings:
-    rank: Annotated[int | None, Range(most=65_536)] = None
+    rank: Annotated[int | None, Bounds(most=65_536)] = None
     alpha: Positive[float | None] = None
-    dropout: Annotated[float | None, Range(with_zero=True, below=1)] = None
+    dropout: Annotated[float | None, Bounds(with_zero=True, below=1)] = None
     layers: Any = None
     also_train: Any = None
     rounded: bool | None = None
@@ -59,6 +59,22 @@ class LoraSettings:
             weight.requires_grad_()
 
 
+def describe_adapters(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """By each adapted layer's name, how its adapter is added to its weight."""
+    adapted = optional_module("peft", "lora.rank").tuners.lora.LoraLayer
+    found = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, adapted):
+            (scale,) = layer.scaling.values()
+            weights = [key for key, _ in layer.named_parameters(prefix=name)]
+            (down,) = (key for key in weights if re.search(r"\.lora_(embedding_)?A\.", key))
+            (up,) = (key for key in weights if re.search(r"\.lora_(embedding_)?B\.", key))
+            is_embedding = isinstance(layer.get_base_layer(), nn.Embedding)
+            is_transposed = is_embedding or getattr(layer, "fan_in_fan_out", False)
+            found[name] = {"down": down, "up": up, "scale": scale, "transposed": is_transposed}
+    return found
+
+
 def merge_adapters(model: nn.Module) -> None:
     """Adds each adapter to its layer's weight, and leaves the model with its own layers."""
     adapted = optional_module("peft", "lora.rank").tuners.lora.LoraLayer
@@ -91,8 +107,10 @@ class BaseWeights:
     """The frozen weights beneath adapters. The config builds them, so snapshots leave them out."""
 
     def __init__(self, model: nn.Module | None = None):
-        weights = () if model is None else model.named_parameters(remove_duplicate=False)
-        self._checksums = {name: _checksum(x) for name, x in weights if not x.requires_grad}
+        self._checksums = {}
+        if model is not None:
+            weights = model.named_parameters(remove_duplicate=False)
+            self._checksums = {name: _checksum(x) for name, x in weights if not x.requires_grad}
 
     def left_out_of(self, weights: Mapping[str, Any]) -> dict[str, int]:
         """The checksums of those that are still as they were built. A callback may train some."""
@@ -100,7 +118,7 @@ class BaseWeights:
 
     def put_back(self, stored: dict[str, Any], model: nn.Module) -> None:
         """Completes a snapshot's weights with those of the newly built `model`."""
-        left_out, built = stored.get("base_weights") or {}, model.state_dict()
+        left_out, built = stored["base_weights"], model.state_dict()
         for name, checksum in left_out.items():
             if name not in self._checksums:
                 raise UsageError(

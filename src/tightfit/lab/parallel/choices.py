@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
+from tightfit.lab.ckpt.strategy import Strategy
 from tightfit.lab.errors import UsageError
 from tightfit.lab.parallel.launch import find_launch
 from tightfit.lab.parallel.ranks import Ranks, join_ranks
-from tightfit.lab.schema import Choice, OneOf, Range
-from tightfit.lab.train.device import choose_device
+from tightfit.lab.parts.device import choose_device
+from tightfit.lab.schema import Bounds, Choice, OneOf
 
 
 class Parallel(Choice):
@@ -20,8 +21,10 @@ class Parallel(Choice):
     """Whether each rank gets only a share of a batch."""
     spreads_weights: ClassVar[bool] = False
     """Whether no device holds the whole model. The model is then built on the CPU."""
-    why_block_by_block: ClassVar[str] = ""
-    """If it is set, the reason why a `ckpt=` strategy may not span several blocks."""
+
+    def why_not(self, strategy: type[Strategy]) -> str | None:
+        """The reason why a `ckpt=` strategy does not work under this option, if it does not."""
+        return None
 
     def join(self, device: str) -> Ranks:
         """Chooses this process's device, and connects it with any other processes of the job."""
@@ -46,9 +49,13 @@ class Parallel(Choice):
 @dataclass(kw_only=True)
 class CutIntoStages(Parallel):
     spreads_weights = True
-    why_block_by_block = "it spans all blocks, and stages run them apart"
     balance: Any = "memory"
-    chunks: Annotated[int, Range(most=10**6)] = 4
+    chunks: Annotated[int, Bounds(most=10**6)] = 4
+
+    def why_not(self, strategy: type[Strategy]) -> str | None:
+        if strategy.works_block_by_block:
+            return None
+        return "it spans all blocks, and stages run them apart"
 
 
 @dataclass(kw_only=True)
@@ -62,7 +69,7 @@ class InPipeline(CutIntoStages):
 
 @dataclass(kw_only=True)
 class Distributed(Parallel):
-    timeout: Annotated[float, Range(below=10**9)] = 600
+    timeout: Annotated[float, Bounds(below=10**9)] = 600
 
     def join(self, device: str) -> Ranks:
         if (launch := find_launch()) is None:
@@ -83,7 +90,11 @@ class Sharded(Distributed):
     names = ("fsdp",)
     engine = "shards.Shards"
     splits_batches = spreads_weights = True
-    why_block_by_block = "it recomputes with weights that are no longer gathered"
+
+    def why_not(self, strategy: type[Strategy]) -> str | None:
+        if strategy.works_block_by_block or strategy.knows_of_shards:
+            return None
+        return "it recomputes with weights that are no longer gathered"
 
 
 @dataclass(kw_only=True)

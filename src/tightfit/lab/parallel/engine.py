@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from tightfit.lab.data.batches import IGNORED, Batch
 from tightfit.lab.parallel.ranks import Ranks
-from tightfit.lab.train.losses import are_classes
-from tightfit.lab.train.objective import Objective
+from tightfit.lab.parts.losses import are_classes
+from tightfit.lab.parts.objective import Objective
 
 
 def pieces_of(batch: Batch, count: int) -> list[Batch]:
@@ -22,6 +22,16 @@ def pieces_of(batch: Batch, count: int) -> list[Batch]:
         return [batch]
     inputs, targets = (tensor.tensor_split(count) for tensor in batch)
     return [(x.clone(), y) for x, y in zip(inputs, targets, strict=True)]
+
+
+class Scores(NamedTuple):
+    """Sums over the validation set."""
+
+    own_loss: float = 0  # of the user's own loss, which is a mean
+    own_denominator: float = 0  # what it divides by
+    cross_entropy: float = 0  # this and the next two are of targets that are classes
+    right_answers: float = 0
+    answers: float = 0
 
 
 class Engine:
@@ -55,17 +65,21 @@ class Engine:
         pieces, targets = pieces_of(batch, self._accumulate), batch[1]
         may_ignore = not targets.is_floating_point()
         is_weighted = may_ignore and self._splits_the_loss
-        self._targets, self._counted = targets if is_weighted else None, None
+        self._targets = targets if is_weighted else None
+        self._counted = None
         # Pieces may differ in size, so each is weighted by its share of the samples.
-        losses = [self._backward(p, len(p[1]) / self.batch_size, p is pieces[-1]) for p in pieces]
+        losses = []
+        for piece in pieces:
+            share = len(piece[1]) / self.batch_size
+            losses.append(self._backward(piece, share, is_last=piece is pieces[-1]))
         loss = self.ranks.sum(torch.stack(losses).sum())
         if may_ignore and not is_weighted:  # torch's mean over no target is NaN, with no gradient
             return loss.where(self.objective.denominator.of(targets).to(loss.device) > 0, 0)
         return loss
 
-    def _over_the_batch(self, count: Tensor) -> Tensor:
-        """From a count over what this rank gets of the batch."""
-        return count
+    def _over_the_batch(self, sums: Tensor) -> Tensor:
+        """Turns sums over this rank's share of a batch into those over the whole batch."""
+        return sums
 
     def _by_targets(self, mean_loss: Callable[[Tensor], Tensor], targets: Tensor) -> Tensor:
         """A piece's loss, times its share of the denominator over its share of the samples.
@@ -113,31 +127,31 @@ class Engine:
         """For evaluation."""
         return self.objective.logits(inputs)
 
-    def scores(self, batches: Iterable[Batch]) -> Tensor:
-        """Five sums. Two are for the user's own loss: its values, and what it divides them by.
-
-        Three are for targets that are classes: the cross-entropy, right answers, and answers.
-        """
-        totals = torch.zeros(5, dtype=torch.float64)
+    def scores(self, batches: Iterable[Batch]) -> Scores:
+        sums = torch.zeros(len(Scores._fields), dtype=torch.float64)
         for inputs, targets in batches:
-            totals += self._score(inputs, targets)
-        return totals
+            sums += torch.tensor(self._score(inputs, targets), dtype=torch.float64)
+        return Scores(*self._over_the_batch(sums).tolist())
 
-    def _score(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        logits, sums = self.logits(inputs), [0.0] * 5
+    def _score(self, inputs: Tensor, targets: Tensor) -> Scores:
+        logits, scores = self.logits(inputs), Scores()
         count: float = targets.numel()
         if are_classes(logits, targets):
             rows, classes = logits.flatten(0, -2), targets.flatten().to(logits.device)
             count = int((classes != IGNORED).sum())
-            loss = F.cross_entropy(rows, classes, reduction="sum").item()
-            sums[2:] = loss, (rows.argmax(1) == classes).sum().item(), count
+            scores = Scores(
+                cross_entropy=F.cross_entropy(rows, classes, reduction="sum").item(),
+                right_answers=(rows.argmax(1) == classes).sum().item(),
+                answers=count,
+            )
         if self.objective.own_loss is not None and count:
             # A copy, because a tensor that the loss keeps is later restored in place.
             loss = self.objective.mean_loss(logits, targets.clone()).item()
             if not targets.is_floating_point():
                 count = self.objective.denominator.of(targets).item()
-            sums[:2] = loss * count if count else 0, count
-        return torch.tensor(sums, dtype=torch.float64)
+            if count:
+                scores = scores._replace(own_loss=loss * count, own_denominator=count)
+        return scores
 
     def state_dict(self) -> dict[str, Tensor]:
         """The state of the whole plain model. Only the first rank needs to get it."""
@@ -145,11 +159,7 @@ class Engine:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Every rank gets the state of the whole plain model, and loads its own part."""
-        own = self.model.state_dict()
-        self.model.load_state_dict({name: self._part_of(x, own[name]) for name, x in state.items()})
-
-    def _part_of(self, whole: Any, own: Any) -> Any:
-        return whole
+        self.model.load_state_dict(state)
 
     def local(self, tensor: Tensor) -> Tensor:
         """The part of a tensor that this rank holds."""

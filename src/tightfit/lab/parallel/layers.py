@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tightfit.lab.errors import UsageError
 from tightfit.lab.models.streams import TwoStreams
-from tightfit.lab.train.building import logits_in
+from tightfit.lab.parts.model import logits_in
 from tightfit.replay.trial import leaving_no_trace
 
 

@@ -10,7 +10,7 @@ from tightfit.lab.errors import UsageError, blaming
 from tightfit.lab.parallel.choices import InPipeline
 from tightfit.lab.parallel.engine import Engine
 from tightfit.lab.parallel.layers import as_layers
-from tightfit.lab.train.device import choose_device
+from tightfit.lab.parts.device import choose_device
 from tightfit.pipeline import Pipeline
 from tightfit.wrapping import TECHNIQUES, wrapper_of
 

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from tightfit.lab.errors import UsageError
 from tightfit.lab.parallel.launch import Launch
-from tightfit.lab.train.device import choose_device, find_device
+from tightfit.lab.parts.device import choose_device, find_device
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+_LAST_TURN = 2
 Value = TypeVar("Value")
 
 
@@ -39,7 +40,8 @@ class Ranks:
         """This rank's samples. If they do not divide evenly, the first ranks get one more."""
         each, left = divmod(samples, self.count)
         start = self.index * each + min(self.index, left)
-        return slice(start, start + each + (self.index < left))
+        count = each + 1 if self.index < left else each
+        return slice(start, start + count)
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.count > 1:
@@ -55,10 +57,13 @@ class Ranks:
 
     def gather_on_first(self, value: Value) -> list[Value]:
         """For large values. The other ranks get an empty list."""
-        values = [value] * self.count * self.is_first
+        values = [value] * self.count if self.is_first else []
         if self.count > 1:
             dist.gather_object(value, values or None)
         return values
+
+    def wait_for_all(self) -> None:
+        self.gather(None)
 
     def highest(self, number: int) -> int:
         """The highest over all ranks. It does not wait for the device, so each step can call it."""
@@ -77,12 +82,17 @@ class Ranks:
     @contextmanager
     def in_turn(self) -> Iterator[None]:
         """Lets rank 0 download first, then the first rank of each other machine, then the rest."""
-        turn = 0 if self.is_first else 1 if self.index_on_machine == 0 else 2
+        if self.is_first:
+            turn = 0
+        elif self.index_on_machine == 0:
+            turn = 1
+        else:
+            turn = _LAST_TURN
         for _ in range(turn):
-            self.gather(None)
+            self.wait_for_all()
         yield
-        for _ in range(2 - turn):
-            self.gather(None)
+        for _ in range(_LAST_TURN - turn):
+            self.wait_for_all()
 
 
 @functools.cache

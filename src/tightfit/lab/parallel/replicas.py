@@ -12,24 +12,25 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.errors import UsageError
-from tightfit.lab.parallel.engine import Engine
+from tightfit.lab.parallel.engine import Engine, Scores
 
 
 class DataParallel(Engine):
-    def scores(self, batches: Iterable[Batch]) -> Tensor:
+    def scores(self, batches: Iterable[Batch]) -> Scores:
         for buffer in self.model.buffers():  # the snapshot has rank 0's, so validate with those
             dist.broadcast(buffer, 0)
-        return self.ranks.sum(super().scores(batches))
+        return super().scores(batches)
 
-    def _over_the_batch(self, count: Tensor) -> Tensor:
-        return self.ranks.sum(count)
+    def _over_the_batch(self, sums: Tensor) -> Tensor:
+        return self.ranks.sum(sums)
 
-    def _score(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    def _score(self, inputs: Tensor, targets: Tensor) -> Scores:
         own = self.ranks.share_of(len(targets))
         if own.start < own.stop:
             return super()._score(inputs[own], targets[own])
         # With no sample of its own, a rank must still lend its shards to the others' forward.
-        return torch.zeros_like(super()._score(inputs[:1], targets[:1]))
+        super()._score(inputs[:1], targets[:1])
+        return Scores()
 
 
 class Replicas(DataParallel):

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.errors import UsageError
@@ -20,6 +26,11 @@ from tightfit.replay.trial import leaving_no_trace
 
 def _uses_of_weights(module: nn.Module) -> Counter[int]:
     return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
+
+
+def _as_uncompiled(name: str) -> str:
+    """Torch's distributed calls leave this out of a compiled module's names, and a snapshot not."""
+    return name.replace("_orig_mod.", "")
 
 
 class Shards(DataParallel):
@@ -48,22 +59,20 @@ class Shards(DataParallel):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
         self.description = f"{self.ranks.count} shards of each of {len(units)} blocks and the rest"
 
-    def state_dict(self) -> dict[str, Tensor]:
-        weights = {}
-        for name, tensor in self.model.state_dict().items():
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if self.ranks.is_first:
-                weights[name] = whole.cpu()
-        return weights
+    def state_dict(self) -> dict[str, Any]:
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        whole = get_model_state_dict(self.model, options=options)
+        if not self.ranks.is_first:
+            return {}
+        return {name: whole[_as_uncompiled(name)] for name in self.model.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        whole = {_as_uncompiled(name): value for name, value in state.items()}
+        set_model_state_dict(self.model, whole, options=StateDictOptions(full_state_dict=True))
 
     def _gradient_norm(self, gradients: list[Tensor]) -> Tensor:
         norm = super()._gradient_norm(gradients)
         return norm.redistribute(placements=[Replicate()]) if isinstance(norm, DTensor) else norm
-
-    def _part_of(self, whole: Any, own: Any) -> Any:
-        if not isinstance(own, DTensor):
-            return whole
-        return distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor

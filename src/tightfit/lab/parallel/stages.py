@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -18,14 +19,14 @@ from tightfit.lab.parallel.choices import InStages
 from tightfit.lab.parallel.engine import Engine
 from tightfit.lab.parallel.layers import as_layers
 from tightfit.lab.parallel.ranks import Ranks
-from tightfit.lab.train.building import logits_in
-from tightfit.lab.train.precision import Precision
+from tightfit.lab.parts.model import logits_in
+from tightfit.lab.parts.precision import Precision
 from tightfit.pipeline.module import choose_balance, layers_of
 from tightfit.pipeline.stage import Stage, cut_into_stages
 from tightfit.replay.trial import leaving_no_trace
 
 
-class _Part(nn.Module):
+class _StageModule(nn.Module):
     """A stage as torch's schedules call it, with plain tensors in and out."""
 
     def __init__(self, layers: nn.Module, precision: Precision, is_last: bool):
@@ -62,7 +63,7 @@ class Stages(Engine):
         stages = self._cut(sample[0])
         self._tied = _find_tied(stages, ranks, timedelta(seconds=settings.timeout))
         self._is_last = ranks.index == ranks.count - 1
-        self._part = _Part(stages[ranks.index].layers, self.precision, self._is_last)
+        self._part = _StageModule(stages[ranks.index].layers, self.precision, self._is_last)
         own = set(map(id, self._part.parameters()))
         for weight in self.model.parameters():
             if id(weight) not in own:
@@ -122,8 +123,9 @@ class Stages(Engine):
     def _backward(self, piece: Batch, share: float, is_last: bool) -> Tensor:
         inputs, targets = piece
         self._losses = [torch.zeros((), device=self.ranks.device)]
+        arguments = [inputs] if self.ranks.is_first else []
         self._schedule.step(
-            *[inputs] * self.ranks.is_first,
+            *arguments,
             target=targets if self._is_last else None,
             return_outputs=False,
         )
@@ -172,8 +174,11 @@ class Stages(Engine):
         whole = {name: tensor for part in parts for name, tensor in part.items()}
         return {name: whole[name] for name in named} if self.ranks.is_first else {}
 
-    def _part_of(self, whole: Any, own: Any) -> Any:
-        return own if isinstance(own, Tensor) and not own.numel() else whole
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The other stages' weights are empty here, and stay so.
+        own = self.model.state_dict()
+        empty = {name: x for name, x in own.items() if isinstance(x, Tensor) and not x.numel()}
+        self.model.load_state_dict({**state, **empty})
 
 
 def _find_tied(stages: list[Stage], ranks: Ranks, timeout: timedelta) -> list[_Tied]:

@@ -21,6 +21,7 @@ from tightfit.lab.report.variants import short_names
 
 STEP = "step"
 _MOST_TICKS = 10
+_MOST_LEVEL_CHARACTERS = 40  # of the labels along an axis; more are slanted
 
 
 @dataclass
@@ -54,8 +55,9 @@ class Chart:
         if not any(math.isfinite(axes.dataLim.y0) for axes in every):
             say_once(f"warning: the plot is empty, because no finished run has {self.y.key} there")
         self._scale(every)
-        for axes in every if self.y.key.startswith(GAP) and "y" not in self.log else ():
-            axes.axhline(0, color="#444444", linewidth=0.8)  # the baseline
+        if self.y.key.startswith(GAP) and "y" not in self.log:
+            for axes in every:
+                axes.axhline(0, color="#444444", linewidth=0.8)  # the baseline
         if self.lines:
             rightmost = max(every, key=lambda axes: axes.get_position().x1)
             rightmost.legend(
@@ -108,9 +110,10 @@ class Chart:
             labels = [value or ABSENT for value in self._categories()]
             axes.set_xticks(range(len(labels)), labels)
             axes.set_xlim(-0.5, len(labels) - 0.5)
-            for each in every if len(labels) * max(map(len, labels)) > 40 else ():
-                for label in each.get_xticklabels():
-                    label.set(rotation=40, ha="right", rotation_mode="anchor")
+            if len(labels) * max(map(len, labels)) > _MOST_LEVEL_CHARACTERS:
+                for each in every:
+                    for label in each.get_xticklabels():
+                        label.set(rotation=40, ha="right", rotation_mode="anchor")
         elif 0 < len(numbers) <= _MOST_TICKS and all(x == float(f"{x:.3g}") for x in numbers):
             axes.set_xticks(numbers, [f"{number:g}" for number in numbers])
             axes.set_xticks([], minor=True)

@@ -19,6 +19,7 @@ from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.report.style import panels_in, plain_numbers
 from tightfit.lab.report.tables import ABSENT, NOT_RUN, Metric, cell
 
+_LONGEST_LEVEL_LABEL = 8  # characters; longer ones are slanted
 Panel = tuple[str, ...]  # the values of the settings that are on neither axis
 
 
@@ -57,7 +58,7 @@ class HeatMap:
             rows,
             title,
             labels=len(labels),
-            columns_are=self.columns.name * (column_form == "{}"),
+            columns_are=self.columns.name if column_form == "{}" else "",
         )
 
     def draw(
@@ -82,7 +83,7 @@ class HeatMap:
                 is_dark = math.isfinite(values[y, x]) and scale(values[y, x]) < 0.55
                 text, colour = self._text(of_panel[y][x]), "w" if is_dark else "k"
                 axes.text(x, y, text, ha="center", va="center", color=colour, fontsize=8)
-            slant = 40 * (max(map(len, columns)) > 8)
+            slant = 40 if max(map(len, columns)) > _LONGEST_LEVEL_LABEL else 0
             axes.set_xticks(
                 range(len(columns)), columns, rotation=slant, ha="right" if slant else "center"
             )

@@ -67,10 +67,8 @@ def _read(run: Run) -> tuple[Run, Steps, Break | None] | None:
 
 def _worst(steps: Steps, layers: Sequence[str], figure: str, is_backward: bool) -> np.ndarray:
     """In per cent, of each layer's points in that pass. It is NaN where none is known."""
-    shares, places = (
-        np.full((len(layers), len(steps)), np.nan),
-        {x: y for y, x in enumerate(layers)},
-    )
+    shares = np.full((len(layers), len(steps)), np.nan)
+    places = {layer: row for row, layer in enumerate(layers)}
     for column, found in enumerate(steps.values()):
         for each in found:
             if each.is_backward == is_backward:

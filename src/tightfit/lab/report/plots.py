@@ -120,9 +120,8 @@ def _accuracy(
     axes, looks, metric = figure.add_subplot(), _Looks(groups, columns, names), quality_of(groups)
     labels, shapes = looks.by_colour.labels, len(looks.by_shape.labels)
     for group in groups:
-        x = looks.by_colour.index(group) + 0.6 * (
-            (looks.by_shape.index(group) + 0.5) / shapes - 0.5
-        )
+        offset = (looks.by_shape.index(group) + 0.5) / shapes - 0.5  # shapes stand side by side
+        x = looks.by_colour.index(group) + 0.6 * offset
         colour, (mean, deviation) = looks.colour(group), metric.of(group)
         marker = looks.marker(group)
         axes.errorbar(x, mean, deviation, color=colour, marker=marker, capsize=2, elinewidth=0.8)
@@ -136,7 +135,8 @@ def _accuracy(
     slant: Any = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
     axes.set_xticks(range(len(labels)), labels, **slant)
     axes.grid(False, axis="x")
-    figure.set_size_inches(width, 3.1 + is_crowded * min(0.05 * max(map(len, labels)), 4))
+    room_for_labels = min(0.05 * max(map(len, labels)), 4) if is_crowded else 0
+    figure.set_size_inches(width, 3.1 + room_for_labels)
     looks.add_legend(axes, of_colours=False)
 
 
@@ -175,7 +175,8 @@ def _curves(groups: Sequence[Group], columns: Sequence[str], names: Names, figur
     shown = list(one_for_each(kept).values())
     looks = _Looks(groups, kept, names)
 
-    panels = 1 + any(len(curves[at][1]) > 1 for at in shown)
+    has_validation_curve = any(len(curves[at][1]) > 1 for at in shown)
+    panels = 2 if has_validation_curve else 1
     figure.set_size_inches(4.4 if panels == 1 else 7, 3.1)
     for panel, axes in enumerate(figure.subplots(1, panels, squeeze=False)[0]):
         for at in shown:

@@ -12,6 +12,7 @@ from tightfit.lab.errors import UsageError, say_once
 from tightfit.lab.metrics import is_number
 from tightfit.lab.report.runs import Run, as_text
 
+_MOST_VALUES = 10  # in a message
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -63,14 +64,18 @@ def filtered(runs: Sequence[Run], conditions: Sequence[str], option: str = "--wh
 
 def _warn_of_absent(key: str, wanted: str, values: Sequence[Any]) -> None:
     """It may be a typing error, or a job that has not begun."""
-    for word in [] if wanted in map(as_text, values) else map(str.strip, wanted.split(",")):
+    if wanted in map(as_text, values):
+        return
+    for word in map(str.strip, wanted.split(",")):
         if not any(_meets(value, "=", word) for value in values):
             say_once(f"warning: --where: no run has {key}={word}; it is {_shown(values)}")
 
 
 def _shown(values: Sequence[Any]) -> str:
     found = list(dict.fromkeys(map(as_text, values)))
-    return ", ".join(found[:10]) + ", ..." * (len(found) > 10)
+    if len(found) > _MOST_VALUES:
+        found[_MOST_VALUES:] = ["..."]
+    return ", ".join(found)
 
 
 def _meets(value: Any, sign: str, wanted: str) -> bool:
@@ -80,9 +85,12 @@ def _meets(value: Any, sign: str, wanted: str) -> bool:
         return is_number(value) and _ORDERINGS[sign](value, limit)
     words = [wanted, *map(str.strip, wanted.split(","))]  # a list's own commas do not split it
     if is_number(value):
-        return (value in map(_as_number, words)) == (sign != "!=")
-    is_keyword = value is None or isinstance(value, bool)
-    return (as_text(value) in [x.lower() if is_keyword else x for x in words]) == (sign != "!=")
+        is_listed = value in map(_as_number, words)
+    elif value is None or isinstance(value, bool):
+        is_listed = as_text(value) in map(str.lower, words)
+    else:
+        is_listed = as_text(value) in words
+    return not is_listed if sign == "!=" else is_listed
 
 
 def _as_number(text: str) -> float | None:

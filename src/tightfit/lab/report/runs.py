@@ -127,7 +127,7 @@ def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
 
 
 def _fill_in_later_keys(runs: Sequence[Run]) -> None:
-    """A run of an earlier release lacks the keys that came later, which default to null."""
+    """A key that a stored config lacks is null, so it must not tell two runs apart."""
     later = {
         key: None
         for run in runs

@@ -45,10 +45,10 @@ class Sheet:
         rule = ["---" if at < self.labels else "--:" for at in range(len(self.columns))]
         header, *rows = ([*map(_escaped, row)] for row in (self.columns, *self.rows))
         table = "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
-        return (
-            "\n\n".join([*[f"## {_escaped(self.title)}"] * bool(self.title), table, *self.notes])
-            + "\n"
-        )
+        paragraphs = [table, *self.notes]
+        if self.title:
+            paragraphs.insert(0, f"## {_escaped(self.title)}")
+        return "\n\n".join(paragraphs) + "\n"
 
     def as_latex(self) -> str:
         """A `tabular` for the booktabs package. The title and notes are comments above it."""

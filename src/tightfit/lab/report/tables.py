@@ -121,15 +121,13 @@ def as_sheet(
     kinds = {(shown_values(g, roles), x) for g, x in zip(groups, rounded, strict=True)}
     kinds = {(role, what) for role, what in kinds if what not in (ABSENT, "nothing")}
     shows_rounded = len(kinds) > len({role for role, _ in kinds})
-    rows = [
-        [
-            *shown_values(group, columns),
-            *[what] * shows_rounded,
-            group.outcome,
-            *(metric.text(group.spread(metric.key)) for metric in metrics),
-        ]
-        for group, what in zip(groups, rounded, strict=True)
-    ]
+    rows = []
+    for group, what in zip(groups, rounded, strict=True):
+        row = list(shown_values(group, columns))
+        if shows_rounded:
+            row.append(what)
+        row.append(group.outcome)
+        rows.append(row + [metric.text(group.spread(metric.key)) for metric in metrics])
     notes = []
     if any(len(group.runs) > 1 for group in groups):
         over = " and ".join(["seeds", *averaged])
@@ -143,14 +141,12 @@ def as_sheet(
         notes.append(
             "Accuracy and loss are of finished runs; memory and time of diverged ones too."
         )
-    header = [
-        *(names.get(key, key) for key in columns),
-        *["Rounded"] * shows_rounded,
-        "Runs",
-        *(metric.name for metric in metrics),
-    ]
-    labels = len(header) - len(metrics)
-    return Sheet(header, rows, notes=[" ".join(notes)] * bool(notes), labels=labels)
+    labels = [names.get(key, key) for key in columns]
+    if shows_rounded:
+        labels.append("Rounded")
+    labels.append("Runs")
+    header = [*labels, *(metric.name for metric in metrics)]
+    return Sheet(header, rows, notes=[" ".join(notes)] if notes else [], labels=len(labels))
 
 
 def _rounded_in(group: Group) -> list[str]:
@@ -158,11 +154,10 @@ def _rounded_in(group: Group) -> list[str]:
 
 
 def as_csv(groups: Sequence[Group], columns: Sequence[str], chosen: Sequence[Metric]) -> bytes:
-    """The columns of the first release come first, for programs that read them by their place."""
     summaries = (run.summary for group in groups for run in group.runs)
     own = sorted({key for summary in summaries for key in summary if not is_the_labs(key)})
-    shown = (metric.key for metric in _SHOWN if metric is not TOTAL)
-    keys = dict.fromkeys([*shown, *_ALSO_IN_CSV, TOTAL.key, *(x.key for x in chosen), *own])
+    shown = [metric.key for metric in (*_SHOWN, *chosen)]
+    keys = dict.fromkeys([*shown, *_ALSO_IN_CSV, *own])
     present = [key for key in keys if any(group.spread(key) for group in groups)]
     figures_of = {key: ("mean", "se" if key.startswith(GAP) else "std") for key in present}
     rows: list[list[Any]] = [
@@ -178,14 +173,11 @@ def as_csv(groups: Sequence[Group], columns: Sequence[str], chosen: Sequence[Met
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig", "replace")
 
 
-_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-_NOT_READ_AS_TEXT = re.compile(
-    rf"[-=+@'#$€£(\s\d]|[.,]\d|(true|false)$|({_MONTHS})[a-z]*[-/ ]?\d[-/, \d]*$", re.IGNORECASE
-)
+_NOT_READ_AS_TEXT = re.compile(r"[-=+@'#$€£(\s\d]|[.,]\d|(true|false)$", re.IGNORECASE)
 
 
 def _for_a_spreadsheet(value: Any) -> Any:
-    """Adds an apostrophe to text that would be read as a formula, number, date or boolean."""
+    """Adds an apostrophe to text that would be read as a formula, number or boolean."""
     if not isinstance(value, str):
         return as_text(value)
     return f"'{value}" if _NOT_READ_AS_TEXT.match(value) else value

@@ -21,7 +21,7 @@ def short_names(runs: Sequence[Run], keys: Sequence[str]) -> dict[Values, str]:
     """By each variant's values of the `keys`. A name leaves out what is unset, or tells nothing."""
     variants = {run.values_of(keys): run for run in runs}
     if len(keys) < 2:
-        return {values: "".join(values) or "-" * len(keys) for values in variants}
+        return {values: "".join(value or "-" for value in values) for values in variants}
     words: dict[Values, list[str]] = {values: [] for values in variants}
     for key in keys:
         given = {values: run.settings.get(key, "") for values, run in variants.items()}
@@ -33,10 +33,11 @@ def short_names(runs: Sequence[Run], keys: Sequence[str]) -> dict[Values, str]:
 
     # A word such as `custom`, which all but the plain variants have, does not tell them apart.
     longer = [each for each in words.values() if len(each) > 1]
-    for word in [*longer[0]] if len(longer) > 1 else ():
-        if all(word in each and len(each) > 1 for each in longer):
-            for each in longer:
-                each.remove(word)
+    if len(longer) > 1:
+        for word in list(longer[0]):
+            if all(word in each and len(each) > 1 for each in longer):
+                for each in longer:
+                    each.remove(word)
     names = {x: ", ".join(words[x]) or _of_nothing_set(run, keys) for x, run in variants.items()}
     if len(set(names.values())) < len(names):
         return {values: ", ".join(value or "-" for value in values) for values in variants}

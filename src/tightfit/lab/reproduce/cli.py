@@ -13,6 +13,7 @@ from tightfit.core.names import check_choice
 from tightfit.lab.errors import exiting_in_one_line
 from tightfit.lab.files import write_atomically
 from tightfit.lab.parallel.ranks import usable_cores
+from tightfit.lab.parts.device import choose_device
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.reproduce import (
     checkpoints,
@@ -26,7 +27,6 @@ from tightfit.lab.reproduce import (
 )
 from tightfit.lab.reproduce.workspace import SCALES, Workspace
 from tightfit.lab.timing import keep_freed_memory
-from tightfit.lab.train.device import choose_device
 
 TABLES: dict[str, Callable[[Workspace], list[Sheet]]] = {
     "formats": formats.formats,

@@ -101,8 +101,9 @@ def _family(
         *("Model", "Parameters", "By the layout"),
         *(f"Step peak, {strategy} (MB)" for strategy in strategies),
         *("Published activations (MB)", "CIFAR-10 (%)", "Published"),
-        *["Fashion sample (%)"] * (not is_cifar),
     ]
+    if not is_cifar:
+        columns.append("Fashion sample (%)")
     note = (
         f"Published: {source} The second count of parameters is ours too, from the paper's "
         f"layout for CIFAR-10. Memory is for {batch_size} images of that shape; ours includes "

@@ -21,7 +21,7 @@ _RECIPE = (
 _FLOAT32 = f"optim.momentum={_MOMENTUM} optim.weight_decay=0"
 _IN_POSITS = (
     f"loss=custom loss._target_={positnn.__name__}.cross_entropy optim=custom "
-    f"optim._target_={positnn.__name__}.SGD +optim.momentum={_MOMENTUM} "
+    f"optim._target_={positnn.__name__}.PositSGD +optim.momentum={_MOMENTUM} "
     f"+optim.divisor={_BATCH_SIZE} +optim.layer_format=${{precision.format}} "
     "precision.overflow=saturate"
 )

@@ -52,7 +52,8 @@ def train_all(jobs: Sequence[Job], workers: int, is_pinned: bool) -> list[str]:
         minutes = (time.monotonic() - start) / 60
         result = f"{seconds:.0f} s" if error is None else f"failed: {error}"
         print(f"  {number}/{len(jobs)} after {minutes:.0f} min, {job.name}: {result}", flush=True)
-        errors += [] if error is None else [error]
+        if error is not None:
+            errors.append(error)
     return errors
 
 

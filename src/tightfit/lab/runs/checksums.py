@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tightfit.lab.allowed import Allowed
 from tightfit.lab.errors import UsageError
-from tightfit.lab.runs.folder import ENVIRONMENT, RunFolder, Snapshot
+from tightfit.lab.runs.folder import ENVIRONMENT, RunFolder
 
 BASIC = "basic"  # the name of `Batches.checksum` among others
 
@@ -21,13 +21,6 @@ class Inputs(NamedTuple):
     source: int | None = None  # of the file that `init=` or `evaluate=` names
 
     @classmethod
-    def in_snapshot(cls, snapshot: Snapshot) -> Inputs:
-        """Those of the first two releases have only one checksum."""
-        if "inputs" in snapshot:
-            return cls(**snapshot["inputs"])
-        return cls(data={BASIC: snapshot["data_checksum"]}, code={})
-
-    @classmethod
     def in_environment(cls, folder: RunFolder) -> Inputs | None:
         starts = [x["inputs"] for x in folder.read(ENVIRONMENT).get("starts", []) if "inputs" in x]
         # A resumed run reads its data again, but not the weights that it began with.
@@ -39,7 +32,7 @@ class Inputs(NamedTuple):
             return inputs
         with suppress(UsageError):
             if snapshot := folder.read_snapshot(with_tensors=False):
-                return cls.in_snapshot(snapshot)
+                return cls(**snapshot["inputs"])
         return None
 
     def has_other_data(self, other: Inputs) -> bool:

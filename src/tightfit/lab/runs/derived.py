@@ -9,7 +9,7 @@ from tightfit.lab.errors import UsageError
 from tightfit.lab.parallel.choices import Distributed
 from tightfit.lab.parallel.launch import find_launch
 from tightfit.lab.runs.folder import RunFolder
-from tightfit.lab.runs.origin import Config, Origin, settings_in
+from tightfit.lab.runs.origin import Config, RunOrigin, settings_in
 from tightfit.lab.runs.resume import find_files_from, with_keys_of
 from tightfit.lab.runs.source import read_source, source_file
 
@@ -19,7 +19,7 @@ _ONLY_FOR_TRAINING = (
 )
 
 
-def derived(command: Config, asked: Origin) -> tuple[Config, Origin]:
+def derived(command: Config, asked: RunOrigin) -> tuple[Config, RunOrigin]:
     """Any other job keeps its config, and so does an `init=` job that brings its own model."""
     key = "init" if command.get("evaluate") is None else "evaluate"
     is_complete = (
@@ -56,7 +56,7 @@ def derived(command: Config, asked: Origin) -> tuple[Config, Origin]:
     return config, dataclasses.replace(asked, choices=choices, config_folders=folders)
 
 
-def _recipes_in(asked: Origin) -> list[str]:
+def _recipes_in(asked: RunOrigin) -> list[str]:
     """Such a choice may set any key, so there is no telling which ones are the user's."""
     return [x for x in asked.overridden if x in asked.choices and not _is_one_group(x)]
 

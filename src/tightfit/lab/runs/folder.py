@@ -17,7 +17,8 @@ from omegaconf import OmegaConf
 
 from tightfit.lab.errors import UsageError, first_line, say_once
 from tightfit.lab.files import read_json, remove_partial_files, replacing, write_atomically
-from tightfit.lab.runs.origin import Config, Origin, fingerprint_of
+from tightfit.lab.runs.origin import Config, RunOrigin, fingerprint_of
+from tightfit.lab.runs.upgrade import upgrade_config, upgrade_snapshot
 from tightfit.lab.schema import keys_of
 
 FORMAT_VERSION = 1
@@ -77,8 +78,10 @@ class RunFolder:
             _check_version(stored, self.path / name)
         return _with_nans(stored)
 
-    def read_origin(self) -> Origin:
-        return Origin(**{key: x for key, x in self.read(ORIGIN).items() if key in keys_of(Origin)})
+    def read_origin(self) -> RunOrigin:
+        return RunOrigin(
+            **{key: x for key, x in self.read(ORIGIN).items() if key in keys_of(RunOrigin)}
+        )
 
     def read_config(self) -> Config:
         try:
@@ -87,7 +90,7 @@ class RunFolder:
             raise UsageError(f"cannot read {self.path / CONFIG}: {first_line(error)}") from None
         if not isinstance(config, dict) or not config:
             raise UsageError(f"{self.path / CONFIG} holds no config")
-        return config
+        return upgrade_config(config)
 
     def read_metrics(self) -> list[Row]:
         """Leaves out damaged lines, with a warning unless the last one is merely unfinished."""
@@ -100,7 +103,8 @@ class RunFolder:
                 if row["step"] > (rows[-1]["step"] if rows else -1):
                     rows.append(row)
             except (ValueError, AttributeError, KeyError, TypeError):
-                damaged += [number] if line.strip() and line.endswith((b"\n", b"\r")) else []
+                if line.strip() and line.endswith((b"\n", b"\r")):
+                    damaged.append(number)
         if damaged:
             say_once(f"warning: {path} has damaged lines, from line {damaged[0]}; skipping them")
         return rows
@@ -123,9 +127,9 @@ class RunFolder:
         except (zipfile.BadZipFile, RuntimeError, EOFError, ValueError):
             raise UsageError(f"{path} is truncated or damaged") from None
         _check_version(snapshot, path)
-        return dict(snapshot)
+        return upgrade_snapshot(snapshot)
 
-    def begin(self, config: Config, origin: Origin) -> None:
+    def begin(self, config: Config, origin: RunOrigin) -> None:
         self.set_run_aside()
         self.write_origin(origin, config)
         self.write_config(config)
@@ -150,7 +154,7 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         write_atomically(self.path / CONFIG, OmegaConf.to_yaml(config).encode())
 
-    def write_origin(self, origin: Origin, config: Config) -> None:
+    def write_origin(self, origin: RunOrigin, config: Config) -> None:
         self._write(ORIGIN, {**asdict(origin), "fingerprint": fingerprint_of(config)})
 
     def write_summary(self, summary: Row) -> None:

@@ -7,6 +7,8 @@ no job can use stays where it is, and is refused as in a single run.
 from __future__ import annotations
 
 import functools
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -74,39 +76,72 @@ def _fitted(jobs: Sequence[Job], loader: Any, hydra: Any) -> list[Job]:
         config = loader.load_configuration(hydra.job.config_name, list(choices), RunMode.RUN)
         return OmegaConf.to_container(config)
 
+    words = {word for job in jobs for word in job}
+    values_of_key = Counter(parse(word).key_or_group for word in words)
+    swept = {key for key, count in values_of_key.items() if count > 1}
+
     def idle_in(job: Job) -> set[str]:
         choices = tuple(word for word in job if is_group(parse(word).key_or_group))
         keys = [parse(word) for word in job if word not in choices]
-        return _idle_keys(keys, config_of(choices))
+        return _idle_keys(keys, swept, config_of(choices))
 
     idle = [idle_in(job) for job in jobs]
     of_no_use = set.intersection(*idle)
     return _without_repeats(jobs, [keys - of_no_use for keys in idle], parse)
 
 
-def _idle_keys(overrides: Sequence[Override], config: Config) -> set[str]:
-    """Those that the job's options lack, or that refine a rounding or adapters that it has not."""
+def _idle_keys(overrides: Sequence[Override], swept: set[str], config: Config) -> set[str]:
+    """The keys that can make no difference to a job. `config` has only its options applied."""
     values = {each.key_or_group: each.value() for each in overrides}
-    changed = [each.key_or_group for each in overrides if each.type is OverrideType.CHANGE]
+    changed = {each.key_or_group for each in overrides if each.type is OverrideType.CHANGE}
+    # A key that is added with one value repeats no job, and is left to the job to take or refuse.
+    added = {x.key_or_group for x in overrides if x.is_add() or x.is_force_add()} & swept
+
     idle = set()
-    for key in changed:
+    for key in changed | added:
         group, _, name = key.partition(".")
-        if name and group != "hydra" and name.partition(".")[0] not in (config.get(group) or ()):
+        of_option = config.get(group) or ()
+        is_an_argument = key in added and "_target_" in of_option
+        is_known = is_an_argument or name.partition(".")[0] in of_option
+        if name and group != "hydra" and not is_known:
             idle.add(key)
+    if any(values.get(key, config.get(key)) for key in ("evaluate", "init")):
+        return idle  # the earlier run has the precision and the adapters
 
     precision = dict(config.get("precision") or {})
-    precision |= {key.split(".")[1]: x for key, x in values.items() if key.startswith("precision.")}
-    # Under evaluate= or init=, the earlier run has the precision.
-    has_earlier_run = any(values.get(key, config.get(key)) for key in ("evaluate", "init"))
-    if not has_earlier_run and all(precision.get(key) in (None, {}) for key in EMULATING_KEYS):
-        rounds_updates = precision.get("state_format") or not precision.get("master_weights")
-        idle |= {*changed} & {*_NEED_ROUNDING} - {"precision.rounding" if rounds_updates else ""}
-    if (
-        not has_earlier_run
-        and values.get("lora.rank", (config.get("lora") or {}).get("rank")) is None
-    ):
-        idle |= {key for key in changed if key.startswith("lora.")} - {"lora.rank"}
+    for name, definition in (precision.pop("formats", None) or {}).items():
+        precision[f"formats.{name}"] = definition
+    for key, value in values.items():
+        if key.startswith("precision."):
+            precision[key.removeprefix("precision.")] = value
+    idle |= (changed | added) & _idle_refinements(precision)
+    idle |= _keys_of_unused_formats(values, swept, precision)
+    if values.get("lora.rank", (config.get("lora") or {}).get("rank")) is None:
+        idle |= {key for key in changed | added if key.startswith("lora.")} - {"lora.rank"}
     return idle
+
+
+def _idle_refinements(precision: Config) -> set[str]:
+    """Keys such as `precision.rounding`, if the job rounds nothing."""
+    for key, value in precision.items():
+        if key.partition(".")[0] in EMULATING_KEYS and value not in (None, {}):
+            return set()
+    if precision.get("state_format") or not precision.get("master_weights"):
+        return set(_NEED_ROUNDING) - {"precision.rounding"}  # which the update follows
+    return set(_NEED_ROUNDING)
+
+
+def _keys_of_unused_formats(keys: Collection[str], swept: set[str], precision: Config) -> set[str]:
+    """Those that define a format which the sweep varies, and which this job never names."""
+    definitions = {key: key.split(".")[2] for key in keys if key.startswith("precision.formats.")}
+    unused = set()
+    for name in {definitions[key] for key in swept & definitions.keys()}:
+        own = f"formats.{name}."
+        others = [value for key, value in precision.items() if not f"{key}.".startswith(own)]
+        # A suffix may follow, as in mine_g16. Another format may be `like` this one.
+        if not re.search(rf"\b{re.escape(name)}(\b|_)", str(others), re.IGNORECASE):
+            unused.add(name)
+    return {key for key, name in definitions.items() if name in unused}
 
 
 def _without_repeats(

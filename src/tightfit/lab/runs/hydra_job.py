@@ -16,7 +16,7 @@ from tightfit.lab.errors import EXPECTED, UsageError, exiting_in_one_line, one_l
 from tightfit.lab.parallel.launch import find_launch
 from tightfit.lab.runs.derived import derived
 from tightfit.lab.runs.jobs import run_job
-from tightfit.lab.runs.origin import Config, Origin
+from tightfit.lab.runs.origin import Config, RunOrigin
 from tightfit.lab.runs.sweep import contain_failure
 
 
@@ -25,7 +25,7 @@ def run_hydra_job(command: DictConfig, varied: list[str], wants_traceback: bool)
     in_sweep = job.mode == RunMode.MULTIRUN
 
     def run() -> list[float]:
-        config, origin = resolved(command), Origin.of_job(job)
+        config, origin = resolved(command), RunOrigin.of_job(job)
         if in_sweep:
             origin = origin.in_sweep(job, varied, config)
             _check_directions(job.sweeper.get("direction"), config, origin)
@@ -44,7 +44,7 @@ def run_hydra_job(command: DictConfig, varied: list[str], wants_traceback: bool)
         return run()
 
 
-def _check_directions(direction: Any, config: Config, origin: Origin) -> None:
+def _check_directions(direction: Any, config: Config, origin: RunOrigin) -> None:
     """Optuna minimises unless it is told otherwise, and would search for the worst accuracy."""
     if direction is None:
         return

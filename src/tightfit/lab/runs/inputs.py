@@ -14,22 +14,22 @@ from typing import Any
 import torch
 
 from tightfit.lab.allowed import Allowed
-from tightfit.lab.config import Settings, read_settings
+from tightfit.lab.config import RunSettings, read_settings
 from tightfit.lab.data.batches import Batches
 from tightfit.lab.errors import UsageError
 from tightfit.lab.models import pretrained
 from tightfit.lab.own_formats import register_formats
+from tightfit.lab.parts.earlier_run import encoding_for
 from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.folder import ORIGIN, RESULTS, SUMMARY, RunFolder
 from tightfit.lab.runs.origin import WITHOUT_EFFECT, Config, settings_in
 from tightfit.lab.runs.source import read_source, source_file
-from tightfit.lab.train.weights import encoding_for
 
 _NOT_READ = [key.removeprefix("data.") for key in WITHOUT_EFFECT]
 _NAMES_THE_DATA = ("data.name", "data.path", "data._target_")
 
 
-def inputs_of(settings: Settings, batches: Batches, began_in: Path) -> Inputs:
+def inputs_of(settings: RunSettings, batches: Batches, began_in: Path) -> Inputs:
     steps = 0 if settings.evaluate else settings.train.steps(batches.per_epoch)
     keys = {key: x for key, x in vars(settings.data).items() if key not in _NOT_READ}
     is_pretrained = settings.model.get("_target_") == pretrained.TARGET
@@ -48,12 +48,12 @@ def inputs_of(settings: Settings, batches: Batches, began_in: Path) -> Inputs:
     )
 
 
-def source_of(settings: Settings, began_in: Path) -> Path | None:
+def source_of(settings: RunSettings, began_in: Path) -> Path | None:
     key, named = ("evaluate", settings.evaluate) if settings.evaluate else ("init", settings.init)
     return None if named is None else source_file(key, named, began_in)
 
 
-def source_checksum(settings: Settings, began_in: Path) -> int | None:
+def source_checksum(settings: RunSettings, began_in: Path) -> int | None:
     """From the checksums that the file holds of its parts. A resumed run may have lost the file."""
     with suppress(UsageError, zipfile.BadZipFile):
         if (file := source_of(settings, began_in)) is not None:
@@ -63,7 +63,7 @@ def source_checksum(settings: Settings, began_in: Path) -> int | None:
     return None
 
 
-def _read_again(folder: RunFolder, settings: Settings) -> Inputs:
+def _read_again(folder: RunFolder, settings: RunSettings) -> Inputs:
     """The inputs that a stored run would have now."""
     began_in = Path(folder.read_origin().directory)
     if (stored := folder.read_snapshot(with_tensors=False)) is None:
@@ -78,7 +78,7 @@ def _since(folder: RunFolder) -> str:
     return f"the job in {folder.path} ran; put it back, or start a sweep in another folder"
 
 
-def check_finished_job(folder: RunFolder, settings: Settings, allowed: Allowed) -> None:
+def check_finished_job(folder: RunFolder, settings: RunSettings, allowed: Allowed) -> None:
     """A sweep may skip the job only if its result is still that of its config."""
     if (before := Inputs.in_folder(folder)) is not None:
         now = _read_again(folder, settings)

@@ -6,29 +6,29 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from tightfit.lab.allowed import Allowed, names_in
-from tightfit.lab.config import Settings, check_folder_names, read_settings
+from tightfit.lab.config import RunSettings, check_folder_names, read_settings
 from tightfit.lab.errors import UsageError, one_line
 from tightfit.lab.files import sole_use_of
 from tightfit.lab.parallel.launch import find_launch
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.derived import derived
+from tightfit.lab.runs.determinism import deterministic_algorithms
 from tightfit.lab.runs.folder import CONFIG, RESULTS, SNAPSHOT, SUMMARY, RunFolder, Snapshot
 from tightfit.lab.runs.inputs import check_finished_job, source_checksum
 from tightfit.lab.runs.isolation import leaving_the_process_as_found
 from tightfit.lab.runs.logbook import Logbook
-from tightfit.lab.runs.origin import Config, Origin
+from tightfit.lab.runs.origin import Config, RunOrigin
 from tightfit.lab.runs.resume import check_same_run, reopen, repair
 from tightfit.lab.runs.source import read_source, source_file
+from tightfit.lab.state.snapshot import threads_of
 from tightfit.lab.targets import look_for_modules_in
 from tightfit.lab.train import display
-from tightfit.lab.train.determinism import deterministic_algorithms
 from tightfit.lab.train.evaluation import evaluate
 from tightfit.lab.train.loop import train
-from tightfit.lab.train.snapshot import threads_of
 
 
-def run_job(config: Config, path: Path, origin: Origin, in_sweep: bool) -> list[float]:
+def run_job(config: Config, path: Path, origin: RunOrigin, in_sweep: bool) -> list[float]:
     """Returns the run's value of each metric in `train.metric`.
 
     A sweep's job goes on with the run in its folder, if that run has the same config.
@@ -69,7 +69,7 @@ def run_job(config: Config, path: Path, origin: Origin, in_sweep: bool) -> list[
 def _run(
     config: Config,
     path: Path,
-    origin: Origin,
+    origin: RunOrigin,
     has_begun: bool,
     in_sweep: bool,
     checks_if_done: bool,
@@ -95,7 +95,13 @@ def _run(
                 return [goal.value_in(summary) for goal in goals]
             _check_not_lost(snapshot, folder.path / SNAPSHOT, summary.get("snapshot_step"), ranks)
         book = Logbook(
-            folder, config, origin, settings.wandb, has_begun, ranks.is_first, ranks.device
+            folder=folder,
+            config=config,
+            origin=origin,
+            wandb=settings.wandb,
+            resumes=has_begun,
+            writes=ranks.is_first,
+            device=ranks.device,
         )
         with leaving_the_process_as_found(settings, ranks.device) if in_sweep else nullcontext():
             if settings.only_scores:
@@ -106,7 +112,7 @@ def _run(
     return [goal.value_in(summary) for goal in goals]
 
 
-def _has_new_weights(settings: Settings, folder: RunFolder, origin: Origin) -> bool:
+def _has_new_weights(settings: RunSettings, folder: RunFolder, origin: RunOrigin) -> bool:
     """Whether the run that a finished job evaluated has gone on since, or was trained anew."""
     began_in, inputs = Path(origin.directory), Inputs.in_folder(folder)
     file = source_file("evaluate", str(settings.evaluate), began_in)

@@ -19,7 +19,7 @@ from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.environment import environment_of
 from tightfit.lab.runs.folder import METRICS, Row, RunFolder, Snapshot
 from tightfit.lab.runs.inputs import check_other_jobs
-from tightfit.lab.runs.origin import Config, Origin
+from tightfit.lab.runs.origin import Config, RunOrigin
 from tightfit.lab.runs.tracking import Tracker, WandbSettings
 
 _TIMES = ("time/step_seconds", "time/data_seconds", *THROUGHPUTS)
@@ -29,7 +29,7 @@ _TIMES = ("time/step_seconds", "time/data_seconds", *THROUGHPUTS)
 class Logbook:
     folder: RunFolder
     config: Config
-    origin: Origin
+    origin: RunOrigin
     wandb: WandbSettings
     resumes: bool  # whether it goes on with the run in the folder
     writes: bool  # false on every rank except the first, which still keep the summary
@@ -75,13 +75,17 @@ class Logbook:
         self._times: dict[str, list[float]] = {key: [] for key in _TIMES}
         for row in earlier:
             self._note(row)
-        self._summary |= facts | ({"steps": step, "snapshot_step": step} if step else {})
+        self._summary |= facts
+        if step:
+            self._summary |= {"steps": step, "snapshot_step": step}
         try:
             self._write_summary()
             yield self._summary
         except BaseException as error:
-            failed = {"status": "failed", "error": one_line(error)}
-            self._summary |= failed if isinstance(error, Exception) else {"status": "interrupted"}
+            if isinstance(error, Exception):
+                self._summary |= {"status": "failed", "error": one_line(error)}
+            else:
+                self._summary["status"] = "interrupted"
             with suppress(OSError):  # which would hide the first error
                 self._write_summary()
             raise
@@ -126,9 +130,10 @@ class Logbook:
         self._note_diagnostics(row)
         self._summary |= {"steps" if key == "step" else key: value for key, value in row.items()}
         for key, values in self._times.items():
-            values += [row[key]] if key in row else []
+            if key in row:
+                values.append(row[key])
 
     def _write_summary(self) -> None:
-        self._summary |= {key: statistics.median(all) for key, all in self._times.items() if all}
+        self._summary |= {key: statistics.median(x) for key, x in self._times.items() if x}
         if self.writes:
             self.folder.write_summary(self._summary)

@@ -47,7 +47,7 @@ def _new_wandb_id() -> str:
 
 
 @dataclass(frozen=True)
-class Origin:
+class RunOrigin:
     choices: dict[str, str | None] = field(default_factory=dict)  # the option of each config group
     overridden: list[str] = field(default_factory=list)  # the groups and keys on the command line
     directory: str = field(default_factory=lambda: str(Path.cwd()))
@@ -58,7 +58,7 @@ class Origin:
     job: str = ""  # its number there, and its values of the keys that the sweep varies
 
     @classmethod
-    def of_job(cls, hydra: Any) -> Origin:
+    def of_job(cls, hydra: Any) -> RunOrigin:
         """From the `hydra` node of a job's config."""
         choices = {k: v for k, v in hydra.runtime.choices.items() if not k.startswith("hydra/")}
         keys = list(dict.fromkeys(map(_key_of, hydra.overrides.task)))
@@ -66,7 +66,7 @@ class Origin:
         name = hydra.job.config_name.removesuffix(".yaml")
         return cls(choices, keys, hydra.runtime.cwd, config_name=name, config_folders=folders)
 
-    def in_sweep(self, hydra: Any, varied: Collection[str], config: Config) -> Origin:
+    def in_sweep(self, hydra: Any, varied: Collection[str], config: Config) -> RunOrigin:
         """`varied` are the keys that the command line sweeps. Its config may sweep more."""
         keys = {*varied, *map(_key_of, hydra.sweeper.get("params") or ())}
         values = [word.lstrip("+") for word in hydra.overrides.task if _key_of(word) in keys]
@@ -87,8 +87,9 @@ class Origin:
     def name(self, config: Config) -> str:
         """The chosen options, and the formats that the command has put in place of theirs."""
         options, settings = self.options(config), settings_in(config)
-        spread = options.get("parallel", "none") != "none"
-        groups = (*_NAMING_GROUPS, *["parallel"] * spread)
+        groups = list(_NAMING_GROUPS)
+        if options.get("parallel", "none") != "none":
+            groups.append("parallel")
         words = [f"{group}={options[group]}" for group in groups if group in options]
         for key in (f"precision.{name}" for name in _ROUNDING_KEYS):
             if key in self.overridden and settings.get(key) is not None:
@@ -121,8 +122,9 @@ def fingerprint_of(config: Mapping[str, Any]) -> str:
     A null counts only among the model's keys. So a later release can add a key that defaults to
     null, and stored runs keep their fingerprints.
     """
-    is_custom = "data._target_" in settings_in(config)
-    ignored = {*WITHOUT_EFFECT} - {*(_MAY_BE_ARGUMENTS if is_custom else ())}
+    ignored = set(WITHOUT_EFFECT)
+    if "data._target_" in settings_in(config):
+        ignored -= set(_MAY_BE_ARGUMENTS)
     settings = {
         key: value
         for key, value in settings_in(config).items()

@@ -11,14 +11,14 @@ from tightfit.lab.errors import UsageError, as_override, say_once
 from tightfit.lab.files import user_path
 from tightfit.lab.models import pretrained
 from tightfit.lab.runs.folder import CONFIG, ORIGIN, SNAPSHOT, RunFolder
-from tightfit.lab.runs.origin import WITHOUT_EFFECT, Config, Origin, is_same_setting, settings_in
+from tightfit.lab.runs.origin import WITHOUT_EFFECT, Config, RunOrigin, is_same_setting, settings_in
 from tightfit.lab.targets import look_for_modules_in
 
 # Other data is caught by the snapshot's checksum, and another device gets a warning.
-_MAY_CHANGE = (*WITHOUT_EFFECT, "device", "parallel.devices", "data.path")
+_MAY_CHANGE = (*WITHOUT_EFFECT, "device", "parallel.devices", "data.path", "data.encoding")
 
 
-def reopen(command: Config, asked: Origin) -> tuple[Config, Path, Origin]:
+def reopen(command: Config, asked: RunOrigin) -> tuple[Config, Path, RunOrigin]:
     """The run that `resume` names, with the other keys of the command line applied to it."""
     path = user_path(str(command["resume"])).absolute()
     path = path.parent if path.name == SNAPSHOT and path.is_file() else path
@@ -32,7 +32,7 @@ def reopen(command: Config, asked: Origin) -> tuple[Config, Path, Origin]:
     return config, path, origin
 
 
-def with_keys_of(command: Config, asked: Origin, stored: Config) -> Config:
+def with_keys_of(command: Config, asked: RunOrigin, stored: Config) -> Config:
     """A stored config, in which the keys on the command line have their values from there."""
     changed = OmegaConf.create(stored)
     for key in asked.overridden:
@@ -46,12 +46,12 @@ def check_same_run(before: Config, now: Config) -> None:
     earlier, later = settings_in(before), settings_in(now)
     for key in earlier | later:
         if key not in _MAY_CHANGE:
-            # A run of an earlier release lacks the keys that came later, which default to null.
+            # A key that a config lacks is null. But for a model, null is an argument too.
             absent = "(unset)" if key.startswith("model.") else None
             _check_same(key, earlier.get(key, absent), later.get(key, absent))
 
 
-def repair(folder: RunFolder, origin: Origin) -> None:
+def repair(folder: RunFolder, origin: RunOrigin) -> None:
     """Writes the config and the origin again if they are lost or damaged, as by a power cut."""
     try:
         read_settings(config := folder.read_config())
@@ -72,12 +72,12 @@ def _check_same(key: str, before: object, now: object) -> None:
         )
 
 
-def _stored_in(path: Path) -> tuple[Config, Origin]:
+def _stored_in(path: Path) -> tuple[Config, RunOrigin]:
     folder, hydra = RunFolder(path), path / ".hydra"
     try:
-        origin = Origin.of_job(OmegaConf.load(hydra / "hydra.yaml").hydra)
+        origin = RunOrigin.of_job(OmegaConf.load(hydra / "hydra.yaml").hydra)
     except Exception:  # Hydra's record is only a fallback, and may be damaged too
-        origin = Origin()
+        origin = RunOrigin()
     repair(folder, origin)
     if (path / CONFIG).exists():
         return folder.read_config(), folder.read_origin()
@@ -92,7 +92,7 @@ def _stored_in(path: Path) -> tuple[Config, Origin]:
     raise UsageError(f"cannot resume {path}: {why}")
 
 
-def find_files_from(origin: Origin, config: Config) -> None:
+def find_files_from(origin: RunOrigin, config: Config) -> None:
     """Looks for the user's data, pretrained model and modules also where the run began."""
     directory, paths = Path(origin.directory), [("data", "path"), ("data", "root")]
     if config["model"].get("_target_") == pretrained.TARGET:

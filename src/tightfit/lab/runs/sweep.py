@@ -17,7 +17,7 @@ from tightfit.lab.config import resolved
 from tightfit.lab.errors import EXPECTED, UsageError, as_override, one_line
 from tightfit.lab.runs.derived import derived
 from tightfit.lab.runs.folder import ORIGIN, RunFolder
-from tightfit.lab.runs.origin import Origin, fingerprint_of
+from tightfit.lab.runs.origin import RunOrigin, fingerprint_of
 
 
 class JobFailed(UsageError):
@@ -33,7 +33,7 @@ def job_folder(number: int, root: DictConfig) -> str:
     sweep = Path(root.hydra.sweep.dir)
     own = OmegaConf.masked_copy(root, [str(key) for key in root if key != "hydra"])
     try:
-        config = derived(resolved(own), Origin.of_job(root.hydra))[0]
+        config = derived(resolved(own), RunOrigin.of_job(root.hydra))[0]
     except (UsageError, OSError):
         return str(number)  # the job will report it
 

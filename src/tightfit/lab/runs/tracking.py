@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from tightfit.lab.diagnoses import PREFIX, Diagnosis, diagnoses_in
 from tightfit.lab.errors import UsageError, first_line
-from tightfit.lab.runs.origin import Config, Origin, only_scores
+from tightfit.lab.runs.origin import Config, RunOrigin, only_scores
 from tightfit.lab.schema import OneOf
 
 _LONGEST_TAG, _LONGEST_NAME = 64, 128  # wandb's limits
@@ -73,7 +73,7 @@ def start_wandb(mode: str, folder: Path, arguments: Callable[[Any], dict[str, An
     return run
 
 
-def placing(settings: WandbSettings, origin: Origin, own: Any) -> dict[str, Any]:
+def placing(settings: WandbSettings, origin: RunOrigin, own: Any) -> dict[str, Any]:
     """Where in wandb a run goes. The config goes before the user's `own` settings of wandb."""
     return {
         "project": settings.project or own.project or "tightfit",
@@ -90,7 +90,9 @@ class Tracker:
         self._first_unsent = 0  # stays 0 offline, where runs do not resume
         self._diagnoses: list[list[Any]] = []  # the rows of the next table
 
-    def start(self, settings: WandbSettings, config: Config, folder: Path, origin: Origin) -> None:
+    def start(
+        self, settings: WandbSettings, config: Config, folder: Path, origin: RunOrigin
+    ) -> None:
         name = origin.job or origin.name(config)
 
         def arguments(own: Any) -> dict[str, Any]:

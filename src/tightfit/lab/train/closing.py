@@ -8,11 +8,11 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from tightfit.lab.config import Settings
+from tightfit.lab.config import RunSettings
 from tightfit.lab.metrics import is_the_labs
 from tightfit.storage.meter import format_bytes
 
-_LEAST_SAVING = 0.05
+_LEAST_SAVING = 0.05  # a share of the step peak
 _MOST_SKIPPED = 0.1  # a share of the updates
 _PARTS = {
     "weight": "weights",
@@ -33,9 +33,12 @@ def validation_scores(row: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def closing_table(summary: Mapping[str, Any]) -> Table:
-    is_compared = "memory/plain_step_peak_bytes" in summary
-    plain = "plain step" + " (estimated)" * summary.get("memory/plain_is_estimated", False)
-    table = Table(summary["status"], f"{summary['steps']} steps", *[plain, "share"] * is_compared)
+    header = [summary["status"], f"{summary['steps']} steps"]
+    if summary.get("memory/plain_is_estimated"):
+        header += ["plain step (estimated)", "share"]
+    elif "memory/plain_step_peak_bytes" in summary:
+        header += ["plain step", "share"]
+    table = Table(*header)
     for column in table.columns[1:]:
         column.justify = "right"
     for row in _rows(summary):
@@ -54,10 +57,11 @@ def _rows(summary: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
         if not is_the_labs(key):
             yield key, f"{summary[key]:.4g}"
     for key, name in ("total", "total memory"), ("step_peak", "step peak"):
-        if (own := summary.get(f"memory/{key}_bytes")) is not None:
-            plain = summary.get(f"memory/plain_{key}_bytes")
-            beside = (format_bytes(plain), f"{own / plain:.0%}") if plain else ()
-            yield name, format_bytes(own), *beside
+        own, plain = summary.get(f"memory/{key}_bytes"), summary.get(f"memory/plain_{key}_bytes")
+        if own is not None and plain:
+            yield name, format_bytes(own), format_bytes(plain), f"{own / plain:.0%}"
+        elif own is not None:
+            yield name, format_bytes(own)
     for key, name in _PARTS.items():
         if f"memory/{key}_bytes" in summary:
             yield name, format_bytes(summary[f"memory/{key}_bytes"])
@@ -67,7 +71,7 @@ def _rows(summary: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
         yield "skipped updates", f"{summary['train/skipped_updates']} of {summary['steps']}"
 
 
-def warnings_about(summary: Mapping[str, Any], settings: Settings) -> Iterator[str]:
+def warnings_about(summary: Mapping[str, Any], settings: RunSettings) -> Iterator[str]:
     if (skipped := summary.get("train/skipped_updates", 0)) > _MOST_SKIPPED * summary["steps"]:
         yield (
             f"gradients overflowed, so {skipped} of {summary['steps']} updates were skipped; "
@@ -84,11 +88,11 @@ def warnings_about(summary: Mapping[str, Any], settings: Settings) -> Iterator[s
             )
 
 
-def _advice(settings: Settings) -> str:
+def _advice(settings: RunSettings) -> str:
     pieces = f"train.accumulate={2 * settings.train.accumulate}, which halves each forward's batch"
     if settings.ckpt.name != "auto":
-        why = (
-            "A checkpoint keeps its inputs as floats, and cannot drop what one block needs at once"
+        return (
+            "A checkpoint keeps its inputs as floats, and cannot drop what one block needs at "
+            f"once. To save more, try ckpt=auto, which plans for each tensor, or {pieces}."
         )
-        return f"{why}. To save more, try ckpt=auto, which plans for each tensor, or {pieces}."
     return f"To save more, try a lower ckpt.budget, ckpt.lossy=int8, or {pieces}."

@@ -1,12 +1,14 @@
-"""Diagnoses a run's steps: those that the config asks for, and the last before it diverges.
+"""Diagnoses a run's rounding: at the steps that the config asks for, and before it diverges.
 
-A step is diagnosed by running it again as a trial, from the state in which it began. That a step
-was the last finite one shows only a step later, so the beginnings of two steps are kept.
+A step is diagnosed by running it again, from the state in which it began, while counting what each
+rounding point loses. That a step was the last finite one shows only a step later, so the beginnings
+of two steps are kept.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,8 +19,10 @@ from torch import Tensor, nn
 import tightfit
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.diagnoses import FIGURES, NOT_FINITE, SKIPPED, key_of
+from tightfit.lab.parts.callbacks import Step
 from tightfit.lab.runs.folder import Row
-from tightfit.lab.train.rank_state import capture_for_validation, restore_for_validation
+from tightfit.lab.runs.logbook import Logbook
+from tightfit.lab.state.rank_state import RankState, capture_for_forward, restore_for_forward
 from tightfit.lab.train.trainer import Trainer
 from tightfit.precision.diagnostics import listen
 from tightfit.replay.trial import leaving_no_trace
@@ -29,109 +33,119 @@ def is_emulated(model: nn.Module) -> bool:
     return wrapper_of(model, "emulate") is not None
 
 
-class Findings(NamedTuple):
+class StepDiagnostics(NamedTuple):
     table: tightfit.Diagnostics
     metrics: Row
 
 
 @contextmanager
-def diagnosing(model: nn.Module) -> Iterator[Findings]:
+def diagnosing(model: nn.Module) -> Iterator[StepDiagnostics]:
     """The metrics are filled in on exit, in the order in which the points ran."""
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
-    counts: dict[tuple[str, str], tuple[int, int]] = {}
+    elements, not_finite = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
 
     def count(module: nn.Module, point: str, x: Tensor, rounded: Tensor, _: object) -> None:
-        broken, total = counts.get(place := (names[module], point), (0, 0))
-        counts[place] = broken + int((~rounded.isfinite()).sum()), total + rounded.numel()
+        elements[names[module], point] += rounded.numel()
+        not_finite[names[module], point] += int((~rounded.isfinite()).sum())
 
+    metrics: Row = {}
     with tightfit.diagnose(model) as table:
         listen(table, count)
-        yield (findings := Findings(table, {}))
-    order = {place: at for at, place in enumerate(counts)}
+        yield StepDiagnostics(table, metrics)
+
+    order = {place: position for position, place in enumerate(elements)}
     for row in sorted(table.rows, key=lambda row: order[row.layer, row.point]):
-        figures = {figure: getattr(row, figure) for figure in FIGURES}
-        broken, total = counts[row.layer, row.point]
-        figures |= {NOT_FINITE: broken / total} if broken else {}
-        for figure, value in figures.items():
-            findings.metrics[key_of(row.layer, row.point, figure)] = value
+        for figure in FIGURES:
+            metrics[key_of(row.layer, row.point, figure)] = getattr(row, figure)
+        if broken := not_finite[row.layer, row.point]:
+            share = broken / elements[row.layer, row.point]
+            metrics[key_of(row.layer, row.point, NOT_FINITE)] = share
 
 
 class _Beginning(NamedTuple):
-    """What a step read. The tensors are copies on the host."""
+    """All that a step reads."""
 
     batch: Batch
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Tensor]  # copies of the trained weights and the buffers, on the host
     scaler: dict[str, Any]
-    random_and_loss: dict[str, Any]
+    random_and_loss: RankState
 
 
 class Diagnoser:
     def __init__(self, trainer: Trainer):
-        self._trainer, self._begun = trainer, dict[int, _Beginning]()
-        self._last_finite: int | None = None
-        self._diagnosed: int | None = None
-        self.latest: tuple[int, tightfit.Diagnostics] | None = None
+        self._trainer = trainer
+        self._beginnings: dict[int, _Beginning] = {}  # of this step and the one before
+        self._was_finite = True  # the loss of the step before
+        self.latest: tuple[int, tightfit.Diagnostics] | None = None  # a step, and its table
 
-    def before_step(self, step: int, batch: Batch) -> None:
-        self._begun = {number: x for number, x in self._begun.items() if number == step - 1}
-        self._begun[step] = self._now(batch)
+    def before_step(self, number: int, batch: Batch) -> None:
+        self._beginnings.pop(number - 2, None)
+        self._beginnings[number] = self._capture(batch)
 
-    def after_step(self, step: int, loss: Tensor, is_due: bool) -> dict[int, Row]:
-        """The metrics of this step, and at a divergence of the one before, by their numbers."""
-        diverges = self._last_finite == step - 1 or step - 1 not in self._begun
-        if math.isfinite(loss.item()):
-            self._last_finite, diverges = step, False
+    def after_step(self, step: Step, loss: Tensor, is_due: bool, book: Logbook) -> None:
+        """Adds to `step.metrics`. If the run has just diverged, also to the row before."""
+        is_finite = math.isfinite(loss.item())
         # A format that saturates can give a finite loss from weights that are already infinite.
-        diverges |= not self._is_sound(step)
-        steps = [step - 1, step] if diverges else [step] if is_due else []
-        found = {}
-        for number in steps:
-            if number in self._begun and number != self._diagnosed and self._is_sound(number):
-                found[number] = self._diagnose(number)
-        return found
+        is_sound = self._began_sound(step.number)
+        diverges = not is_sound or (self._was_finite and not is_finite)
+        self._was_finite = is_finite
 
-    def _is_sound(self, step: int) -> bool:
-        """Once a weight is not finite, every point after it looks broken."""
-        if not is_emulated(self._trainer.model):
+        before = step.number - 1
+        is_diagnosed = self.latest is not None and self.latest[0] == before
+        is_wanted = diverges and before in self._beginnings and not is_diagnosed
+        if is_wanted and self._began_sound(before):
+            epoch = self._trainer.epoch_of(before)
+            book.amend({"step": before, "epoch": epoch, **self._diagnose(before)})
+        if is_sound and (diverges or is_due):
+            step.metrics |= self._diagnose(step.number)
+
+    def _began_sound(self, number: int) -> bool:
+        """Whether a diagnosis would help. After an infinite weight, all points look broken."""
+        model, tensors = self._trainer.model, self._beginnings[number].tensors
+        if not is_emulated(model):
             return False
-        weights = dict(self._trainer.model.named_parameters()).keys() & self._begun[step].tensors
-        is_finite = all(self._begun[step].tensors[name].isfinite().all() for name in weights)
+        weights = [tensors[name] for name, _ in model.named_parameters() if name in tensors]
+        is_finite = all(weight.isfinite().all() for weight in weights)
         return all(self._trainer.ranks.gather(is_finite))
 
-    def _diagnose(self, step: int) -> Row:
-        trainer, begun = self._trainer, self._begun[step]
-        now = self._now(begun.batch)
+    def _diagnose(self, number: int) -> Row:
+        trainer, beginning = self._trainer, self._beginnings[number]
+        present = self._capture(beginning.batch)
         try:
-            self._go_to(begun)
+            self._restore(beginning)
             with diagnosing(trainer.model) as found, leaving_no_trace(trainer.model):
-                loss = trainer.engine.backward(begun.batch)
+                loss = trainer.engine.backward(beginning.batch)
         finally:
-            self._go_to(now)
-        self._diagnosed, self.latest = step, (step, found.table)
+            self._restore(present)
+        self.latest = number, found.table
         overflows = any(key.endswith(NOT_FINITE) for key in found.metrics)
-        is_skipped = overflows and trainer.precision.scaler.is_enabled() and loss.isfinite()
-        return found.metrics | ({SKIPPED: 1} if is_skipped else {})
+        if overflows and trainer.precision.scaler.is_enabled() and loss.isfinite():
+            found.metrics[SKIPPED] = 1  # the loss scale has dealt with it
+        return found.metrics
 
-    def _changing(self) -> dict[str, Tensor]:
+    def _changing_tensors(self) -> dict[str, Tensor]:
         model = self._trainer.model
         trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
         with torch.no_grad():
             tensors = trained | dict(model.named_buffers())
             return {name: self._trainer.engine.local(x) for name, x in tensors.items()}
 
-    def _now(self, batch: Batch) -> _Beginning:
+    def _capture(self, batch: Batch) -> _Beginning:
+        inputs, targets = batch
+        tensors = self._changing_tensors()
         return _Beginning(
-            batch=(batch[0].clone(), batch[1].clone()),  # a model may change its input in place
-            tensors={name: x.detach().to("cpu", copy=True) for name, x in self._changing().items()},
+            batch=(inputs.clone(), targets.clone()),  # a model may change its input in place
+            tensors={name: x.detach().to("cpu", copy=True) for name, x in tensors.items()},
             scaler=self._trainer.precision.scaler.state_dict(),
-            random_and_loss=capture_for_validation(self._trainer),
+            random_and_loss=capture_for_forward(self._trainer),
         )
 
     @torch.no_grad()
-    def _go_to(self, state: _Beginning) -> None:
-        for name, tensor in self._changing().items():
+    def _restore(self, state: _Beginning) -> None:
+        for name, tensor in self._changing_tensors().items():
             stored = state.tensors.get(name)
-            if stored is not None and stored.shape == tensor.shape and 0 not in tensor.stride():
-                tensor.copy_(stored)  # an expanded buffer cannot be written, and so has not changed
+            is_expanded = 0 in tensor.stride()  # it cannot be written, and so has not changed
+            if stored is not None and stored.shape == tensor.shape and not is_expanded:
+                tensor.copy_(stored)
         self._trainer.precision.scaler.load_state_dict(state.scaler)
-        restore_for_validation(self._trainer, state.random_and_loss)
+        restore_for_forward(self._trainer, state.random_and_loss)

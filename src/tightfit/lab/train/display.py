@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from tqdm import tqdm
 
-from tightfit.lab.config import Settings
+from tightfit.lab.config import RunSettings
 from tightfit.lab.diagnoses import first_break
 from tightfit.lab.errors import as_override
 from tightfit.lab.metrics import ROUNDED
@@ -63,38 +63,26 @@ def show_how_to_resume(path: Path, step: int) -> None:
     print(f"the snapshot is of step {step}; go on with: {as_override('resume', path)}")
 
 
-@contextmanager
-def progress(done: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields a function that shows a row of metrics. A log file gets no bar, only its lines."""
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}"),
-    )
-    console = Console()
-    # Drawn once per step, since a drawing thread would disturb the step times.
-    with Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("", total=steps, completed=done)
+class ProgressBar(tqdm):  # type: ignore[type-arg]
+    """It is drawn only on a terminal. A log file gets just the line of each validation."""
 
-        def advance(row: Mapping[str, Any]) -> None:
-            if "train/loss" not in row:  # a step that only a callback has logged
-                return
-            loss = f"loss {row['train/loss']:.4f}"
-            bar.update(task, completed=row["step"], description=loss, refresh=True)
-            if "val/loss" in row:
-                scores = ", ".join(map(" ".join, validation_scores(row)))
-                print(
-                    f"epoch {row['epoch']}, step {row['step']}/{steps}: {loss}, validation {scores}"
-                )
+    monitor_interval = 0  # or tqdm would start a thread, which disturbs the step times
 
-        yield advance
+    def __init__(self, steps_done: int, steps: int):
+        super().__init__(
+            initial=steps_done, total=steps, unit="step", file=sys.stdout, leave=False, disable=None
+        )
+
+    def show(self, row: Mapping[str, Any]) -> None:
+        if "train/loss" not in row:  # a step that only a callback has logged
+            return
+        loss = f"loss {row['train/loss']:.4f}"
+        self.set_postfix_str(loss, refresh=False)
+        self.update(row["step"] - self.n)
+        if "val/loss" in row:
+            scores = ", ".join(f"{name} {value}" for name, value in validation_scores(row))
+            place = f"epoch {row['epoch']}, step {row['step']}/{self.total}"
+            self.write(f"{place}: {loss}, validation {scores}")
 
 
 def show_diagnostics(step: int, table: object, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -102,7 +90,7 @@ def show_diagnostics(step: int, table: object, rows: Iterable[Mapping[str, Any]]
     print(f"first point that broke: {first_break(rows) or 'none'}", flush=True)
 
 
-def show_summary(summary: Mapping[str, Any], path: Path, settings: Settings) -> None:
+def show_summary(summary: Mapping[str, Any], path: Path, settings: RunSettings) -> None:
     if summary.get("sample"):
         # A terminal may lack some characters, and must not act on control codes from the text.
         shown = "".join(c if c.isprintable() or c in "\n\t" else " " for c in summary["sample"])
@@ -111,11 +99,8 @@ def show_summary(summary: Mapping[str, Any], path: Path, settings: Settings) -> 
     Console().print(closing_table(summary))
     for warning in warnings_about(summary, settings):
         print(f"warning: {warning}")
-    rounds = summary.get(ROUNDED) not in ("nothing", "autocast")
-    if (
-        summary["status"] == "diverged"
-        and rounds
-        and not (settings.diagnoses or settings.only_scores)
-    ):
+    is_emulated = summary.get(ROUNDED) not in ("nothing", "autocast")
+    could_diagnose = is_emulated and not (settings.diagnoses or settings.only_scores)
+    if summary["status"] == "diverged" and could_diagnose:
         print("to see which rounding broke first, run it again with train.diagnose_every=10")
     print(f"run folder: {path}")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from pathlib import Path
 
-from tightfit.lab.config import Settings
+from tightfit.lab.config import RunSettings
 from tightfit.lab.metrics import ROUNDED
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.runs.checksums import Inputs
@@ -15,39 +14,51 @@ from tightfit.lab.runs.inputs import inputs_of, source_of
 from tightfit.lab.runs.logbook import Logbook
 from tightfit.lab.runs.origin import Config, is_same_setting, settings_in
 from tightfit.lab.runs.source import read_source
+from tightfit.lab.state.rank_state import restore_for_forward, restore_model
+from tightfit.lab.state.snapshot import lost_state, threads_of, warn_of_other_conditions
 from tightfit.lab.train import display
 from tightfit.lab.train.diagnosing import diagnosing, is_emulated
 from tightfit.lab.train.evaluator import Evaluator
-from tightfit.lab.train.rank_state import restore_for_validation, restore_model
-from tightfit.lab.train.snapshot import lost_state, threads_of, warn_of_other_conditions
+
+# How far a score may be from the run's own. In few bits, another device's sums move some values to
+# the next point of the grid.
+_TOLERANCE, _TOLERANCE_IN_FEW_BITS = 1e-3, 0.02
 
 
-def evaluate(settings: Settings, ranks: Ranks, book: Logbook) -> Row:
+def evaluate(settings: RunSettings, ranks: Ranks, book: Logbook) -> Row:
+    """The weights are those of the run that `evaluate=` or `init=` names, or else new ones."""
     began_in = Path(book.origin.directory)
     file = source_of(settings, began_in)
     stored = None if file is None else read_source(file)
     with threads_of(stored if settings.evaluate else None):
         evaluator = ready_to_score(settings, ranks, book.config, stored)
-        inputs, step, expected = inputs_of(settings, evaluator.batches, began_in), 0, None
+        inputs = inputs_of(settings, evaluator.batches, began_in)
+        step, expected_loss = 0, None
         if stored is not None and settings.evaluate:
             _check_inputs(evaluator, inputs, stored, book.config)
-            step, expected = stored["step"], _loss_to_repeat(evaluator, stored, book.config)
+            step = stored["step"]
+            expected_loss = _loss_to_repeat(evaluator, stored, book.config)
         book.check_sweep(inputs, evaluator.allowed)
-        weights = f"{evaluator.parameters:,} parameters, without training"
-        if stored is not None:
+
+        if stored is None:
+            weights = f"{evaluator.parameters:,} parameters, without training"
+        else:
             weights = f"the weights of step {stored['step']} in {file}"
             stored.clear()  # frees its copy of the weights
         print(f"{book.origin.name(book.config)}: {weights}, on {evaluator.device}")
         print(f"data: {evaluator.batches.description}")
         print(f"rounded: {evaluator.precision.rounded}")
+
         facts = {"parameters": evaluator.parameters, ROUNDED: evaluator.precision.rounded}
-        with book.recording(0, [], facts, inputs, plan=None) as summary:
+        with book.recording(step=0, earlier=[], facts=facts, inputs=inputs, plan=None) as summary:
             row: Row = {"step": step, **evaluator.validate()}
-            _check_repeated(evaluator, row["val/loss"], expected)
+            if expected_loss is not None:
+                _check_repeated(evaluator, row["val/loss"], expected_loss)
             if settings.diagnoses and is_emulated(evaluator.model):
                 with diagnosing(evaluator.model) as found:
                     evaluator.validate()
-                display.show_diagnostics(step, found.table, [row := row | found.metrics])
+                row |= found.metrics
+                display.show_diagnostics(step, found.table, [row])
             book.add(row)
             summary |= evaluator.sample()
             summary["status"] = "finished" if math.isfinite(row["val/loss"]) else "diverged"
@@ -56,35 +67,41 @@ def evaluate(settings: Settings, ranks: Ranks, book: Logbook) -> Row:
 
 
 def ready_to_score(
-    settings: Settings, ranks: Ranks, config: Config, stored: Snapshot | None
+    settings: RunSettings, ranks: Ranks, config: Config, stored: Snapshot | None
 ) -> Evaluator:
     """In this job's precision. Under `evaluate=`, the model is as the run's validation found it."""
     evaluator = Evaluator(settings, ranks, stored, takes_weights=stored is not None)
     if stored is None or settings.evaluate is None:
-        evaluator.apply_precision(0)
+        evaluator.apply_precision(steps_done=0)
         evaluator.spread(settings.parallel)
         return evaluator
-    evaluator.apply_precision(stored["step"])
-    is_unchanged = functools.partial(_is_unchanged, stored["config"], config)
+    evaluator.apply_precision(steps_done=stored["step"])
+    run_config = stored["config"]
 
-    state = stored["ranks"][ranks.index if len(stored["ranks"]) == ranks.count else 0]
-    of_model = (name for name in state.get("unstored", ()) if name.startswith("model"))
-    evaluator.allowed.check("unstored_state", lost_state(of_model))
-    if not is_unchanged("model"):  # a stored attribute would undo the key that was changed
-        state = state | {"attributes": {}}
-    restore_model(evaluator.model, state, evaluator.device, is_unchanged("precision"))
+    # The model's buffers and attributes.
+    has_same_ranks = len(stored["ranks"]) == ranks.count
+    state = stored["ranks"][ranks.index if has_same_ranks else 0]
+    lost_by_model = (name for name in state["unstored"] if name.startswith("model"))
+    evaluator.allowed.check("unstored_state", lost_state(lost_by_model))
+    if not _is_unchanged("model", run_config, config):
+        state = state | {"attributes": {}}  # a stored attribute would undo the key that was changed
+    with_precision = _is_unchanged("precision", run_config, config)
+    restore_model(evaluator.model, state, evaluator.device, with_precision)
     evaluator.spread(settings.parallel)
 
-    if (found := state.get("validation")) is None or found["step"] != stored["step"]:
-        found = state
-    loss = found.get("loss") if is_unchanged("loss") else None
-    random = found["random"] if stored["config"]["seed"] == settings.seed else {}
-    restore_for_validation(evaluator, {"random": random, "loss": loss})
+    # The generators and the loss, as they were before the validation of these weights, if any.
+    began_with = state["validation"]
+    if began_with is None or began_with["step"] != stored["step"]:
+        began_with = state
+    loss = began_with["loss"] if _is_unchanged("loss", run_config, config) else None
+    random = began_with["random"] if run_config["seed"] == settings.seed else {}
+    restore_for_forward(evaluator, {"random": random, "loss": loss})
     warn_of_other_conditions(evaluator, stored)
     return evaluator
 
 
-def _is_unchanged(earlier: Config, later: Config, group: str) -> bool:
+def _is_unchanged(group: str, earlier: Config, later: Config) -> bool:
+    """Whether the group's keys are the same, as far as they decide a score."""
     before, now = settings_in(earlier), settings_in(later)
     keys = (key for key in before | now if key.startswith(f"{group}."))
     keys = (key for key in keys if "diagnostics" not in key and key != "data.workers")
@@ -92,23 +109,24 @@ def _is_unchanged(earlier: Config, later: Config, group: str) -> bool:
 
 
 def _loss_to_repeat(evaluator: Evaluator, stored: Snapshot, config: Config) -> float | None:
-    """The run's own score, if this job repeats its validation but for its callbacks."""
-    before, found = stored["config"], stored["ranks"][0].get("validation") or {}
+    """The run's own score, if this job differs from its validation only in having no callbacks."""
+    before, validation = stored["config"], stored["ranks"][0]["validation"]
+    if not before["callbacks"] or validation is None or validation["step"] != stored["step"]:
+        return None
     groups = ("data", "model", "precision", "loss", "parallel")
-    repeats = (
-        all(_is_unchanged(before, config, group) for group in groups)
+    is_same_job = (
+        all(_is_unchanged(group, before, config) for group in groups)
         and before["seed"] == config["seed"]
         and before["train"]["batch_size"] == config["train"]["batch_size"]
-        and found.get("step") == stored["step"]
-        and not {"changed_code", "changed_data"} & {*evaluator.allowed.names}
+        and {"changed_code", "changed_data"}.isdisjoint(evaluator.allowed.names)
     )
-    return found.get("val/loss") if repeats and before.get("callbacks") else None
+    loss: float | None = validation["val/loss"]
+    return loss if is_same_job else None
 
 
-def _check_repeated(evaluator: Evaluator, loss: float, expected: float | None) -> None:
-    # In few bits, another device's sums move some values to the next point of the grid.
-    tolerance = 0.02 if evaluator.precision.changes_the_step else 1e-3
-    if expected is not None and abs(loss - expected) > tolerance * abs(expected):
+def _check_repeated(evaluator: Evaluator, loss: float, expected: float) -> None:
+    tolerance = _TOLERANCE_IN_FEW_BITS if evaluator.precision.changes_the_step else _TOLERANCE
+    if abs(loss - expected) > tolerance * abs(expected):
         evaluator.allowed.check(
             "unstored_state",
             f"these weights score {loss:.4g}, but the run's validation gave {expected:.4g}; its "
@@ -118,13 +136,14 @@ def _check_repeated(evaluator: Evaluator, loss: float, expected: float | None) -
 
 
 def _check_inputs(evaluator: Evaluator, now: Inputs, stored: Snapshot, config: Config) -> None:
-    """Under the run's own config, a score would be taken for one on the run's data and code."""
-    before, batches = Inputs.in_snapshot(stored), evaluator.batches
+    """Refuses data or code that has changed since the run, unless the config names other data."""
+    before = Inputs(**stored["inputs"])
     before.check_code(now, "the run; put it back", evaluator.allowed)
-    if not _is_unchanged(stored["config"], config, "data"):
+    if not _is_unchanged("data", stored["config"], config):
         if before.has_other_data(now) and (advice := evaluator.settings.data.how_to_score_more()):
             share = config["data"]["holdout"]
             print(f"note: only data.holdout={share} of this data is scored; {advice}")
+        return
     # The user's function may make other data from another seed.
-    elif stored["config"]["seed"] == config["seed"] or not batches.is_read_as_needed:
+    if stored["config"]["seed"] == config["seed"] or not evaluator.batches.is_read_as_needed:
         before.check_data(now, "the run; put it back", evaluator.allowed)

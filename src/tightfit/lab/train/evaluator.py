@@ -1,10 +1,8 @@
-"""A model with its data and precision: all that scoring its weights needs."""
+"""A model with its data, loss and precision: all that scoring its weights needs."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -16,136 +14,126 @@ from torch import Tensor, nn
 
 import tightfit
 from tightfit.core.nested import map_leaves
-from tightfit.lab.allowed import RULES_VERSION, Allowed, names_in
-from tightfit.lab.config import Settings
-from tightfit.lab.data.batches import WHOLE, Batch, Downloadable
+from tightfit.lab.allowed import Allowed, names_in
+from tightfit.lab.config import RunSettings
+from tightfit.lab.data.batches import WHOLE, Batch, Batches, Downloadable
 from tightfit.lab.data.text_batches import TextBatches
 from tightfit.lab.errors import UsageError
 from tightfit.lab.models.lora import ADAPTERS
 from tightfit.lab.parallel.choices import Parallel
 from tightfit.lab.parallel.engine import Engine, pieces_of
 from tightfit.lab.parallel.ranks import Ranks
+from tightfit.lab.parts.earlier_run import (
+    add_adapters,
+    encoding_for,
+    load_loss,
+    load_weights,
+    versions_for,
+)
+from tightfit.lab.parts.model import build_model, check_loss, check_model, outline_of
+from tightfit.lab.parts.objective import Objective
+from tightfit.lab.parts.precision import Precision
+from tightfit.lab.parts.recipes import PrecisionSettings, phases_of
 from tightfit.lab.runs.folder import Snapshot
-from tightfit.lab.train.building import build_model, check_fit, check_loss, outline_of
-from tightfit.lab.train.memory import bytes_in
-from tightfit.lab.train.objective import Objective
-from tightfit.lab.train.own_changes import shared_in
-from tightfit.lab.train.own_restore import StateRestorer
-from tightfit.lab.train.own_state import StateStorer
-from tightfit.lab.train.precision import RECIPES_VERSION, Precision
-from tightfit.lab.train.recipes import PrecisionSettings, phases_of
-from tightfit.lab.train.weights import add_adapters, encoding_for, load_loss, load_weights
+from tightfit.lab.runs.upgrade import Versions
+from tightfit.lab.state.attributes import shared_in
+from tightfit.lab.state.decoding import Decoder
+from tightfit.lab.state.encoding import Encoder
 from tightfit.replay.trial import leaving_no_trace
 from tightfit.wrapping import wrapper_of
 
-_TRIAL_SAMPLES = 8
-_SHARED = "the same on every rank"
+_FEW_SAMPLES = 8
+_SHARED_STREAM = "the same on every rank"
 
 
 class Evaluator:
-    """Under torchrun each rank has one, and all must call the same methods in the same order."""
+    """Making it builds the plain model. `apply_precision` and then `spread` make it ready to run.
+
+    Under torchrun each rank has one, and all must call the same methods in the same order.
+    """
 
     def __init__(
-        self, settings: Settings, ranks: Ranks, stored: Snapshot | None, takes_weights: bool
+        self, settings: RunSettings, ranks: Ranks, stored: Snapshot | None, takes_weights: bool
     ):
-        """Builds the plain model. `spread` makes it ready to run.
+        """`stored` is the snapshot of a resumed run, or None for a new one.
 
-        `stored` is the snapshot of this run, or with `takes_weights` that of the run to start from.
+        With `takes_weights` it is instead that of another run, which `init=` or `evaluate=` names.
         """
-        data, parallel, train = settings.data, settings.parallel, settings.train
         self.settings, self.ranks, self.device = settings, ranks, ranks.device
-        pieces = 1 if settings.only_scores else train.accumulate
-        parallel.check_batch(train.batch_size, pieces, ranks.count)
+        parallel, batch_size = settings.parallel, settings.train.batch_size
+        pieces = 1 if settings.only_scores else settings.train.accumulate
+        parallel.check_batch(batch_size, pieces, ranks.count)
+        self.versions = versions_for(settings, stored, takes_weights)
         self.precision = Precision(
-            _sparing_adapters(settings),
-            self.device,
-            _recipes_version(settings, stored, takes_weights),
+            _sparing_adapters(settings, self.versions), self.device, self.versions
         )
-
-        self.allowed = Allowed(
-            names_in(settings.allow), _rules_version(settings, stored, takes_weights)
-        )
+        self.allowed = Allowed(names_in(settings.allow), self.versions)
         settings.own_code()  # imports it now, so that no import draws from the run's seed
 
-        if "raw_records" not in self.allowed.names:  # the answer takes a pass over the file
-            self.allowed.check("raw_records", data.raw_records())
-        with ranks.in_turn() if isinstance(data, Downloadable) and data.download else nullcontext():
-            encoding = encoding_for(settings, stored)
-            self.batches = data.load(train.batch_size, settings.seed, self.device, encoding)
-        self.allowed.check("unshifted_targets", self.batches.unshifted_targets())
-        self._share = ranks.share_of(train.batch_size) if parallel.splits_batches else WHOLE
-        self._home = torch.device("cpu") if parallel.spreads_weights else self.device
-        few, _ = self._samples()
+        # The data, and the part of each batch that this rank gets.
+        self.batches = self._load_data(stored)
+        self._share = ranks.share_of(batch_size) if parallel.splits_batches else WHOLE
 
-        # Otherwise two runs on a GPU differ, whatever their checkpointing.
-        torch.backends.cudnn.deterministic = True
-        seed = functools.partial(seed_everything, settings.seed)
-        self.model = build_model(settings.model, self.batches.model_arguments, seed).to(self._home)
+        # The model and the loss. A model that is to be spread may not fit on one device.
+        self._built_on = torch.device("cpu") if parallel.spreads_weights else self.device
+        few = self._few_samples()
+        torch.backends.cudnn.deterministic = True  # or two runs on a GPU would differ
+        self.model = build_model(settings.model, self.batches.model_arguments, settings.seed)
+        self.model.to(self._built_on)
         self.base_weights = add_adapters(self.model, settings, stored, self.batches.is_text)
         own_loss = None if settings.loss is None else settings.loss.build(self.model)
-        watches_loss = self.allowed.rules_version > 1
+        watches_loss = not self.versions.takes_any_loss_for_a_mean
         self.objective = Objective(self.model, self.precision, own_loss, watches_loss)
-        self.objective.to(self._home).train()
-        classes = self.batches.classes
-        if own_loss is None and classes is None:
-            raise UsageError(
-                "data: the targets are floats, so they need a loss, such as "
-                "loss=custom loss._target_=torch.nn.MSELoss"
-            )
-        for mode in self.evaluating(), leaving_no_trace(self.model):
-            with mode:  # the first also gives lazy modules their shapes
-                check_fit(self.model, few, classes, needs_logits=own_loss is None)
-        if own_loss is not None:
-            with self.keeping_the_loss(), leaving_no_trace(self.objective):
-                check_loss(lambda: self.objective(*few))
+        self.objective.to(self._built_on).train()
+        self._check_model_and_loss(few)
         self.parameters = sum(weight.numel() for weight in self.model.parameters())
         self.outline = outline_of(self.model)
+
         if stored is not None and takes_weights:
             self.precision.take_quantizers_from(stored["model"])
             load_weights(self.model, self.batches, stored, is_whole=settings.evaluate is not None)
             load_loss(self.objective, settings, stored)
 
-    def apply_precision(self, step: int) -> None:
-        """`step` is the last one that the weights have taken."""
-        inputs = self._samples()[0][0]
-        self.precision.apply_to(self.model, lambda: self.objective.logits(inputs), step)
-        is_plain = not (wrapper_of(self.model, "emulate") or self.settings.precision.switch_to)
-        if self.settings.train.diagnose_every and is_plain and self.settings.evaluate is None:
+    def apply_precision(self, steps_done: int) -> None:
+        """A run may switch its precision, so it matters how far the weights have come."""
+        inputs, _ = self._few_samples()
+        self.precision.apply_to(self.model, lambda: self.objective.logits(inputs), steps_done)
+        ever_rounds = wrapper_of(self.model, "emulate") or self.settings.precision.switch_to
+        if self.settings.train.diagnose_every and not ever_rounds and not self.settings.evaluate:
             raise UsageError("train.diagnose_every has no rounding to see; set precision= too")
 
     def spread(self, parallel: Parallel) -> None:
-        """Puts the model's parts where they run. Its savings must have been applied."""
-        ranks, train, seed = self.ranks, self.settings.train, self.settings.seed
+        """Makes the `engine`, which puts the model's parts on their devices and runs them there."""
+        ranks, train = self.ranks, self.settings.train
         if parallel.spreads_weights and self.objective.weights_of_loss():
             raise UsageError(
                 f"parallel={parallel.name} cannot train a loss's own weights; use parallel=ddp"
             )
-        self.engine: Engine = get_class(f"tightfit.lab.parallel.{parallel.engine}")(
+        engine_class = get_class(f"tightfit.lab.parallel.{parallel.engine}")
+        self.engine: Engine = engine_class(
             parallel, self.objective, ranks, train.batch_size, train.accumulate
         )
-        self.engine.spread(self._samples()[1])
+        self.engine.spread(self._first_piece())
         self._random_streams = tightfit.RandomStreams()
-        self._random_streams.add(_SHARED, derived_seed(seed, ranks.count))
-
-    def _samples(self) -> tuple[Batch, Batch]:
-        """A few samples, and what one forward gets."""
-        inputs, targets = (tensor.to(self._home) for tensor in self.batches.first())
-        few = inputs[:_TRIAL_SAMPLES].clone(), targets[:_TRIAL_SAMPLES]
-        own = inputs[self._share], targets[self._share]
-        return few, pieces_of(own, self.settings.train.accumulate)[0]
+        self._random_streams.add(_SHARED_STREAM, derived_seed(self.settings.seed, ranks.count))
 
     def validate(self) -> dict[str, float]:
+        """The `val/` metrics, over the whole validation set."""
         with self.evaluating():
-            scores = self.engine.scores(self.batches.validation()).tolist()
-        own_loss, weight, loss, correct, count = scores
-        figures = {"val/loss": own_loss / weight} if weight else {}
-        if count or not figures:
-            loss, correct = (x / count if count else float("nan") for x in (loss, correct))
-            figures |= {"val/cross_entropy" if figures else "val/loss": loss}
-            figures["val/accuracy"] = correct
-            if self.batches.is_text:
-                # With torch, because `math.exp` raises where a large loss should give infinity.
-                figures["val/perplexity"] = torch.tensor(loss, dtype=torch.float64).exp().item()
+            sums = self.engine.scores(self.batches.validation())
+        figures = {}
+        if sums.own_denominator:
+            figures["val/loss"] = sums.own_loss / sums.own_denominator
+            if not sums.answers:  # the targets are no classes
+                return figures
+        answers = sums.answers or float("nan")
+        cross_entropy = sums.cross_entropy / answers
+        figures["val/cross_entropy" if sums.own_denominator else "val/loss"] = cross_entropy
+        figures["val/accuracy"] = sums.right_answers / answers
+        if self.batches.is_text:
+            # With torch, because `math.exp` raises where a large loss should give infinity.
+            perplexity = torch.tensor(cross_entropy, dtype=torch.float64).exp()
+            figures["val/perplexity"] = perplexity.item()
         return figures
 
     def sample(self) -> dict[str, str]:
@@ -155,34 +143,9 @@ class Evaluator:
         with self.evaluating(), self.drawing_alike():
             return {"sample": self.batches.write_sample(self.engine.logits)}
 
-    def weight_bytes(self) -> int:
-        """With the buffers, on this rank."""
-        return bytes_in(self.model.state_dict(keep_vars=True), self.engine.local)
-
-    def drawing_alike(self) -> AbstractContextManager[None]:
-        """Within it, all ranks draw the same random numbers."""
-        return self._random_streams.fork(_SHARED) if self.ranks.count > 1 else nullcontext()
-
-    def state_of_loss(self) -> Any:
-        if self.objective.own_loss is None:
-            return None
-        state = StateStorer(shared_in(self.model)).of_part(self.objective.own_loss, "loss")
-        return map_leaves(state, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
-
-    def restore_loss(self, state: Any) -> None:
-        if state is not None:
-            restorer = StateRestorer(shared_in(self.model))
-            restorer.restored(state, self.objective.own_loss, "loss", self.device)
-
-    @contextmanager
-    def keeping_the_loss(self) -> Iterator[None]:
-        """Wraps trials. They rewind modules, but the user's loss may be any object."""
-        state = self.state_of_loss()
-        yield
-        self.restore_loss(state)
-
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Within it, the model and the loss are in evaluation mode, and take no gradients."""
         parts = [x for x in (self.model, self.objective.own_loss) if isinstance(x, nn.Module)]
         modes = {module: module.training for part in parts for module in part.modules()}
         for part in parts:
@@ -195,44 +158,83 @@ class Evaluator:
             if module.training != mode:
                 module.train(mode)
 
+    def drawing_alike(self) -> AbstractContextManager[None]:
+        """Within it, all ranks draw the same random numbers."""
+        if self.ranks.count == 1:
+            return nullcontext()
+        return self._random_streams.fork(_SHARED_STREAM)
 
-def _sparing_adapters(settings: Settings) -> PrecisionSettings:
-    """As in QLoRA, the format is that of the frozen model."""
+    @contextmanager
+    def keeping_the_loss(self) -> Iterator[None]:
+        """Puts back the state of the user's loss. A trial would do so only if it is a module."""
+        state = self.state_of_loss()
+        yield
+        self.restore_loss(state)
+
+    def state_of_loss(self) -> Any:
+        """A copy of what the user's loss holds, such as a running mean."""
+        if self.objective.own_loss is None:
+            return None
+        state = Encoder(shared_in(self.model)).encode_part(self.objective.own_loss, "loss")
+        return map_leaves(state, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
+
+    def restore_loss(self, state: Any) -> None:
+        if state is not None:
+            decoder = Decoder(self.device, shared_in(self.model))
+            decoder.decode(state, self.objective.own_loss, "loss")
+
+    def _load_data(self, stored: Snapshot | None) -> Batches:
+        settings, data = self.settings, self.settings.data
+        if "raw_records" not in self.allowed.names:  # the answer takes a pass over the file
+            self.allowed.check("raw_records", data.raw_records())
+        may_download = isinstance(data, Downloadable) and data.download
+        with self.ranks.in_turn() if may_download else nullcontext():
+            encoding = encoding_for(settings, stored)
+            batches = data.load(settings.train.batch_size, settings.seed, self.device, encoding)
+        self.allowed.check("unshifted_targets", batches.unshifted_targets())
+        return batches
+
+    def _check_model_and_loss(self, few: Batch) -> None:
+        classes, has_own_loss = self.batches.classes, self.objective.own_loss is not None
+        if classes is None and not has_own_loss:
+            raise UsageError(
+                "data: the targets are floats, so they need a loss, such as "
+                "loss=custom loss._target_=torch.nn.MSELoss"
+            )
+        with self.evaluating():  # this first forward also gives lazy modules their shapes
+            check_model(self.model, few, classes, needs_logits=not has_own_loss)
+        with leaving_no_trace(self.model):
+            check_model(self.model, few, classes, needs_logits=not has_own_loss)
+        if has_own_loss:
+            with self.keeping_the_loss(), leaving_no_trace(self.objective):
+                check_loss(lambda: self.objective(*few))
+
+    def _few_samples(self) -> Batch:
+        """Enough for a check, or to see which layers run."""
+        inputs, targets = self._first_batch()
+        return inputs[:_FEW_SAMPLES].clone(), targets[:_FEW_SAMPLES]
+
+    def _first_piece(self) -> Batch:
+        """What one forward gets: this rank's share of a batch, cut by `train.accumulate`."""
+        inputs, targets = self._first_batch()
+        share = inputs[self._share], targets[self._share]
+        return pieces_of(share, self.settings.train.accumulate)[0]
+
+    def _first_batch(self) -> Batch:
+        inputs, targets = self.batches.first()
+        return inputs.to(self._built_on), targets.to(self._built_on)
+
+
+def _sparing_adapters(settings: RunSettings, versions: Versions) -> PrecisionSettings:
+    """LoRA's adapters stay in float32. As in QLoRA, the format is that of the frozen model."""
     precision, lora = settings.precision, settings.lora
     if lora.rank is None or lora.rounded:
         return precision
-    if not any(phase.emulates for phase in phases_of(precision, RECIPES_VERSION)):
+    if not any(phase.emulates for phase in phases_of(precision, versions)):
         return precision
     return dataclasses.replace(precision, keep_fp32=[*precision.keep_fp32, ADAPTERS])
-
-
-def _recipes_version(settings: Settings, stored: Snapshot | None, takes_weights: bool) -> int:
-    """A run goes on with the recipes that it began with, and is evaluated in them too."""
-    if stored is None:
-        return RECIPES_VERSION
-    is_its_format = stored["config"]["precision"]["format"] == settings.precision.format
-    is_the_run = not takes_weights or (settings.evaluate is not None and is_its_format)
-    return int(stored.get("recipes_version", 1)) if is_the_run else RECIPES_VERSION
-
-
-def _rules_version(settings: Settings, stored: Snapshot | None, takes_weights: bool) -> int:
-    """Likewise for what the lab refuses, and for how it weights the pieces of a loss."""
-    if stored is None or (takes_weights and settings.evaluate is None):
-        return RULES_VERSION
-    for group in ("data", "loss") if takes_weights else ():
-        now, before = getattr(settings, group), stored["config"].get(group)
-        is_same_option = now and before and now.name == before["name"]
-        if (now or before) and not (is_same_option and now == type(now)(**now.own_values(before))):
-            return RULES_VERSION
-    return int(stored.get("rules_version", 1))
 
 
 def derived_seed(seed: int, number: int) -> int:
     """Not `seed + number`, with which the ranks of neighbouring seeds would repeat one another."""
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)

@@ -2,156 +2,178 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 from contextlib import closing
 from pathlib import Path
 
-from torch import Tensor
-
 from tightfit.lab.ckpt.auto import naming_the_budget
-from tightfit.lab.config import Settings
+from tightfit.lab.config import RunSettings
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.metrics import GRADIENT_NORM, ROUNDED, SAMPLE_RATE, TOKEN_RATE
 from tightfit.lab.parallel.ranks import Ranks
+from tightfit.lab.parts.callbacks import Step
 from tightfit.lab.runs.folder import Row, Snapshot
 from tightfit.lab.runs.logbook import Logbook
+from tightfit.lab.state.snapshot import load_snapshot, take_snapshot
 from tightfit.lab.train import display
-from tightfit.lab.train.callbacks import Step
 from tightfit.lab.train.diagnosing import Diagnoser
+from tightfit.lab.train.memory_report import MemoryReport
 from tightfit.lab.train.signals import HeldSignals
-from tightfit.lab.train.snapshot import load_snapshot, take_snapshot
 from tightfit.lab.train.trainer import Trainer
 from tightfit.lab.train.validation import Validator
 
-_WHEN_DUE = 0  # a reason for a snapshot. Other reasons are the numbers of signals, which are higher
-_NO_REASON = -1
-
 
 @naming_the_budget()
-def train(settings: Settings, ranks: Ranks, book: Logbook, snapshot: Snapshot | None) -> Row:
-    """Trains from the start, or from `snapshot`. No file changes until all is loaded and checked.
+def train(settings: RunSettings, ranks: Ranks, book: Logbook, snapshot: Snapshot | None) -> Row:
+    """Trains from the start, or from `snapshot`, and returns the run's summary.
 
     Under torchrun every rank runs this function, and only the first one's `book` writes.
     """
+    # Build and check everything. No file changes until that has passed.
     trainer = Trainer(settings, ranks, book.folder.path, snapshot, Path(book.origin.directory))
-    peaks, validator = trainer.step_peaks(), Validator(trainer, book)
-    validator.best = snapshot.get("best", {}) if snapshot else {}
-    step = 0 if snapshot is None else load_snapshot(trainer, snapshot)
+    memory = MemoryReport(trainer)
+    validator = Validator(trainer, book, best=snapshot["best"] if snapshot else {})
+    steps_done = 0 if snapshot is None else load_snapshot(trainer, snapshot)
     book.check_sweep(trainer.inputs, trainer.allowed)
-    earlier = ranks.from_rank(0, book.rows_until(step, settings.train.log_every))
-    facts = {"parameters": trainer.parameters, ROUNDED: trainer.precision.rounded}
-    facts |= peaks | trainer.memory_figures() | validator.best
-
-    steps, per_epoch, callbacks = trainer.steps, trainer.batches.per_epoch, trainer.callbacks
-    validate_every = settings.train.validate_every or steps
-    snapshot_every = settings.train.snapshot_every or steps
-    snapshot_seconds = 60 * (settings.train.snapshot_minutes or math.inf)
-    diagnose_every = settings.train.diagnose_every or per_epoch
     diagnoser = Diagnoser(trainer) if settings.diagnoses else None
-    display.show_start(book.origin.name(book.config), trainer, step if book.resumes else None)
+    callbacks, intervals = trainer.callbacks, _Intervals(trainer)
+
+    old_rows = ranks.from_rank(0, book.rows_until(steps_done, settings.train.log_every))
+    facts = {"parameters": trainer.parameters, ROUNDED: trainer.precision.rounded}
+    facts |= memory.step_peaks | memory.summary() | validator.best
+    display.show_start(book.origin.name(book.config), trainer, steps_done if book.resumes else None)
 
     with HeldSignals() as signals:
         with (
-            book.recording(step, earlier, facts, trainer.inputs, trainer.plan) as summary,
-            display.progress(step, steps) as show,
-            closing(trainer.batches_after(step)) as batches,
+            book.recording(steps_done, old_rows, facts, trainer.inputs, trainer.plan) as summary,
+            display.ProgressBar(steps_done, trainer.steps) as bar,
+            closing(trainer.batches_after(steps_done)) as batches,
         ):
-            next_snapshot = time.monotonic() + snapshot_seconds
-            is_over = step == steps or _has_diverged(summary)
+            number = steps_done
+            is_over = number == trainer.steps or _has_diverged(summary)
             while not is_over:
-                step += 1
-                if trainer.precision.switches_at(step):
+                number += 1
+                if trainer.precision.switches_at(number):
                     trainer.switch_precision()
-                    peaks = trainer.step_peaks()
-                    diagnoser = diagnoser and Diagnoser(trainer)  # no earlier step can run again
-                ends_epoch = step % per_epoch == 0 or step == steps
-                validates = ends_epoch or step % validate_every == 0
-                is_logged = validates or step % settings.train.log_every == 0
+                    memory = MemoryReport(trainer)
+                    if diagnoser is not None:
+                        diagnoser = Diagnoser(trainer)  # no earlier step can run again
+                is_logged = intervals.logs(number)
                 # The trainer's clock waits for the device, which only a logged step may do.
                 clock = trainer.clock if is_logged else time.monotonic
 
-                # One update.
+                # Get a batch. Callbacks see the step, and may replace its batch.
                 start = clock()
-                seen = Step(
-                    number=step,
-                    steps=steps,
-                    epoch=math.ceil(step / per_epoch),
+                step = Step(
+                    number=number,
+                    steps=trainer.steps,
+                    epoch=trainer.epoch_of(number),
                     is_logged=is_logged,
                     model=trainer.model,
                     optimizer=trainer.optimizer,
                     batch=next(batches),
                     folder=book.folder.path,
                 )
-                callbacks.call("before_step", seen)
-                if callbacks.have("before_update"):
-                    trainer.before_update = functools.partial(_before_update, trainer, seen)
-                rate, loading = trainer.rates.at(step), clock() - start
+                callbacks.call("before_step", step)
+                data_seconds = clock() - start
                 if diagnoser is not None:
-                    diagnoser.before_step(step, seen.batch)
-                trainer.measures_gradients, start = is_logged, clock()
-                seen.loss = trainer.step(seen.batch, rate)
+                    diagnoser.before_step(number, step.batch)
 
-                # Its metrics, with a validation at the end of an epoch or of the run.
-                row = seen.metrics
+                # Forward, backward and update.
+                start = clock()
+                trainer.rates.before_step(number)
+                step.loss = loss = trainer.backward(step.batch)
+                gradient_norm = trainer.gradient_norm() if is_logged else None
+                callbacks.call("before_update", step)
+                rate = trainer.rates.current()
+                trainer.update()
+                step_seconds = clock() - start
+
+                # Measure, validate and log.
                 if is_logged:
-                    seconds = clock() - start
-                    row.setdefault(GRADIENT_NORM, trainer.gradient_norm)
-                    row |= _throughput(trainer, seen.batch, loading + seconds) | row
-                    row |= {
-                        "train/loss": seen.loss.item(),
-                        "train/lr": trainer.latest_rate,
-                        "time/step_seconds": seconds,
-                        "time/data_seconds": loading,
+                    measured = {
+                        GRADIENT_NORM: gradient_norm,
+                        **_throughput(trainer, step.batch, data_seconds + step_seconds),
+                        "train/loss": loss.item(),
+                        "train/lr": rate,
+                        "time/step_seconds": step_seconds,
+                        "time/data_seconds": data_seconds,
                         **trainer.precision.scaler_figures(),
-                        **peaks,
-                        "memory/total_bytes": trainer.total_bytes(),
+                        **memory.step_peaks,
+                        "memory/total_bytes": memory.total_bytes(),
                     }
-                    is_over = step == steps or _has_diverged(row)
-                callbacks.call("after_step", seen)
-                if validates or is_over:
-                    validator.validate(seen, is_extra=not (ends_epoch or is_over))
+                    step.metrics = measured | step.metrics  # a callback may log its own norm
+                    is_over = number == trainer.steps or _has_diverged(step.metrics)
+                callbacks.call("after_step", step)
+                if is_over or intervals.validates(number):
+                    is_extra = not (is_over or intervals.ends_epoch(number))
+                    validator.validate(step, is_extra)
                     summary |= validator.best
                 if diagnoser is not None:
-                    is_due = is_over or step % diagnose_every == 0
-                    found = diagnoser.after_step(step, seen.loss, is_due)
-                    row |= found.get(step, {})
-                    if step - 1 in found:
-                        epoch = math.ceil((step - 1) / per_epoch)
-                        book.amend({"step": step - 1, "epoch": epoch, **found[step - 1]})
-                if row:
-                    book.add(row := {"step": step, "epoch": seen.epoch, **row})
-                    show(row)
+                    is_due = is_over or intervals.diagnoses(number)
+                    diagnoser.after_step(step, loss, is_due, book)
+                if step.metrics:
+                    row = {"step": number, "epoch": step.epoch, **step.metrics}
+                    book.add(row)
+                    bar.show(row)
 
-                # A snapshot. The ranks must agree on it, though each has its own clock and signals.
-                is_due = is_over or step % snapshot_every == 0 or time.monotonic() >= next_snapshot
-                reason = ranks.highest(max([_WHEN_DUE if is_due else _NO_REASON, *signals.pending]))
-                if reason != _NO_REASON:
-                    summary |= trainer.memory_figures()
-                    book.add_snapshot(
-                        step, take_snapshot(trainer, validator.began_with, validator.best)
-                    )
-                    next_snapshot = time.monotonic() + snapshot_seconds
-                if reason > _WHEN_DUE and not is_over:
-                    ranks.gather(None)  # waits for the file, as torchrun ends all once one has gone
-                    display.show_how_to_resume(book.folder.path, step)
-                    signals.deliver(reason)
+                # Write a snapshot. Each rank has its own clock and signals, so they must agree.
+                is_due = is_over or intervals.snapshots(number)
+                if ranks.highest(int(is_due or bool(signals.pending))):
+                    stop_signal = ranks.highest(max(signals.pending, default=0))
+                    summary |= memory.summary()
+                    state = take_snapshot(trainer, validator.began_with, validator.best)
+                    book.add_snapshot(number, state)
+                    intervals.restart_snapshot_timer()
+                    if stop_signal and not is_over:
+                        ranks.wait_for_all()  # and so for the file: torchrun ends all if one exits
+                        display.show_how_to_resume(book.folder.path, number)
+                        signals.deliver(stop_signal)
 
             if "val/loss" not in summary:  # the last row was lost, and no step was left to take
                 summary |= trainer.validate()
             summary |= trainer.sample()
             is_finite = not _has_diverged(summary) and math.isfinite(summary["val/loss"])
             summary["status"] = "finished" if is_finite else "diverged"
+
         if diagnoser is not None and diagnoser.latest is not None:
-            display.show_diagnostics(*diagnoser.latest, book.folder.read_metrics())
+            diagnosed_step, table = diagnoser.latest
+            display.show_diagnostics(diagnosed_step, table, book.folder.read_metrics())
         display.show_summary(summary, book.folder.path, settings)
     return summary
 
 
-def _before_update(trainer: Trainer, seen: Step, loss: Tensor) -> None:
-    seen.loss = loss
-    trainer.callbacks.call("before_update", seen)
+class _Intervals:
+    """Says what is due after a step, by the keys under `train`. Steps count from 1."""
+
+    def __init__(self, trainer: Trainer):
+        self._keys = trainer.settings.train
+        self._steps, self._per_epoch = trainer.steps, trainer.batches.per_epoch
+        self.restart_snapshot_timer()
+
+    def ends_epoch(self, step: int) -> bool:
+        return step == self._steps or step % self._per_epoch == 0
+
+    def validates(self, step: int) -> bool:
+        return self.ends_epoch(step) or _is_multiple(step, self._keys.validate_every)
+
+    def logs(self, step: int) -> bool:
+        return self.validates(step) or _is_multiple(step, self._keys.log_every)
+
+    def diagnoses(self, step: int) -> bool:
+        return _is_multiple(step, self._keys.diagnose_every or self._per_epoch)
+
+    def snapshots(self, step: int) -> bool:
+        is_time = time.monotonic() >= self._next_snapshot
+        return is_time or _is_multiple(step, self._keys.snapshot_every)
+
+    def restart_snapshot_timer(self) -> None:
+        self._next_snapshot = time.monotonic() + 60 * (self._keys.snapshot_minutes or math.inf)
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
 
 
 def _has_diverged(row: Row) -> bool:
@@ -159,7 +181,10 @@ def _has_diverged(row: Row) -> bool:
 
 
 def _throughput(trainer: Trainer, batch: Batch, seconds: float) -> Row:
-    """Over all ranks, and with the time that the batch took to load."""
-    rate = trainer.settings.train.batch_size / seconds
-    tokens = {TOKEN_RATE: rate * batch[1][0].numel()} if trainer.batches.is_text else {}
-    return {SAMPLE_RATE: rate, **tokens}
+    """Over all ranks."""
+    samples_per_second = trainer.settings.train.batch_size / seconds
+    figures = {SAMPLE_RATE: samples_per_second}
+    if trainer.batches.is_text:
+        _, targets = batch
+        figures[TOKEN_RATE] = samples_per_second * targets[0].numel()
+    return figures

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,9 +44,10 @@ def measure_baseline(
     count = len(batch[0])
     with Trial(objective) as trial:
         trial.exits.callback(objective.zero_grad)
+        # A forward that counts what it would save for its backward, and keeps none of it.
         with trial.run(), storing(_dropping), SavedBytes() as saved:
             loss(batch[0].clone(), batch[1])
-        fitting = count * most_saved // max(saved.total, 1)
+        fitting = count * most_saved // max(saved.total, 1)  # samples
         if fitting < min(count, 2 * _FEWEST_SAMPLES):
             return Baseline(saved.total, is_estimated=True)
         for weight in objective.parameters():  # gradients are no part of a step peak
@@ -58,8 +56,8 @@ def measure_baseline(
             return Baseline(peak_with(count), is_estimated=False)
         low, high = peak_with(fitting // 2), peak_with(fitting)
         for_each_sample = (high - low) / (fitting - fitting // 2)
-        line = round(high + for_each_sample * (count - fitting))
-        return Baseline(max(line, saved.total), is_estimated=True)
+        extrapolated = round(high + for_each_sample * (count - fitting))
+        return Baseline(max(extrapolated, saved.total), is_estimated=True)
 
 
 def _dropping(*_: object) -> Any:
@@ -76,10 +74,12 @@ class Scratch:
     _UPDATES = 2
 
     def __init__(self) -> None:
-        self.bytes, self.measured = 0, 0
+        self.bytes = 0
+        self.measured = 0  # updates so far
 
     @property
     def is_wanted(self) -> bool:
+        """Measuring takes the profiler, which a callback may be using."""
         return self.measured < self._UPDATES and not profiler_is_running()
 
     def measure(
@@ -90,24 +90,11 @@ class Scratch:
         device: torch.device | str,
     ) -> None:
         before = state_bytes()
-        with _without_the_allocators_note():
-            peak = tightfit.measure(update, device).peak_bytes
+        peak = tightfit.measure(update, device).peak_bytes
         if not was_skipped():
-            self.bytes, self.measured = max(0, peak - state_bytes() + before), self.measured + 1
-
-
-@contextmanager
-def _without_the_allocators_note() -> Iterator[None]:
-    """Torch's C++ writes to stderr when a measured update frees an older block, as most do."""
-    with tempfile.TemporaryFile() as caught, os.fdopen(os.dup(2), "wb", buffering=0) as stderr:
-        try:
-            os.dup2(caught.fileno(), 2)
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
-            caught.seek(0)
-            with suppress(OSError):  # the terminal may be gone
-                stderr.writelines(x for x in caught if b"Memory block of unknown size" not in x)
+            new_state = state_bytes() - before
+            self.bytes = max(0, peak - new_state)
+            self.measured += 1
 
 
 def bytes_in(value: Any, local: Callable[[Tensor], Tensor]) -> int:

@@ -13,6 +13,16 @@ from typing import Any
 _SAME_KEYSTROKE_SECONDS = 1
 
 
+def _signals_that_stop_a_run() -> list[int]:
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32":
+        numbers.append(signal.SIGHUP)  # an ssh connection has dropped
+        # Submitit handles SIGUSR2, which says that a Slurm job is about to be queued again.
+        if callable(signal.getsignal(signal.SIGUSR2)):
+            numbers.append(signal.SIGUSR2)
+    return numbers
+
+
 class HeldSignals:
     """Within it, a signal is only noted. `deliver` then does what the signal would have done."""
 
@@ -23,12 +33,7 @@ class HeldSignals:
 
     def __enter__(self) -> HeldSignals:
         if threading.current_thread() is threading.main_thread():
-            # SIGHUP comes when an ssh connection drops, and Windows has no such signal.
-            numbers = [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]
-            # Submitit handles SIGUSR2, which says that a Slurm job is about to be queued again.
-            if hasattr(signal, "SIGUSR2") and callable(signal.getsignal(signal.SIGUSR2)):
-                numbers.append(signal.SIGUSR2)
-            for number in set(numbers):
+            for number in _signals_that_stop_a_run():
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._note)
         return self
@@ -36,17 +41,17 @@ class HeldSignals:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        while self.pending and (error_type is None or issubclass(error_type, Exception)):
+        is_exiting = error_type is not None and not issubclass(error_type, Exception)
+        while self.pending and not is_exiting:
             self.deliver(self.pending[0])
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if number not in self.pending:
             self.pending.append(number)
             self._interrupted_at = time.monotonic()
-        elif (
-            number == signal.SIGINT
-            and time.monotonic() - self._interrupted_at > _SAME_KEYSTROKE_SECONDS
-        ):
+            return
+        is_new_keystroke = time.monotonic() - self._interrupted_at > _SAME_KEYSTROKE_SECONDS
+        if number == signal.SIGINT and is_new_keystroke:  # a second Ctrl-C does not wait
             raise KeyboardInterrupt
 
     def deliver(self, number: int) -> None:
@@ -56,4 +61,4 @@ class HeldSignals:
         if callable(handler := self._handlers.get(number)):
             handler(number, None)
         else:
-            sys.exit(128 + number)
+            sys.exit(128 + number)  # as a shell reports a signal

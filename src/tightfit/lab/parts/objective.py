@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tightfit
-from tightfit.lab.train.building import logits_in
-from tightfit.lab.train.denominator import Denominator
-from tightfit.lab.train.losses import LossFunction, are_classes
-from tightfit.lab.train.precision import Precision
+from tightfit.lab.parts.denominator import Denominator
+from tightfit.lab.parts.losses import LossFunction, are_classes
+from tightfit.lab.parts.model import logits_in
+from tightfit.lab.parts.precision import Precision
 
 
 class Objective(nn.Module):
@@ -52,6 +52,7 @@ class Objective(nn.Module):
 
     def weights_of_loss(self) -> list[nn.Parameter]:
         """Those that the user's loss has beside the model's. They are trained too."""
+        if not isinstance(self.own_loss, nn.Module):
+            return []
         of_model = set(self.model.parameters())
-        own = self.own_loss.parameters() if isinstance(self.own_loss, nn.Module) else ()
-        return [weight for weight in own if weight not in of_model]
+        return [weight for weight in self.own_loss.parameters() if weight not in of_model]

@@ -1,4 +1,7 @@
-"""Gives a model the weights of an earlier run, and has its data encoded as those expect."""
+"""What a job takes from a `stored` snapshot as it builds its parts.
+
+That is the job's own snapshot if it is resumed, or that of the run in `init=` or `evaluate=`.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +10,45 @@ from typing import Any
 import torch
 from torch import nn
 
-from tightfit.lab.config import Settings
+from tightfit.lab.config import RunSettings
 from tightfit.lab.data.batches import FROM_THE_DATA, Batches, Encoding
 from tightfit.lab.errors import UsageError
 from tightfit.lab.models import pretrained
 from tightfit.lab.models.lora import BaseWeights
+from tightfit.lab.parts.losses import CustomLoss
+from tightfit.lab.parts.objective import Objective
 from tightfit.lab.runs.folder import Snapshot
+from tightfit.lab.runs.upgrade import Versions
+from tightfit.lab.schema import Choice
+from tightfit.lab.state.decoding import Decoder
 from tightfit.lab.targets import building
-from tightfit.lab.train.losses import CustomLoss
-from tightfit.lab.train.objective import Objective
-from tightfit.lab.train.own_restore import StateRestorer
 from tightfit.precision.own_modules import without_quantizers
 
 _TEXTS = ("text", "shakespeare", "huggingface")
 
 
-def encoding_for(settings: Settings, stored: Snapshot | None) -> Encoding:
+def versions_for(settings: RunSettings, stored: Snapshot | None, takes_weights: bool) -> Versions:
+    """A run goes on as it began, and is evaluated so too, in all that the command leaves alone."""
+    versions = Versions()
+    if stored is None or (takes_weights and settings.evaluate is None):
+        return versions
+    is_resumed, config = not takes_weights, stored["config"]
+    if is_resumed or config["precision"]["format"] == settings.precision.format:
+        versions = versions._replace(recipes=stored["recipes_version"])
+    has_same_data = _is_same_choice(settings.data, config["data"])
+    if is_resumed or (has_same_data and _is_same_choice(settings.loss, config["loss"])):
+        versions = versions._replace(rules=stored["rules_version"])
+    return versions
+
+
+def _is_same_choice(now: Choice | None, before: dict[str, Any] | None) -> bool:
+    if now is None or before is None:
+        return now is None and before is None
+    return now.name == before["name"] and now == type(now)(**now.own_values(before))
+
+
+def encoding_for(settings: RunSettings, stored: Snapshot | None) -> Encoding:
+    """How the data must be read for a model that has been trained already."""
     encoding = FROM_THE_DATA
     if settings.model.get("_target_") == pretrained.TARGET:
         with building("model"):
@@ -31,17 +57,20 @@ def encoding_for(settings: Settings, stored: Snapshot | None) -> Encoding:
         return encoding
     if stored["config"]["data"]["name"] in _TEXTS and (settings.init or settings.evaluate):
         encoding = encoding._replace(characters=stored["labels"])
-    if settings.evaluate and (normalization := stored.get("normalization")) is not None:
-        encoding = encoding._replace(normalization=tuple(normalization))
-    is_same_data = stored["config"]["data"].get("path") == getattr(settings.data, "path", None)
-    is_resumed = settings.evaluate is None and stored["config"].get("init") == settings.init
-    if is_same_data or is_resumed:
-        encoding = encoding._replace(checksum=stored["data_checksum"])
+    if settings.evaluate and stored["normalization"] is not None:
+        encoding = encoding._replace(normalization=tuple(stored["normalization"]))
+    before = stored["config"]["data"]
+    is_resumed = settings.evaluate is None and stored["config"]["init"] == settings.init
+    is_same_path = before.get("path") == getattr(settings.data, "path", None)
+    splits = ("train", "validation")
+    has_same_splits = all(before.get(key) == getattr(settings.data, key, None) for key in splits)
+    if (is_resumed or is_same_path) and has_same_splits:
+        encoding = encoding._replace(checksum=stored["data_checksum"], labels=stored["labels"])
     return encoding
 
 
 def add_adapters(
-    model: nn.Module, settings: Settings, stored: Snapshot | None, is_text: bool
+    model: nn.Module, settings: RunSettings, stored: Snapshot | None, is_text: bool
 ) -> BaseWeights:
     """Applies `lora`, and makes the `stored` weights a whole state of the adapted model."""
     plain = model.state_dict(keep_vars=True)
@@ -50,7 +79,7 @@ def add_adapters(
     if stored is None:
         return base
     base.put_back(stored, model)
-    if settings.lora.rank and not (stored["config"].get("lora") or {}).get("rank"):
+    if settings.lora.rank and not stored["config"]["lora"]["rank"]:
         adapted = model.state_dict()  # the run had no adapters, so they start anew
         names = {name.replace(".base_layer.", "."): name for name in adapted}
         weights = {names.get(name, name): weight for name, weight in stored["model"].items()}
@@ -61,8 +90,8 @@ def add_adapters(
 def load_weights(model: nn.Module, batches: Batches, stored: Snapshot, is_whole: bool) -> None:
     """Unless `is_whole`, a head for another number of classes keeps its new weights."""
     weights, own = without_quantizers(stored["model"]), model.state_dict()
-    if is_whole and None not in (labels := stored["labels"], batches.labels):
-        for theirs, ours in zip(labels, batches.labels or (), strict=False):
+    if is_whole and stored["labels"] and batches.labels:
+        for theirs, ours in zip(stored["labels"], batches.labels, strict=False):
             if theirs != ours:
                 raise UsageError(f"the run's class {theirs!r} is {ours!r} in this data")
     if absent := sorted(weights.keys() ^ own.keys()):
@@ -85,22 +114,25 @@ def load_weights(model: nn.Module, batches: Batches, stored: Snapshot, is_whole:
 
 
 @torch.no_grad()
-def load_loss(objective: Objective, settings: Settings, stored: Snapshot) -> None:
+def load_loss(objective: Objective, settings: RunSettings, stored: Snapshot) -> None:
     """Gives the user's loss the weights that the run's had, if it is of the same kind and size.
 
     Its buffers may follow from its keys, so they are loaded only if those are unchanged.
     """
     if not isinstance(loss := objective.own_loss, nn.Module):
         return
-    given, rank = stored["config"].get("loss"), stored["ranks"][0]
-    before, now = given and CustomLoss(**CustomLoss.own_values(given)), settings.loss
+    given, rank = stored["config"]["loss"], stored["ranks"][0]
+    before = CustomLoss(**CustomLoss.own_values(given)) if given else None
+    now = settings.loss
     theirs: Any = {}
     if before and isinstance(now, CustomLoss) and before._target_ == now._target_:
-        state = (rank if "loss" in rank else rank["validation"])["loss"]  # best.pt has the latter
-        theirs = StateRestorer().restored(state.get("state", {}), None, "loss", torch.device("cpu"))
+        state = rank["loss"] if "loss" in rank else rank["validation"]["loss"]  # as in a best.pt
+        theirs = Decoder(torch.device("cpu")).decode(state.get("state", {}), None, "loss")
 
     of_model = {*objective.model.parameters(), *objective.model.buffers()}
-    named = [*loss.named_parameters(), *(loss.named_buffers() if before == now else ())]
+    named: list[tuple[str, torch.Tensor]] = list(loss.named_parameters())
+    if before == now:
+        named += loss.named_buffers()
     anew = []
     for name, tensor in named:
         if tensor in of_model:

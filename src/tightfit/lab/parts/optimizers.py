@@ -13,14 +13,14 @@ from torch import nn
 
 import tightfit
 from tightfit.lab.errors import UsageError, blaming
-from tightfit.lab.schema import Choice, NotNegative, OneOf, Positive, Range
+from tightfit.lab.parts.precision import Precision
+from tightfit.lab.parts.schedules import Rates, RatesByFunction
+from tightfit.lab.schema import Bounds, Choice, NotNegative, OneOf, Positive
 from tightfit.lab.targets import WithTarget, building, offering, parameters_of
-from tightfit.lab.train.precision import Precision
-from tightfit.lab.train.schedules import Rates, RatesByFunction
 
 _CYCLE_WARM_UP, _COSINE_WARM_UP = 0.25, 0.05  # shares of the run
 _COSINE_END = 0.1  # a share of the highest rate
-_Beta = Annotated[float, Range(with_zero=True, below=1)]
+_Beta = Annotated[float, Bounds(with_zero=True, below=1)]
 
 
 def _cosine(done: float) -> float:
@@ -30,10 +30,22 @@ def _cosine(done: float) -> float:
     return _COSINE_END + (1 - _COSINE_END) * (1 + math.cos(angle)) / 2
 
 
+def _one_cycle(done: float) -> float:
+    rising, falling = done / _CYCLE_WARM_UP, (1 - done) / (1 - _CYCLE_WARM_UP)
+    return min(rising, falling)
+
+
+def _in_steps(done: float) -> float:
+    """As in He et al. 2016."""
+    if done < 0.5:
+        return 1
+    return 0.1 if done < 0.75 else 0.01
+
+
 # Each maps the share of the run that is done to a share of the highest rate.
 _SCHEDULES: dict[str, Callable[[float], float]] = {
-    "one_cycle": lambda done: min(done / _CYCLE_WARM_UP, (1 - done) / (1 - _CYCLE_WARM_UP)),
-    "step": lambda done: 1 if done < 0.5 else 0.1 if done < 0.75 else 0.01,
+    "one_cycle": _one_cycle,
+    "step": _in_steps,
     "cosine": _cosine,
     "constant": lambda _: 1,
 }
@@ -70,9 +82,11 @@ class Optim(Choice):
                 {"params": [weight for weight in weights if weight.dim() < 2], "weight_decay": 0},
             ]
         if formats and {*map(formats_of, weights)} != {(formats["weight_format"],)}:
+            # Each format that weights are held in needs a group of its own.
+            unsplit = [{"params": weights}] if self.decay_vectors else groups
             groups = [
                 group | {"params": own, **precision.group_options(held_in[precision.phase])}
-                for group in ([{"params": weights}] if self.decay_vectors else groups)
+                for group in unsplit
                 for held_in, own in _by_key(group["params"], formats_of).items()
             ]
         with blaming("precision"):
@@ -95,7 +109,7 @@ class Optim(Choice):
 
 
 @dataclass(kw_only=True)
-class SGD(Optim):
+class SGDSettings(Optim):
     names = ("sgd",)
     momentum: _Beta
 
@@ -109,7 +123,7 @@ class SGD(Optim):
 
 
 @dataclass(kw_only=True)
-class AdamW(Optim):
+class AdamWSettings(Optim):
     names = ("adamw",)
     momentum: _Beta
     beta2: _Beta = 0.999
@@ -119,7 +133,8 @@ class AdamW(Optim):
         return 2
 
     def make(self, groups: list[Any], formats: dict[str, Any], model: nn.Module) -> Any:
-        adamw, betas = tightfit.AdamW if formats else torch.optim.AdamW, (self.momentum, self.beta2)
+        adamw = tightfit.AdamW if formats else torch.optim.AdamW
+        betas = self.momentum, self.beta2
         return adamw(groups, self.lr, betas, weight_decay=self.weight_decay, **formats)
 
 

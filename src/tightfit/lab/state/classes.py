@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import sys
 import types
@@ -33,14 +32,14 @@ def is_stateless(value: object) -> bool:
     return isinstance(value, _STATELESS) or module.startswith(_STATELESS_PREFIXES)
 
 
-def is_a_librarys(definition: Any) -> bool:
+def is_from_a_library(definition: Any) -> bool:
     """Whether a class or method comes with Python, torch or another package that the lab uses."""
     return is_a_library(definition.__module__)
 
 
 def hides_its_state(kind: type) -> bool:
     """A library's attributes need not be all of an object's state, nor stay as they are."""
-    return is_a_librarys(kind) and kind not in (Packed, RandomStreams, types.SimpleNamespace)
+    return is_from_a_library(kind) and kind not in (Packed, RandomStreams, types.SimpleNamespace)
 
 
 def name_of(definition: Any) -> str:
@@ -48,8 +47,9 @@ def name_of(definition: Any) -> str:
 
 
 def definition_named(name: str) -> Any:
-    """It imports nothing. None if there is no such name."""
+    """Undoes `name_of`, without importing anything. None if there is no such name."""
     module, _, path = name.partition(":")
-    return functools.reduce(
-        lambda x, y: getattr(x, y, None), path.split("."), sys.modules.get(module)
-    )
+    found: Any = sys.modules.get(module)
+    for attribute in path.split("."):
+        found = getattr(found, attribute, None)
+    return found

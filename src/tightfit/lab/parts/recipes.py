@@ -15,25 +15,19 @@ from tightfit.core.names import check_choice, suggestion
 from tightfit.formats.format import OVERFLOWS, ROUNDINGS, Format
 from tightfit.formats.names import parse_format
 from tightfit.lab.errors import UsageError, blaming, first_line
-from tightfit.lab.schema import OneOf, Positive, Range, check_limits, keys_of
+from tightfit.lab.runs.upgrade import Versions
+from tightfit.lab.schema import Bounds, OneOf, Positive, check_limits, keys_of
 from tightfit.optim.optimizers import UPDATES
 from tightfit.precision.recipe import (
     BACKWARD_OPERANDS,
-    FIRST_VERSION,
     NOTHING,
     ROLES,
     describe,
+    first_release_recipe,
     gradient_quantizer,
     with_each,
 )
 
-RECIPES_VERSION = 3
-"""A snapshot has this, and its run goes on in that version.
-
-1. Names mean their "_v1" form, and all weights have one format.
-2. Only torch's usual layers are rounded. `products_only` leaves the weights' gradients as they are
-   in the named recipe.
-"""
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -42,8 +36,8 @@ class RecipeSettings:
     """The keys that a layer, or the end of a run, can set for itself."""
 
     format: str | None = None
-    exponent_bits: Annotated[int | None, Range(most=8)] = None
-    mantissa_bits: Annotated[int | None, Range(with_zero=True, most=23)] = None
+    exponent_bits: Annotated[int | None, Bounds(most=8)] = None
+    mantissa_bits: Annotated[int | None, Bounds(with_zero=True, most=23)] = None
     rounding: Annotated[str | None, OneOf(ROUNDINGS)] = None
     overflow: Annotated[str | None, OneOf(OVERFLOWS)] = None
     roles: str | None = None
@@ -97,28 +91,29 @@ class Phase(NamedTuple):
         return "; ".join(words)
 
 
-def phases_of(settings: PrecisionSettings, version: int) -> list[Phase]:
+def phases_of(settings: PrecisionSettings, versions: Versions) -> list[Phase]:
     """One, or two if the run switches."""
     kept = dict.fromkeys(settings.keep_fp32, NOTHING)
     layers = {
-        name: _own_recipe(f"precision.layers.{name}", given, settings, version)
+        name: _own_recipe(f"precision.layers.{name}", given, settings, versions)
         for name, given in (settings.layers or {}).items()
     }
-    phases = [Phase(build_recipe(settings, "precision", version), layers | kept)]
+    phases = [Phase(build_recipe(settings, "precision", versions), layers | kept)]
     if settings.switch_to is not None:
-        later = _own_recipe("precision.switch_to", settings.switch_to, settings, version)
+        later = _own_recipe("precision.switch_to", settings.switch_to, settings, versions)
         phases.append(Phase(later, kept))
     return phases
 
 
-def _own_recipe(key: str, given: Any, run: RecipeSettings, version: int) -> tightfit.Recipe:
+def _own_recipe(key: str, given: Any, run: RecipeSettings, versions: Versions) -> tightfit.Recipe:
     """A name is a whole recipe. Keys without a `format` change the run's recipe."""
     if given is None or given == "fp32":
         return NOTHING
     changes = dict(given) if isinstance(given, Mapping) else {"format": given}
     names = keys_of(RecipeSettings)
-    for name in changes.keys() - names:
-        raise UsageError(f"{key} has no key {name!r}{suggestion(str(name), names)}")
+    for name in changes:
+        if name not in names:
+            raise UsageError(f"{key} has no key {name!r}{suggestion(str(name), names)}")
     inherited = {} if "format" in changes else {name: getattr(run, name) for name in names}
     try:
         merged = OmegaConf.merge(OmegaConf.structured(RecipeSettings), inherited | changes)
@@ -126,7 +121,7 @@ def _own_recipe(key: str, given: Any, run: RecipeSettings, version: int) -> tigh
         raise UsageError(f"{key}: {first_line(error)}") from None
     settings: Any = OmegaConf.to_object(merged)
     check_limits(settings, f"{key}.")
-    return build_recipe(settings, key, max(version, 2))  # version 1 had no such keys
+    return build_recipe(settings, key, versions)
 
 
 def _format_of(settings: RecipeSettings) -> str | None:
@@ -145,20 +140,35 @@ def _format_of(settings: RecipeSettings) -> str | None:
     return parse_format(f"e{exponent}m{mantissa}ieee").name
 
 
-def build_recipe(
-    settings: RecipeSettings, key: str = "precision", version: int = RECIPES_VERSION
-) -> tightfit.Recipe:
-    is_first_version = version == 1
+def build_recipe(settings: RecipeSettings, key: str, versions: Versions) -> tightfit.Recipe:
+    """Starts from the recipe that the format names, and applies the other keys to it."""
     with blaming(f"{key}.exponent_bits and {key}.mantissa_bits"):
         name = _format_of(settings)
+    is_first_release = versions.means_first_recipe(name or "")
     with blaming(f"{key}.format"):
-        suffix = FIRST_VERSION * is_first_version
-        recipe = NOTHING if name is None else tightfit.Recipe.named(name.strip() + suffix)
+        named = first_release_recipe if is_first_release else tightfit.Recipe.named
+        recipe = NOTHING if name is None else named(name)
         if settings.rounding is not None:
             recipe = with_each(recipe, rounding=settings.rounding)
     if settings.roles is not None:
         with blaming(f"{key}.roles"):
             recipe = _only(recipe, settings.roles.split("+"))
+
+    changes = _changed_fields(recipe, settings, key, versions)
+    backward = recipe.backward
+    if backward is None and not is_first_release and any(map(_has_blocks, changes.values())):
+        backward = tightfit.BackwardProducts()  # blocks run along another axis in the backward
+    changes["backward"] = _changed_backward(backward, settings, key)
+    of_each_role: dict[str, Any] = {"history": settings.history}
+    if settings.overflow is not None:
+        of_each_role["overflow"] = settings.overflow
+    with blaming(f"{key}.history"):
+        return with_each(dataclasses.replace(recipe, **changes), **of_each_role)
+
+
+def _changed_fields(
+    recipe: tightfit.Recipe, settings: RecipeSettings, key: str, versions: Versions
+) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for role in ROLES:
         if (text := getattr(settings, role)) is not None:
@@ -167,36 +177,38 @@ def build_recipe(
     for option in ("products_only", "attention", "residuals"):
         if getattr(settings, option) is not None:
             changes[option] = getattr(settings, option)
+    # In every format, the weights' gradients are among "every point" and not among "products".
     if settings.weight_gradients is None and settings.products_only is not None:
-        changes["weight_gradients"] = _weight_gradients(recipe, settings.products_only, version)
-        if settings.roles is not None:
+        if settings.roles is not None or versions.products_include_weight_gradients:
             changes["weight_gradients"] = _chosen(recipe.weight_gradients)
+        elif settings.products_only:
+            changes["weight_gradients"] = None
+        else:
+            changes["weight_gradients"] = recipe.weight_gradients or recipe.activation_gradients
     if settings.accumulator is not None:
         with blaming(f"{key}.accumulator"):
-            rounding = settings.rounding or "nearest"
             changes["accumulator"] = tightfit.Accumulator(
-                settings.accumulator, rounding, chunk=settings.chunk
+                settings.accumulator, settings.rounding or "nearest", chunk=settings.chunk
             )
-    is_as_first_released = is_first_version or (name or "").strip().lower().endswith(FIRST_VERSION)
-    if not (recipe.backward or is_as_first_released) and any(map(_has_blocks, changes.values())):
-        recipe = dataclasses.replace(recipe, backward=tightfit.BackwardProducts())
-    if settings.six_operands is not None:
-        if settings.hadamard and not settings.six_operands:
+    return changes
+
+
+def _changed_backward(
+    backward: tightfit.BackwardProducts | None, settings: RecipeSettings, key: str
+) -> tightfit.BackwardProducts | None:
+    """Applies `six_operands`, `hadamard` and `history`. None reuses the forward's roundings."""
+    if settings.six_operands is False:
+        if settings.hadamard:
             raise UsageError(f"{key}.hadamard needs {key}.six_operands=true")
-        backward = recipe.backward or tightfit.BackwardProducts()
-        recipe = dataclasses.replace(recipe, backward=backward if settings.six_operands else None)
-    if settings.hadamard or (settings.hadamard == 0 and recipe.backward):
+        return None
+    if backward is None and (settings.six_operands or settings.hadamard):
+        backward = tightfit.BackwardProducts()
+    if backward is not None and settings.hadamard is not None:
         with blaming(f"{key}.hadamard"):
-            backward = recipe.backward or tightfit.BackwardProducts()
-            changes["backward"] = dataclasses.replace(backward, hadamard=settings.hadamard or None)
-    elif (
-        settings.history and not settings.six_operands
-    ):  # such scales are the same along every axis
-        changes["backward"] = None
-    overflow = {} if settings.overflow is None else {"overflow": settings.overflow}
-    with blaming(f"{key}.history"):
-        recipe = dataclasses.replace(recipe, **changes)
-        return with_each(recipe, history=settings.history, **overflow)
+            return dataclasses.replace(backward, hadamard=settings.hadamard or None)
+    if settings.history and not settings.six_operands:  # such scales are the same along every axis
+        return None
+    return backward
 
 
 def _only(recipe: tightfit.Recipe, roles: list[str]) -> tightfit.Recipe:
@@ -206,23 +218,13 @@ def _only(recipe: tightfit.Recipe, roles: list[str]) -> tightfit.Recipe:
             raise ValueError(f"this recipe does not round {role}; set precision.{role}")
     others: dict[str, Any] = {role: None for role in ROLES if role not in roles}
     operands: dict[str, Any] = {x: None for x, role in BACKWARD_OPERANDS.items() if role in others}
-    backward = recipe.backward and dataclasses.replace(recipe.backward, **operands)
+    backward = None if recipe.backward is None else dataclasses.replace(recipe.backward, **operands)
     return dataclasses.replace(recipe, backward=backward, **others)
 
 
 def _chosen(quantizer: tightfit.Quantizer | None) -> tightfit.Quantizer | None:
     """As if the user had set it, so that `products_only` does not drop it."""
-    return quantizer and tightfit.Quantizer(**vars(quantizer))
-
-
-def _weight_gradients(
-    named: tightfit.Recipe, products_only: bool, version: int
-) -> tightfit.Quantizer | None:
-    """In every format, they are among "every point" and not among "products"."""
-    own = named.weight_gradients
-    if version < 3:
-        return _chosen(own)
-    return None if products_only else own or named.activation_gradients
+    return None if quantizer is None else tightfit.Quantizer(**vars(quantizer))
 
 
 def _has_blocks(value: object) -> bool:

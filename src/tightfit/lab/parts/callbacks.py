@@ -18,8 +18,8 @@ from tightfit.lab.allowed import Allowed
 from tightfit.lab.data.batches import Batch
 from tightfit.lab.errors import UsageError
 from tightfit.lab.metrics import GRADIENT_NORM, THROUGHPUTS, is_the_labs
+from tightfit.lab.parts.schedules import Rates
 from tightfit.lab.targets import building, find_target, makes_its_part, offering
-from tightfit.lab.train.schedules import Rates
 
 HOOKS = ("before_step", "before_update", "after_step", "after_validation")
 _MAY_BE_REPLACED = (GRADIENT_NORM, *THROUGHPUTS)

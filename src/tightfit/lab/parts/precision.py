@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 import tightfit
 from tightfit.lab.errors import UsageError, blaming
-from tightfit.lab.train.recipes import (
+from tightfit.lab.parts.recipes import (
     AUTOCAST_DTYPES,
-    RECIPES_VERSION,
     Phase,
     PrecisionSettings,
     phases_of,
 )
+from tightfit.lab.runs.upgrade import Versions
 from tightfit.optim.moments import packing_of
 from tightfit.precision import own_modules
 from tightfit.precision.diagnostics import layers_with_products
@@ -25,8 +25,6 @@ from tightfit.precision.overrides import Assignment, is_product_layer
 from tightfit.precision.recipe import NOTHING
 from tightfit.precision.sites import recipe_of
 from tightfit.replay.trial import leaving_no_trace
-
-__all__ = ["RECIPES_VERSION", "Precision"]
 
 # With torch's 2,000, a short run would keep the low scale that its first, large gradients force.
 _STEPS_BEFORE_SCALE_DOUBLES = 200
@@ -37,11 +35,12 @@ _NEED_A_RECIPE = (
 
 
 class Precision:
-    def __init__(
-        self, settings: PrecisionSettings, device: torch.device, version: int = RECIPES_VERSION
-    ):
-        self._settings, self._device, self.version = settings, device, version
-        self._phases, self.phase = phases_of(settings, version), 0
+    """A run has one *phase*, or two if it switches to another precision on its way."""
+
+    def __init__(self, settings: PrecisionSettings, device: torch.device, versions: Versions):
+        self._settings, self._device, self._versions = settings, device, versions
+        self._phases = phases_of(settings, versions)
+        self.phase = 0
         self._recipes: list[dict[nn.Module, tightfit.Recipe]] = []  # in each phase
         self._quantizers: own_modules.Instances = {}  # of all phases, for the optimiser's sake
         self._stored: dict[str, Any] = {}
@@ -74,7 +73,7 @@ class Precision:
         self.scaler.step(optimizer)
         self.scaler.update()
         self._has_just_skipped = self.scaler.scale(one) < before
-        if self.skipped_updates is not None:  # the first release's snapshots have no count
+        if self.skipped_updates is not None:  # None if the run's snapshot has no count
             self.skipped_updates = self.skipped_updates + self._has_just_skipped
 
     def has_just_skipped(self) -> bool:
@@ -103,17 +102,22 @@ class Precision:
     def apply_to(self, model: nn.Module, forward: Callable[[], object], step: int) -> None:
         """Gives the model its recipes as of `step`. `forward` runs it on a few samples."""
         if not self._emulates:
-            idle = ["rounding"] * (not self.optimizer_formats)
-            for key in (*_NEED_A_RECIPE, *idle, *["switch_to"] * (not self._ends_autocast)):
-                if getattr(self._settings, key):
-                    raise UsageError(
-                        f"precision.{key} has nothing to round; set precision.format too"
-                    )
+            self._refuse_idle_keys()
         self._recipes = [self._recipes_in(phase, model, forward) for phase in self._phases]
         own_modules.put_in(self._quantizers)
         self._load_quantizers(model)
         self._remarks = [self._remark_on(n, model, forward) for n in range(len(self._phases))]
         self._enter(self._phase_at(step), model)
+
+    def _refuse_idle_keys(self) -> None:
+        keys = list(_NEED_A_RECIPE)
+        if not self.optimizer_formats:
+            keys.append("rounding")
+        if not self._ends_autocast:
+            keys.append("switch_to")
+        for key in keys:
+            if getattr(self._settings, key):
+                raise UsageError(f"precision.{key} has nothing to round; set precision.format too")
 
     def take_quantizers_from(self, weights: Mapping[str, Any]) -> None:
         """Keeps their part of a run's `state_dict`, until `apply_to` has made them."""
@@ -134,8 +138,8 @@ class Precision:
         if "weight_format" in self.optimizer_formats:
             formats = self.weight_formats()
             for group in optimizer.param_groups:
-                for weight in group["params"][:1]:  # all in a group have the same
-                    group |= self.group_options(formats(weight)[self.phase])
+                if group["params"]:  # all in a group have the same format
+                    group |= self.group_options(formats(group["params"][0])[self.phase])
 
     def group_options(self, weight_format: str | None) -> dict[str, Any]:
         """For the optimiser's group of weights in this format. Float32 needs no Kahan sum."""
@@ -145,20 +149,28 @@ class Precision:
 
     def weight_formats(self) -> Callable[[Tensor], tuple[str | None, ...]]:
         """A function from a weight to the format that holds it, in each phase."""
-        formats: list[dict[Tensor, str | None]] = [{} for _ in self._phases]
-        for recipes, found in zip(self._recipes, formats, strict=True):
-            for module, recipe in recipes.items() if self.version > 1 else ():
-                for weight in module.parameters(recurse=False):
-                    if found.get(weight, "") is not None:  # a tied weight is kept if either is
-                        found[weight] = None if recipe == NOTHING else self._held_in(recipe)
-        for quantizer in self._quantizers.values():
-            for found in formats:
-                found |= dict.fromkeys(quantizer.parameters())
+        by_weight = [self._formats_by_weight(recipes) for recipes in self._recipes]
         usual = [self._held_in(phase.recipe) for phase in self._phases]
-        usual[1:] = [None] if self._ends_autocast else usual[1:]
+        if self._ends_autocast:
+            usual[1] = None
         return lambda weight: tuple(
-            found.get(weight, format) for found, format in zip(formats, usual, strict=True)
+            found.get(weight, format) for found, format in zip(by_weight, usual, strict=True)
         )
+
+    def _formats_by_weight(
+        self, recipes: Mapping[nn.Module, tightfit.Recipe]
+    ) -> dict[Tensor, str | None]:
+        """None stands for float32."""
+        formats: dict[Tensor, str | None] = {}
+        if not self._versions.holds_weights_in_one_format:
+            for module, recipe in recipes.items():
+                for weight in module.parameters(recurse=False):
+                    # A tied weight stays in float32 if either of its layers keeps it so.
+                    is_kept = recipe == NOTHING or (weight in formats and formats[weight] is None)
+                    formats[weight] = None if is_kept else self._held_in(recipe)
+        for quantizer in self._quantizers.values():
+            formats |= dict.fromkeys(quantizer.parameters())
+        return formats
 
     def autocast(self) -> torch.autocast:
         dtype = AUTOCAST_DTYPES.get(self._settings.autocast or "")
@@ -181,9 +193,9 @@ class Precision:
             Assignment.of(model, *phase)  # refuses a name that matches no layer
         with blaming("precision"):
             tightfit.emulate(model, *phase, example=forward)
-        if self.version < 3:
+        if self._versions.rounds_only_usual_layers:
             round_only_usual_layers(model)
-        if phase.overrides.keys() & {"first", "last"} and self.version > 1:
+        if phase.overrides.keys() & {"first", "last"} and self._versions.finds_ends_by_running:
             with blaming("precision"), leaving_no_trace(model):
                 forward()  # shows which layers those are
         self._quantizers |= own_modules.take_out(model)
@@ -194,7 +206,7 @@ class Precision:
     def _enter(self, phase: int, model: nn.Module) -> None:
         self.phase = phase
         assign_recipes(model, self._recipes[phase])
-        if self.version < 3:
+        if self._versions.rounds_only_usual_layers:
             round_only_usual_layers(model)
 
     def _remark_on(self, phase: int, model: nn.Module, forward: Callable[[], object]) -> str:
@@ -213,8 +225,12 @@ class Precision:
                 skipped.add(type(layer).__name__)
             elif recipe_of(layer) != NOTHING and not _is_usual(layer):
                 included.add(type(layer).__name__)
-        lists = {"including": included - skipped, "except in": skipped}
-        return "".join(f"; {word} {', '.join(sorted(x))}" for word, x in lists.items() if x)
+        remark = ""
+        if included - skipped:
+            remark += f"; including {', '.join(sorted(included - skipped))}"
+        if skipped:
+            remark += f"; except in {', '.join(sorted(skipped))}"
+        return remark
 
     def _held_in(self, recipe: tightfit.Recipe) -> str | None:
         if self._settings.master_weights:

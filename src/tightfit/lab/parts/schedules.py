@@ -20,8 +20,9 @@ from tightfit.lab.targets import WithTarget, building, makes_its_part, offering,
 _NAMES_OF_STEPS = ("steps", "total_steps", "T_max", "num_training_steps")
 
 
-def rates_of(optimizer: Optimizer) -> list[float | None]:
-    return [None if (x := g.get("lr")) is None else float(x) for g in optimizer.param_groups]
+def _rates_of(optimizer: Optimizer) -> list[float | None]:
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return [None if rate is None else float(rate) for rate in rates]
 
 
 class Rates:
@@ -32,12 +33,13 @@ class Rates:
     def __init__(self, optimizer: Optimizer):
         self._optimizer = optimizer
 
-    def at(self, step: int) -> float:
-        """The rate of the step that comes next, which counts from 1."""
-        return float(self._optimizer.param_groups[0].get("lr", math.nan))
+    def before_step(self, step: int) -> None:
+        """Sets the rates of the step that comes next, which counts from 1."""
 
-    def apply(self, rate: float) -> None:
-        pass
+    def current(self) -> float:
+        """The rate that is logged: that of the first group of weights."""
+        rate = _rates_of(self._optimizer)[0]
+        return math.nan if rate is None else rate
 
     @contextmanager
     def watching(self, setter: str, allowed: Allowed) -> Iterator[None]:
@@ -57,20 +59,24 @@ class RatesByFunction(Rates):
     def __init__(self, optimizer: Optimizer, highest: float, rate_at: Callable[[int], float]):
         super().__init__(optimizer)
         self._rate_at = rate_at
+        self._scheduled = math.nan
         self._factors = [group.get("lr", highest) / highest for group in optimizer.param_groups]
 
-    def at(self, step: int) -> float:
-        return self._rate_at(step)
-
-    def apply(self, rate: float) -> None:
+    def before_step(self, step: int) -> None:
+        self._scheduled = self._rate_at(step)
         for group, factor in zip(self._optimizer.param_groups, self._factors, strict=True):
-            group["lr"] = rate * factor
+            group["lr"] = self._scheduled * factor
+
+    def current(self) -> float:
+        """The schedule's own, unless a callback has set another."""
+        rate = super().current()
+        return self._scheduled if rate == self._scheduled * self._factors[0] else rate
 
     @contextmanager
     def watching(self, setter: str, allowed: Allowed) -> Iterator[None]:
-        before = rates_of(self._optimizer)
+        before = _rates_of(self._optimizer)
         yield
-        if rates_of(self._optimizer) != before:
+        if _rates_of(self._optimizer) != before:
             allowed.check(
                 "overwritten_rate",
                 f"{setter} sets a learning rate that the schedule overwrites; set it in a "
@@ -93,13 +99,13 @@ class RatesByScheduler(Rates):
             self._scheduler.step(metrics[self._metric])
 
 
-class Schedule(Choice):
+class ScheduleSettings(Choice):
     def build(self, optimizer: Optimizer, highest: float, steps: int) -> Rates:
         raise NotImplementedError
 
 
 @dataclass(kw_only=True)
-class CustomSchedule(WithTarget, Schedule):
+class CustomSchedule(WithTarget, ScheduleSettings):
     names = ("custom",)
 
     def build(self, optimizer: Optimizer, highest: float, steps: int) -> Rates:

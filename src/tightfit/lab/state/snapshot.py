@@ -1,4 +1,7 @@
-"""What a snapshot holds: the plain model's weights, and all else that a run needs to go on."""
+"""What a snapshot holds: the plain model's weights, and all else that a run needs to go on.
+
+docs/runs.md describes each key. `runs/upgrade.py` gives an older snapshot the keys that it lacks.
+"""
 
 from __future__ import annotations
 
@@ -15,77 +18,87 @@ from tightfit.lab.parallel.ranks import usable_cores
 from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.environment import device_name
 from tightfit.lab.runs.folder import Row, Snapshot
+from tightfit.lab.state.rank_state import RankState, capture, capture_model, restore
 from tightfit.lab.train.evaluator import Evaluator
-from tightfit.lab.train.rank_state import capture, capture_model, restore
 from tightfit.lab.train.trainer import Trainer
+
+_MOST_NAMES = 3  # in a message
+
+
+def take_snapshot(trainer: Trainer, validation: RankState | None, best: Row) -> Snapshot:
+    """Every rank must call it. Only the first rank's result is complete.
+
+    `validation` is what the latest validation began with, and `best` the best score so far.
+    """
+    state = capture(trainer)
+    state["validation"] = validation
+    if problem := lost_state(state["unstored"]):
+        say_once(f"warning: resuming this run will be refused, because {problem}")
+    plan = None if trainer.plan is None else trainer.plan.state_dict()
+    return _with_weights(trainer, state) | {"plan": plan, "best": best}
+
+
+def take_weights(trainer: Trainer, validation: RankState) -> Snapshot:
+    """A snapshot that can be evaluated, but not resumed."""
+    return _with_weights(trainer, capture_model(trainer) | {"validation": validation})
+
+
+def _with_weights(trainer: Trainer, state: RankState) -> Snapshot:
+    weights = trainer.engine.state_dict()  # all ranks take part in gathering them
+    stored_weights, left_out = None, {}
+    if trainer.ranks.is_first:
+        left_out = trainer.base_weights.left_out_of(weights)
+        stored_weights = {name: x for name, x in weights.items() if name not in left_out}
+    batches = trainer.batches
+    return {
+        "model": _on_cpu(stored_weights),
+        "base_weights": left_out,
+        "model_arguments": batches.model_arguments,
+        "labels": batches.labels,
+        "normalization": _on_cpu(batches.normalization),
+        "outline": trainer.outline,
+        "recipes_version": trainer.versions.recipes,
+        "rules_version": trainer.versions.rules,
+        "data_checksum": batches.checksum,
+        "inputs": trainer.inputs._asdict(),
+        "conditions": _conditions(trainer),
+        "balance": trainer.engine.balance,
+        "ranks": trainer.ranks.gather_on_first(_on_cpu(state)),
+    }
 
 
 def _on_cpu(state: Any) -> Any:
     return map_leaves(state, lambda leaf: leaf.detach().cpu() if isinstance(leaf, Tensor) else leaf)
 
 
-def _conditions(trainer: Evaluator) -> dict[str, Any]:
-    """What the last bits of a result depend on, besides the config."""
-    device = trainer.device
-    return {
-        "torch": str(torch.__version__),
-        "device": device_name(device),
-        "threads": torch.get_num_threads() if device.type == "cpu" else None,
-    }
-
-
-def take_snapshot(trainer: Trainer, validation: dict[str, Any] | None, best: Row) -> Snapshot:
-    """Every rank must call it. Only the first rank's result is complete."""
-    state = capture(trainer)
-    if problem := lost_state(state["unstored"]):
-        say_once(f"warning: resuming this run will be refused, because {problem}")
-    return _with_weights(trainer, state | {"validation": validation}) | {
-        "plan": None if trainer.plan is None else trainer.plan.state_dict(),
-        "best": best,
-    }
-
-
-def take_weights(trainer: Trainer, validation: dict[str, Any]) -> Snapshot:
-    """A snapshot that can be evaluated, but not resumed."""
-    return _with_weights(trainer, capture_model(trainer) | {"validation": validation})
-
-
-def _with_weights(trainer: Trainer, rank_state: dict[str, Any]) -> Snapshot:
-    weights, batches = trainer.engine.state_dict(), trainer.batches
-    left_out = trainer.base_weights.left_out_of(weights) if trainer.ranks.is_first else {}
-    weights = {name: weight for name, weight in weights.items() if name not in left_out}
-    return {
-        "model": _on_cpu(weights) if trainer.ranks.is_first else None,
-        "base_weights": left_out,
-        "model_arguments": batches.model_arguments,
-        "labels": batches.labels,
-        "normalization": _on_cpu(batches.normalization),
-        "outline": trainer.outline,
-        "recipes_version": trainer.precision.version,
-        "rules_version": trainer.allowed.rules_version,
-        "data_checksum": batches.checksum,
-        "inputs": trainer.inputs._asdict(),
-        "conditions": _conditions(trainer),
-        "balance": trainer.engine.balance,
-        "ranks": trainer.ranks.gather_on_first(_on_cpu(rank_state)),
-    }
-
-
 def load_snapshot(trainer: Trainer, snapshot: Snapshot) -> int:
-    """Returns its step, and empties it to free its copy of the weights.
+    """Returns its step, and empties it to free its copy of the weights."""
+    _check_can_go_on(trainer, snapshot)
+    trainer.engine.load_state_dict(snapshot["model"])
+    # Replicas share one state of the optimiser, which only the first rank has stored.
+    state = snapshot["ranks"][0] | snapshot["ranks"][trainer.ranks.index]
+    restore(trainer, state)
+    if not any(rank["unstored"] for rank in snapshot["ranks"]):
+        problem = lost_state(trainer.changes.changed_aliases(state))
+        trainer.allowed.check("unstored_state", problem)
+    warn_of_other_conditions(trainer, snapshot)
+    step: int = snapshot["step"]
+    snapshot.clear()
+    return step
 
-    It refuses a snapshot that the trainer cannot carry on exactly.
-    """
+
+def _check_can_go_on(trainer: Trainer, snapshot: Snapshot) -> None:
+    """Refuses a snapshot that the trainer cannot carry on exactly."""
     if (count := len(snapshot["ranks"])) != trainer.ranks.count:
         raise UsageError(
             f"this run had {count} processes and now has {trainer.ranks.count}; "
             f"resume it with torchrun --nproc-per-node {count}"
         )
-    inputs, allowed = Inputs.in_snapshot(snapshot), trainer.allowed
     if trainer.batches.labels != snapshot["labels"]:
         raise UsageError(
             "the data has changed since the snapshot, and has other classes; put it back"
         )
+    inputs, allowed = Inputs(**snapshot["inputs"]), trainer.allowed
     inputs.check_data(trainer.inputs, "the snapshot; put it back, or name its new place", allowed)
     before, now = snapshot["outline"], trainer.outline
     for name in before | now:
@@ -95,30 +108,34 @@ def load_snapshot(trainer: Trainer, snapshot: Snapshot) -> int:
                 f"{before.get(name, 'absent')}, and is now {now.get(name, 'absent')}"
             )
     inputs.check_code(trainer.inputs, "the snapshot; put it back, or start a new run", allowed)
-    unstored = (name for rank in snapshot["ranks"] for name in rank.get("unstored", ()))
+    unstored = (name for rank in snapshot["ranks"] for name in rank["unstored"])
     allowed.check("unstored_state", lost_state(unstored))
     if added := sorted(snapshot["model"].keys() ^ trainer.model.state_dict().keys()):
         raise UsageError(f"the run added or removed {added[0]} in a step, so it cannot go on")
-
-    trainer.engine.load_state_dict(snapshot["model"])
-    restore(trainer, state := snapshot["ranks"][0] | snapshot["ranks"][trainer.ranks.index])
-    if not any(rank.get("unstored") for rank in snapshot["ranks"]):
-        allowed.check("unstored_state", lost_state(trainer.own_changes.wrongly_joined(state)))
-    warn_of_other_conditions(trainer, snapshot)
-    step: int = snapshot["step"]
-    snapshot.clear()
-    return step
 
 
 def lost_state(names: Iterable[str]) -> str | None:
     """Describes the problem, if the run changed anything that its snapshot does not hold."""
     if not (lost := sorted(set(names))):
         return None
+    listed = ", ".join(lost[:_MOST_NAMES])
+    if len(lost) > _MOST_NAMES:
+        listed += " and more"
     return (
-        f"a snapshot cannot hold {', '.join(lost[:3])}{' and more' if lost[3:] else ''}, which the "
-        "run has changed or added; make objects and hooks in __init__, and give an owner of other "
-        "state a state_dict and a load_state_dict of plain data"
+        f"a snapshot cannot hold {listed}, which the run has changed or added; make objects and "
+        "hooks in __init__, and give an owner of other state a state_dict and a load_state_dict "
+        "of plain data"
     )
+
+
+def _conditions(evaluator: Evaluator) -> dict[str, Any]:
+    """What the last bits of a result depend on, besides the config."""
+    device = evaluator.device
+    return {
+        "torch": str(torch.__version__),
+        "device": device_name(device),
+        "threads": torch.get_num_threads() if device.type == "cpu" else None,
+    }
 
 
 def warn_of_other_conditions(evaluator: Evaluator, snapshot: Snapshot) -> None:

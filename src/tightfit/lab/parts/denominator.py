@@ -42,7 +42,7 @@ class Denominator:
 
     def with_one_that_counts(self, targets: Tensor) -> Tensor:
         """A mean over nothing is NaN, even with a share of 0, so such targets become any class."""
-        stand_in: Any = int(self.ignored == 0)
+        stand_in: Any = 1 if self.ignored == 0 else 0
         if self.weights is not None:
             classes = self.weights.topk(min(2, len(self.weights))).indices.to(targets.device)
             stand_in = classes[0].where(classes[0] != self.ignored, classes[-1])

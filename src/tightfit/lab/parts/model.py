@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from tightfit.lab.data.batches import Batch
@@ -22,17 +25,21 @@ _MISMATCHES = dict.fromkeys(
 )
 
 
-def build_model(
-    config: dict[str, Any], of_data: dict[str, Any], seed: Callable[[], None]
-) -> nn.Module:
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def build_model(config: dict[str, Any], of_data: dict[str, Any], seed: int) -> nn.Module:
     """The model gets those arguments `of_data` that it names, unless `config` sets them."""
-    seed()
+    seed_everything(seed)
     make = offering(find_target("model", config), of_data)
     with building("model"):
         for name, parameter in sorted(parameters_of(make).items()):
             if name in _MISMATCHES and parameter.default is inspect.Parameter.empty:
                 raise ValueError(_MISMATCHES[name])
-        seed()  # again, because importing the model's module may have drawn numbers
+        seed_everything(seed)  # again, because importing the model's module may have drawn numbers
         model = make()
     if not isinstance(model, nn.Module):
         raise UsageError("model: its _target_ must make an nn.Module")
@@ -46,13 +53,14 @@ def logits_in(output: Any) -> Tensor:
     if isinstance(output, dict):
         output = output.get("logits", output)
     output = getattr(output, "logits", output)
-    output = output[0] if isinstance(output, (tuple, list)) and output else output
+    if isinstance(output, (tuple, list)) and output:
+        output = output[0]
     if not isinstance(output, Tensor):
         raise TypeError(f"it returns a {type(output).__name__} with no logits")
     return output
 
 
-def check_fit(model: nn.Module, batch: Batch, classes: int | None, needs_logits: bool) -> None:
+def check_model(model: nn.Module, batch: Batch, classes: int | None, needs_logits: bool) -> None:
     """The user's own loss may take other outputs than a row of logits for each target."""
     inputs, targets = batch
     try:
@@ -61,8 +69,11 @@ def check_fit(model: nn.Module, batch: Batch, classes: int | None, needs_logits:
         raise UsageError(
             f"model: on a batch of shape {tuple(inputs.shape)}: {with_its_place(error)}"
         ) from error
-    is_rows = logits.shape[:-1] == targets.shape
-    if classes is not None and (logits.shape[-1] < classes if is_rows else needs_logits):
+    if classes is None:
+        return
+    has_a_row_for_each_target = logits.shape[:-1] == targets.shape
+    fits = logits.shape[-1] >= classes if has_a_row_for_each_target else not needs_logits
+    if not fits:
         raise UsageError(
             f"model: its logits have shape {tuple(logits.shape)}, "
             f"but the data needs {(*targets.shape, classes)}"

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.lab.data.batches import IGNORED, Batch
-from tightfit.lab.train.building import logits_in
-from tightfit.lab.train.losses import are_classes
-from tightfit.lab.train.objective import Objective
+from tightfit.lab.parts.losses import are_classes
+from tightfit.lab.parts.model import logits_in
+from tightfit.lab.parts.objective import Objective
 
 _TOLERANCE = 1e-3
 _FEWEST_CLASSES, _MOST_CLASSES = 4, 128  # that are tried as targets
@@ -88,7 +88,8 @@ def unequal_pieces(
         with keeping_the_loss():
             whole = _value_and_gradient(objective.mean_loss(logits, targets), logits)
         with keeping_the_loss():
-            pieces = slice(0, max(1, count // 3)), slice(max(1, count // 3), count)
+            cut = max(1, count // 3)  # unequal pieces, so that wrong weights show
+            pieces = slice(0, cut), slice(cut, count)
             loss = sum(_part_of_loss(objective, logits, targets, piece) for piece in pieces)
             added = _value_and_gradient(loss, logits)
         if whole[0].isfinite() and not all(map(_is_close, added, whole)):

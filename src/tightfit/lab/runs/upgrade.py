@@ -1,0 +1,119 @@
+"""All that the lab knows of its earlier releases.
+
+A stored config or snapshot is brought to today's form as it is read, so no other module asks which
+release wrote it. Where a release would train differently, its run goes on as it began: `Versions`
+says how.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+_REFUSED_SINCE = {  # the version of the rules that each name of `allow=` came with
+    "dropped_outputs": 2,
+    "overwritten_rate": 2,
+    "piece_means": 2,
+    "repeated_stream": 2,
+    "unshifted_targets": 2,
+    "raw_records": 3,
+}
+
+
+class Versions(NamedTuple):
+    """A snapshot has these. Raise a default when a change would alter a stored run's next step."""
+
+    recipes: int = 3
+    rules: int = 3
+
+    def means_first_recipe(self, name: str) -> bool:
+        """Whether a format's name stands for the recipe that it had in the first release."""
+        return self.recipes == 1 or (self.recipes == 2 and name.strip().lower().endswith("_v1"))
+
+    @property
+    def holds_weights_in_one_format(self) -> bool:
+        """Without master weights, even those of layers that are not rounded."""
+        return self.recipes == 1
+
+    @property
+    def finds_ends_by_running(self) -> bool:
+        """Whether a forward shows which layers are `first` and `last`, and not their order."""
+        return self.recipes > 1
+
+    @property
+    def rounds_only_usual_layers(self) -> bool:
+        """Those are torch's own, such as Linear and the convolutions."""
+        return self.recipes < 3
+
+    @property
+    def products_include_weight_gradients(self) -> bool:
+        """Whether `products_only` leaves the weights' gradients as the named recipe has them."""
+        return self.recipes < 3
+
+    @property
+    def takes_any_loss_for_a_mean(self) -> bool:
+        """Over its targets, whatever its class weights or its `ignore_index`."""
+        return self.rules == 1
+
+    def only_warns_of(self, refusal: str) -> bool:
+        return self.rules < _REFUSED_SINCE.get(refusal, 1)
+
+
+def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Adds the groups that came later. A key that came later within a group defaults to null."""
+    later = {
+        "evaluate": None,
+        "init": None,
+        "allow": None,
+        "loss": None,
+        "callbacks": {},
+        "lora": {"rank": None},
+    }
+    return _with_defaults(config, later)
+
+
+def upgrade_snapshot(snapshot: dict[str, Any]) -> dict[str, Any]:
+    """Also takes a `best.pt`. A default of None stands for something that was not recorded."""
+    later = {
+        "recipes_version": 1,
+        "rules_version": 1,
+        "model_arguments": None,
+        "normalization": None,
+        "base_weights": {},
+        "best": {},
+        "inputs": {"data": {"basic": snapshot["data_checksum"]}, "code": {}},
+    }
+    return _with_defaults(snapshot, later) | {
+        "config": upgrade_config(snapshot["config"]),
+        "ranks": [_upgrade_rank(rank) for rank in snapshot["ranks"]],
+    }
+
+
+def _upgrade_rank(rank: dict[str, Any]) -> dict[str, Any]:
+    later: dict[str, Any] = {"attributes": {}, "unstored": [], "validation": None}
+    if "random" in rank:  # a `best.pt` has nothing for resuming
+        later |= {
+            "frozen": None,
+            "skipped_updates": None,
+            "aliases": None,
+            "loss": None,
+            "scratch": {},
+            "parts": {},
+            "globals": {},
+            "hooks": {},
+        }
+    rank = _with_defaults(rank, later)
+    if rank["validation"] is not None:
+        rank["validation"] = _with_defaults(rank["validation"], {"val/loss": None})
+    return rank | {"attributes": {key: _upgrade_array(x) for key, x in rank["attributes"].items()}}
+
+
+def _upgrade_array(stored: Any) -> Any:
+    """The first two releases stored a model's NumPy arrays in a form of their own."""
+    if isinstance(stored, dict) and stored.keys() == {"numpy", "is_scalar"}:
+        kind = "scalar" if stored["is_scalar"] else "array"
+        return {"tightfit.kind": kind, "tensor": stored["numpy"]}
+    return stored
+
+
+def _with_defaults(stored: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return stored | {key: value for key, value in defaults.items() if key not in stored}

@@ -1,0 +1,103 @@
+"""The `memory/` metrics of a run.
+
+The *step peak* is the most that a forward and a backward hold, above what was there before. The
+*total* is the weights, the gradients and the optimiser's state, and then the step peak or the
+update's scratch, whichever is larger. Under torchrun, each figure is that of its fullest rank.
+"""
+
+from __future__ import annotations
+
+import tightfit
+from tightfit.lab.runs.folder import Row
+from tightfit.lab.train.memory import Baseline, bytes_in
+from tightfit.lab.train.trainer import Trainer
+
+
+class MemoryReport:
+    """Making it measures the step. Every rank must make the same calls."""
+
+    def __init__(self, trainer: Trainer):
+        self._trainer = trainer
+        self._step_peak = trainer.measure_step_peak()
+        self.step_peaks = self._peaks_and_budgets()
+        self._total_after: dict[int, int] = {}  # by the number of measured updates
+
+    def _peaks_and_budgets(self) -> Row:
+        plan, fit = self._trainer.plan, self._trainer.fit
+        peaks = self._trainer.ranks.gather(self._step_peak)
+        figures = {"memory/step_peak_bytes": max(peaks)}
+        if len(peaks) > 1:
+            for rank, peak in enumerate(peaks):
+                figures[f"memory/rank_{rank}/step_peak_bytes"] = peak
+        if plan is not None:
+            figures["memory/budget_bytes"] = plan.budget_bytes
+            figures["memory/planned_peak_bytes"] = plan.peak_bytes
+        if fit is not None and fit.budget_bytes is not None:
+            figures["memory/total_budget_bytes"] = fit.budget_bytes
+        return figures
+
+    def total_bytes(self) -> int:
+        """Under `ckpt=fit` this is the run's real peak."""
+        trainer = self._trainer
+        if trainer.fit is not None:
+            return trainer.ranks.highest(trainer.fit.total_bytes or 0)
+        # It changes only in the first updates, which make the state and show the scratch.
+        updates = trainer.scratch.measured
+        if updates not in self._total_after:
+            total = _total_of(self._parts(), self._step_peak)
+            self._total_after[updates] = trainer.ranks.highest(total)
+        return self._total_after[updates]
+
+    def summary(self) -> Row:
+        """The total and its parts, and what they would be without the savings."""
+        trainer, parts = self._trainer, self._parts()
+        figures = {f"memory/{name}_bytes": trainer.ranks.highest(x) for name, x in parts.items()}
+        figures["memory/total_bytes"] = self.total_bytes()
+        if trainer.settings.parallel.spreads_weights:  # no device could have run the plain step
+            return figures
+        figures |= self._plain_figures(parts)
+        if trainer.fit is not None:
+            figures |= self._figures_of_fit(trainer.fit)
+        return figures
+
+    def _parts(self) -> dict[str, int]:
+        """On this rank. The weights include the buffers."""
+        trainer, local = self._trainer, self._trainer.engine.local
+        weights = [*trainer.model.parameters(), *trainer.objective.weights_of_loss()]
+        return {
+            "weight": bytes_in(trainer.model.state_dict(keep_vars=True), local),
+            "gradient": bytes_in([weight for weight in weights if weight.requires_grad], local),
+            "optimizer": trainer.optimizer_bytes(),
+            "scratch": trainer.scratch.bytes,
+        }
+
+    def _plain_figures(self, parts: dict[str, int]) -> Row:
+        trainer = self._trainer
+        plain = trainer.plain or Baseline(self._step_peak, is_estimated=False)
+        moments = trainer.settings.optim.moments
+        if trainer.precision.optimizer_formats and moments is not None:  # the state is packed
+            parts = parts | {"optimizer": moments * parts["gradient"], "scratch": 0}
+        figures: Row = {
+            "memory/plain_step_peak_bytes": plain.peak_bytes,
+            "memory/plain_total_bytes": _total_of(parts, plain.peak_bytes),
+        }
+        baselines = [plain]
+        if trainer.without_ckpt is not None:
+            figures["memory/no_ckpt_step_peak_bytes"] = trainer.without_ckpt.peak_bytes
+            baselines.append(trainer.without_ckpt)
+        if any(baseline.is_estimated for baseline in baselines):
+            figures["memory/plain_is_estimated"] = True
+        return figures
+
+    def _figures_of_fit(self, fit: tightfit.Fit) -> Row:
+        precision = self._trainer.precision
+        figures: Row = {"memory/moved_bytes": (fit.read_bytes or 0) + (fit.written_bytes or 0)}
+        # `fit` changes the state and the scratch, so only it knows the total without it.
+        if not (precision.changes_the_step or precision.optimizer_formats):
+            figures["memory/plain_total_bytes"] = fit.plain_bytes
+        return figures
+
+
+def _total_of(parts: dict[str, int], step_peak: int) -> int:
+    held = parts["weight"] + parts["gradient"] + parts["optimizer"]
+    return held + max(step_peak, parts["scratch"])
