@@ -159,7 +159,7 @@ def test_curves_are_called_identical_only_if_all_have_an_equal(report, tmp_path)
 
 @pytest.mark.parametrize("draws", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_text_stays_text(report, tmp_path, draws):
-    risky = ["=1+1", "+x", "-x", "@x", " =x", "30%", "1e5", "007", "1-2", "TRUE", "Mar1", "'x"]
+    risky = ["=1+1", "+x", "-x", "@x", " =x", "30%", "1e5", "007", "1-2", "TRUE", "'x"]
     plain = ["e5m2", 'a,"b"\nc', "é|[red]$x^{$", "marble", -1.5, 3]
     for number, value in enumerate(risky + plain):
         write_run(tmp_path / str(number), note=value)

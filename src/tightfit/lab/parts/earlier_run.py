@@ -36,7 +36,7 @@ def versions_for(settings: RunSettings, stored: Snapshot | None, takes_weights: 
     if is_resumed or config["precision"]["format"] == settings.precision.format:
         versions = versions._replace(recipes=stored["recipes_version"])
     has_same_data = _is_same_choice(settings.data, config["data"])
-    if is_resumed or (has_same_data and _is_same_choice(settings.loss, config["loss"])):
+    if is_resumed or (has_same_data and _is_same_choice(settings.loss, config.get("loss"))):
         versions = versions._replace(rules=stored["rules_version"])
     return versions
 
@@ -121,7 +121,7 @@ def load_loss(objective: Objective, settings: RunSettings, stored: Snapshot) -> 
     """
     if not isinstance(loss := objective.own_loss, nn.Module):
         return
-    given, rank = stored["config"]["loss"], stored["ranks"][0]
+    given, rank = stored["config"].get("loss"), stored["ranks"][0]
     before = CustomLoss(**CustomLoss.own_values(given)) if given else None
     now = settings.loss
     theirs: Any = {}

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 import tightfit
-from tightfit.lab import Step
 
 # The lab divides the pixels by their own deviation, and the paper's example by 0.33.
 _TO_THE_PAPERS_SCALE = 0.353 / 0.33
@@ -92,10 +91,3 @@ class PositSGD(torch.optim.Optimizer):
                 velocity = group["momentum"] * state.get("velocity", 0) + gradient
                 state["velocity"] = velocity = self._rounded(velocity)
                 weight.copy_(self._rounded(weight - group["lr"] * velocity))
-
-
-@torch.no_grad()
-def log_mean_logit(step: Step) -> dict[str, Tensor] | None:
-    """A callback. An exact gradient of the logits adds up to zero, and would not move this."""
-    inputs, _ = step.batch
-    return {"train/mean_logit": step.model(inputs).mean()} if step.is_logged else None

@@ -64,7 +64,6 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
         "evaluate": None,
         "init": None,
         "allow": None,
-        "loss": None,
         "callbacks": {},
         "lora": {"rank": None},
     }
