@@ -338,6 +338,20 @@ def test_the_tape_copies_no_scratch_buffer(is_in_a_function, copies):
     assert fitted <= plain + copies * 256 * 32 * 4
 
 
+@pytest.mark.parametrize("reorder", [False, True])
+def test_the_plain_peak_of_a_tied_head_that_is_larger_than_its_logits_is_right(reorder):
+    def whole_run(budget):
+        model = Network(classes=2048, depth=1, width=256)
+        fits.append(budget and tightfit.fit(model, budget, reorder=reorder))
+        inside(model, torch.randint(10, (2, 32)), []).backward()
+
+    fits = []
+    plain = tightfit.measure(lambda: whole_run(None)).peak_bytes
+    whole_run("min")
+    assert "logits in tiles" in str(fits[1])
+    assert fits[1].plain_bytes == pytest.approx(plain, rel=0.002)
+
+
 def test_an_early_update_and_torch_func_work_as_without_fit():
     run, tokens = Run(build=tiny), torch.randint(10, (2, 8))
     tightfit.fit(run.model.eval(), "1GiB")

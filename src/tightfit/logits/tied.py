@@ -38,9 +38,11 @@ def add_gradients_in_place(logits: Tensor, head: Head, ledger: TileLedger, is_ti
     if ledger.is_open and (transposes or (is_tiled and head.dtype() == leaf.dtype)):
         sums = [leaf.nbytes]  # only the first sum is a new tensor
 
-        def note_the_sum(*_: object) -> None:
+        def note_the_sum(_: object, incoming: tuple[Tensor | None, ...]) -> None:
             if sums:
-                ledger.passes_through(sums.pop(), leaf.device)
+                # Autograd frees the node's incoming gradients after this hook, and before the sum.
+                freed = sum(each.nbytes for each in incoming if each is not None)
+                ledger.passes_through(max(sums.pop() - freed, 0), leaf.device)
 
         for node in other_uses(head):
             node.register_hook(note_the_sum)
