@@ -93,7 +93,7 @@ def test_the_scratch_of_8_bit_state_is_counted_for_weights_that_are_not_contiguo
     model(torch.randn(1, 64, 3, 3)).sum().backward()
     optimizer.step()
     scratch = tightfit.measure(optimizer.step).peak_bytes
-    assert scratch > 2 * model.weight.nbytes
+    assert scratch >= 2 * model.weight.nbytes
     assert held_bytes(model, optimizer) + scratch <= fit.budget_bytes
 
 

@@ -43,7 +43,8 @@ def _texts(job: Job, seed: int = 0, share: float = 1) -> list[str]:
     generator, longest = random.Random(seed), int(share * job.length)
     shortest = 7 * longest // 8 if job.lengths_vary else longest
     lengths = [generator.randint(shortest, longest) for _ in range(job.rows * job.steps)]
-    return [" ".join(generator.choices(WORDS, k=length)) for length in lengths]
+    # Each word is then one token. At the start of a text, some would be two.
+    return [" ".join(["the", *generator.choices(WORDS, k=length - 1)]) for length in lengths]
 
 
 def _table(**columns: list[str]) -> Any:
