@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,10 +58,13 @@ class Ranks:
 
     def gather_on_first(self, value: Value) -> list[Value]:
         """For large values. The other ranks get an empty list."""
-        values = [value] * self.count if self.is_first else []
-        if self.count > 1:
-            dist.gather_object(value, values or None)
-        return values
+        if self.count == 1:
+            return [value]
+        # Plain pickle, which `gather_object` uses, cannot read back dtypes such as uint32.
+        torch.save(value, file := io.BytesIO())
+        received = [b""] * self.count if self.is_first else None
+        dist.gather_object(file.getvalue(), received)
+        return [torch.load(io.BytesIO(each), weights_only=False) for each in received or ()]
 
     def wait_for_all(self) -> None:
         self.gather(None)
