@@ -22,6 +22,8 @@ _FORWARDS_FOR_THE_LEAST, _FORWARDS_FOR_THE_FRONTIER = 4, 6
 _SECONDS_PER_ROW = 12e-9  # to simulate a value, an operator or an event
 _FEWEST_MOVES_PER_VALUE, _MOST_MOVES_PER_VALUE = 100, 2500  # twins count as one value
 _MOST_MOVES = 100_000
+# One search for the least peak may get stuck, so a forward of so many seconds gets several.
+_LONG_FORWARD, _ATTEMPTS = 0.1, 3
 
 _HEAT = 0.05  # of the time of a usual operator
 _LIMITS = 30  # at which the search for the frontier stops, on its way down and again on its way up
@@ -32,6 +34,7 @@ _AIMS = 0.7, 0.85, 0.95, 0.99
 # nearly free it gets past slow plans to lower peaks, which it then makes faster.
 _WORTHS_OF_A_FORWARD = 0.005, 0.01, 0.02, 0.04
 _HEAT_FOR_THE_LEAST = 10 * _HEAT
+_LAST_AIM = 0.99
 
 
 class Candidate(NamedTuple):
@@ -43,23 +46,21 @@ class Candidate(NamedTuple):
 class _Annealer:
     """Runs of the annealing, which all add to one frontier."""
 
-    def __init__(self, arrays: Arrays, plain_peak: int, forwards: int):
-        self._arrays, self._random = arrays, np.random.default_rng(0)
+    def __init__(self, arrays: Arrays, plain_peak: int, forwards: int, seed: int = 0):
+        self._arrays, self._random = arrays, np.random.default_rng(seed)
         self._peaks, self._times = np.zeros(BINS, np.int64), np.full(BINS, math.inf)
         self._states = np.zeros((BINS, *keeping_all(len(arrays.values)).shape), np.int8)
         self._bins = plain_peak, self._peaks, self._times, self._states
         seconds = arrays.operators["seconds"]
         self.forward = float(seconds.sum())
         self._usual_operator = float(np.median(seconds[arrays.values["maker"]]))
-        self.moves = self._moves_within(forwards)
 
-    def _moves_within(self, forwards: int) -> int:
-        values, operators, events = self._arrays.values, self._arrays.operators, self._arrays.events
-        one_move = _SECONDS_PER_ROW * (len(values) + len(operators) + len(events))
+        values = arrays.values
+        one_move = _SECONDS_PER_ROW * (len(values) + len(arrays.operators) + len(arrays.events))
         affordable = int(forwards * self.forward / one_move)
         distinct = int((values["later_twin"] == NO_TWIN).sum())
-        moves = max(affordable, _FEWEST_MOVES_PER_VALUE * distinct)
-        return min(moves, _MOST_MOVES_PER_VALUE * distinct, _MOST_MOVES)
+        most = min(_MOST_MOVES_PER_VALUE * distinct, _MOST_MOVES)
+        self.moves = min(max(affordable, _FEWEST_MOVES_PER_VALUE * distinct), most)
 
     def run(self, start: State, limit: float, price: float, moves: int, heat: float) -> float:
         """Returns the price of a byte at which it has ended."""
@@ -97,8 +98,16 @@ def least(arrays: Arrays, plain_peak: int, advance: Advance = unseen) -> State:
 
 
 def _least(arrays: Arrays, plain_peak: int, advance: Advance) -> Candidate:
+    attempts = _ATTEMPTS if arrays.operators["seconds"].sum() > _LONG_FORWARD else 1
+    found: list[Candidate] = []
+    for seed in range(attempts):
+        annealer = _Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_LEAST, seed)
+        found.append(_descend(annealer, arrays, lambda x: advance((len(found) + x) / attempts)))
+    return min(found, key=lambda c: (c.peak, c.seconds))
+
+
+def _descend(annealer: _Annealer, arrays: Arrays, advance: Advance) -> Candidate:
     """The plan with the lowest peak that is not absurdly slow."""
-    annealer = _Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_LEAST)
     for state in checkpointed_plans(arrays):
         annealer.add(state)
 
@@ -113,6 +122,11 @@ def _least(arrays: Arrays, plain_peak: int, advance: Advance) -> Candidate:
         start = best(worth)
         price = annealer.forward / (worth * start.peak)
         annealer.run(start.state, aim * start.peak, price, moves, _HEAT_FOR_THE_LEAST)
+    # The aims above are too far for a move to gain from one small tensor, and their heat hides it.
+    for worth in _WORTHS_OF_A_FORWARD:
+        start = best(worth)
+        price = annealer.forward / (worth * start.peak)
+        annealer.run(start.state, _LAST_AIM * start.peak, price, moves, _HEAT)
     return best(_WORTHS_OF_A_FORWARD[-1])
 
 
