@@ -56,9 +56,9 @@ class Emulation(Scope, TorchFunctionMode):
         if handler is None:
             return func(*args, **kwargs)
         scaling = self.scaling
-        is_simple = handler is _simple or (handler is _add and self._only_adds(func))
-        if is_simple and not kwargs and (operands := origins.usual_operands(args)):
-            result = func(*args)
+        is_simple = handler is _simple or self._comes_to_simple(handler, func)
+        if is_simple and (operands := origins.usual_operands(args, kwargs)):
+            result = func(*args, **kwargs)
             if isinstance(result, Tensor):
                 origins.mark_activation(result, operands)
                 coverage.follow_scores(args, result)
@@ -77,8 +77,10 @@ class Emulation(Scope, TorchFunctionMode):
             self.scaling = None
         return result
 
-    def _only_adds(self, func: Any) -> bool:
-        return not self.recipe.residuals and func not in _ADDING_IN_PLACE
+    def _comes_to_simple(self, handler: _Handler, func: Any) -> bool:
+        if handler is _add:
+            return not self.recipe.residuals and func not in _ADDING_IN_PLACE
+        return handler is _sum and self.scaling is None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -156,10 +158,8 @@ def _refuse_any_weight(mode: Emulation, name: str, operands: list[Tensor]) -> No
 
 def _sum(mode: Emulation, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     """`(x * weight).sum(-1)` is a product too, and is computed again as one."""
-    if mode.scaling is None:
-        return _simple(mode, func, args, kwargs)
     given = dict(zip(("input", "dim", "keepdim"), args, strict=False)) | kwargs
-    if mode.scaling.result() is not given.get("input"):
+    if mode.scaling is None or mode.scaling.result() is not given.get("input"):
         return _simple(mode, func, args, kwargs)
     _, x, weight = mode.scaling
     plain = func(*args, **kwargs)

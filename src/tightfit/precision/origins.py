@@ -249,22 +249,20 @@ def follow(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: A
                     _mark_made(function, operands_of(function, args, kwargs), made, notes)
 
 
-def usual_operands(args: Sequence[Any]) -> list[tuple[Tensor, Mark]] | None:
+def usual_operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Tensor, Mark]] | None:
     """The tensors of the usual call, which reads an activation and no weight. None for any other.
 
     Most calls are such, so this and `mark_activation` spare them the general rules.
     """
+    if kwargs and _tensors_among(kwargs.values()):
+        return None
     operands, has_activation = [], False
     with no_function_modes():
-        for value in args:
-            if (kind := type(value)) is Tensor:
-                mark = _mark_of(value)
-                if mark.origin is _WEIGHT:
-                    return None
-                has_activation = has_activation or (mark.origin is _ACTIVATION and value.dim() > 0)
-                operands.append((value, mark))
-            elif kind not in _NO_TENSORS and (kind is not tuple or _tensors_among(value)):
+        for tensor in _tensors_among(args):
+            if type(tensor) is not Tensor or (mark := _mark_of(tensor)).origin is _WEIGHT:
                 return None
+            has_activation = has_activation or (mark.origin is _ACTIVATION and tensor.dim() > 0)
+            operands.append((tensor, mark))
     return operands if has_activation else None
 
 

@@ -47,7 +47,7 @@ def update(
     for span in equal_spans(len(weights), size, eight_bit.BLOCK):
         where = slice(span.start, span.stop)
         values, slope = weights[where].to(real), gradient[where].to(real)
-        parts = [_Part(*each, span, real) for each in zip(codecs, states, strict=True)]
+        parts = [_StateSpan(*each, span, real) for each in zip(codecs, states, strict=True)]
         change = _change(variant, coefficients, values, slope, parts, seeds)
         if variant.output == "change":
             target[where] = change
@@ -67,7 +67,7 @@ def _change(
     c: Coefficients,
     values: Tensor,
     slope: Tensor,
-    moments: Sequence[_Part],
+    moments: Sequence[_StateSpan],
     seeds: Sequence[int],
 ) -> Tensor:
     """Advances the moments that the variant lists."""
@@ -102,7 +102,7 @@ def _how(codec: Codec, seed: int, span: range) -> tuple[object, ...]:
     return codec.format, codec.rounding, codec.overflow, own_seed, None, ()
 
 
-class _Part:
+class _StateSpan:
     """One span of a state."""
 
     def __init__(self, codec: Codec, tensors: Sequence[Tensor], span: range, real: torch.dtype):
