@@ -222,8 +222,9 @@ class Weight:
         else:
             layout = layout_of(format, self.count, name in _SQUARES)
             if held is None:
-                self.keep(name, held := [self._zeros(*each) for each in layout])
+                held = [self._zeros(*each) for each in layout]
                 vars(held[0])["format"] = format
+                self.keep(name, held)
             if not isinstance(held, list) or format_of_codes(held, format) != format:
                 return None
             tensors = list(held)
