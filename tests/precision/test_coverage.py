@@ -339,6 +339,7 @@ def test_a_large_weight_is_never_held_beside_its_gradient(recipe):
     assert peak() < 1.1 * plain
 
 
+@pytest.mark.slow
 def test_the_last_layer_is_spared_with_its_adapters():
     peft = pytest.importorskip("peft")
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))

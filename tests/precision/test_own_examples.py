@@ -110,6 +110,7 @@ def test_four_over_six_in_all_six_operands():
     assert not torch.allclose(in_four_or_six(x), tightfit.quantize(x, "nvfp4"), atol=0.01)
 
 
+@pytest.mark.slow
 def test_four_over_six_has_the_recipe_the_bytes_and_the_step_peak_of_nvfp4():
     assert repr(Recipe.named("fours")) == repr(Recipe.named("nvfp4")).replace("nvfp4", "fours")
     x = torch.randn(1024, 128)
