@@ -86,7 +86,9 @@ def _of_a_model(build: Builder, device: torch.device, folder: Path) -> Iterator[
 
     def verifying() -> float:
         with plain().checkpointed(tightfit.checkpoint):
-            return ratio_of_one_call(partial(tightfit.verify, plain().model, plain().loss), plain().step, device)
+            return ratio_of_one_call(
+                partial(tightfit.verify, plain().model, plain().loss), plain().step, device
+            )
 
     place, iteration = folder if device.type == "cpu" else "host", "the plain iteration"
     rows: list[tuple[str, str, Callable[[], float]]] = [
