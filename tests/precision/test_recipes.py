@@ -144,6 +144,9 @@ def test_the_first_releases_recipes_reuse_the_forwards_codes(name):
     recipe, format = first_release_recipe(name), name.partition("_")[0]
     assert recipe.backward is None
     assert recipe.weights.format == recipe.activations.format == format.replace("hfp8", "e4m3")
+    assert first_release_recipe(f"{name}_v1") == recipe
+    with pytest.raises(ValueError, match="unknown format or recipe"):
+        tightfit.Recipe.named(f"{name}_v1")
 
 
 PRODUCTS = [name for name in LAYERS if "norm" not in name]

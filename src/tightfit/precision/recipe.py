@@ -21,7 +21,6 @@ BACKWARD_OPERANDS = {
     "gradient_for_weight": "activation_gradients",
     "input": "activations",
 }
-FIRST_VERSION = "_v1"
 _HADAMARD_SIZES = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
@@ -150,8 +149,6 @@ class Recipe:
         """
         if not isinstance(name, str):
             raise TypeError(f"a recipe is a Recipe or a name such as 'bf8', not {name!r}")
-        if name.strip().lower().endswith(FIRST_VERSION):
-            return first_release_recipe(name)
         base, rounding = _split_rounding(name)
         recipe = PRESETS.get(base) or _of_format(base)
         return recipe if rounding is None else with_each(recipe, rounding=rounding)
@@ -173,7 +170,7 @@ def first_release_recipe(name: str) -> Recipe:
 
     It serves stored runs. Those of the second release asked for it with the suffix "_v1".
     """
-    base, rounding = _split_rounding(name.strip().lower().removesuffix(FIRST_VERSION))
+    base, rounding = _split_rounding(name.strip().lower().removesuffix("_v1"))
     recipe = _FIRST_PRESETS.get(base) or PRESETS.get(base) or _of_format(base)
     recipe = dataclasses.replace(recipe, backward=None)
     return recipe if rounding is None else with_each(recipe, rounding=rounding)
