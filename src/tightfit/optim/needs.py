@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.torch_private.subclasses import storage_of
+from tightfit.core.torch_private.tensors import shard_of
 from tightfit.core.views import is_paged, parts_of
 from tightfit.formats.shards import is_dtensor
 from tightfit.optim.optimizers import SGD, AdamW
@@ -30,10 +31,9 @@ _WHOLE_BLOCKS = 4096  # elements, in any format
 _PLAIN_DATA = int, float, str, type(None), torch.dtype, torch.device
 
 
-def local_part(weight: Any) -> Tensor:
+def local_part(weight: Tensor) -> Tensor:
     """What this rank holds of it."""
-    part: Tensor = weight.detach().to_local() if is_dtensor(weight) else weight
-    return part
+    return shard_of(weight) if is_dtensor(weight) else weight
 
 
 def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:

@@ -33,7 +33,7 @@ class Drawn:
     state: Any
 
 
-class Baseline:
+class PlainRuns:
     """Holds one plain run's results, and how far other plain runs have been from them."""
 
     def __init__(self, expected: Results):

@@ -62,7 +62,7 @@ def _just_before(position: int, statistics: dict[int, Tensor], result: Tensor) -
     return found
 
 
-class _Latest(threading.local):
+class _LatestTail(threading.local):
     """The tail of the region that this thread ran last.
 
     An earlier region's is of no use: its result would be held until the backward got there.
@@ -71,7 +71,7 @@ class _Latest(threading.local):
     tail: weakref.ref[Tail] | None = None
 
 
-_latest = _Latest()
+_latest = _LatestTail()
 
 
 def offer_to_next_region(tail: Tail | None) -> None:

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.hooks import without_gradient_hooks
-from tightfit.recompute.differences import MARGIN, Baseline, Drawn, Output, Results
+from tightfit.recompute.differences import MARGIN, Drawn, Output, PlainRuns, Results
 from tightfit.recompute.region import is_recomputing
 from tightfit.replay.fingerprint import fingerprint
 from tightfit.replay.graph import ancestry
@@ -104,7 +104,7 @@ def verify(
 
     with trial:
         with savings_off():
-            comparison = Baseline(run(nullcontext()))
+            comparison = PlainRuns(run(nullcontext()))
         add_plain_run()
         found = run(plan or nullcontext())
         difference = comparison.first_difference(found)

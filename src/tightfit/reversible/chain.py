@@ -117,12 +117,12 @@ class Chain:
             self._hold(outputs)
 
 
-class _Offer(threading.local):
+class _OpenChain(threading.local):
     block: nn.Module | None = None
     chain: Chain | None = None
 
 
-_offer = _Offer()
+_offer = _OpenChain()
 
 
 def chain_for(block: nn.Module) -> Chain | None:

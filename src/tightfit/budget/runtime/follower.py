@@ -64,7 +64,7 @@ class _Waiting:
         self.load: Callable[[], Tensor] = tensor.detach
 
 
-class _Output(NamedTuple):
+class _SavedOutput(NamedTuple):
     """An output that its own node is about to save, and does not need exactly."""
 
     node: int
@@ -82,7 +82,7 @@ class Follower(Restoring, UncompiledDispatchMode):
         self._is_paused = False
         # Each with its tensor, the number of the next node as it was saved, and the store beneath.
         self._waiting: list[tuple[_Waiting, Tensor, int, Store]] = []
-        self._last_output: _Output | None = None
+        self._last_output: _SavedOutput | None = None
 
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
@@ -149,7 +149,7 @@ class Follower(Restoring, UncompiledDispatchMode):
         if may_save_less and self._saves_here(args):
             output = result[0] if isinstance(result, tuple) else result
             use = Use.SIGN if operator.is_relu else Use.LOSSY
-            self._last_output = _Output(next_node_number(), storage_id(output), use)
+            self._last_output = _SavedOutput(next_node_number(), storage_id(output), use)
         return result
 
     def _saves_here(self, args: Arguments) -> bool:

@@ -43,6 +43,12 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
+def shard_of(dtensor: Any) -> Tensor:
+    """This rank's part. Unlike `to_local`, it runs no operator, and so works within one."""
+    shard: Tensor = dtensor._local_tensor
+    return shard
+
+
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
     """A sparse tensor's values, and then its indices."""
     if tensor.layout is torch.sparse_coo:

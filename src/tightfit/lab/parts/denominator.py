@@ -30,7 +30,7 @@ class Denominator:
     def watching(self) -> TorchFunctionMode:
         """Wraps a call of the loss."""
         self.weights, self.ignored = None, IGNORED
-        return _Watch(self)
+        return _LossCalls(self)
 
     def of(self, targets: Tensor) -> Tensor:
         """For targets that are integers."""
@@ -49,7 +49,7 @@ class Denominator:
         return targets.where(self.of(targets) > 0, stand_in)
 
 
-class _Watch(TorchFunctionMode):
+class _LossCalls(TorchFunctionMode):
     def __init__(self, denominator: Denominator):
         super().__init__()
         self._denominator = denominator
