@@ -218,3 +218,11 @@ def test_a_command_that_trains_nothing_does_not_import_torch(tmp_path, module, a
     code = f"import sys; sys.modules['torch'] = None; import tightfit.lab.{module} as m; m.main()"
     done = command(argument, cwd=tmp_path, program=(sys.executable, "-c", code))
     assert answer in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", ["", "precision=bf8", "precision=bf8 optim.clip=1"])
+def test_measuring_memory_draws_no_warning_from_torchs_profiler(tmp_path, overrides):
+    done = command(*overrides.split(), "train.max_steps=3", "wandb.mode=disabled", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "Memory block of unknown size" not in done.stderr

@@ -15,7 +15,7 @@ NAMES = (
     "unstored_state",
     "dropped_outputs",
     "overwritten_rate",
-    "piece_means",
+    "piece_means",  # a loss whose means over a batch's pieces do not add up to the batch's
     "repeated_stream",
     "unshifted_targets",
     "raw_records",
@@ -38,12 +38,12 @@ class Allowed:
     names: tuple[str, ...] = ()
     versions: Versions = Versions()  # noqa: RUF009, as it is a tuple
 
-    def check(self, name: str, problem: str | None) -> None:
-        """Raises if there is a `problem`, unless the user has allowed it by its `name`."""
-        if problem is None or name in self.names:
+    def raise_if(self, problem: str | None, *, unless: str) -> None:
+        """`problem` is an error's message, or None. `unless` is the name that allows it."""
+        if problem is None or unless in self.names:
             return
-        if self.versions.only_warns_of(name):
+        if self.versions.only_warns_of(unless):
             say_once(f"warning: this run goes on as it began, but {problem}")
             return
-        value = f"[{','.join([*self.names, name])}]" if self.names else name
+        value = f"[{','.join([*self.names, unless])}]" if self.names else unless
         raise UsageError(f"{problem}. If you mean it, add {shlex.quote(f'allow={value}')}")

@@ -12,10 +12,10 @@ from tightfit.lab.errors import UsageError
 VALIDATION_LOSS = "val/loss"
 GRADIENT_NORM = "train/gradient_norm"
 THROUGHPUTS = SAMPLE_RATE, TOKEN_RATE = "time/samples_per_second", "time/tokens_per_second"
-ROUNDED = "rounded"  # in a summary, what the run's precision rounds
+WHAT_IS_ROUNDED = "rounded"  # in a summary, what the run's precision rounds
 _KEYS = (
     *("step", "steps", "epoch", "status", "error", "sample", "parameters", "snapshot_step"),
-    *("format_version", ROUNDED, "time/step_seconds", "time/data_seconds"),
+    *("format_version", WHAT_IS_ROUNDED, "time/step_seconds", "time/data_seconds"),
     *("train/loss", "train/lr", "train/loss_scale", "train/skipped_updates"),
     *(VALIDATION_LOSS, "val/accuracy", "val/perplexity", "val/cross_entropy"),
     *(GRADIENT_NORM, *THROUGHPUTS),

@@ -346,6 +346,29 @@ def test_a_run_that_has_ended_takes_no_more_steps(start, capsys, overrides):
     assert_same_run(start("resume=run"), unbroken)
 
 
+def test_the_final_weights_are_scored_again_if_their_row_is_lost(start):
+    folder = start(GPT)
+    *earlier, last = rows_of(folder)
+    assert any("val/loss" in row for row in earlier)
+    (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in earlier))
+    (folder / "summary.json").write_text(json.dumps({"format_version": 1, "status": "running"}))
+    assert summary_of(start("resume=run"))["val/loss"] == last["val/loss"]
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"), [(KeyError("mine"), "Traceback"), (UsageError("mine"), "error: mine")]
+)
+def test_a_held_signal_does_not_hide_an_error(capsys, error, shown):
+    def fail():
+        with HeldSignals():
+            signal.raise_signal(signal.SIGINT)
+            raise error
+
+    with pytest.raises(KeyboardInterrupt):
+        fail()
+    assert capsys.readouterr().err.startswith(shown)
+
+
 def edited(name, change):
     def edit(tmp_path):
         (tmp_path / name).write_bytes(change((tmp_path / name).read_bytes()))

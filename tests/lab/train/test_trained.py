@@ -14,6 +14,7 @@ from run_files import files_of, rows_of, snapshot_of, summary_of, weights_of
 
 from tightfit.lab import load_model
 from tightfit.lab.errors import UsageError
+from tightfit.lab.train.evaluator import Evaluator
 
 pytestmark = pytest.mark.usefixtures("write_module")
 GPT = (
@@ -33,6 +34,20 @@ def test_an_evaluation_gives_the_runs_own_loss_and_leaves_it_alone(start, precis
     assert narrow != loss
     assert narrow == pytest.approx(loss, rel=0.1)
     assert files_of(run) == before
+
+
+def test_an_evaluation_diagnoses_the_very_pass_that_it_scored(start, monkeypatch):
+    start(f"{GPT} precision=bf8 precision.rounding=stochastic train.max_steps=1")
+    scores, validate = [], Evaluator.validate
+
+    def noting(evaluator):
+        scores.append(validate(evaluator))
+        return scores[-1]
+
+    monkeypatch.setattr(Evaluator, "validate", noting)
+    start("evaluate=run precision.diagnostics=true", "diagnosed")
+    scored, diagnosed = scores
+    assert diagnosed == scored
 
 
 def test_a_key_that_only_training_reads_is_refused(start):

@@ -18,7 +18,8 @@ from tightfit.lab.errors import UsageError, blaming
 
 
 @contextmanager
-def naming_the_budget() -> Iterator[None]:
+def blaming_the_budget() -> Iterator[None]:
+    """Reports a budget that cannot be met as the fault of the key `ckpt.budget`."""
     try:
         yield
     except tightfit.BudgetError as error:
@@ -53,7 +54,7 @@ class Auto(_Budgeted):
             reorder=bool(self.reorder),
             repeatable=self.lossy is not None,
         )
-        with naming_the_budget():
+        with blaming_the_budget():
             try:
                 return plan(self.budget or "50%")
             except tightfit.BudgetError as error:

@@ -28,10 +28,10 @@ class Scores(NamedTuple):
     """Sums over the validation set."""
 
     own_loss: float = 0  # of the user's own loss, which is a mean
-    own_denominator: float = 0  # what it divides by
+    own_loss_denominator: float = 0  # what it divides by
     cross_entropy: float = 0  # this and the next two are of targets that are classes
-    right_answers: float = 0
-    answers: float = 0
+    correct: float = 0
+    class_targets: float = 0  # how many there are, without the ignored ones
 
 
 class Engine:
@@ -141,8 +141,8 @@ class Engine:
             count = int((classes != IGNORED).sum())
             scores = Scores(
                 cross_entropy=F.cross_entropy(rows, classes, reduction="sum").item(),
-                right_answers=(rows.argmax(1) == classes).sum().item(),
-                answers=count,
+                correct=(rows.argmax(1) == classes).sum().item(),
+                class_targets=count,
             )
         if self.objective.own_loss is not None and count:
             # A copy, because a tensor that the loss keeps is later restored in place.
@@ -150,7 +150,7 @@ class Engine:
             if not targets.is_floating_point():
                 count = self.objective.denominator.of(targets).item()
             if count:
-                scores = scores._replace(own_loss=loss * count, own_denominator=count)
+                scores = scores._replace(own_loss=loss * count, own_loss_denominator=count)
         return scores
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -76,6 +76,10 @@ class Ranks:
         dist.all_reduce(box := torch.tensor(number), dist.ReduceOp.MAX, _group_on_cpus())
         return int(box)
 
+    def any(self, condition: bool) -> bool:
+        """Whether it holds on any rank."""
+        return bool(self.highest(int(condition)))
+
     def from_rank(self, index: int, value: Value) -> Value:
         box: list[Any] = [value]
         if self.count > 1:

@@ -80,14 +80,16 @@ def _has_own_weights(tensor: Tensor, trained: set[Any]) -> bool:
 
 
 def unequal_pieces(
-    objective: Objective, batch: Batch, keeping_the_loss: Callable[[], AbstractContextManager[None]]
+    objective: Objective,
+    batch: Batch,
+    preserving_loss_state: Callable[[], AbstractContextManager[None]],
 ) -> str | None:
     """Describes the problem if the pieces of a batch do not add up to the whole batch's loss."""
     logits, count = objective.logits(batch[0]).detach().requires_grad_(), len(batch[1])
     for targets in _targets_to_try(logits, batch[1]):
-        with keeping_the_loss():
+        with preserving_loss_state():
             whole = _value_and_gradient(objective.mean_loss(logits, targets), logits)
-        with keeping_the_loss():
+        with preserving_loss_state():
             cut = max(1, count // 3)  # unequal pieces, so that wrong weights show
             pieces = slice(0, cut), slice(cut, count)
             loss = sum(_part_of_loss(objective, logits, targets, piece) for piece in pieces)

@@ -22,11 +22,11 @@ class Objective(nn.Module):
         model: nn.Module,
         precision: Precision,
         own_loss: LossFunction | None,
-        watches_loss: bool = True,
+        finds_denominator: bool = True,
     ):
-        """Without `watches_loss`, the loss is taken for a mean over its targets."""
+        """Without `finds_denominator`, the loss is assumed to divide by the number of targets."""
         super().__init__()
-        self.denominator, self._watches_loss = Denominator(), watches_loss
+        self.denominator, self._finds_denominator = Denominator(), finds_denominator
         self.model, self.precision, self.own_loss = model, precision, own_loss
         self.plan: tightfit.Plan | None = None
 
@@ -47,7 +47,7 @@ class Objective(nn.Module):
         targets = targets.to(logits.device)
         if self.own_loss is None:
             return F.cross_entropy(logits, targets)
-        with self.denominator.watching() if self._watches_loss else nullcontext():
+        with self.denominator.watching() if self._finds_denominator else nullcontext():
             return self.own_loss(logits, targets)
 
     def weights_of_loss(self) -> list[nn.Parameter]:

@@ -52,29 +52,38 @@ class Precision:
             growth_interval=_STEPS_BEFORE_SCALE_DOUBLES,
             enabled=settings.loss_scale is not None,
         )
-        self._emulates = any(phase.emulates for phase in self._phases)
-        self.changes_the_step = self._emulates or settings.autocast is not None
+        self.emulates = any(phase.emulates for phase in self._phases)
+        self.changes_the_step = self.emulates or settings.autocast is not None
         # These stay on the device, so that counting makes no step wait for it.
-        self.skipped_updates: Tensor | None = torch.zeros((), dtype=torch.int64)
-        self._has_just_skipped = torch.tensor(False)
+        self._skipped_updates: Tensor | None = torch.zeros((), dtype=torch.int64, device=device)
+        self._has_just_skipped = torch.tensor(False, device=device)
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
-        """Steps the optimiser. If a gradient has overflowed, it halves the loss scale instead."""
+        """Steps the optimiser, unless a gradient has overflowed. Call `update_scale` next."""
         if isinstance(optimizer, (tightfit.SGD, tightfit.AdamW)):
             optimizer._ranks_draw_alike = True  # the update runs on a stream that all ranks share
             with blaming("precision"):
                 for group in optimizer.param_groups:
                     packing_of(group)  # refuses a state_format as the step would
+        self.scaler.step(optimizer)
+
+    def update_scale(self) -> None:
+        """Halves the loss scale if the update was skipped, and counts that."""
         if not self.scaler.is_enabled():
-            optimizer.step()
             return
         one = torch.ones((), device=self._device)
         before = self.scaler.scale(one)
-        self.scaler.step(optimizer)
         self.scaler.update()
-        self._has_just_skipped = self.scaler.scale(one) < before
-        if self.skipped_updates is not None:  # None if the run's snapshot has no count
-            self.skipped_updates = self.skipped_updates + self._has_just_skipped
+        self._has_just_skipped.copy_(self.scaler.scale(one) < before)
+        if self._skipped_updates is not None:
+            self._skipped_updates.add_(self._has_just_skipped)
+
+    def skipped_updates(self) -> Tensor | None:
+        """A copy of their count. It is None if the run's snapshot had none."""
+        return None if self._skipped_updates is None else self._skipped_updates.clone()
+
+    def restore_skipped_updates(self, count: Tensor | None) -> None:
+        self._skipped_updates = None if count is None else count.to(self._device, copy=True)
 
     def has_just_skipped(self) -> bool:
         return bool(self._has_just_skipped)
@@ -83,12 +92,12 @@ class Precision:
         if not self.scaler.is_enabled():
             return {}
         figures = {"train/loss_scale": self.scaler.get_scale()}
-        if self.skipped_updates is not None:
-            figures["train/skipped_updates"] = int(self.skipped_updates)
+        if self._skipped_updates is not None:
+            figures["train/skipped_updates"] = int(self._skipped_updates)
         return figures
 
     @property
-    def rounded(self) -> str:
+    def description(self) -> str:
         """What the run rounds, in a few words."""
         words = f"{self._phases[0]}{self._remarks[0]}"
         if self._settings.autocast is not None:
@@ -101,7 +110,7 @@ class Precision:
 
     def apply_to(self, model: nn.Module, forward: Callable[[], object], step: int) -> None:
         """Gives the model its recipes as of `step`. `forward` runs it on a few samples."""
-        if not self._emulates:
+        if not self.emulates:
             self._refuse_idle_keys()
         self._recipes = [self._recipes_in(phase, model, forward) for phase in self._phases]
         own_modules.put_in(self._quantizers)

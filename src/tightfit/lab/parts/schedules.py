@@ -77,10 +77,10 @@ class RatesByFunction(Rates):
         before = _rates_of(self._optimizer)
         yield
         if _rates_of(self._optimizer) != before:
-            allowed.check(
-                "overwritten_rate",
+            allowed.raise_if(
                 f"{setter} sets a learning rate that the schedule overwrites; set it in a "
                 "callback's before_update, or use optim.schedule=constant",
+                unless="overwritten_rate",
             )
 
 

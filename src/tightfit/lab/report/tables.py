@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tightfit.lab.metrics import ROUNDED, is_the_labs
+from tightfit.lab.metrics import WHAT_IS_ROUNDED, is_the_labs
 from tightfit.lab.report.runs import GAP, Group, Spread, as_text
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.runs.folder import RESULTS
@@ -150,7 +150,11 @@ def as_sheet(
 
 
 def _rounded_in(group: Group) -> list[str]:
-    return [*dict.fromkeys(run.summary[ROUNDED] for run in group.runs if ROUNDED in run.summary)]
+    return [
+        *dict.fromkeys(
+            run.summary[WHAT_IS_ROUNDED] for run in group.runs if WHAT_IS_ROUNDED in run.summary
+        )
+    ]
 
 
 def as_csv(groups: Sequence[Group], columns: Sequence[str], chosen: Sequence[Metric]) -> bytes:

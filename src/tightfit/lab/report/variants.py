@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tightfit.lab.errors import UsageError
-from tightfit.lab.metrics import ROUNDED
+from tightfit.lab.metrics import WHAT_IS_ROUNDED
 from tightfit.lab.report.runs import Run, as_text
 from tightfit.lab.runs.origin import ROLES
 
@@ -57,7 +57,7 @@ def _word(name: str, value: Any, is_bare: bool) -> str:
 
 def _of_nothing_set(run: Run, keys: Sequence[str]) -> str:
     option = run.settings.get(keys[0].partition(".")[0])
-    is_plain = keys[0].startswith("precision") and run.summary.get(ROUNDED) == "nothing"
+    is_plain = keys[0].startswith("precision") and run.summary.get(WHAT_IS_ROUNDED) == "nothing"
     return "fp32" if is_plain else str(option or "default")
 
 
@@ -74,7 +74,7 @@ def by_role(run: Run) -> Run:
         settings |= dict.fromkeys(keys)
         settings |= {ROLE: "+".join(own), _FORMAT: "+".join(dict.fromkeys(own.values()))}
         overridden = [ROLE, _FORMAT, *overridden]
-    is_plain = run.summary.get(ROUNDED) == "nothing"
+    is_plain = run.summary.get(WHAT_IS_ROUNDED) == "nothing"
     settings[ROLE] = settings.get(ROLE) or ("none" if is_plain else "all")
     if is_plain:
         settings[_FORMAT] = "fp32"

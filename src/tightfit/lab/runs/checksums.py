@@ -40,11 +40,11 @@ class Inputs(NamedTuple):
 
     def check_data(self, now: Inputs, since: str, allowed: Allowed) -> None:
         if self.has_other_data(now):
-            allowed.check("changed_data", f"the data has changed since {since}")
+            allowed.raise_if(f"the data has changed since {since}", unless="changed_data")
 
     def check_code(self, now: Inputs, since: str, allowed: Allowed) -> None:
         if names := _differing(self.code, now.code):
-            allowed.check("changed_code", f"{', '.join(names)} has changed since {since}")
+            allowed.raise_if(f"{', '.join(names)} has changed since {since}", unless="changed_code")
 
 
 def _differing(before: dict[str, int], now: dict[str, int]) -> list[str]:

@@ -94,7 +94,7 @@ def check_other_jobs(own: RunFolder, config: Config, now: Inputs, allowed: Allow
         source = config.get("evaluate") or config.get("init")
         is_same_source = source == (theirs.get("evaluate") or theirs.get("init"))
         if is_same_source and len({before.source, now.source} - {None}) > 1:
-            allowed.check("changed_data", f"{source} has changed since {_since(folder)}")
+            allowed.raise_if(f"{source} has changed since {_since(folder)}", unless="changed_data")
         if all(settings_in(theirs).get(x) == settings_in(config).get(x) for x in _NAMES_THE_DATA):
             alike.append((folder, theirs, before))
     comparable = [(folder, before) for folder, _, before in alike if before.reading == now.reading]

@@ -44,7 +44,8 @@ class Logbook:
             say_once(f"warning: {self.folder.path / METRICS} lacks steps from before the snapshot")
         return rows
 
-    def check_sweep(self, inputs: Inputs, allowed: Allowed) -> None:
+    def check_inputs_match_sweep(self, inputs: Inputs, allowed: Allowed) -> None:
+        """Refuses data or code that differs from what the sweep's other jobs had."""
         if self.writes and self.origin.sweep:
             check_other_jobs(self.folder, self.config, inputs, allowed)
 
@@ -54,6 +55,7 @@ class Logbook:
     ) -> Iterator[Row]:
         """Yields the summary, which starts from the `earlier` rows and from `facts`.
 
+        `add` and `add_snapshot` update that same dict, so it has each metric's latest value.
         On exit it writes the summary, with the status that any error calls for.
         """
         self._tracker = Tracker()
@@ -95,6 +97,7 @@ class Logbook:
             self._tracker.finish(self._summary)
 
     def add(self, row: Row) -> None:
+        """Logs the row, and puts its values in the summary."""
         if self.writes:
             self.folder.append_metrics(row)
         self._note(row)

@@ -50,8 +50,8 @@ class Versions(NamedTuple):
         return self.recipes < 3
 
     @property
-    def takes_any_loss_for_a_mean(self) -> bool:
-        """Over its targets, whatever its class weights or its `ignore_index`."""
+    def assumes_unweighted_mean_loss(self) -> bool:
+        """Whether all targets count alike, whatever a loss's class weights or `ignore_index`."""
         return self.rules == 1
 
     def only_warns_of(self, refusal: str) -> bool:

@@ -37,7 +37,7 @@ def capture(trainer: Trainer) -> RankState:
         "random": _random_states(trainer),
         "loss": trainer.state_of_loss(),
         "loss_scale": trainer.precision.scaler.state_dict(),
-        "skipped_updates": trainer.precision.skipped_updates,
+        "skipped_updates": trainer.precision.skipped_updates(),
         "scratch": vars(trainer.scratch),
     }
     state["parts"].pop("loss", None)  # it has a key of its own, which an evaluation reads too
@@ -57,7 +57,7 @@ def restore(trainer: Trainer, state: RankState) -> None:
         for name, weight in trainer.model.named_parameters():
             weight.requires_grad_(name not in frozen)
     trainer.precision.scaler.load_state_dict(state["loss_scale"])
-    trainer.precision.skipped_updates = state["skipped_updates"]
+    trainer.precision.restore_skipped_updates(state["skipped_updates"])
     vars(trainer.scratch).update(state["scratch"])
     trainer.restore_loss(state["loss"])
     trainer.changes.restore(state, trainer.device)

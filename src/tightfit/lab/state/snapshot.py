@@ -28,7 +28,7 @@ _MOST_NAMES = 3  # in a message
 def take_snapshot(trainer: Trainer, validation: RankState | None, best: Row) -> Snapshot:
     """Every rank must call it. Only the first rank's result is complete.
 
-    `validation` is what the latest validation began with, and `best` the best score so far.
+    `validation` is `Validator.latest`, and `best` the best score so far.
     """
     state = capture(trainer)
     state["validation"] = validation
@@ -80,7 +80,7 @@ def load_snapshot(trainer: Trainer, snapshot: Snapshot) -> int:
     restore(trainer, state)
     if not any(rank["unstored"] for rank in snapshot["ranks"]):
         problem = lost_state(trainer.changes.changed_aliases(state))
-        trainer.allowed.check("unstored_state", problem)
+        trainer.allowed.raise_if(problem, unless="unstored_state")
     warn_of_other_conditions(trainer, snapshot)
     step: int = snapshot["step"]
     snapshot.clear()
@@ -109,7 +109,7 @@ def _check_can_go_on(trainer: Trainer, snapshot: Snapshot) -> None:
             )
     inputs.check_code(trainer.inputs, "the snapshot; put it back, or start a new run", allowed)
     unstored = (name for rank in snapshot["ranks"] for name in rank["unstored"])
-    allowed.check("unstored_state", lost_state(unstored))
+    allowed.raise_if(lost_state(unstored), unless="unstored_state")
     if added := sorted(snapshot["model"].keys() ^ trainer.model.state_dict().keys()):
         raise UsageError(f"the run added or removed {added[0]} in a step, so it cannot go on")
 

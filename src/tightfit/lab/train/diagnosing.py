@@ -75,7 +75,7 @@ class Diagnoser:
     def __init__(self, trainer: Trainer):
         self._trainer = trainer
         self._beginnings: dict[int, _Beginning] = {}  # of this step and the one before
-        self._was_finite = True  # the loss of the step before
+        self._loss_was_finite = True  # in the step before
         self.latest: tuple[int, tightfit.Diagnostics] | None = None  # a step, and its table
 
     def before_step(self, number: int, batch: Batch) -> None:
@@ -84,29 +84,34 @@ class Diagnoser:
 
     def after_step(self, step: Step, loss: Tensor, is_due: bool, book: Logbook) -> None:
         """Adds to `step.metrics`. If the run has just diverged, also to the row before."""
-        is_finite = math.isfinite(loss.item())
-        # A format that saturates can give a finite loss from weights that are already infinite.
-        is_sound = self._began_sound(step.number)
-        diverges = not is_sound or (self._was_finite and not is_finite)
-        self._was_finite = is_finite
+        loss_is_finite, loss_was_finite = math.isfinite(loss.item()), self._loss_was_finite
+        self._loss_was_finite = loss_is_finite
+        if not is_emulated(self._trainer.model):  # this phase of the run rounds nothing
+            return
 
-        before = step.number - 1
-        is_diagnosed = self.latest is not None and self.latest[0] == before
-        is_wanted = diverges and before in self._beginnings and not is_diagnosed
-        if is_wanted and self._began_sound(before):
-            epoch = self._trainer.epoch_of(before)
-            book.amend({"step": before, "epoch": epoch, **self._diagnose(before)})
-        if is_sound and (diverges or is_due):
+        # A format that saturates can give a finite loss from weights that are already infinite.
+        if not self._weights_were_finite(step.number):
+            self._diagnose_earlier(step.number - 1, book)
+        elif loss_was_finite and not loss_is_finite:
+            self._diagnose_earlier(step.number - 1, book)
+            step.metrics |= self._diagnose(step.number)
+        elif is_due:
             step.metrics |= self._diagnose(step.number)
 
-    def _began_sound(self, number: int) -> bool:
-        """Whether a diagnosis would help. After an infinite weight, all points look broken."""
+    def _diagnose_earlier(self, number: int, book: Logbook) -> None:
+        """Adds to that step's row, if the step can run again and has no diagnosis yet."""
+        if self.latest is not None and self.latest[0] == number:
+            return
+        if number in self._beginnings and self._weights_were_finite(number):
+            epoch = self._trainer.epoch_of(number)
+            book.amend({"step": number, "epoch": epoch, **self._diagnose(number)})
+
+    def _weights_were_finite(self, number: int) -> bool:
+        """As that step began, on all ranks. After an infinite weight, all points look broken."""
         model, tensors = self._trainer.model, self._beginnings[number].tensors
-        if not is_emulated(model):
-            return False
         weights = [tensors[name] for name, _ in model.named_parameters() if name in tensors]
-        is_finite = all(weight.isfinite().all() for weight in weights)
-        return all(self._trainer.ranks.gather(is_finite))
+        are_finite = all(weight.isfinite().all() for weight in weights)
+        return all(self._trainer.ranks.gather(are_finite))
 
     def _diagnose(self, number: int) -> Row:
         trainer, beginning = self._trainer, self._beginnings[number]

@@ -12,11 +12,10 @@ from typing import Any, TextIO
 from rich.console import Console
 from tqdm import tqdm
 
-from tightfit.lab.config import RunSettings
 from tightfit.lab.diagnoses import first_break
 from tightfit.lab.errors import as_override
-from tightfit.lab.metrics import ROUNDED
-from tightfit.lab.train.closing import closing_table, validation_scores, warnings_about
+from tightfit.lab.train.evaluator import Evaluator
+from tightfit.lab.train.summary_table import summary_table, validation_scores, warnings_about
 from tightfit.lab.train.trainer import Trainer
 
 
@@ -53,8 +52,8 @@ def show_start(name: str, trainer: Trainer, resumed_at: int | None) -> None:
     if trainer.engine.description:
         print(f"parallel: {trainer.engine.description}")
     if trainer.precision.changes_the_step:
-        print(f"rounded: {trainer.precision.rounded}")
-    print(f"checkpointing: {trainer.fit or trainer.plan or trainer.checkpointing}")
+        print(f"rounded: {trainer.precision.description}")
+    print(f"checkpointing: {trainer.fit or trainer.plan or trainer.ckpt_description}")
     if resumed_at is not None:
         print(f"resumed after step {resumed_at}")
 
@@ -90,17 +89,19 @@ def show_diagnostics(step: int, table: object, rows: Iterable[Mapping[str, Any]]
     print(f"first point that broke: {first_break(rows) or 'none'}", flush=True)
 
 
-def show_summary(summary: Mapping[str, Any], path: Path, settings: RunSettings) -> None:
+def show_summary(summary: Mapping[str, Any], path: Path, evaluator: Evaluator) -> None:
+    settings = evaluator.settings
     if summary.get("sample"):
         # A terminal may lack some characters, and must not act on control codes from the text.
         shown = "".join(c if c.isprintable() or c in "\n\t" else " " for c in summary["sample"])
         encoding = sys.stdout.encoding or "utf-8"
         print(f"sample:\n{shown.encode(encoding, 'replace').decode(encoding)}\n")
-    Console().print(closing_table(summary))
-    for warning in warnings_about(summary, settings):
+    Console().print(summary_table(summary))
+    for warning in warnings_about(summary, settings, evaluator.ranks.count):
         print(f"warning: {warning}")
-    is_emulated = summary.get(ROUNDED) not in ("nothing", "autocast")
-    could_diagnose = is_emulated and not (settings.diagnoses or settings.only_scores)
+    could_diagnose = evaluator.precision.emulates and not (
+        settings.diagnoses or settings.only_scores
+    )
     if summary["status"] == "diverged" and could_diagnose:
         print("to see which rounding broke first, run it again with train.diagnose_every=10")
     print(f"run folder: {path}")

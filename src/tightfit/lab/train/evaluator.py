@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -53,17 +54,24 @@ class Evaluator:
     """
 
     def __init__(
-        self, settings: RunSettings, ranks: Ranks, stored: Snapshot | None, takes_weights: bool
+        self,
+        settings: RunSettings,
+        ranks: Ranks,
+        *,
+        resumed: Snapshot | None = None,
+        source: Snapshot | None = None,
     ):
-        """`stored` is the snapshot of a resumed run, or None for a new one.
+        """At most one snapshot is given. Either one says how to read the data and build the model.
 
-        With `takes_weights` it is instead that of another run, which `init=` or `evaluate=` names.
+        `resumed` is this run's own, whose weights `load_snapshot` loads later. `source` is that of
+        the run in `init=` or `evaluate=`, whose weights are loaded here.
         """
         self.settings, self.ranks, self.device = settings, ranks, ranks.device
+        stored = resumed or source
         parallel, batch_size = settings.parallel, settings.train.batch_size
-        pieces = 1 if settings.only_scores else settings.train.accumulate
+        pieces = 1 if settings.only_scores else settings.train.accumulate  # scoring cuts no batch
         parallel.check_batch(batch_size, pieces, ranks.count)
-        self.versions = versions_for(settings, stored, takes_weights)
+        self.versions = versions_for(settings, stored, takes_weights=source is not None)
         self.precision = Precision(
             _sparing_adapters(settings, self.versions), self.device, self.versions
         )
@@ -82,17 +90,18 @@ class Evaluator:
         self.model.to(self._built_on)
         self.base_weights = add_adapters(self.model, settings, stored, self.batches.is_text)
         own_loss = None if settings.loss is None else settings.loss.build(self.model)
-        watches_loss = not self.versions.takes_any_loss_for_a_mean
-        self.objective = Objective(self.model, self.precision, own_loss, watches_loss)
+        # Each piece is weighted by what the loss divides by, except in the oldest stored runs.
+        finds_denominator = not self.versions.assumes_unweighted_mean_loss
+        self.objective = Objective(self.model, self.precision, own_loss, finds_denominator)
         self.objective.to(self._built_on).train()
         self._check_model_and_loss(few)
         self.parameters = sum(weight.numel() for weight in self.model.parameters())
         self.outline = outline_of(self.model)
 
-        if stored is not None and takes_weights:
-            self.precision.take_quantizers_from(stored["model"])
-            load_weights(self.model, self.batches, stored, is_whole=settings.evaluate is not None)
-            load_loss(self.objective, settings, stored)
+        if source is not None:
+            self.precision.take_quantizers_from(source["model"])
+            load_weights(self.model, self.batches, source, is_whole=settings.evaluate is not None)
+            load_loss(self.objective, settings, source)
 
     def apply_precision(self, steps_done: int) -> None:
         """A run may switch its precision, so it matters how far the weights have come."""
@@ -121,15 +130,16 @@ class Evaluator:
         """The `val/` metrics, over the whole validation set."""
         with self.evaluating():
             sums = self.engine.scores(self.batches.validation())
-        figures = {}
-        if sums.own_denominator:
-            figures["val/loss"] = sums.own_loss / sums.own_denominator
-            if not sums.answers:  # the targets are no classes
+        class_targets = sums.class_targets or math.nan  # a mean over nothing
+        cross_entropy = sums.cross_entropy / class_targets
+        if sums.own_loss_denominator:  # the user's own loss has scored some targets
+            figures = {"val/loss": sums.own_loss / sums.own_loss_denominator}
+            if not sums.class_targets:
                 return figures
-        answers = sums.answers or float("nan")
-        cross_entropy = sums.cross_entropy / answers
-        figures["val/cross_entropy" if sums.own_denominator else "val/loss"] = cross_entropy
-        figures["val/accuracy"] = sums.right_answers / answers
+            figures["val/cross_entropy"] = cross_entropy
+        else:
+            figures = {"val/loss": cross_entropy}
+        figures["val/accuracy"] = sums.correct / class_targets
         if self.batches.is_text:
             # With torch, because `math.exp` raises where a large loss should give infinity.
             perplexity = torch.tensor(cross_entropy, dtype=torch.float64).exp()
@@ -165,8 +175,8 @@ class Evaluator:
         return self._random_streams.fork(_SHARED_STREAM)
 
     @contextmanager
-    def keeping_the_loss(self) -> Iterator[None]:
-        """Puts back the state of the user's loss. A trial would do so only if it is a module."""
+    def preserving_loss_state(self) -> Iterator[None]:
+        """Puts back the state of the user's loss function. A trial does so only for a module."""
         state = self.state_of_loss()
         yield
         self.restore_loss(state)
@@ -186,12 +196,12 @@ class Evaluator:
     def _load_data(self, stored: Snapshot | None) -> Batches:
         settings, data = self.settings, self.settings.data
         if "raw_records" not in self.allowed.names:  # the answer takes a pass over the file
-            self.allowed.check("raw_records", data.raw_records())
+            self.allowed.raise_if(data.raw_records(), unless="raw_records")
         may_download = isinstance(data, Downloadable) and data.download
         with self.ranks.in_turn() if may_download else nullcontext():
             encoding = encoding_for(settings, stored)
             batches = data.load(settings.train.batch_size, settings.seed, self.device, encoding)
-        self.allowed.check("unshifted_targets", batches.unshifted_targets())
+        self.allowed.raise_if(batches.unshifted_targets(), unless="unshifted_targets")
         return batches
 
     def _check_model_and_loss(self, few: Batch) -> None:
@@ -206,7 +216,7 @@ class Evaluator:
         with leaving_no_trace(self.model):
             check_model(self.model, few, classes, needs_logits=not has_own_loss)
         if has_own_loss:
-            with self.keeping_the_loss(), leaving_no_trace(self.objective):
+            with self.preserving_loss_state(), leaving_no_trace(self.objective):
                 check_loss(lambda: self.objective(*few))
 
     def _few_samples(self) -> Batch:

@@ -7,10 +7,10 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from tightfit.lab.ckpt.auto import naming_the_budget
+from tightfit.lab.ckpt.auto import blaming_the_budget
 from tightfit.lab.config import RunSettings
 from tightfit.lab.data.batches import Batch
-from tightfit.lab.metrics import GRADIENT_NORM, ROUNDED, SAMPLE_RATE, TOKEN_RATE
+from tightfit.lab.metrics import GRADIENT_NORM, SAMPLE_RATE, TOKEN_RATE, WHAT_IS_ROUNDED
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.parts.callbacks import Step
 from tightfit.lab.runs.folder import Row, Snapshot
@@ -18,13 +18,13 @@ from tightfit.lab.runs.logbook import Logbook
 from tightfit.lab.state.snapshot import load_snapshot, take_snapshot
 from tightfit.lab.train import display
 from tightfit.lab.train.diagnosing import Diagnoser
-from tightfit.lab.train.memory_report import MemoryReport
+from tightfit.lab.train.memory_report import NO_CKPT_KEYS, MemoryReport
 from tightfit.lab.train.signals import HeldSignals
 from tightfit.lab.train.trainer import Trainer
 from tightfit.lab.train.validation import Validator
 
 
-@naming_the_budget()
+@blaming_the_budget()  # under `ckpt=fit`, any step may find the budget too small
 def train(settings: RunSettings, ranks: Ranks, book: Logbook, snapshot: Snapshot | None) -> Row:
     """Trains from the start, or from `snapshot`, and returns the run's summary.
 
@@ -35,16 +35,17 @@ def train(settings: RunSettings, ranks: Ranks, book: Logbook, snapshot: Snapshot
     memory = MemoryReport(trainer)
     validator = Validator(trainer, book, best=snapshot["best"] if snapshot else {})
     steps_done = 0 if snapshot is None else load_snapshot(trainer, snapshot)
-    book.check_sweep(trainer.inputs, trainer.allowed)
+    book.check_inputs_match_sweep(trainer.inputs, trainer.allowed)
     diagnoser = Diagnoser(trainer) if settings.diagnoses else None
     callbacks, intervals = trainer.callbacks, _Intervals(trainer)
 
     old_rows = ranks.from_rank(0, book.rows_until(steps_done, settings.train.log_every))
-    facts = {"parameters": trainer.parameters, ROUNDED: trainer.precision.rounded}
+    facts = {"parameters": trainer.parameters, WHAT_IS_ROUNDED: trainer.precision.description}
     facts |= memory.step_peaks | memory.summary() | validator.best
     display.show_start(book.origin.name(book.config), trainer, steps_done if book.resumes else None)
 
     with HeldSignals() as signals:
+        # `summary` is the book's own dict: `book.add` puts each row's values in it.
         with (
             book.recording(steps_done, old_rows, facts, trainer.inputs, trainer.plan) as summary,
             display.ProgressBar(steps_done, trainer.steps) as bar,
@@ -57,8 +58,11 @@ def train(settings: RunSettings, ranks: Ranks, book: Logbook, snapshot: Snapshot
                 if trainer.precision.switches_at(number):
                     trainer.switch_precision()
                     memory = MemoryReport(trainer)
+                    for key in NO_CKPT_KEYS:  # they are of the earlier precision
+                        summary.pop(key, None)
                     if diagnoser is not None:
-                        diagnoser = Diagnoser(trainer)  # no earlier step can run again
+                        # The steps that the old one kept cannot run again in the new precision.
+                        diagnoser = Diagnoser(trainer)
                 is_logged = intervals.logs(number)
                 # The trainer's clock waits for the device, which only a logged step may do.
                 clock = trainer.clock if is_logged else time.monotonic
@@ -111,27 +115,31 @@ def train(settings: RunSettings, ranks: Ranks, book: Logbook, snapshot: Snapshot
                     validator.validate(step, is_extra)
                     summary |= validator.best
                 if diagnoser is not None:
-                    is_due = is_over or intervals.diagnoses(number)
-                    diagnoser.after_step(step, loss, is_due, book)
+                    diagnosis_is_due = is_over or intervals.diagnoses(number)
+                    diagnoser.after_step(step, loss, diagnosis_is_due, book)
                 if step.metrics:
                     row = {"step": number, "epoch": step.epoch, **step.metrics}
                     book.add(row)
                     bar.show(row)
 
                 # Write a snapshot. Each rank has its own clock and signals, so they must agree.
-                is_due = is_over or intervals.snapshots(number)
-                if ranks.highest(int(is_due or bool(signals.pending))):
+                snapshot_is_due = is_over or intervals.snapshots(number)
+                if ranks.any(snapshot_is_due or bool(signals.pending)):
                     stop_signal = ranks.highest(max(signals.pending, default=0))
                     summary |= memory.summary()
-                    state = take_snapshot(trainer, validator.began_with, validator.best)
+                    state = take_snapshot(trainer, validator.latest, validator.best)
                     book.add_snapshot(number, state)
                     intervals.restart_snapshot_timer()
                     if stop_signal and not is_over:
-                        ranks.wait_for_all()  # and so for the file: torchrun ends all if one exits
+                        # Torchrun kills all ranks when one exits, so none may exit before the
+                        # first has written the snapshot.
+                        ranks.wait_for_all()
                         display.show_how_to_resume(book.folder.path, number)
                         signals.deliver(stop_signal)
 
-            if "val/loss" not in summary:  # the last row was lost, and no step was left to take
+            # A run that resumes from its final snapshot takes no step. Its score is then in its
+            # last row, unless that line of metrics.jsonl was damaged, as by a power cut.
+            if number == steps_done and not _has_score_of(number, old_rows):
                 summary |= trainer.validate()
             summary |= trainer.sample()
             is_finite = not _has_diverged(summary) and math.isfinite(summary["val/loss"])
@@ -140,7 +148,7 @@ def train(settings: RunSettings, ranks: Ranks, book: Logbook, snapshot: Snapshot
         if diagnoser is not None and diagnoser.latest is not None:
             diagnosed_step, table = diagnoser.latest
             display.show_diagnostics(diagnosed_step, table, book.folder.read_metrics())
-        display.show_summary(summary, book.folder.path, settings)
+        display.show_summary(summary, book.folder.path, trainer)
     return summary
 
 
@@ -178,6 +186,10 @@ def _is_multiple(step: int, interval: int | None) -> bool:
 
 def _has_diverged(row: Row) -> bool:
     return not math.isfinite(row.get("train/loss", 0))
+
+
+def _has_score_of(step: int, rows: list[Row]) -> bool:
+    return any(row["step"] == step and "val/loss" in row for row in rows)
 
 
 def _throughput(trainer: Trainer, batch: Batch, seconds: float) -> Row:

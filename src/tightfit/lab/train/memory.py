@@ -16,7 +16,7 @@ from tightfit.replay.trial import Trial
 from tightfit.storage.saved import SavedBytes, storing
 
 # The user has asked for a saving, so the step without it may be too large to run.
-MOST_SAVED_BYTES = 2**30
+MOST_ACTIVATION_BYTES = 2**30
 _FEWEST_SAMPLES = 2  # BatchNorm needs them
 
 
@@ -26,12 +26,15 @@ class Baseline(NamedTuple):
 
 
 def measure_baseline(
-    objective: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], batch: Batch, most_saved: int
+    objective: nn.Module,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    batch: Batch,
+    most_activations: int,
 ) -> Baseline:
     """The step peak of a model that has not got its savings yet.
 
-    A step that would save over `most_saved` bytes is not run. Its peak is extrapolated from two
-    smaller batches, or if even those are too large, taken to be the bytes that it saves.
+    A step with over `most_activations` bytes of activations is not run. Its peak is extrapolated
+    from two smaller batches, or if even those are too large, taken to be its activations.
     """
 
     def peak_with(samples: int) -> int:
@@ -44,12 +47,12 @@ def measure_baseline(
     count = len(batch[0])
     with Trial(objective) as trial:
         trial.exits.callback(objective.zero_grad)
-        # A forward that counts what it would save for its backward, and keeps none of it.
-        with trial.run(), storing(_dropping), SavedBytes() as saved:
+        # A forward that counts its activations, and keeps none of them.
+        with trial.run(), storing(_dropping), SavedBytes() as activations:
             loss(batch[0].clone(), batch[1])
-        fitting = count * most_saved // max(saved.total, 1)  # samples
+        fitting = count * most_activations // max(activations.total, 1)  # samples
         if fitting < min(count, 2 * _FEWEST_SAMPLES):
-            return Baseline(saved.total, is_estimated=True)
+            return Baseline(activations.total, is_estimated=True)
         for weight in objective.parameters():  # gradients are no part of a step peak
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         if fitting >= count:
@@ -57,7 +60,7 @@ def measure_baseline(
         low, high = peak_with(fitting // 2), peak_with(fitting)
         for_each_sample = (high - low) / (fitting - fitting // 2)
         extrapolated = round(high + for_each_sample * (count - fitting))
-        return Baseline(max(extrapolated, saved.total), is_estimated=True)
+        return Baseline(max(extrapolated, activations.total), is_estimated=True)
 
 
 def _dropping(*_: object) -> Any:
@@ -82,19 +85,19 @@ class Scratch:
         """Measuring takes the profiler, which a callback may be using."""
         return self.measured < self._UPDATES and not profiler_is_running()
 
-    def measure(
-        self,
-        update: Callable[[], None],
-        state_bytes: Callable[[], int],
-        was_skipped: Callable[[], bool],
-        device: torch.device | str,
-    ) -> None:
-        before = state_bytes()
-        peak = tightfit.measure(update, device).peak_bytes
-        if not was_skipped():
-            new_state = state_bytes() - before
-            self.bytes = max(0, peak - new_state)
-            self.measured += 1
+    def note(self, scratch_bytes: int) -> None:
+        self.bytes = scratch_bytes
+        self.measured += 1
+
+
+def measure_scratch(
+    update: Callable[[], None], state_bytes: Callable[[], int], device: torch.device | str
+) -> int:
+    """Runs the update under the profiler. Any state that it makes is no scratch."""
+    before = state_bytes()
+    peak = tightfit.measure(update, device).peak_bytes
+    new_state = state_bytes() - before
+    return max(0, peak - new_state)
 
 
 def bytes_in(value: Any, local: Callable[[Tensor], Tensor]) -> int:

@@ -1,7 +1,6 @@
 """The `memory/` metrics of a run.
 
-The *step peak* is the most that a forward and a backward hold, above what was there before. The
-*total* is the weights, the gradients and the optimiser's state, and then the step peak or the
+The *total* is the weights, the gradients and the optimiser's state, and then the step peak or the
 update's scratch, whichever is larger. Under torchrun, each figure is that of its fullest rank.
 """
 
@@ -11,6 +10,9 @@ import tightfit
 from tightfit.lab.runs.folder import Row
 from tightfit.lab.train.memory import Baseline, bytes_in
 from tightfit.lab.train.trainer import Trainer
+from tightfit.precision.sites import HISTORY
+
+NO_CKPT_KEYS = "memory/no_ckpt_step_peak_bytes", "memory/no_ckpt_is_estimated"
 
 
 class MemoryReport:
@@ -20,7 +22,6 @@ class MemoryReport:
         self._trainer = trainer
         self._step_peak = trainer.measure_step_peak()
         self.step_peaks = self._peaks_and_budgets()
-        self._total_after: dict[int, int] = {}  # by the number of measured updates
 
     def _peaks_and_budgets(self) -> Row:
         plan, fit = self._trainer.plan, self._trainer.fit
@@ -41,12 +42,7 @@ class MemoryReport:
         trainer = self._trainer
         if trainer.fit is not None:
             return trainer.ranks.highest(trainer.fit.total_bytes or 0)
-        # It changes only in the first updates, which make the state and show the scratch.
-        updates = trainer.scratch.measured
-        if updates not in self._total_after:
-            total = _total_of(self._parts(), self._step_peak)
-            self._total_after[updates] = trainer.ranks.highest(total)
-        return self._total_after[updates]
+        return trainer.ranks.highest(_total_of(self._parts(), self._step_peak))
 
     def summary(self) -> Row:
         """The total and its parts, and what they would be without the savings."""
@@ -61,11 +57,12 @@ class MemoryReport:
         return figures
 
     def _parts(self) -> dict[str, int]:
-        """On this rank. The weights include the buffers."""
+        """On this rank. The weights include the loss's own, and all buffers."""
         trainer, local = self._trainer, self._trainer.engine.local
         weights = [*trainer.model.parameters(), *trainer.objective.weights_of_loss()]
+        stored = trainer.model.state_dict(keep_vars=True)  # it lacks non-persistent buffers
         return {
-            "weight": bytes_in(trainer.model.state_dict(keep_vars=True), local),
+            "weight": bytes_in([stored, weights, list(trainer.objective.buffers())], local),
             "gradient": bytes_in([weight for weight in weights if weight.requires_grad], local),
             "optimizer": trainer.optimizer_bytes(),
             "scratch": trainer.scratch.bytes,
@@ -74,6 +71,9 @@ class MemoryReport:
     def _plain_figures(self, parts: dict[str, int]) -> Row:
         trainer = self._trainer
         plain = trainer.plain or Baseline(self._step_peak, is_estimated=False)
+        buffers = trainer.model.named_buffers()
+        histories = [x for name, x in buffers if HISTORY in name.split(".")]  # of the precision
+        parts = parts | {"weight": parts["weight"] - bytes_in(histories, trainer.engine.local)}
         moments = trainer.settings.optim.moments
         if trainer.precision.optimizer_formats and moments is not None:  # the state is packed
             parts = parts | {"optimizer": moments * parts["gradient"], "scratch": 0}
@@ -81,12 +81,12 @@ class MemoryReport:
             "memory/plain_step_peak_bytes": plain.peak_bytes,
             "memory/plain_total_bytes": _total_of(parts, plain.peak_bytes),
         }
-        baselines = [plain]
+        if plain.is_estimated:
+            figures["memory/plain_is_estimated"] = True
         if trainer.without_ckpt is not None:
             figures["memory/no_ckpt_step_peak_bytes"] = trainer.without_ckpt.peak_bytes
-            baselines.append(trainer.without_ckpt)
-        if any(baseline.is_estimated for baseline in baselines):
-            figures["memory/plain_is_estimated"] = True
+            if trainer.without_ckpt.is_estimated:
+                figures["memory/no_ckpt_is_estimated"] = True
         return figures
 
     def _figures_of_fit(self, fit: tightfit.Fit) -> Row:

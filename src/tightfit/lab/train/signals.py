@@ -6,8 +6,11 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from types import FrameType
 from typing import Any
+
+from tightfit.lab.errors import EXPECTED, one_line
 
 # One Ctrl-C can arrive twice: from the terminal, and again from a launcher that passes it on.
 _SAME_KEYSTROKE_SECONDS = 1
@@ -21,6 +24,13 @@ def _signals_that_stop_a_run() -> list[int]:
         if callable(signal.getsignal(signal.SIGUSR2)):
             numbers.append(signal.SIGUSR2)
     return numbers
+
+
+def _show(error: Exception) -> None:
+    if isinstance(error, EXPECTED):
+        print(f"error: {one_line(error)}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
 
 
 class HeldSignals:
@@ -38,11 +48,14 @@ class HeldSignals:
                     self._handlers[number] = signal.signal(number, self._note)
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        is_exiting = error_type is not None and not issubclass(error_type, Exception)
-        while self.pending and not is_exiting:
+        if error is not None and not isinstance(error, Exception):  # it is exiting already
+            return
+        if error is not None and self.pending:  # the signal's exit will replace the error
+            _show(error)
+        while self.pending:
             self.deliver(self.pending[0])
 
     def _note(self, number: int, _: FrameType | None) -> None:

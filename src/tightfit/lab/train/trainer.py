@@ -1,8 +1,4 @@
-"""A model with its data, savings and optimiser: all that one training step needs.
-
-A *saving* is anything that `precision=` or `ckpt=` does to lower memory. A *trial* is a run of the
-step for the lab's own purposes, after which the model's state and the generators are put back.
-"""
+"""A model with its data, savings and optimiser: all that one training step needs."""
 
 from __future__ import annotations
 
@@ -34,17 +30,18 @@ from tightfit.lab.state.changes import ChangeTracker
 from tightfit.lab.targets import building
 from tightfit.lab.train.evaluator import Evaluator, derived_seed
 from tightfit.lab.train.memory import (
-    MOST_SAVED_BYTES,
+    MOST_ACTIVATION_BYTES,
     Baseline,
     Scratch,
     bytes_in,
     measure_baseline,
+    measure_scratch,
 )
 from tightfit.optim.needs import resident_state_bytes
 from tightfit.replay.trial import Trial, leaving_no_trace
 from tightfit.storage.gauge import gauge_for
 
-_ROOM_FOR_A_BASELINE = 8  # as a multiple of the bytes that its step saves
+_ROOM_FOR_A_BASELINE = 8  # the memory that it needs, as a multiple of its activations
 
 
 class Trainer(Evaluator):
@@ -63,20 +60,20 @@ class Trainer(Evaluator):
         """
         if snapshot is None and settings.init is not None:
             file = source_file("init", settings.init, began_in)
-            super().__init__(settings, ranks, read_source(file), takes_weights=True)
+            super().__init__(settings, ranks, source=read_source(file))
         else:
-            super().__init__(settings, ranks, snapshot, takes_weights=False)
+            super().__init__(settings, ranks, resumed=snapshot)
         self.steps = settings.train.steps(self.batches.per_epoch)
         self._refuse_likely_slips()
         self.inputs = inputs_of(settings, self.batches, began_in)  # checksums of data and code
 
         # The savings, the spread over devices and the optimiser. Each needs those before it.
         self.plain: Baseline | None = None  # the step peak with no saving
-        self.without_ckpt: Baseline | None = None  # and with the precision alone
+        self.without_ckpt: Baseline | None = None  # with the precision alone, until that switches
         parallel = settings.parallel
         if snapshot and isinstance(parallel, CutIntoStages):
             parallel = dataclasses.replace(parallel, balance=snapshot["balance"])
-        with self.keeping_the_loss():
+        with self.preserving_loss_state():
             self._add_savings(run_folder, steps_done=snapshot["step"] if snapshot else 0)
             self.spread(parallel)
             weights = [*self.engine.weights(), *self.objective.weights_of_loss()]
@@ -105,9 +102,7 @@ class Trainer(Evaluator):
 
     def backward(self, batch: Batch) -> Tensor:
         """Gives the weights the gradients of the whole batch's mean loss, and returns that loss."""
-        self.model.zero_grad()
-        for weight in self.objective.weights_of_loss():
-            weight.grad = None
+        self.objective.zero_grad()  # the model's weights, and the loss's own
         loss = self.engine.backward(batch)
         self.engine.finish_gradients(self.optimizer, unscale=self._unscales)
         return loss
@@ -120,17 +115,17 @@ class Trainer(Evaluator):
     def update(self) -> None:
         """Clips the gradients, and steps the optimiser and any scheduler."""
         update = functools.partial(self.engine.update, self.optimizer, self.settings.optim.clip)
+        scratch_bytes = None
         # Replicas must round their weights the same way, so they draw the same random numbers.
         with self.drawing_alike(), self.rates.watching("optim: its step", self.allowed):
             if self.scratch.is_wanted:
-                self.scratch.measure(
-                    update,
-                    state_bytes=self.optimizer_bytes,
-                    was_skipped=self.precision.has_just_skipped,
-                    device=self._measured_device,
-                )
+                scratch_bytes = measure_scratch(update, self.optimizer_bytes, self._measured_device)
             else:
                 update()
+        # This frees tensors from before the update, which a running profiler would warn of.
+        self.precision.update_scale()
+        if scratch_bytes is not None and not self.precision.has_just_skipped():
+            self.scratch.note(scratch_bytes)
         self.rates.after_step()
 
     def batches_after(self, steps_done: int) -> Generator[Batch, None, None]:
@@ -145,12 +140,12 @@ class Trainer(Evaluator):
         return math.ceil(step / self.batches.per_epoch)
 
     def switch_precision(self) -> None:
-        """Applies `precision.switch_to`. That saves other tensors, so the step is planned again."""
+        """Applies `precision.switch_to`. The activations change, so the step is planned again."""
         self.precision.switch(self.model, self.optimizer)
         self.changes.note_precision_switch()
-        with self.keeping_the_loss():
+        with self.preserving_loss_state():
             self._apply_budget(stored_plan=None)
-        self.without_ckpt = None
+        self.without_ckpt = None  # it cannot be measured again, since `ckpt` has been applied
 
     def clock(self) -> float:
         """The time in seconds, once the devices have done all that they were asked to."""
@@ -159,10 +154,10 @@ class Trainer(Evaluator):
     def measure_step_peak(self) -> int:
         """On this rank's fullest device. It uses a trial, as measuring would slow a real step."""
         step = functools.partial(self.engine.backward, self.batches.first(self._share))
-        with self.keeping_the_loss(), Trial(self.model) as trial:
+        with self.preserving_loss_state(), Trial(self.model) as trial:
             with trial.run():
                 step()  # allocates the gradients, which are no part of the step peak
-            if self.fit is not None:  # its budget need have no room for them in a forward
+            if self.fit is not None:  # a total budget may be too small for gradients in a forward
                 self.objective.zero_grad()
             with trial.run():
                 return tightfit.measure(step, self._measured_device).peak_bytes
@@ -183,16 +178,16 @@ class Trainer(Evaluator):
         settings, objective, allowed = self.settings, self.objective, self.allowed
         few = self._few_samples()
         if "repeated_stream" not in allowed.names:  # the answer may take a pass over the data
-            allowed.check("repeated_stream", self.batches.repeated_stream(self.steps))
-        with self.keeping_the_loss(), leaving_no_trace(objective):
-            allowed.check("dropped_outputs", dropped_loss(objective, few))
+            allowed.raise_if(self.batches.repeated_stream(self.steps), unless="repeated_stream")
+        with self.preserving_loss_state(), leaving_no_trace(objective):
+            allowed.raise_if(dropped_loss(objective, few), unless="dropped_outputs")
 
         has_micro_batches = isinstance(settings.parallel, InStages) and settings.parallel.chunks > 1
         is_split = settings.train.accumulate > 1 or self.ranks.count > 1 or has_micro_batches
         if is_split and objective.own_loss is not None and "piece_means" not in allowed.names:
             with leaving_no_trace(objective), building("loss"):
-                problem = unequal_pieces(objective, few, self.keeping_the_loss)
-            allowed.check("piece_means", problem)
+                problem = unequal_pieces(objective, few, self.preserving_loss_state)
+            allowed.raise_if(problem, unless="piece_means")
 
     def _add_savings(self, run_folder: Path, steps_done: int) -> None:
         """Measures the step before each saving, which is what the saving is compared with."""
@@ -202,17 +197,19 @@ class Trainer(Evaluator):
         def loss_in_float32(inputs: Tensor, targets: Tensor) -> Tensor:
             return objective.mean_loss(logits_in(self.model(inputs)).float(), targets)
 
-        most_saved = MOST_SAVED_BYTES
-        if isinstance(settings.ckpt, Total):  # it promises to run in whatever the device has
-            most_saved = min(most_saved, gauge_for(self.device).capacity(0) // _ROOM_FOR_A_BASELINE)
+        most_activations = MOST_ACTIVATION_BYTES
+        if isinstance(settings.ckpt, Total):  # `ckpt=fit` promises to run in what the device has
+            device_bytes = gauge_for(self.device).capacity(budget=0)  # there is no budget yet
+            most_activations = min(most_activations, device_bytes // _ROOM_FOR_A_BASELINE)
         fits_one_device = not settings.parallel.spreads_weights
 
         if fits_one_device and self.precision.changes_the_step:
-            self.plain = measure_baseline(objective, loss_in_float32, piece, most_saved)
+            self.plain = measure_baseline(objective, loss_in_float32, piece, most_activations)
         self.apply_precision(steps_done)
 
-        if fits_one_device and not isinstance(settings.ckpt, Plain):
-            self.without_ckpt = measure_baseline(objective, objective, piece, most_saved)
+        has_switched = self.precision.phase > 0  # an unbroken run then has no such figure either
+        if fits_one_device and not isinstance(settings.ckpt, Plain) and not has_switched:
+            self.without_ckpt = measure_baseline(objective, objective, piece, most_activations)
             self.plain = self.plain or self.without_ckpt
         target = Target(
             model=self.model,
@@ -220,10 +217,14 @@ class Trainer(Evaluator):
             device=self.device,
             run_folder=run_folder,
         )
-        self.checkpointing = settings.ckpt.apply(target)  # a few words on what it did
+        self.ckpt_description = settings.ckpt.apply(target)
 
     def _apply_budget(self, stored_plan: dict[str, Any] | None) -> None:
-        """Only `ckpt=auto` has a `plan`, and only `ckpt=fit` a `fit`."""
+        """Sets `plan` and `fit`, for the two strategies in `settings.ckpt` that have a budget.
+
+        Under `ckpt=auto`, `plan` says which activations to keep, pack or recompute. Under
+        `ckpt=fit`, `fit` holds the total memory to its budget. Each is None otherwise.
+        """
         piece, strategy = self._first_piece(), self.settings.ckpt
         self.objective.plan = None  # planning must see the step without an earlier plan
         if stored_plan:

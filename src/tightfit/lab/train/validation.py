@@ -18,28 +18,32 @@ class Validator:
         self._trainer, self._book = trainer, book
         self.best = best
         """The best step so far and its metric, under their names in the summary."""
-        self.began_with: RankState | None = None
-        """The random state and the score of the latest validation, so `evaluate=` can repeat it."""
+        self.latest: RankState | None = None
+        """What `evaluate=` needs to repeat the latest validation: its `step`; the state in which it
+        found the generators (`random`) and the loss function (`loss`); and its score, `val/loss`.
+        """
         goals = trainer.settings.train.goals
         self._goals = [goal._replace(key=goal.key.removeprefix("best/")) for goal in goals]
 
     def validate(self, step: Step, is_extra: bool) -> None:
         """Adds to `step.metrics`.
 
-        A validation `is_extra` if only `train.validate_every` asks for it. It then puts back the
-        random state, so that this key does not change what the run learns.
+        A validation `is_extra` if only `train.validate_every` asks for it. The generators and
+        the loss function are then put back, so it changes the run only through a callback or a
+        scheduler that acts on its score.
         """
         trainer = self._trainer
-        is_first = self.began_with is None and not self.best
-        self.began_with = {"step": step.number, **capture_for_forward(trainer)}
+        is_first = self.latest is None and not self.best
+        state_before = capture_for_forward(trainer)
         step.metrics |= trainer.validate()
-        self.began_with[VALIDATION_LOSS] = step.metrics[VALIDATION_LOSS]
+        score = step.metrics[VALIDATION_LOSS]
+        self.latest = {"step": step.number, **state_before, VALIDATION_LOSS: score}
         if is_extra:
-            restore_for_forward(trainer, self.began_with)
+            restore_for_forward(trainer, state_before)
         trainer.callbacks.call("after_validation", step)
-        trainer.rates.after_validation(step.metrics)
 
         metrics = trainer.ranks.from_rank(0, step.metrics)  # a callback's may differ between ranks
+        trainer.rates.after_validation(metrics)
         if is_first:
             _warn_of_absent(self._goals, metrics)
         goal = _goal_for_weights(self._goals[0], metrics)
@@ -47,7 +51,7 @@ class Validator:
         if value is not None and goal.prefers(value, self.best.get(name)):
             self.best = {"best/step": step.number, name: value}
             if trainer.settings.train.snapshot_best:
-                self._book.add_best(step.number, take_weights(trainer, self.began_with))
+                self._book.add_best(step.number, take_weights(trainer, self.latest))
 
 
 def _goal_for_weights(goal: Goal, metrics: Row) -> Goal:

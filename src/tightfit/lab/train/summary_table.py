@@ -8,6 +8,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from tightfit.lab.ckpt.auto import Auto
 from tightfit.lab.config import RunSettings
 from tightfit.lab.metrics import is_the_labs
 from tightfit.storage.meter import format_bytes
@@ -32,7 +33,7 @@ def validation_scores(row: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "accuracy", f"{row['val/accuracy']:.1%}"
 
 
-def closing_table(summary: Mapping[str, Any]) -> Table:
+def summary_table(summary: Mapping[str, Any]) -> Table:
     header = [summary["status"], f"{summary['steps']} steps"]
     if summary.get("memory/plain_is_estimated"):
         header += ["plain step (estimated)", "share"]
@@ -71,7 +72,7 @@ def _rows(summary: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
         yield "skipped updates", f"{summary['train/skipped_updates']} of {summary['steps']}"
 
 
-def warnings_about(summary: Mapping[str, Any], settings: RunSettings) -> Iterator[str]:
+def warnings_about(summary: Mapping[str, Any], settings: RunSettings, ranks: int) -> Iterator[str]:
     if (skipped := summary.get("train/skipped_updates", 0)) > _MOST_SKIPPED * summary["steps"]:
         yield (
             f"gradients overflowed, so {skipped} of {summary['steps']} updates were skipped; "
@@ -82,17 +83,25 @@ def warnings_about(summary: Mapping[str, Any], settings: RunSettings) -> Iterato
         peak = summary["memory/step_peak_bytes"]
         if (saved := 1 - peak / without) < _LEAST_SAVING:
             effect = f"saved only {saved:.1%} of" if saved >= 0 else f"added {-saved:.1%} to"
+            about = "about " if summary.get("memory/no_ckpt_is_estimated") else ""
             yield (
                 f"ckpt={settings.ckpt.name} {effect} the step peak: {format_bytes(peak)}, against "
-                f"{format_bytes(without)} with ckpt=none. {_advice(settings)}"
+                f"{about}{format_bytes(without)} with ckpt=none. {_advice(settings, ranks)}"
             )
 
 
-def _advice(settings: RunSettings) -> str:
-    pieces = f"train.accumulate={2 * settings.train.accumulate}, which halves each forward's batch"
-    if settings.ckpt.name != "auto":
-        return (
+def _advice(settings: RunSettings, ranks: int) -> str:
+    if isinstance(settings.ckpt, Auto):
+        cause, options = "", ["a lower ckpt.budget"]
+        if settings.ckpt.lossy is None:
+            options.append("ckpt.lossy=int8")
+    else:
+        cause = (
             "A checkpoint keeps its inputs as floats, and cannot drop what one block needs at "
-            f"once. To save more, try ckpt=auto, which plans for each tensor, or {pieces}."
+            "once. "
         )
-    return f"To save more, try a lower ckpt.budget, ckpt.lossy=int8, or {pieces}."
+        options = ["ckpt=auto, which plans for each tensor"]
+    pieces = 2 * settings.train.accumulate
+    if pieces * ranks <= settings.train.batch_size:  # each piece needs a sample
+        options.append(f"train.accumulate={pieces}, which halves each forward's batch")
+    return f"{cause}To save more, try {', or '.join(options)}."
