@@ -293,7 +293,7 @@ def _for_products(
     )
 
 
-# docs/recipes.md says what each follows. With no blocks, rounding again would give the same codes.
+# docs/precision.md says what each follows. With no blocks, rounding again gives the same codes.
 PRESETS = {
     "hfp8": _for_products("e4m3b11fnuz", "e5m2"),
     "fp8": _for_products("e4m3_scaled", "e5m2_scaled"),

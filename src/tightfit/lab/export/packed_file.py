@@ -1,4 +1,4 @@
-"""The file of `tightfit-export --packed`. docs/trained.md describes it."""
+"""The file of `tightfit-export --packed`. docs/lab.md describes it."""
 
 from __future__ import annotations
 

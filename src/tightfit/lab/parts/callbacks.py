@@ -27,7 +27,7 @@ _MAY_BE_REPLACED = (GRADIENT_NORM, *THROUGHPUTS)
 
 @dataclass
 class Step:
-    """What a callback sees. docs/own_parts.md describes it."""
+    """What a callback sees. docs/models.md describes it."""
 
     number: int
     steps: int

@@ -1,4 +1,4 @@
-"""The files of one run. docs/runs.md describes their format."""
+"""The files of one run. docs/lab.md describes their format."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """What a snapshot holds: the plain model's weights, and all else that a run needs to go on.
 
-docs/runs.md describes each key. `runs/upgrade.py` gives an older snapshot the keys that it lacks.
+docs/lab.md describes each key. `runs/upgrade.py` gives an older snapshot the keys that it lacks.
 """
 
 from __future__ import annotations
