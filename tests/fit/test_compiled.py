@@ -147,3 +147,25 @@ def test_only_logits_that_meet_compiled_code_are_left_whole(is_used):
         run.iteration()
     assert_same_runs(run, plain)
     assert ("logits in tiles" in str(fit)) != is_used
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_compiled_model_with_no_parts_is_said_to_run_eagerly(is_in_place):
+    model = torch.nn.Linear(4, 4)
+    if is_in_place:
+        model.compile(backend="eager")
+    else:
+        model = torch.compile(model, backend="eager")
+    with pytest.warns(UserWarning, match="Linear runs eagerly under fit"):
+        tightfit.fit(model, "1MiB")
+
+
+def test_a_model_with_no_parts_stays_compiled_within_a_sequential():
+    class Leaf(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    model = torch.compile(torch.nn.Sequential(Leaf(4, 4)), backend=(backend := Counting()))
+    tightfit.fit(model, "1MiB")
+    model(torch.ones(2, 4)).sum().backward()
+    assert backend.graphs == 1

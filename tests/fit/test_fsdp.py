@@ -119,6 +119,13 @@ def on_each_rank(folder):
     ):
         inside(model, torch.randint(10, (8, 64)), []).backward()
     assert all(weight.grad is None for weight in model.parameters())
+
+    model, optimizer, _ = sharded("8MiB", is_first=False)
+    inside(model, torch.randint(10, (2, 8)), []).backward()
+    torch.empty(2**22 * dist.get_rank())
+    with pytest.raises(tightfit.BudgetError, match="on rank 1"):
+        optimizer.step()
+    assert not optimizer.state
     with pytest.raises(ValueError, match="CPUOffloadPolicy"):
         tightfit.fit(model, offload=folder)
 

@@ -59,7 +59,8 @@ class Adviser:
         for block, saved in nearest.opaque_blocks.items():
             if excess <= 0:
                 break
-            if regions:  # the first one's bytes make room for each replay
+            # A replay holds one block's activations again, so N checkpoints save N - 1 blocks'.
+            if regions:
                 excess -= saved * size // nearest.size
             regions.append(block)
         return Advice(needs_tape=excess > 0, needs_tiles=True, regions=frozenset(regions))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 
 from tightfit.core.torch_private.compiler import compiler_of, uncompiled
 from tightfit.core.torch_private.modules import CALL_OVERRIDE, own_call
-from tightfit.fit.interceptors import Interceptor, Interceptors, is_compiled
+from tightfit.fit.interceptors import Interceptor, Interceptors, runs_compiled_code
 from tightfit.wrapping import Forward
 
 Compiler = Callable[[Forward], Forward]  # `torch.compile`, with the user's options
@@ -29,12 +30,17 @@ class BlockCompiler:
     def has_taken_over(self) -> bool:
         return self._compiler is not None
 
+    @property
+    def wrappers(self) -> list[nn.Module]:
+        return list(self._wrappers)
+
     def take_over(
         self, model: nn.Module, interceptors: Interceptors, wrappers: Iterable[nn.Module]
     ) -> bool:
         """Makes the `wrappers` that `torch.compile` made call the model itself, and compiles its
         blocks. Returns whether it has compiled any. The interceptors must then be installed again.
         """
+        had_taken_over = self.has_taken_over
         for wrapper in wrappers:
             compiler = compiler_of(vars(wrapper).get("forward"))
             if compiler is not None:
@@ -42,7 +48,15 @@ class BlockCompiler:
                 vars(wrapper)["forward"] = uncompiled(wrapper)
                 self._compiler = compiler
         self._compiler = _own_compiler(model, interceptors) or self._compiler
-        blocks = [block for block in _blocks_of(model, interceptors) if not is_compiled(block)]
+        all_blocks = _blocks_of(model, interceptors)
+        if self.has_taken_over and not had_taken_over and not all_blocks:
+            warnings.warn(
+                f"{type(model).__name__} runs eagerly under fit, which compiles a model block by "
+                "block, and it has no submodules. To keep it compiled, put it in an nn.Sequential, "
+                "and compile and fit that.",
+                stacklevel=2,
+            )
+        blocks = [block for block in all_blocks if not runs_compiled_code(block)]
         if self._compiler is None or not blocks:
             return False
         interceptors.remove()
@@ -59,12 +73,13 @@ class BlockCompiler:
             vars(wrapper)["forward"] = forward
         self.blocks.clear()
         self._wrappers.clear()
+        self._compiler = None
 
 
 def _own_compiler(model: nn.Module, interceptors: Interceptors) -> Compiler | None:
     """After `model.compile()`, or `model.forward = torch.compile(model.forward)`."""
     root = next((interceptor for interceptor in interceptors if interceptor.is_root), None)
-    return compiler_of(root and root.compiled) or compiler_of(vars(model).get("forward"))
+    return compiler_of(root and root.replaced_call) or compiler_of(vars(model).get("forward"))
 
 
 def _blocks_of(model: nn.Module, interceptors: Iterable[Interceptor]) -> list[Any]:

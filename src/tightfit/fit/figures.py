@@ -44,7 +44,7 @@ class Breakdown:
 class RunFigures:
     """Of the run so far. Sizes are in bytes."""
 
-    steps: int = 0  # that had a backward
+    training_steps: int = 0  # those that had a backward
 
     real_peak: int = 0
     plain_peak: int = 0  # worked out, from what was evicted

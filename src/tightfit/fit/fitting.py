@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import nn
@@ -25,7 +27,7 @@ from tightfit.fit.surroundings import unwrapped
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.places import offload_target, place_for
-from tightfit.wrapping import undo, wrap_forward
+from tightfit.wrapping import undo
 
 
 def fit(
@@ -40,7 +42,8 @@ def fit(
 
     It works in place, and `undo` removes it. It counts the run's real bytes, and recomputes or
     parks saved tensors as they near the budget. It never runs the model itself. Unless `reorder` or
-    `lossy` says otherwise, the run is bit-equal to the plain one.
+    `lossy` says otherwise, the run is bit-equal to the plain one. A model that is compiled whole is
+    compiled block by block instead, and gives the bits of a run with those blocks compiled.
 
     Args:
         model: The module that the loop calls, or calls parts of. The loss may be outside it.
@@ -49,14 +52,17 @@ def fit(
             the device has.
         optimizer: By default `fit` finds whichever holds the model's weights, such as the one that
             a trainer makes for itself.
-        reorder: As for `plan`: lets the head and the loss run in tiles, with sums in another order.
-        lossy: As for `plan`: a format such as "int8", in which activations are stored.
+        reorder: Lets a language model's head and loss run a few rows at a time, so that the logits
+            are never whole. Some sums then come in another order, which changes the last bits.
+        lossy: A format such as "int8", in which activations are stored for the backward. The
+            gradients are then inexact.
         offload: "host" or a folder, where weights, gradients, optimiser state and saved tensors
             wait when the budget has no room for them. That is exact.
 
     Raises:
-        BudgetError: If even the least way to run a step does not fit. It comes from that step's
-            backward, before any weight changes. Its `minimum` is the least budget that works.
+        BudgetError: If even the least way to run a step does not fit. It comes later, from the
+            loop: from that step's backward, from a call of the model, or from `optimizer.step()`
+            before it updates. Its `minimum` is the least budget that works.
 
     Example:
         >>> import torch, tightfit
@@ -87,30 +93,46 @@ def fit(
     if isinstance(target, Path):
         _check_folder(target)
     pager = None if target is None else _pager_for(model, target)
-    undo(model, "fit")
-    run = FittedRun(model, options, optimizer, pager)
-    wrap_forward(model, "fit", run)
     is_compiled_whole = uncompiled(given) is not given
-    run.compile_by_block(model, wrappers=[given] if is_compiled_whole else [])
-    try:
+    with _replacing_earlier_runs(model, pager):
+        run = FittedRun(model, options, optimizer, pager)
+        run.attach(model, compiled_wrappers=[given] if is_compiled_whole else [])
         run.start_paging(model)
-    except OSError:
-        undo(model, "fit")
-        raise
     return Fit(run)
 
 
 def _pager_for(model: nn.Module, target: str | Path) -> Pager:
     """A second `fit` takes the pages over, since the model may not fit on its device whole."""
-    earlier = listener_of(model)
-    if (
-        isinstance(earlier, FittedRun)
-        and earlier.pager is not None
-        and earlier.options.offload == target
-    ):
-        earlier.keeps_pages = True
-        return earlier.pager
+    for earlier in _runs_within(model):
+        if earlier.model is model and earlier.pager and earlier.options.offload == target:
+            return earlier.pager
     return Pager(place_for(target))
+
+
+def _runs_within(model: nn.Module) -> set[FittedRun]:
+    return {run for run in map(listener_of, model.modules()) if isinstance(run, FittedRun)}
+
+
+@contextmanager
+def _replacing_earlier_runs(model: nn.Module, pager: Pager | None) -> Iterator[None]:
+    """Removes any earlier `fit` of the model or its parts, and puts it back if the body fails."""
+    earlier = [(run, run.model, run.compiler.wrappers) for run in _runs_within(model)]
+    is_pager_shared = pager is not None and any(run.pager is pager for run, *_ in earlier)
+
+    def remove_runs() -> None:
+        for run in _runs_within(model):
+            run.keeps_pages = is_pager_shared and run.pager is pager
+        undo(model, "fit")
+
+    remove_runs()
+    try:
+        yield
+    except BaseException:
+        remove_runs()
+        for run, its_model, wrappers in earlier:
+            if its_model is not None:
+                run.attach(its_model, wrappers)
+        raise
 
 
 def _check_folder(folder: Path) -> None:
@@ -139,58 +161,58 @@ class Fit:
         self._run = _run
 
     @property
-    def _steps(self) -> StepTracker | None:
-        steps = self._run.steps
-        return steps if steps is not None and steps.figures.steps else None
+    def _tracker(self) -> StepTracker | None:
+        tracker = self._run.tracker
+        return tracker if tracker is not None and tracker.figures.training_steps else None
 
     @property
     def budget_bytes(self) -> int | None:
         """A share, or "min", grows with the largest step."""
-        return None if self._steps is None else self._steps.guard.budget_bytes()
+        return None if self._tracker is None else self._tracker.guard.budget_bytes()
 
     @property
     def total_bytes(self) -> int | None:
         """The run's real peak."""
-        return None if self._steps is None else self._steps.figures.real_peak
+        return None if self._tracker is None else self._tracker.figures.real_peak
 
     @property
     def plain_bytes(self) -> int | None:
         """The peak that it would have without `fit`."""
-        return None if self._steps is None else self._steps.figures.plain_peak
+        return None if self._tracker is None else self._tracker.figures.plain_peak
 
     @property
     def plan(self) -> str | None:
         """A table of what each module kept, recomputed and parked in the largest step."""
-        if self._steps is None:
+        if self._tracker is None:
             return None
-        return "\n".join(table(self._steps.figures.fates, Fates()))
+        return "\n".join(table(self._tracker.figures.fates, Fates()))
 
     @property
     def read_bytes(self) -> int | None:
         """What the latest iteration has read from host memory or from files."""
-        return None if self._steps is None else self._steps.figures.traffic.read
+        return None if self._tracker is None else self._tracker.figures.traffic.read
 
     @property
     def written_bytes(self) -> int | None:
         """What it has written there."""
-        return None if self._steps is None else self._steps.figures.traffic.written
+        return None if self._tracker is None else self._tracker.figures.traffic.written
 
     def __repr__(self) -> str:
         return f"<Fit {self._headline()}>"
 
     def __str__(self) -> str:
         lines = [f"fit {self._headline()}"]
-        if (steps := self._steps) is not None:
-            run, figures, heads = self._run, steps.figures, steps.heads
+        if (tracker := self._tracker) is not None:
+            run, figures, heads = self._run, tracker.figures, tracker.heads
             lines += memory_table(figures, run.options, run.optimizers, heads)
-            budget, compiled = steps.guard.budget_bytes(), len(run.compiler.blocks)
+            budget, compiled = tracker.guard.budget_bytes(), len(run.compiler.blocks)
             lines += remarks(figures, run.options, heads, budget, compiled_blocks=compiled)
         return "\n  ".join(lines)
 
     def _headline(self) -> str:
-        if (steps := self._steps) is None:
+        if (tracker := self._tracker) is None:
             return "with no figures yet: they come with the first backward"
         options = self._run.options
-        grade = grade_of(options.reorder and steps.heads.were_tiled, options.lossy)
-        whose = f", which is what {steps.device} has" if options.budget is None else ""
-        return f"to {format_bytes(steps.guard.budget_bytes())}{whose} ({grade})"
+        grade = grade_of(options.reorder and tracker.heads.were_tiled, options.lossy)
+        whose = f", which is what {tracker.device} has" if options.budget is None else ""
+        return f"to {format_bytes(tracker.guard.budget_bytes())}{whose} ({grade})"

@@ -45,7 +45,7 @@ class Heads:
         self.running: list[nn.Module] = []  # the modules in whose calls we are, outermost first
         self.origins: weakref.WeakSet[LogitsOrigin] = weakref.WeakSet()  # of deferred logits
         self.logits: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # that are held once
-        self.was_any_called = False  # in any step, whether or not its logits were deferred
+        self.most_rows = 0  # of logits in any step, whether or not they were deferred
 
     def look_for_them_in(self, model: nn.Module) -> None:
         counts = Counter(_shape_of(weight) for weight in model.parameters() if weight.dim() == 2)
@@ -67,16 +67,25 @@ class Heads:
         self.origins.clear()
 
     def before_compiled_code(self) -> None:
-        """Makes deferred logits plain. Given those, it would run eagerly, with other bits."""
+        """Turns deferred logits into plain tensors, in case the compiled code is given them.
+
+        The compiler cannot trace deferred logits. The code would run eagerly, with other bits.
+        """
         if not self.origins or running_node() is not None:
             return
         innermost = self.running[-1] if self.running else None
         has_weights = innermost is not None and next(innermost.parameters(), None) is not None
-        if has_weights and innermost not in self.owners:  # a block, which gets no logits
+        if has_weights and innermost not in self.owners:  # a block reads no logits
             return
         for origin in list(self.origins):
             make_plain(origin)
         self.origins.clear()
+
+    def are_logits(self, site: Site, is_at_a_loss: bool) -> bool:
+        """Whether the site has a head's shape. At a loss, only the width is known."""
+        if is_at_a_loss:
+            return any(site.width == width for width, _ in self.shapes)
+        return (site.width, site.features) in self.shapes
 
     def is_ruled_out(self, site: Site) -> bool:
         """Whether an earlier step has shown that deferring there is of no use."""
@@ -90,20 +99,22 @@ class Heads:
     @property
     def are_bypassed(self) -> bool:
         """Whether the model has a head's weight, but no usual product has been seen with it."""
-        return bool(self.shapes) and not self.was_any_called
+        return bool(self.shapes) and not self.most_rows
 
     def why_not_tiled(self) -> str:
         if any(o.met_the_compiler for each in self.outcomes.values() for o in each):
             return "the logits go to compiled code"
         if self.are_bypassed:
             return "the loss computes the logits in its own way, and so sets their peak"
+        if 0 < self.most_rows < _FEWEST_ROWS:
+            return f"logits of fewer than {_FEWEST_ROWS} rows are not worth tiles"
         return "no wide logits reach a loss"
 
-    def need_not_be_whole(self) -> bool:
-        """Whether this step's loss could do without them, given `reorder=True`."""
+    def loss_can_run_in_tiles(self) -> bool:
+        """Whether a loss has read logits that nothing needed whole, as `reorder=True` requires."""
         steps = self.outcomes | self.this_step
         outcomes = [o for site, each in steps.items() if site.features for o in each]
-        return any(outcome.reached_a_loss and not outcome.wholes for outcome in outcomes)
+        return any(outcome.reached_a_loss and not outcome.made_whole for outcome in outcomes)
 
 
 def _shape_of(weight: Tensor) -> tuple[int, int]:
@@ -135,24 +146,32 @@ class LiveTiling(Tiling):
             self._guard.announced = 0
 
     def _handling(self, site: Site, head: Head | None, rows: int) -> Handling | None:
-        heads = self._heads
-        if head is None:
-            is_known = any(site.width == width for width, _ in heads.shapes)
-        else:
-            is_known = (site.width, site.features) in heads.shapes
-        if not is_known or rows < _FEWEST_ROWS:
+        """`head` is None at a call of a loss, whose logits no head has deferred."""
+        heads, is_at_a_loss = self._heads, head is None
+        if not heads.are_logits(site, is_at_a_loss):
             return None
-        heads.was_any_called = True
-        if heads.is_ruled_out(site):
-            return None
-        # Reordering changes the results, so it must not depend on how much memory is free.
-        untiled_bytes = _COPIES * rows * site.width * torch.float32.itemsize
-        if (head is None or not heads.reorders) and not self._is_short_of(untiled_bytes):
+        if rows >= _FEWEST_ROWS or site.needs_gradient:  # generating says nothing about the loss
+            heads.most_rows = max(heads.most_rows, rows)
+        if not self._should_defer(site, rows, is_at_a_loss):
             return None
         if head is not None and not heads.reorders:
-            # Told of the logits, an accelerator's guard need not keep room for them all the time.
-            self._guard.announced = rows * site.width * (head.dtype() or torch.float32).itemsize
-            self._guard.control_point()
+            self._announce_logits(rows * site.width * (head.dtype() or torch.float32).itemsize)
+        return self._deferring(site, head)
+
+    def _should_defer(self, site: Site, rows: int, is_at_a_loss: bool) -> bool:
+        if rows < _FEWEST_ROWS or self._heads.is_ruled_out(site):
+            return False
+        if self._heads.reorders and not is_at_a_loss:
+            return True  # that changes the results, so it must not depend on the free memory
+        return self._is_short_of(_COPIES * rows * site.width * torch.float32.itemsize)
+
+    def _announce_logits(self, nbytes: int) -> None:
+        """Told of them just before, an accelerator's guard need not keep room all the time."""
+        self._guard.announced = nbytes
+        self._guard.control_point()
+
+    def _deferring(self, site: Site, head: Head | None) -> Handling:
+        heads = self._heads
         if site not in heads.tied:
             heads.tied[site] = head is not None and site.needs_gradient and bool(other_uses(head))
         last = heads.outcomes.get(site, [])
@@ -183,18 +202,22 @@ class _LiveLedger(GuardedLedger):
         self._heads = heads
         self.own = guard.own_work  # type: ignore[method-assign]
 
-    def stands_in(self, owner: object, nbytes: int, device: torch.device) -> None:
+    def note_plain_allocation(self, owner: object, nbytes: int, device: torch.device) -> None:
         # These two have real memory of that size, which is counted already.
         if device == self._guard.gauge.device and not isinstance(owner, (Tensor, Product)):
             self._guard.stand_in(owner, nbytes)
 
-    def is_extra(self, owner: object, nbytes: int) -> None:
-        self._guard.stand_in(owner, -nbytes)
+    def note_extra_allocation(self, owner: object, nbytes: int, device: torch.device) -> None:
+        if device == self._guard.gauge.device:
+            self._guard.stand_in(owner, -nbytes)
 
-    def passes_through(self, nbytes: int, device: torch.device) -> None:
-        self._guard.stand_in(set(), nbytes)  # an owner that dies at once
+    def note_plain_scratch(self, nbytes: int, device: torch.device) -> None:
+        if device == self._guard.gauge.device:
+            self._guard.stand_in(set(), nbytes)  # an owner that dies at once
 
-    def is_held_by(self, owner: object, logits: Tensor) -> None:
+    def note_plain_owner(self, owner: object, logits: Tensor) -> None:
+        if logits.device != self._guard.gauge.device:
+            return
         storage = logits.untyped_storage()
         self._heads.logits.add(storage)
         self._guard.stand_in(storage, -storage.nbytes())

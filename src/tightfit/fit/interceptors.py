@@ -27,11 +27,13 @@ _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 class CallListener(Protocol):
     def __call__(
         self, model: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
-    ) -> Any: ...
+    ) -> Any:
+        """For the root's `forward`, while the compiler traces it."""
 
-    def call(
+    def intercept(
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
-    ) -> Any: ...
+    ) -> Any:
+        """For each eager call of a module."""
 
     def remove_from(self, module: nn.Module) -> None: ...
 
@@ -45,26 +47,27 @@ class Interceptor:
 
     __slots__ = (
         "__weakref__",
-        "compiled",
         "is_block",
         "is_compiled",
         "is_fsdp_unit",
         "listener",
         "module",
         "name",
+        "replaced_call",
     )
 
     def __init__(self, module: nn.Module, name: str, listener: CallListener):
         self.module, self.name, self.listener = weakref.ref(module), name, listener
-        self.compiled: Forward | None = vars(module).get(CALL_OVERRIDE)  # whose place it takes
-        self.is_compiled = compiled_attribute(module) is not None
+        # What `Module.compile` had put in its place, if anything.
+        self.replaced_call: Forward | None = vars(module).get(CALL_OVERRIDE)
+        self.is_compiled = compiled_attribute(module) is not None  # in any way, when it was made
         self.is_block, self.is_fsdp_unit = False, is_fsdp_unit(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        compiled = self.compiled if self.is_compiled else None
+        compiled = self.replaced_call if self.is_compiled else None
         function = compiled or own_call(self.module())  # type: ignore[arg-type]
         if not torch.compiler.is_compiling():
-            return self.listener.call(self, function, args, kwargs)
+            return self.listener.intercept(self, function, args, kwargs)
         if self.is_root:  # a trainer may have replaced the `forward` that would leave the graph
             return self.listener(self.module(), function, args, kwargs)  # type: ignore[arg-type]
         return function(*args, **kwargs)
@@ -85,8 +88,8 @@ class Interceptor:
         module = self.module()
         if module is not None and vars(module).get(CALL_OVERRIDE) is self:
             del vars(module)[CALL_OVERRIDE]
-            if self.compiled is not None:
-                vars(module)[CALL_OVERRIDE] = self.compiled
+            if self.replaced_call is not None:
+                vars(module)[CALL_OVERRIDE] = self.replaced_call
 
 
 def _interceptor_of(module: nn.Module) -> Interceptor | None:
@@ -94,7 +97,8 @@ def _interceptor_of(module: nn.Module) -> Interceptor | None:
     return found if isinstance(found, Interceptor) else None
 
 
-def is_compiled(module: nn.Module) -> bool:
+def runs_compiled_code(module: nn.Module) -> bool:
+    """Also if it was compiled after its interceptor was made, or has none."""
     if (interceptor := _interceptor_of(module)) is None:
         return compiled_attribute(module) is not None
     return interceptor.is_compiled or (not interceptor.is_root and _compiles_forward(module))
@@ -161,7 +165,9 @@ def _intercept(model: nn.Module, listener: CallListener) -> Iterator[Interceptor
         if _interceptor_of(module) is not None:
             continue  # a shared part, of this model or of another fitted one
         vars(module)[CALL_OVERRIDE] = interceptor = Interceptor(module, name, listener)
-        if module is model and compiler_of(interceptor.compiled or vars(module).get("forward")):
+        if module is model and compiler_of(
+            interceptor.replaced_call or vars(module).get("forward")
+        ):
             interceptor.is_compiled = False  # its blocks are compiled in its place
         is_compiled_part = interceptor.is_compiled and module is not model
         interceptor.is_block = not is_in_a_block and (is_repeated or is_compiled_part)

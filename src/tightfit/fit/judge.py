@@ -43,10 +43,10 @@ class Judge:
         self._model, self._options, self._guard = weakref.ref(model), options, guard
         self._optimizers, self._residents = optimizers, residents
         self._heads, self._figures = heads, figures
-        self._breakdown: Breakdown | None = None  # of the highest least that is not judged yet
-        self._other_models = 0  # their bytes, as last counted
+        self._breakdown: Breakdown | None = None  # at the highest least peak that is not judged yet
+        self._other_models_bytes = 0  # as last counted
 
-    def note_a_new_least(self, when: str, is_in_own_loss: bool) -> None:
+    def record_breakdown(self, when: str, is_in_own_loss: bool) -> None:
         """The guard has nothing left to evict. A refusal would say what is held just now."""
         least = self._guard.peaks.least
         if self._breakdown is None or self._breakdown.total < least:
@@ -74,7 +74,9 @@ class Judge:
         """Allows for the update that follows, and for the state that later steps will hold."""
         self._residents.leave_out_unused_weights()
         in_the_update = self._residents.update_bytes()
-        in_the_step = peaks.least + self._guard.unallocated if peaks.least else 0
+        in_the_step = 0  # a step that always had more to evict does not set the least budget
+        if peaks.has_run_out_of_evictions:
+            in_the_step = peaks.least + self._guard.future_state_on_device
         if in_the_update > in_the_step:
             self._breakdown = None
         least, plain = max(in_the_step, in_the_update), self._residents.plain_peak(peaks)
@@ -105,13 +107,21 @@ class Judge:
         figures.plain_peak = plain
         figures.real_peak = max(figures.real_peak, peaks.real)
 
+    def record_real_peak(self, peaks: Peaks) -> None:
+        """For peaks that are judged later, so that `total_bytes` shows them at once."""
+        real = self._without_other_models(peaks).real
+        self._figures.real_peak = max(self._figures.real_peak, real)
+
+    def is_over_budget(self, peaks: Peaks) -> bool:
+        return self._without_other_models(peaks).real > self._guard.budget_bytes()
+
     def _without_other_models(self, peaks: Peaks) -> Peaks:
         """Counting their gradients and state is slow, so it is done only when it may matter."""
-        own = peaks.less(self._other_models)
+        own = peaks.without(self._other_models_bytes)
         is_over = max(own.least, own.real) > self._guard.budget_bytes()
         if is_over or own.plain > self._figures.plain_peak:
-            self._other_models = self._optimizers.other_models_bytes(self._guard.gauge)
-        return peaks.less(self._other_models)
+            self._other_models_bytes = self._optimizers.other_models_bytes(self._guard.gauge)
+        return peaks.without(self._other_models_bytes)
 
     def out_of_memory(self, when: str) -> BudgetError:
         """The refusal for a step that the device had no room for."""
@@ -144,7 +154,8 @@ class Judge:
             needs=self._optimizers.needs,
             options=self._options,
             device=gauge.device,
-            logits_can_go=self._heads.need_not_be_whole(),
+            reorder_would_shrink_logits=self._heads.loss_can_run_in_tiles(),
+            has_packed_state=self._optimizers.has_packed_state,
         )
         return BudgetError(explain(facts), least)
 

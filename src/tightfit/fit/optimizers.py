@@ -31,7 +31,7 @@ from tightfit.storage.paging.tensor import bring_back, page_of
 
 # One for each optimiser, though several fitted models may share it.
 _pieces: weakref.WeakKeyDictionary[Optimizer, Piecewise] = weakref.WeakKeyDictionary()
-_listening: weakref.WeakSet[UpdateListener] = weakref.WeakSet()
+_attached: weakref.WeakSet[Optimizers] = weakref.WeakSet()  # one for each fitted model
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -55,24 +55,31 @@ def trains(optimizer: Optimizer, model: nn.Module) -> bool:
     return not set(map(id, model.parameters())).isdisjoint(map(id, _weights_of(optimizer)))
 
 
+def _expects_state(optimizer: Optimizer, weight: Tensor, after_a_backward: bool) -> bool:
+    """For a weight that has none yet: whether the next update will make some."""
+    if after_a_backward:
+        return weight.grad is not None
+    return not optimizer.state  # a weight that an update has passed over may be unused for good
+
+
 class UpdateListener(Protocol):
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None: ...
     def after_update(self, optimizer: Optimizer) -> None: ...
 
 
 def _listeners() -> list[UpdateListener]:
-    if torch.compiler.is_compiling() or not _listening or is_trial():
+    if torch.compiler.is_compiling() or not _attached or is_trial():
         return []
-    return list(_listening)
+    return [listener for each in list(_attached) if (listener := each.listener()) is not None]
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _before_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     for listener in _listeners():
         listener.before_update(optimizer, has_closure=closure is not None)
 
 
-def _after_step(optimizer: Optimizer, *_: object) -> None:
+def _after_update(optimizer: Optimizer, *_: object) -> None:
     for listener in _listeners():
         listener.after_update(optimizer)
 
@@ -80,15 +87,15 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
 @functools.cache
 def _listen_to_all_optimizers() -> None:
     """The hooks are never removed. A finaliser might do that while torch is looping over them."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(_before_update)
+    register_optimizer_step_post_hook(_after_update)
 
 
 class StateBytes(NamedTuple):
     unpaged: int = 0
     paged: int = 0
-    unmade: int = 0  # by the first update
-    unallocated: int = 0  # the part of that which will stay on the device
+    future: int = 0  # that the next update will make
+    future_on_device: int = 0  # the part of that which will not be paged
 
 
 class Optimizers:
@@ -99,20 +106,24 @@ class Optimizers:
 
     def __init__(self, pager: Pager | None, given: Optimizer | None, listener: UpdateListener):
         """The `listener` hears of every optimiser in the process."""
-        self._pager, self._is_given = pager, given is not None
-        self._listener = weakref.ref(listener)
+        self._pager, self.listener = pager, weakref.ref(listener)
+        self._given = None if given is None else weakref.ref(given)
         self._all: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._others: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # of other models
+        # Those of other models, each with how many weights it had when that was found.
+        self._others: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.needs, self.state = Needs(), StateBytes()
         self.is_paged = self.may_gain_state = False
-        # What the last count was of. While these stay equal, the count holds.
-        self._counted_weights: object = None
-        self._counted_state: object = None
-        if pager is not None:
-            pager.before_updating_a_weight = weakref.WeakMethod(self._page_state_that_is_done)
+        # `needs` and `state` are cached. Each holds for as long as its key stays equal.
+        self._needs_key: object = None
+        self._state_key: object = None
+
+    def attach(self) -> None:
+        """Until `release`."""
+        if self._pager is not None:
+            self._pager.before_updating_a_weight = weakref.WeakMethod(self._page_finished_state)
         _listen_to_all_optimizers()
-        _listening.add(listener)
-        if given is not None:
+        _attached.add(self)
+        if self._given is not None and (given := self._given()) is not None:
             self._adopt(given)
 
     def __iter__(self) -> Iterator[Optimizer]:
@@ -122,20 +133,27 @@ class Optimizers:
         return optimizer in self._all
 
     def adopt_found(self, optimizers: Iterable[Optimizer]) -> None:
-        if not self._is_given:
+        if self._given is None:
             for optimizer in optimizers:
                 self._adopt(optimizer)
 
     def adopt_if_it_trains(self, optimizer: Optimizer, model: nn.Module) -> bool:
         """For any optimiser that is about to step. Returns whether it trains the model."""
-        if optimizer not in self._all and optimizer not in self._others:
-            if trains(optimizer, model):
-                self._adopt(optimizer)
-            else:
-                self._others.add(optimizer)
-        return optimizer in self._all
+        if optimizer in self._all:
+            return True
+        count = sum(len(group["params"]) for group in vars(optimizer).get("param_groups", ()))
+        if self._others.get(optimizer) == count:  # it has gained no weights, so it is another's
+            return False
+        if not trains(optimizer, model):
+            self._others[optimizer] = count
+            return False
+        self._adopt(optimizer)
+        return True
 
     def _adopt(self, optimizer: Optimizer) -> None:
+        self._others.pop(optimizer, None)
+        if self._pager is not None and optimizer in _pieces and _pieces[optimizer].pager is None:
+            _pieces.pop(optimizer).remove()  # another model's, which would page no new state
         # A fused kernel takes no scratch, so only paging makes its pieces worth their time.
         is_fused = all(group.get("fused") for group in optimizer.param_groups)
         gains_by_pieces = self._pager is not None or not is_fused
@@ -148,18 +166,21 @@ class Optimizers:
         if self._pager is not None:
             page_the_state(self._pager, self.state_tensors())
 
-    def _page_state_that_is_done(self) -> None:
-        """Runs as an update turns to the next weight, so that new state does not pile up.
+    def _page_finished_state(self) -> None:
+        """The pager calls this whenever an update turns to the next weight.
 
-        It is for an optimiser that makes its state with no operator on a paged tensor.
+        A first update may make each weight's state with `torch.zeros`, which the pager does not
+        see. All of the state would then pile up on the device before the update ended.
         """
         assert self._pager is not None
-        if self.needs.is_predicted and not self.state.unmade:
+        if self.needs.is_predicted and not self.state.future:
             return
         for optimizer in self:
-            # The newest may be the one at work. The two before it are done.
-            done = list(itertools.islice(reversed(optimizer.state.values()), 1, 3))
-            page_the_state(self._pager, tensors_in(done))
+            # `state` is in the order of making. Its newest entry may be in use, and all but the two
+            # before that one have been paged by earlier calls.
+            newest_first = reversed(optimizer.state.values())
+            finished = list(itertools.islice(newest_first, 1, 3))
+            page_the_state(self._pager, tensors_in(finished))
 
     def weights(self) -> list[Tensor]:
         return [weight for optimizer in self for weight in _weights_of(optimizer)]
@@ -173,15 +194,15 @@ class Optimizers:
         it tries the optimisers on samples.
         """
         groups = {id(each): [len(g["params"]) for g in each.param_groups] for each in self}
-        weights = device, trained, groups
-        state = weights, {id(each): (id(each.state), len(each.state)) for each in self}
-        if state == self._counted_state and self.needs.is_predicted:
+        needs_key = device, trained, groups
+        state_key = needs_key, {id(each): (id(each.state), len(each.state)) for each in self}
+        if state_key == self._state_key and self.needs.is_predicted:
             return False
-        if weights != self._counted_weights or not self.needs.is_predicted:
+        if needs_key != self._needs_key or not self.needs.is_predicted:
             make_room()
             each = (needs_of(optimizer, device) for optimizer in self)
             self.needs = functools.reduce(operator.or_, each, Needs())
-        self._counted_weights, self._counted_state = weights, state
+        self._needs_key, self._state_key = needs_key, state_key
         self.count_state(device)
         return True
 
@@ -195,8 +216,8 @@ class Optimizers:
         self.state = StateBytes(
             unpaged=unpaged,
             paged=paged,
-            unmade=int(stateless * self.needs.state),
-            unallocated=int(stateless * on_the_device),
+            future=int(stateless * self.needs.state),
+            future_on_device=int(stateless * on_the_device),
         )
 
     def _stateless_share(self, device: torch.device, after_a_backward: bool) -> float:
@@ -208,9 +229,7 @@ class Optimizers:
                 if weight.device != device or not (weight.requires_grad or has_state):
                     continue
                 trained += weight.numel()
-                # A weight that a backward or an update has passed over may be unused for good.
-                is_used = weight.grad is not None if after_a_backward else not optimizer.state
-                if is_used and not has_state:
+                if not has_state and _expects_state(optimizer, weight, after_a_backward):
                     stateless += weight.numel()
         return stateless / max(trained, 1)
 
@@ -234,16 +253,26 @@ class Optimizers:
         return any(optimizer in _pieces for optimizer in self)
 
     @property
+    def has_packed_state(self) -> bool:
+        groups = (group for optimizer in self for group in optimizer.param_groups)
+        return any(group.get("state_format") is not None for group in groups)
+
+    @property
     def scratch(self) -> int:
         return self.needs.scratch_with_offload if self.is_paged else self.needs.scratch
 
     def release(self, keeps_pages: bool) -> None:
-        if (listener := self._listener()) is not None:
-            _listening.discard(listener)
+        """Another fitted model that shares an optimiser keeps its pieces and its pages."""
+        _attached.discard(self)
         for optimizer in self:
             if (pieces := _pieces.pop(optimizer, None)) is not None:
                 pieces.remove()
             if not keeps_pages:
                 for tensor in state_of(optimizer):
-                    bring_back(tensor)
+                    if (page := page_of(tensor)) is None or page.pager is self._pager:
+                        bring_back(tensor)
+            for sharer in list(_attached):
+                if optimizer in sharer:
+                    sharer._adopt(optimizer)
         self._all.clear()
+        self._needs_key = self._state_key = None

@@ -29,22 +29,15 @@ from tightfit.wrapping import Forward
 
 
 class OutermostCall(Restoring):
-    """Opens the guard's hooks, the tape and the tiles, as far as the step needs them.
-
-    Like any `Restoring`, it closes each context that is entered within its `start`.
-    """
+    """Opens the guard's hooks, the tape and the tiles, as far as the step needs them."""
 
     def __init__(
-        self, steps: StepTracker, step: OpenStep, interceptor: Interceptor, options: Options
+        self, tracker: StepTracker, step: OpenStep, interceptor: Interceptor, options: Options
     ):
-        self._steps, self._step, self._interceptor, self._options = (
-            steps,
-            step,
-            interceptor,
-            options,
-        )
-        self._guard = steps.guard
-        self._pager = None if steps.guard.pages is None else steps.guard.pages.pager
+        self._tracker, self._step = tracker, step
+        self._interceptor, self._options = interceptor, options
+        self._guard = tracker.guard
+        self._pager = None if tracker.guard.pages is None else tracker.guard.pages.pager
         self._tiling: LiveTiling | None = None
         self._formulas: PlainFormulas | None = None  # keeps torch to its usual derivatives
         self._regions: frozenset[str] = frozenset()
@@ -62,25 +55,29 @@ class OutermostCall(Restoring):
             return
         if torch.is_grad_enabled():
             self._guard_what_is_saved()
-        if self._steps.heads.shapes:
-            self._tiling = LiveTiling(self._steps.heads, self._guard, self._is_short_of).__enter__()
+        if self._tracker.heads.shapes:
+            self._tiling = LiveTiling(self._tracker.heads, self._guard, self._is_short_of)
+            self.enter(self._tiling)
 
     def _guard_what_is_saved(self) -> None:
-        steps, guard, lossy = self._steps, self._guard, self._options.lossy
-        steps.between_calls.close()
+        tracker, guard, lossy = self._tracker, self._guard, self._options.lossy
+        tracker.lingering_hooks.close()
         if current_store() is not Kept:  # the user's own hooks or checkpoint decide
             return
         share_cudnns_choices_with_the_backward(guard)
-        may_evict = self._step.advice.needs_tape or guard.has_evicted
+        expects_to_evict = self._step.advice.needs_tape or guard.has_evicted
         if guard.has_room_for_the_plain_run:
-            may_evict = False
-        if may_evict and not self._interceptor.is_root and not steps.is_in_backward:
-            self.defer(steps.between_calls.open)
-        storing(guard.save).__enter__()
+            expects_to_evict = False
+        if expects_to_evict and not self._interceptor.is_root and not tracker.is_in_backward:
+            self.defer(tracker.lingering_hooks.open)
+        # The hooks are on even if no eviction is expected, so that a step can still park its
+        # tensors. Only dropping them takes the tape, which costs more time.
+        self.enter(storing(guard.save))
         self._regions = self._step.advice.regions
-        if may_evict or lossy is not None:
+        if expects_to_evict or lossy is not None:
             format = lossy and storage_format(lossy)
-            self._tape = OpenTape(guard, steps.findings, format, self._is_new()).__enter__()
+            self._tape = OpenTape(guard, tracker.findings, format, self._is_new())
+            self.enter(self._tape)
             if self._tape.formulas.is_on:
                 self._formulas = self._tape.formulas
 
@@ -88,8 +85,8 @@ class OutermostCall(Restoring):
         """Whether this is the module's first taped call in its mode, which the tape audits."""
         module = self._interceptor.module()
         kind = self._interceptor.name, module is not None and module.training
-        is_new = kind not in self._steps.audited
-        self._steps.audited.add(kind)
+        is_new = kind not in self._tracker.audited
+        self._tracker.audited.add(kind)
         return is_new
 
     def _is_short_of(self, nbytes: int) -> bool:
@@ -100,7 +97,7 @@ class OutermostCall(Restoring):
         return needs_tiles or self._guard.has_evicted
 
     @left_uncompiled
-    def call(
+    def run_module(
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Runs the outermost module or any within it, and tells the open contexts which it is."""
@@ -114,8 +111,8 @@ class OutermostCall(Restoring):
             if interceptor.name in self._regions and not is_first_forward():
                 return run_as_a_region(guard, module, interceptor.name, function, args, kwargs)
             if interceptor.is_block and interceptor.is_compiled and not is_first_forward():
-                # It may be a region later. Under other modes than a region's, it would then be
-                # compiled again.
+                # A later step may checkpoint this block, which then runs under `watching`. The
+                # compiler would compile it again for that torch mode, so the mode is always on.
                 with watching(Observer()):
                     return function(*args, **kwargs)
             return function(*args, **kwargs)
@@ -132,7 +129,7 @@ class OutermostCall(Restoring):
         if interceptor.is_fsdp_unit and self._tape is not None:
             self._tape.cut()
         if inside_torchs_checkpoint():
-            self._steps.figures.has_own_checkpoints = True
+            self._tracker.figures.has_own_checkpoints = True
 
     def _leave(self, interceptor: Interceptor, module: nn.Module) -> None:
         if interceptor.is_fsdp_unit and self._tape is not None:

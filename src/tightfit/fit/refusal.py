@@ -28,6 +28,8 @@ _WORTH_NAMING = 0.25  # of the weights
 _MOST_MODULES = 2
 _TILES_SHARE = 1 / 8  # of the logits, that their tiles take
 _EIGHT_BIT_SHARE = 2.12 / 8  # of float32 state
+# Of the gradients. One plain moment is as large as they are, and two in 8 bits are about half.
+_LEAST_PLAIN_STATE = 3 / 4
 
 
 def weights_by_part(model: nn.Module, device: torch.device) -> Counter[str]:
@@ -71,12 +73,13 @@ class Refusal(NamedTuple):
     needs: Needs
     options: Options
     device: torch.device
-    logits_can_go: bool  # under `reorder=True`
+    reorder_would_shrink_logits: bool
+    has_packed_state: bool  # by `state_format=`
 
 
 def explain(facts: Refusal) -> str:
     breakdown, figures = facts.breakdown, facts.figures
-    lines = [_opening(facts), f"No weight has changed. The run holds this {breakdown.when}:"]
+    lines = [_opening(facts), f"The run holds this {breakdown.when}:"]
     lines += _rows(_holders(facts))
     if breakdown.is_in_own_loss:
         lines.append(OWN_LOSS_SETS_THE_LEAST)
@@ -159,10 +162,10 @@ def _ways_out(facts: Refusal) -> dict[str, int]:
         at_work = max(in_a_step, facts.needs.scratch_with_offload)
         place = "a folder" if is_on_a_cpu else f"{HOST!r} or a folder"
         found[f"offload={place}, which is exact"] = facts.needs.state_that_stays + at_work
-    if state > figures.gradients / 2:  # or else it is packed already
+    if not facts.has_packed_state and state > _LEAST_PLAIN_STATE * figures.gradients:
         saving = int(state * (1 - _EIGHT_BIT_SHARE))
         found['tightfit.AdamW or SGD with state_format="8bit"'] = least - saving
-    if facts.logits_can_go and not options.reorder:
+    if facts.reorder_would_shrink_logits and not options.reorder:
         tiled = least - int(breakdown.logits * (1 - _TILES_SHARE))
         found["reorder=True, so that the logits are never whole"] = max(tiled, facts.update)
     if figures.gradients > figures.weights / 2:  # or else most are frozen already
@@ -178,6 +181,18 @@ def overrun(peak: int, budget: int) -> str:
     return (
         f"the run has held {format_bytes(peak)}, over its budget of {format_bytes(budget)}. The "
         "loop allocated more at once than ever before, where fit could not make room first: "
-        "outside the model, or in another thread. No weight has changed. fit allows for that "
-        "from now on, so the step can be tried again."
+        "outside the model, or in another thread. If that was within a step, try the step again: "
+        "fit makes room for the most that it has measured. Between steps only offload= can do that."
     )
+
+
+def aftermath(has_cleared_gradients: bool, last_update_overran: bool) -> str:
+    """A refusal's last lines, on the state in which it leaves the run."""
+    if has_cleared_gradients:
+        gradients = "The model's gradients are cleared, with any that had accumulated."
+    else:
+        gradients = "The gradients are kept."
+    lines = [f"This step has changed no weight. {gradients}"]
+    if last_update_overran:
+        lines.append("The update before it passed the budget, and ran to its end.")
+    return "\n".join(lines)

@@ -48,10 +48,10 @@ class Residents:
             (bytes_on(self._device, [w]) for w in weights), default=0
         )
 
-    def begin_step(self, older_buckets: int) -> None:
-        """`older_buckets` is the bytes of those of DDP's that the gauge has missed."""
+    def begin_step(self, older_bucket_bytes: int) -> None:
+        """DDP's first buckets may be older than the count, so that the gauge has missed them."""
         self._older_batches.clear()
-        self._add_older(older_buckets - self._older_bytes)
+        self._add_older(older_bucket_bytes - self._older_bytes)
 
     def count_batch(self, tensors: Sequence[Tensor]) -> None:
         """Of a slice of a data set that was there before, only the slice counts."""
@@ -95,19 +95,23 @@ class Residents:
 
     def _note_state(self) -> None:
         state, guard = self._optimizers.state, self._guard
-        guard.unmade_state, guard.unallocated = state.unmade, state.unallocated
-        self._figures.state = state.unpaged + state.paged + state.unmade
-        self._figures.unpaged_state = state.unpaged + state.unallocated
+        guard.future_state, guard.future_state_on_device = state.future, state.future_on_device
+        self._figures.state = state.unpaged + state.paged + state.future
+        self._figures.unpaged_state = state.unpaged + state.future_on_device
 
     def update_bytes(self) -> int:
         """What an update would now take, with all that is held."""
-        return self._guard.unpaged_bytes() + self._guard.unallocated + self._optimizers.scratch
+        return (
+            self._guard.unpaged_bytes()
+            + self._guard.future_state_on_device
+            + self._optimizers.scratch
+        )
 
     def plain_peak(self, peaks: Peaks) -> int:
         """Of the step that has just ended and its update, once all the state has been made."""
         guard = self._guard
         held = guard.plain_now()
-        return max(peaks.plain, held + self._optimizers.needs.plain_scratch) + guard.unmade_state
+        return max(peaks.plain, held + self._optimizers.needs.plain_scratch) + guard.future_state
 
     def note_what_is_paged(self) -> None:
         """For the report: the most bytes of each role that have had to leave the device."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -36,6 +37,7 @@ from tightfit.core.torch_private.graph import (
 )
 from tightfit.core.torch_private.modes import is_tracing, no_function_modes
 from tightfit.fit.compiling import BlockCompiler
+from tightfit.fit.figures import RunFigures
 from tightfit.fit.interceptors import Interceptor, Interceptors, data_parallel_error
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
@@ -52,7 +54,7 @@ from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.compiled import call_with_plain_weights
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.saved import savings_are_on, storing
-from tightfit.wrapping import Forward
+from tightfit.wrapping import Forward, wrap_forward
 
 
 class _InThisThread(threading.local):
@@ -67,7 +69,7 @@ class FittedRun:
     """Hears the loop's events, decides which are this model's, and passes those to `StepTracker`.
 
     Calls come from the interceptors, backwards from a wrapper around autograd's engine, and updates
-    from torch's global hooks on optimisers.
+    from torch's global hooks on optimisers. It hears nothing until `attach`.
     """
 
     def __init__(
@@ -78,29 +80,46 @@ class FittedRun:
         self.keeps_pages = False  # when it is removed, since another run takes them over
         self._gauges = _open_gauges(model)  # until the first call shows which one is needed
         self.optimizers = Optimizers(pager, optimizer, self)
-        self.steps: StepTracker | None = None  # made once the device is known
+        self.tracker: StepTracker | None = None  # made once the device is known
         self._surroundings: Surroundings | None = None
         self.compiler = BlockCompiler()
         self._interceptors = Interceptors()
-        self._interceptors.install(model, self)
-        self._interceptors.is_stale = True  # a trainer may yet move or wrap the model
         self._has_seen_a_backward = self._has_seen_a_call = False
         self._has_warned = False  # of running eagerly
         self._thread = threading.current_thread()  # that trains
-        listen_to_backwards(self)
 
     @property
     def pager(self) -> Pager | None:
         return None if self._paged is None else self._paged.pager
 
-    def start_paging(self, model: nn.Module) -> None:
-        """Sends away what the budget has no room for, though the model has not been called."""
+    @property
+    def model(self) -> nn.Module | None:
+        return self._model()
+
+    def attach(self, model: nn.Module, compiled_wrappers: list[nn.Module]) -> None:
+        """Starts to follow the model's loop. After `remove_from`, it goes on with its figures."""
+        self._model, self.keeps_pages = weakref.ref(model), False
+        self._interceptors.install(model, self)  # first, since `undo` finds the run by them
+        self._interceptors.is_stale = True  # a trainer may yet move or wrap the model
+        wrap_forward(model, "fit", self)
+        listen_to_backwards(self)
+        self.optimizers.attach()
+        self.compile_by_block(model, compiled_wrappers)
         if self._paged is not None:
             self._paged.take(model, may_yet_move=True)
             keep_resumes_within_the_budget(self._paged.pager)
-            steps = self._start_counting(model)
-            steps.residents.check_room_to_page(model)
-            steps.guard.make_room_for_the_loop()
+        if self.tracker is not None:
+            self._gauges[self.tracker.device] = (
+                self.tracker.guard.gauge
+            )  # so that its count goes on
+            self._start_counting(model, self.tracker.figures)
+
+    def start_paging(self, model: nn.Module) -> None:
+        """Sends away what the budget has no room for, though the model has not been called."""
+        if self._paged is not None:
+            tracker = self._start_counting(model, RunFigures())
+            tracker.residents.check_room_to_page(model)
+            tracker.guard.make_room_for_the_loop()
 
     def remove_from(self, _: nn.Module) -> None:
         """For `undo`."""
@@ -109,9 +128,9 @@ class FittedRun:
         stop_listening_to_backwards(self)
         model = self._model()
         self._model = lambda: None  # type: ignore[assignment]
-        if self.steps is not None:
-            self.steps.between_calls.close()
-            self.steps.guard.stop()
+        if self.tracker is not None:
+            self.tracker.lingering_hooks.close()
+            self.tracker.guard.stop()
         self.optimizers.release(self.keeps_pages)
         if self.pager is not None and model is not None and not self.keeps_pages:
             leave_resumes_alone(self.pager)
@@ -123,15 +142,16 @@ class FittedRun:
     def __call__(
         self, model: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Wraps the model's `forward`, for the two callers that no interceptor hears.
+        """The wrapper of the model's `forward`. Most calls have come through `intercept` already.
 
-        One is a loop that calls `model.forward(...)`. The other is the compiler, whose graph has to
-        be left, since nothing could be evicted within it.
+        Two kinds have not. One is from a loop that calls `model.forward(...)`. The other is from
+        the compiler, whose graph has to be left, since nothing could be evicted within it.
         """
         if not torch.compiler.is_compiling():
             if _current.outermost is not None:
                 return forward(*args, **kwargs)
-            return self.call(Interceptor(model, type(model).__name__, self), forward, args, kwargs)
+            interceptor = Interceptor(model, type(model).__name__, self)
+            return self.intercept(interceptor, forward, args, kwargs)
         needs_a_look = self._interceptors.is_stale or self._paged is not None
         if is_exporting() or not (torch.is_grad_enabled() or needs_a_look):
             return forward(*args, **kwargs)
@@ -152,8 +172,8 @@ class FittedRun:
         return output
 
     def before_compiled_code(self) -> None:
-        if self.steps is not None and self._is_the_training_thread():
-            self.steps.heads.before_compiled_code()
+        if self.tracker is not None and self._is_the_training_thread():
+            self.tracker.heads.before_compiled_code()
 
     def compile_by_block(self, model: nn.Module, wrappers: list[nn.Module]) -> None:
         if self.compiler.take_over(model, self._interceptors, wrappers):
@@ -161,7 +181,7 @@ class FittedRun:
             self._interceptors.is_stale = True
 
     @left_uncompiled
-    def call(
+    def intercept(
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Each call of the model, or of any module within it, comes here."""
@@ -172,7 +192,9 @@ class FittedRun:
         if (outermost := _current.outermost) is not None:
             if _current.run is not self:
                 return function(*args, **kwargs)
-            return outermost.call(interceptor, function, args, kwargs)
+            return outermost.run_module(interceptor, function, args, kwargs)
+        if self._may_take_over_training():
+            self._thread = threading.current_thread()
         if (model := self._model()) is None or self._stands_aside():
             return function(*args, **kwargs)
         return self._call_from_outside(model, interceptor, function, args, kwargs)
@@ -180,19 +202,22 @@ class FittedRun:
     def _is_the_training_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
+    def _may_take_over_training(self) -> bool:
+        """Whether the loop has moved to this thread: its own has ended, or a step begins here."""
+        if self._is_the_training_thread() or running_node() is not None:
+            return False
+        is_idle = self.tracker is None or self.tracker.step is None
+        return not self._thread.is_alive() or (is_idle and torch.is_grad_enabled())
+
     def _stands_aside(self) -> bool:
         """Whether this call is no part of the training, and so is to run untouched."""
-        is_idle = self.steps is None or self.steps.step is None
         if not self._is_the_training_thread() and running_node() is None:
-            # Another thread may evaluate meanwhile. Its memory counts, but its calls are no steps.
-            if self._thread.is_alive() and not (is_idle and torch.is_grad_enabled()):
-                return True
-            self._thread = threading.current_thread()
+            return True  # another thread evaluates; its memory counts, but its calls are no steps
         if is_recomputing() or (running_node() is not None and inside_torchs_checkpoint()):
             return True  # a checkpoint's replay must run as its first forward did
         if is_exporting() or is_tracing() or is_under_a_plan() or not savings_are_on():
-            if self.steps is not None:
-                self.steps.is_disturbed = True
+            if self.tracker is not None:
+                self.tracker.ignores_next_peaks = True
             return True
         return False
 
@@ -207,26 +232,28 @@ class FittedRun:
     ) -> Any:
         refuse_graph_capture("A fitted model", "the host chooses what to keep")
         with no_function_modes():
-            steps, step = self._step_for(model, interceptor, tensors_in((args, kwargs)))
-        guard = steps.guard
+            tracker, step = self._step_for(model, interceptor, tensors_in((args, kwargs)))
+        guard = tracker.guard
         try:
             with Restoring() as restoring:
                 restoring.defer(vars(_current).clear)
-                outermost = OutermostCall(steps, step, interceptor, self.options)
+                outermost = OutermostCall(tracker, step, interceptor, self.options)
                 _current.outermost, _current.run = outermost, self
                 with outermost:
-                    output = outermost.call(interceptor, function, args, kwargs)
+                    output = outermost.run_module(interceptor, function, args, kwargs)
             guard.check_now()
         except BaseException as error:
-            if not _is_between_calls(steps, step):  # the enclosing call or backward deals with it
+            if not _returns_to_the_loop(
+                tracker, step
+            ):  # the enclosing call or backward deals with it
                 raise
             if not is_out_of_memory(error):
-                steps.abandon()
+                tracker.abandon()
                 raise
-            refusal = steps.out_of_memory()
+            refusal = tracker.out_of_memory()
         else:
-            if _is_between_calls(steps, step) and not torch.is_grad_enabled():
-                steps.after_a_call_without_gradients()
+            if _returns_to_the_loop(tracker, step) and not torch.is_grad_enabled():
+                tracker.after_a_call_without_gradients()
             return output
         raise refusal  # from here, so that it holds no frame of the step, and none of its tensors
 
@@ -234,42 +261,44 @@ class FittedRun:
         self, model: nn.Module, interceptor: Interceptor, batch: list[torch.Tensor]
     ) -> tuple[StepTracker, OpenStep]:
         """The step that is open, if its graph is still alive. Otherwise a new one."""
-        steps, kind = self.steps, (interceptor.name, torch.is_grad_enabled())
-        if steps is not None and steps.step is not None:
-            if steps.step.calls_open or steps.is_in_backward or steps.guard.holdings:
-                steps.note_call(kind, batch)
-                return steps, steps.step
-            steps.end(has_trained=False)  # its graph was dropped
-        steps = self._ready_steps(model)
+        tracker, kind = self.tracker, (interceptor.name, torch.is_grad_enabled())
+        if tracker is not None and tracker.step is not None:
+            if tracker.step.calls_open or tracker.is_in_backward or tracker.guard.holdings:
+                tracker.note_call(kind, batch)
+                return tracker, tracker.step
+            tracker.end(has_trained=False)  # its graph was dropped
+        tracker = self._ready_tracker(model)
         self._has_seen_a_call = True
         listen_to_compiled_code(self)
         size = max(sum(tensor.numel() for tensor in batch), 1)
-        step = steps.begin(model, kind, size)
-        steps.note_call(kind, batch)
-        return steps, step
+        step = tracker.begin(model, kind, size)
+        tracker.note_call(kind, batch)
+        return tracker, step
 
-    def _ready_steps(self, model: nn.Module) -> StepTracker:
+    def _ready_tracker(self, model: nn.Module) -> StepTracker:
         """Before each step. Since the last, the model may have been moved, changed or wrapped."""
-        steps = self.steps
-        if steps is None or _has_moved(model, steps.device):
-            steps = self._start_counting(model)
+        tracker = self.tracker
+        if tracker is None or _has_moved(model, tracker.device):
+            tracker = self._start_counting(model, RunFigures())
         self._gauges.clear()
         if not self._interceptors.are_in_place():
             self._interceptors.install(model, self)
-            self._look_around(model, steps)
+            self._look_around(model, tracker)
         assert self._surroundings is not None
-        if steps.device.type == "cpu":  # a card's gauge is told of older memory in another way
-            steps.older_buckets = self._surroundings.first_buckets()
-        return steps
+        if tracker.device.type == "cpu":  # a card's gauge is told of older memory in another way
+            tracker.older_gradient_copies = self._surroundings.first_buckets()
+        return tracker
 
-    def _start_counting(self, model: nn.Module) -> StepTracker:
-        if self.steps is not None:
-            self.steps.guard.stop()
+    def _start_counting(self, model: nn.Module, figures: RunFigures) -> StepTracker:
+        if self.tracker is not None:
+            self.tracker.guard.stop()
         device = main_device(model)
         gauge = self._gauges.get(device) or gauge_for(device)
-        self.steps = StepTracker(model, self.options, gauge, self.optimizers, self._paged)
+        self.tracker = StepTracker(
+            model, self.options, gauge, self.optimizers, self._paged, figures
+        )
         self._interceptors.is_stale = True
-        self.steps.residents.include_older_memory(model)
+        self.tracker.residents.include_older_memory(model)
         budget, capacity = self.options.budget, gauge.capacity(0)
         if budget is not None and self.options.limits_bytes and budget.amount > capacity:
             warnings.warn(
@@ -277,9 +306,9 @@ class FittedRun:
                 f"run, so fit keeps it within {format_bytes(capacity)}.",
                 stacklevel=2,
             )
-        return self.steps
+        return self.tracker
 
-    def _look_around(self, model: nn.Module, steps: StepTracker) -> None:
+    def _look_around(self, model: nn.Module, tracker: StepTracker) -> None:
         """Finds the model's parts, and what a trainer has done with it. This is slow, and rare."""
         self._interceptors.is_stale = True  # in case this raises
         refuse_what_cannot_be_fitted(model, self.options)
@@ -288,15 +317,15 @@ class FittedRun:
         around.compiled_wrappers.clear()
         if self._paged is not None:
             self._paged.take(model)
-        steps.ranks = ShardedRanks.of(model)
+        tracker.ranks = ShardedRanks.of(model)
         self.optimizers.adopt_found(around.optimizers)
         around.optimizers.clear()
-        steps.heads.look_for_them_in(model)
+        tracker.heads.look_for_them_in(model)
         # A region around one of FSDP's units would run its hooks again.
         parts = list(self._interceptors)
-        steps.blocks = [part.name for part in parts if part.is_block and not part.is_fsdp_unit]
-        steps.findings.opaque_modules |= {part.name for part in parts if part.is_compiled}
-        steps.residents.include_older_memory(model)
+        tracker.blocks = [part.name for part in parts if part.is_block and not part.is_fsdp_unit]
+        tracker.findings.opaque_modules |= {part.name for part in parts if part.is_compiled}
+        tracker.residents.include_older_memory(model)
         self._interceptors.is_stale = False
 
     # Backwards.
@@ -304,37 +333,44 @@ class FittedRun:
     @contextmanager
     def around_backward(self, backward: Backward) -> Iterator[None]:
         """Around each backward in the process. One that reads the guard's tensors is ours."""
-        steps, model = self.steps, self._model()
+        tracker, model = self.tracker, self._model()
         self._has_seen_a_backward = True
-        is_ours = (
+        may_be_ours = (
             self._has_seen_a_call and _current.outermost is None and self._is_the_training_thread()
         )
-        if steps is None or model is None or not is_ours:
+        if tracker is None or model is None or not may_be_ours:
             yield
             return
-        steps.between_calls.close()
-        guard, was_in_a_step = steps.guard, steps.step is not None
+        tracker.lingering_hooks.close()
+        guard, was_in_a_step = tracker.guard, tracker.step is not None
         guard.was_read = False
         if not was_in_a_step and guard.holdings:
-            steps.begin(model, kind="a further backward", size=1)  # after `retain_graph`
-        saves = backward.creates_a_graph and steps.step and saved_tensor_hooks_are_allowed()
+            tracker.begin(model, kind="a further backward", size=1)  # after `retain_graph`
+        saves = backward.creates_a_graph and tracker.step and saved_tensor_hooks_are_allowed()
         try:
-            steps.note_backward(is_running=True)
+            tracker.note_backward(is_running=True)
             guard.check_now()
             with storing(guard.save) if saves else nullcontext():
                 yield
             guard.raise_any_failure()
         except BaseException as error:
-            if steps.step is not None and is_out_of_memory(error):
-                raise steps.out_of_memory() from None
-            steps.abandon()
+            if tracker.step is not None and is_out_of_memory(error):
+                refusal = tracker.out_of_memory()
+                # The error stays on as the refusal's context, and its frames hold tensors.
+                traceback.clear_frames(error.__traceback__)
+                raise refusal from None
+            tracker.abandon()
             raise
         finally:
-            steps.note_backward(is_running=False)
-        if steps.step is None or not (was_in_a_step or guard.was_read):
-            steps.set_aside_another_models_step()
-        elif not backward.creates_a_graph and (guard.was_read or not guard.holdings):
-            steps.end(has_trained=True)
+            tracker.note_backward(is_running=False)
+        is_another_models = tracker.step is None or not (was_in_a_step or guard.was_read)
+        # A gradient penalty's backward leads to another, and so does one that left our graph alone.
+        our_graph_is_waiting = bool(guard.holdings) and not guard.was_read
+        another_backward_follows = backward.creates_a_graph or our_graph_is_waiting
+        if is_another_models:
+            tracker.set_aside_another_models_step()
+        elif not another_backward_follows:
+            tracker.end(has_trained=True)
 
     # Updates.
 
@@ -342,11 +378,11 @@ class FittedRun:
         if (model := self._model()) is None or not self._is_the_training_thread():
             return
         if not self.optimizers.adopt_if_it_trains(optimizer, model):
-            if self.steps is not None and self._has_seen_a_call:
-                self.steps.before_another_models_update()
+            if self.tracker is not None and self._has_seen_a_call:
+                self.tracker.before_another_models_update()
             return
-        if self.steps is not None and self._has_seen_a_call:
-            self.steps.before_update(model, has_closure)
+        if self.tracker is not None and self._has_seen_a_call:
+            self.tracker.before_update(model, has_closure)
         elif self._has_seen_a_backward and not has_closure and self._needs_to_see_calls(model):
             raise RuntimeError(
                 f"the optimiser is about to update {type(model).__name__}, but neither it nor any "
@@ -366,17 +402,17 @@ class FittedRun:
 
     def after_update(self, optimizer: Optimizer) -> None:
         model = self._model()
-        is_ours = self._has_seen_a_call and self._is_the_training_thread()
-        if self.steps is not None and model is not None and is_ours:
+        may_be_ours = self._has_seen_a_call and self._is_the_training_thread()
+        if self.tracker is not None and model is not None and may_be_ours:
             if optimizer in self.optimizers:
-                self.steps.after_update(model)
+                self.tracker.after_update(model)
             else:
-                self.steps.after_another_models_update()
+                self.tracker.after_another_models_update()
 
 
-def _is_between_calls(steps: StepTracker, step: OpenStep) -> bool:
+def _returns_to_the_loop(tracker: StepTracker, step: OpenStep) -> bool:
     """Whether the step is still open, and control is about to go back to the loop."""
-    return steps.step is step and not (step.calls_open or steps.is_in_backward)
+    return tracker.step is step and not (step.calls_open or tracker.is_in_backward)
 
 
 def _has_moved(model: nn.Module, device: torch.device) -> bool:

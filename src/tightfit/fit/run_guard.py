@@ -1,7 +1,9 @@
 """The guard of a whole run: what its budget comes to in bytes, at each moment.
 
 A CPU's allocator calls the guard before it passes the limit. An accelerator's cannot, so there the
-guard keeps a *reserve* free: room for the largest *rise* of the count between two of its checks.
+guard keeps a *reserve* free: room for the largest *rise* of the count between two *control points*.
+Those are where a tensor is saved or loaded. At each the guard *checks* the count, unless there is
+so much room that it skips some.
 """
 
 from __future__ import annotations
@@ -26,11 +28,13 @@ _SLACK_SHARE = 1 / 200
 _SLACK_BYTES = 2**19
 _MOST_SLACK_SHARE = 1 / 20
 RESERVE = 1.25  # times the largest known rise
-_RESERVE_IN_A_NEW_STEP = 32  # times all that the step has allocated, while no rise is known
+# Times all that the step has allocated, while no rise is known. It is a generous guess, since one
+# operator, such as a head, can make many times its input. Too much only slows that one step.
+_RESERVE_IN_A_NEW_STEP = 32
 
 
 class _Rise(NamedTuple):
-    """The most that an accelerator has allocated between two control points, and in what step."""
+    """The most that an accelerator has allocated between two checks, and in what step."""
 
     nbytes: int
     size: int
@@ -41,10 +45,20 @@ class _Rise(NamedTuple):
 
 
 class GuardOwner(Protocol):
-    def on_new_least(self) -> None: ...
+    def on_least_peak_raised(self) -> None: ...
 
 
 class RunGuard(Guard):
+    """Works out the count at which to evict. All of these are in bytes:
+
+    budget     What the user asked for. A step that passes it is refused.
+    capacity   What the device has for this run. It is the budget if the user gave none.
+    limit      The lower of those two, less some slack and the optimiser's state that is to come.
+    ceiling    Unbounded until the device refuses an allocation, and then a little below that count.
+               Eviction starts at the lower of the limit and the ceiling.
+    room       What a step may add before eviction starts.
+    """
+
     pages: PageAccount | None = None  # see `paging_guard.py`
 
     def __init__(self, gauge: Gauge, place: Place, options: Options, figures: RunFigures):
@@ -56,8 +70,8 @@ class RunGuard(Guard):
         self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
 
         # The optimiser's state that the first update is yet to make, in bytes.
-        self.unmade_state = 0
-        self.unallocated = 0  # the part of it that will stay on the device
+        self.future_state = 0
+        self.future_state_on_device = 0  # the part of it that will stay on the device
 
         # As the step began.
         self._kind: Hashable = None
@@ -104,7 +118,7 @@ class RunGuard(Guard):
 
     def begin_update(self, scratch: int, is_in_pieces: bool) -> None:
         self.make_room(scratch)
-        self.unallocated = self.unmade_state = 0  # the update is about to allocate it
+        self.future_state_on_device = self.future_state = 0  # the update is about to allocate it
 
     def end_update(self) -> None:
         self._figures.traffic, self.place.traffic = self.place.traffic, Traffic()
@@ -128,9 +142,9 @@ class RunGuard(Guard):
             counts = self._dropped if holding.is_dropped else self._parked
             counts[holding.module] += holding.nbytes
 
-    def on_new_least(self) -> None:
+    def on_least_peak_raised(self) -> None:
         if (owner := self.owner()) is not None:
-            owner.on_new_least()
+            owner.on_least_peak_raised()
 
     # A full disk.
 
@@ -183,14 +197,14 @@ class RunGuard(Guard):
             budget = self.budget_bytes()
         budget = min(budget, self.gauge.capacity(budget))
         slack = min(_SLACK_SHARE * budget + _SLACK_BYTES, _MOST_SLACK_SHARE * budget)
-        return budget - math.ceil(slack) - self.unallocated
+        return budget - math.ceil(slack) - self.future_state_on_device
 
     def _plain_peak_so_far(self, wanted: int) -> int:
         """A share is of a peak that has not come yet. But that is no lower than this."""
         now = self.plain_now() + wanted
         if self._own_work:  # which the plain run does not do
             now = 0
-        return max(self.peaks.plain, now) + self.unmade_state
+        return max(self.peaks.plain, now) + self.future_state
 
     def room(self) -> int:
         """For all that a step adds, if no weight has to leave."""
@@ -209,6 +223,7 @@ class RunGuard(Guard):
     def on_peak(self, peak: int) -> None:
         if self._has_checked and self.is_in_step and not self.has_skipped_checks:
             rise, known = peak - self.count_at_last_check, self._rises.get(self._kind)
+            # A rise that has only grown in proportion to the step's size is nothing new.
             if known is None or rise > known.scaled(self._size, power=1):
                 self._rises[self._kind] = _Rise(max(rise, 0), self._size)
 
@@ -218,7 +233,7 @@ class RunGuard(Guard):
     def reserve(self) -> int:
         self._has_checked = True
         known = self._rises.get(self._kind)
-        # Attention and contrastive losses grow with the square of their input.
+        # Room is kept for the worst case: attention and contrastive losses grow with the square.
         expected = 0 if known is None else int(RESERVE * known.scaled(self._size, power=2))
         if self._measures_rises or known is None:
             added = max(self.unpaged_bytes() - self.at_start, self.largest_tensor)

@@ -18,15 +18,15 @@ from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.graph import function_of, inside_a_custom_function
 from tightfit.core.views import is_paged
 from tightfit.fit.advice import Advice, Adviser, PastStep
-from tightfit.fit.between_calls import HooksBetweenCalls
 from tightfit.fit.figures import Fates, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.judge import Judge
+from tightfit.fit.lingering_hooks import LingeringHooks
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.paging import PagedWeights
 from tightfit.fit.paging_guard import PagingGuard
-from tightfit.fit.refusal import IN_THE_UPDATE
+from tightfit.fit.refusal import IN_THE_UPDATE, aftermath
 from tightfit.fit.residents import Residents
 from tightfit.fit.run_guard import RunGuard
 from tightfit.fit.sharding import ShardedRanks
@@ -46,6 +46,7 @@ class OpenStep:
     without_gradient: list[nn.Parameter]  # as the step began
     new_calls: set[Hashable] = field(default_factory=set)  # of kinds that no earlier step had
     calls_open: int = 0  # outermost calls that have not returned
+    has_begun_backward: bool = False
 
 
 class _Update(enum.Enum):
@@ -58,7 +59,11 @@ class StepTracker:
     """Begins and ends the steps of one run on one device, and has each stretch of time judged.
 
     What happens between two steps is judged with the next, or before the update if that is sooner.
+    Until then its peaks wait in `_unjudged`.
+
     The guard counts the whole process, so the steps and updates of other models are left out here.
+    A backward that read none of this model's tensors waits in `_unclaimed`: it joins `_unjudged` if
+    this model's optimiser is the next to update, and is dropped otherwise.
     """
 
     def __init__(
@@ -68,10 +73,11 @@ class StepTracker:
         gauge: Gauge,
         optimizers: Optimizers,
         paged: PagedWeights | None,
+        figures: RunFigures,
     ):
         self._options, self._optimizers, self._paged = options, optimizers, paged
         self.device = gauge.device
-        self.figures = RunFigures()
+        self.figures = figures
         self.guard: RunGuard
         if paged is not None and paged.pager.place.takes_from(gauge.device):
             self.guard = PagingGuard(gauge, paged.pager, options, self.figures)
@@ -81,7 +87,7 @@ class StepTracker:
         self.heads = Heads(options.reorder)
         self.findings = TapeFindings()
         self.residents = Residents(self.guard, optimizers, self.figures)
-        self.between_calls = HooksBetweenCalls(self.guard)
+        self.lingering_hooks = LingeringHooks(self.guard)
         self._adviser = Adviser()
         self._judge = Judge(
             model, options, self.guard, optimizers, self.residents, self.heads, self.figures
@@ -90,7 +96,7 @@ class StepTracker:
         # `FittedRun` sets these, as it looks at the model and at what is around it.
         self.blocks: list[str] = []  # the names of those that may be checkpointed
         self.ranks: ShardedRanks | None = None
-        self.older_buckets = 0  # copies of the gradients that DDP made before the count began
+        self.older_gradient_copies = 0  # how many DDP made, as buckets, before the count began
 
         # Where the loop is.
         self.step: OpenStep | None = None
@@ -104,18 +110,21 @@ class StepTracker:
         self._trained_weights = 0  # how many
 
         # What is not judged yet.
-        self._between = Peaks()  # since the last step
-        self._set_aside = Peaks()  # of a backward that seemed to be another model's
-        self._other_models = 0  # the most bytes that they have held since the last step
-        self.is_disturbed = True  # what has run since the last step was not the run's own
+        self._unjudged = Peaks()
+        self._unclaimed = Peaks()
+        self._other_models_peak = 0  # their most bytes after an update, since the last step
+        self.ignores_next_peaks = (
+            True  # they are of a failed step, or of work that is not the run's
+        )
+        self._last_update_overran = False
         self._refusal: BudgetError | None = None  # that waits until the ranks can agree on it
 
     # For the guard.
 
-    def on_new_least(self) -> None:
+    def on_least_peak_raised(self) -> None:
         # A loader's thread must not look at gradients or state, which the loop may be replacing.
         if threading.get_ident() == self._thread or running_node() is not None:
-            self._judge.note_a_new_least(self._when(), self._is_in_own_loss())
+            self._judge.record_breakdown(self._when(), self._is_in_own_loss())
 
     def _when(self) -> str:
         if self.step is None:
@@ -140,20 +149,20 @@ class StepTracker:
     def begin(self, model: nn.Module, kind: Hashable, size: int) -> OpenStep:
         guard = self.guard
         self._thread = threading.get_ident()
-        self._set_aside = Peaks()
+        self._unclaimed = Peaks()
         guard.before_step()
         if guard.recover_from_a_full_disk():  # the peaks meanwhile say nothing about the budget
-            self._between, self.is_disturbed = Peaks(), True
-        self._collect_between()
-        self._leave_out_what_other_models_have_freed()
+            self._unjudged, self.ignores_next_peaks = Peaks(), True
+        self._collect_unjudged()
+        self._unjudged, self._other_models_peak = self._unjudged_without_freed(), 0
 
         if self._paged is not None:
             self._paged.follow(model.parameters())
         weights = [w for w in model.parameters() if w.requires_grad and not nn.parameter.is_lazy(w)]
         self._trained_weights = len(weights)
         self.residents.follow_the_optimizers(model, self._trained_weights)
-        bucket_bytes = gradient_bytes(weights, self.device) if self.older_buckets else 0
-        self.residents.begin_step(self.older_buckets * bucket_bytes)
+        bucket_bytes = gradient_bytes(weights, self.device) if self.older_gradient_copies else 0
+        self.residents.begin_step(self.older_gradient_copies * bucket_bytes)
 
         without_gradient = [weight for weight in weights if weight.grad is None]
         unpaged = [weight for weight in without_gradient if not is_paged(weight)]
@@ -170,6 +179,8 @@ class StepTracker:
 
     def note_backward(self, is_running: bool) -> None:
         self.is_in_backward = is_running
+        if is_running and self.step is not None:
+            self.step.has_begun_backward = True
         self.guard.note_backward(is_running)
 
     def note_call(self, kind: Hashable, batch: list[Tensor]) -> None:
@@ -180,19 +191,22 @@ class StepTracker:
             self.step.new_calls.add((self.step.kind, kind))
             self.guard.measure_rises()
 
-    def _collect_between(self) -> None:
-        """Moves the guard's peaks since the last step to `_between`."""
+    def _collect_unjudged(self) -> None:
+        """Moves the guard's peaks since the last step to `_unjudged`."""
         peaks = self.guard.take_peaks()
-        if not self.is_disturbed:
-            self._between |= peaks
-        self.is_disturbed = False
+        if not self.ignores_next_peaks:
+            self._unjudged |= peaks
+        self.ignores_next_peaks = False
 
-    def _leave_out_what_other_models_have_freed(self) -> None:
-        """The judge leaves out what they hold by then, but their gradients may be gone."""
-        if self._other_models:
-            freed = self._other_models - self._optimizers.other_models_bytes(self.guard.gauge)
-            self._between = self._between.less(max(freed, 0))
-            self._other_models = 0
+    def _unjudged_without_freed(self) -> Peaks:
+        """Leaves out the bytes that other models held between the steps, and have freed since.
+
+        The judge subtracts only what they hold now, which misses gradients that were cleared.
+        """
+        if not self._other_models_peak:
+            return self._unjudged
+        freed = self._other_models_peak - self._optimizers.other_models_bytes(self.guard.gauge)
+        return self._unjudged.without(max(freed, 0))
 
     def end(self, has_trained: bool) -> None:
         """Raises if the budget was not kept, or the update that follows would not keep it."""
@@ -204,27 +218,26 @@ class StepTracker:
         try:
             with self._refusing_together():
                 self._judge_step(peaks, has_trained)
-            if has_trained and self.ranks is not None:
-                refusal, self._refusal = self.ranks.agree_on(self._refusal), None
-                if refusal is not None:
-                    raise refusal
-        except BudgetError:
-            _discard_new_gradients(step)
+            if has_trained:
+                self._raise_any_ranks_refusal()
+                self._last_update_overran = False
+        except BudgetError as refusal:
+            self._conclude(refusal, step)
             raise
         finally:
             guard.make_room_for_the_loop()
 
     def _judge_step(self, peaks: Peaks, has_trained: bool) -> None:
         if has_trained:
-            peaks, self._between = peaks | self._between, Peaks()
+            peaks, self._unjudged = peaks | self._unjudged, Peaks()
             self._judge.check_training(peaks)
-            self.figures.steps += 1
+            self.figures.training_steps += 1
             if self._update is _Update.WITH_A_CLOSURE and self.guard.pages is not None:
                 self._begin_update()
-        elif self._options.limits_bytes or self.figures.steps:
+        elif self._options.limits_bytes or self.figures.training_steps:
             self._judge.check(peaks)
         else:  # a share is not known until a step has trained
-            self._between |= peaks
+            self._unjudged |= peaks
 
     @contextmanager
     def _refusing_together(self) -> Iterator[None]:
@@ -236,19 +249,45 @@ class StepTracker:
                 raise
             self._refusal = self._refusal or refusal.with_traceback(None)
 
+    def _raise_any_ranks_refusal(self) -> None:
+        """A collective. All ranks call it after each backward, and before each update."""
+        if self.ranks is not None:
+            refusal, self._refusal = self.ranks.agree_on(self._refusal), None
+            if refusal is not None:
+                raise refusal
+
+    def _conclude(self, refusal: BudgetError, step: OpenStep | None) -> None:
+        """Clears the gradients of a refused backward, and has the refusal say what is left.
+
+        A loop that skips the batch must not train on it. Its share of an accumulated gradient
+        cannot be taken out again, so the whole gradient goes.
+        """
+        has_cleared = False
+        if step is not None and step.has_begun_backward:
+            for weight in step.weights:
+                weight.grad = None
+            has_cleared = True
+        last_lines = aftermath(has_cleared, self._last_update_overran)
+        refusal.args = f"{refusal}\n{last_lines}", refusal.minimum
+        self._last_update_overran = False
+
     def after_a_call_without_gradients(self) -> None:
         if not self.guard.holdings:
             self.end(has_trained=False)
             return
         # A graph is alive. It may be waiting for its backward, or be kept for good.
         self.guard.observe()
-        if self.figures.steps and self.guard.peaks.real > self.guard.budget_bytes():
-            with self._refusing_together():
-                self._judge.check(self.guard.take_peaks())
+        if self.figures.training_steps and self.guard.peaks.real > self.guard.budget_bytes():
+            try:
+                with self._refusing_together():
+                    self._judge.check(self.guard.take_peaks())
+            except BudgetError as refusal:
+                self._conclude(refusal, step=None)
+                raise
 
     def set_aside_another_models_step(self) -> None:
         """Its memory does not count, unless this model's optimiser is the next to update."""
-        self._set_aside |= self.guard.take_peaks()
+        self._unclaimed |= self.guard.take_peaks()
         self.step = None
         self.guard.end_step()
 
@@ -258,9 +297,9 @@ class StepTracker:
         self.heads.end_step()
         self.residents.note_what_is_paged()
         self._known_calls |= step.new_calls
-        if not figures.steps:
+        if step.has_begun_backward:
             with_gradient = [weight for weight in step.weights if weight.grad is not None]
-            figures.gradients = gradient_bytes(with_gradient, self.device)
+            figures.gradients = max(figures.gradients, gradient_bytes(with_gradient, self.device))
         if regions:  # they hide what their blocks save, so the adviser can learn nothing
             figures.regions = max(figures.regions, len(regions))
             return
@@ -294,57 +333,62 @@ class StepTracker:
     def out_of_memory(self) -> BudgetError:
         """Ends a step that the device had no room for."""
         error = self._judge.out_of_memory(self._when())
-        if self.step is not None:
-            _discard_new_gradients(self.step)
+        self._conclude(error, self.step)
         self.abandon()
         return error
 
     def abandon(self) -> None:
         """After an error, whose step says nothing about the next."""
-        self.step, self.is_disturbed = None, True
-        self.between_calls.close()
+        self.step, self.ignores_next_peaks = None, True
+        self.lingering_hooks.close()
         self.guard.end_step()
         self.heads.this_step.clear()
 
     # Updates.
 
     def before_update(self, model: nn.Module, has_closure: bool) -> None:
-        self.between_calls.close()
+        self.lingering_hooks.close()
         if has_closure:
             self._update = _Update.WITH_A_CLOSURE
             return
-        if self.step is None:
-            with self._refusing_together():
-                self._judge_since_the_backward(model)
+        try:
+            if self.step is None:
+                with self._refusing_together():
+                    self._judge_since_the_backward(model)
+            if not self.is_in_backward:
+                self._raise_any_ranks_refusal()
+        except BudgetError as refusal:
+            self._conclude(refusal, step=None)
+            raise
         self._begin_update()
         self._update = _Update.RUNNING
 
     def _judge_since_the_backward(self, model: nn.Module) -> None:
-        self._collect_between()
-        self._between |= self._set_aside
-        self._set_aside = Peaks()
+        self._collect_unjudged()
+        self._unjudged |= self._unclaimed
+        self._unclaimed = Peaks()
         if (
             self.residents.follow_the_optimizers(model, self._trained_weights)
-            and self.figures.steps
+            and self.figures.training_steps
         ):
             self._judge.check_training(Peaks())  # an optimiser was made after the backward
-        if self.figures.steps and self._between.real > self.guard.budget_bytes():
-            peaks, self._between = self._between, Peaks()
+        if self.figures.training_steps and self._unjudged.real > self.guard.budget_bytes():
+            peaks, self._unjudged = self._unjudged, Peaks()
             self._judge.check(peaks)
 
     def _begin_update(self) -> None:
         self.guard.begin_update(self._optimizers.scratch, self._optimizers.needs.is_in_pieces)
 
     def before_another_models_update(self) -> None:
-        self._set_aside = Peaks()
+        self._unclaimed = Peaks()
         if self.step is None:
-            self._collect_between()
+            self._collect_unjudged()
 
     def after_another_models_update(self) -> None:
         if self.step is None:
             self.guard.take_peaks()
             held = self._optimizers.other_models_bytes(self.guard.gauge)
-            self._other_models = max(self._other_models, held)
+            self._other_models_peak = max(self._other_models_peak, held)
 
     def after_update(self, model: nn.Module) -> None:
         self._update = _Update.NONE
@@ -352,17 +396,13 @@ class StepTracker:
         self.guard.end_update()
         self.residents.note_what_is_paged()
         if self.step is None:
-            self._collect_between()
-            self.figures.real_peak = max(self.figures.real_peak, self._between.real)
+            self._collect_unjudged()
+            peaks = self._unjudged_without_freed()
+            self._judge.record_real_peak(peaks)
+            self._last_update_overran = self._judge.is_over_budget(peaks)
         self.residents.follow_the_optimizers(model, self._trained_weights)
 
 
 def _within(block: str, names: Iterable[str]) -> list[str]:
     """Those of the modules' names that are the block's own, or a part's of it."""
     return [name for name in names if f"{name}.".startswith(f"{block}.")]
-
-
-def _discard_new_gradients(step: OpenStep) -> None:
-    """So that a loop which skips the batch does not train on it."""
-    for weight in step.without_gradient:
-        weight.grad = None

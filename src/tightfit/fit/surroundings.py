@@ -1,7 +1,8 @@
 """Finds what a trainer has put around a model: its optimiser, DDP, and `torch.compile`.
 
 Nothing leads from a model to those objects, and the budget must allow for them from the first call.
-So they are looked for among all of Python's live objects, once.
+So they are looked for among all of Python's live objects. That is slow, so it is done before the
+first step, and again only once the model has been moved, changed or wrapped.
 """
 
 from __future__ import annotations

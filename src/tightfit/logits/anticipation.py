@@ -85,7 +85,8 @@ def anticipate(
     if not origin.anticipates:
         return False
     gradients = product.new_gradients()
-    origin.ledger.is_extra(expected, sum(each.nbytes for each in gradients if each is not None))
+    nbytes = sum(each.nbytes for each in gradients if each is not None)
+    origin.ledger.note_extra_allocation(expected, nbytes, origin.device)
     add = functools.partial(product.add_to, gradients)
     origin.sweep("the loss", [logp.formula, expected], logp.selection, visit, finish=add)
     origin.anticipated = expected, gradients

@@ -52,7 +52,7 @@ class RowTable(NamedTuple):
         view = View(self.formula.dtype, torch.Size(shape), strides, 0)
         cell = Cell(*self, memory)
         if stands_in:
-            self.origin.ledger.stands_in(cell, cell.nbytes, self.origin.device)
+            self.origin.ledger.note_plain_allocation(cell, cell.nbytes, self.origin.device)
         return Deferred.over(cell, view)
 
 

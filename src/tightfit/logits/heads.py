@@ -37,7 +37,7 @@ class OneCopy(torch.autograd.Function):
             deferred = RowTable(origin, held, origin.everything).as_tensor(
                 logits.shape, held.memory, stands_in=False
             )
-            origin.ledger.is_held_by(deferred.cell if is_private else base_of(logits), logits)
+            origin.ledger.note_plain_owner(deferred.cell if is_private else base_of(logits), logits)
         return deferred
 
     @staticmethod
@@ -72,7 +72,7 @@ class NoCopy(torch.autograd.Function):
             for operand in hidden, weight:  # autocast's copies
                 if operand.dtype != dtype:
                     nbytes = operand.numel() * dtype.itemsize
-                    origin.ledger.stands_in(product, nbytes, origin.device)
+                    origin.ledger.note_plain_allocation(product, nbytes, origin.device)
         return RowTable(origin, product, origin.everything).as_tensor(
             (*hidden.shape[:-1], len(weight))
         )
@@ -95,7 +95,7 @@ class NoCopy(torch.autograd.Function):
                 found = _tiled_gradients(table, product)
             for each in found:
                 if each is not None:
-                    origin.ledger.stands_in(each, each.nbytes, origin.device)
+                    origin.ledger.note_plain_allocation(each, each.nbytes, origin.device)
         # Autograd casts each to its operand's dtype. It would never add in place to a view.
         hidden = None if found.hidden is None else found.hidden.view(operands[0].shape)
         return hidden, found.weight, found.bias, None, None, None

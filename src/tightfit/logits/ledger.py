@@ -31,16 +31,16 @@ class TileLedger:
         """The plain step does not make what is allocated within."""
         return nullcontext()
 
-    def stands_in(self, owner: object, nbytes: int, device: torch.device) -> None:
+    def note_plain_allocation(self, owner: object, nbytes: int, device: torch.device) -> None:
         """The plain step allocates so many bytes now, and holds them for as long as `owner`."""
 
-    def is_extra(self, owner: object, nbytes: int) -> None:
+    def note_extra_allocation(self, owner: object, nbytes: int, device: torch.device) -> None:
         """Of what was allocated within `own`, so many bytes stay for as long as `owner`."""
 
-    def passes_through(self, nbytes: int, device: torch.device) -> None:
+    def note_plain_scratch(self, nbytes: int, device: torch.device) -> None:
         """The plain step holds so many more bytes for a moment."""
 
-    def is_held_by(self, owner: object, logits: Tensor) -> None:
+    def note_plain_owner(self, owner: object, logits: Tensor) -> None:
         """The plain step frees these real logits along with `owner`."""
 
     def park_if_short(self, logits: Tensor) -> Callable[[], Tensor] | None:
@@ -68,17 +68,17 @@ class OpenLedger(TileLedger):
         finally:
             self._write("own", -1)
 
-    def stands_in(self, owner: object, nbytes: int, device: torch.device) -> None:
+    def note_plain_allocation(self, owner: object, nbytes: int, device: torch.device) -> None:
         address = -next(self._numbers)
         self._write("block", address, nbytes, device)
         weakref.finalize(owner, self._write, "block", address, -nbytes, device)
 
-    def passes_through(self, nbytes: int, device: torch.device) -> None:
+    def note_plain_scratch(self, nbytes: int, device: torch.device) -> None:
         address = -next(self._numbers)
         for size in (nbytes, -nbytes):
             self._write("block", address, size, device)
 
-    def is_held_by(self, owner: object, logits: Tensor) -> None:
+    def note_plain_owner(self, owner: object, logits: Tensor) -> None:
         storage = logits.untyped_storage()
         block = storage.data_ptr(), -storage.nbytes(), logits.device
         weakref.finalize(owner, self._write, "block", *block)

@@ -35,7 +35,8 @@ class Outcome:
     nll_losses: int = 0
     gradient_was_anticipated: bool = False  # or could have been
     first_other_use: str | None = None  # an operator that has no rule
-    wholes: list[tuple[str, int]] = field(default_factory=list)
+    # Each time that an operator needed all of the logits at once: why, and their bytes.
+    made_whole: list[tuple[str, int]] = field(default_factory=list)
     # By what they were computed for: how many times, in fractions of all the rows.
     passes: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -44,7 +45,7 @@ class Outcome:
         return self.first_other_use is not None and not (self.met_a_softmax or self.reached_a_loss)
 
     def note_whole(self, cause: str, nbytes: int) -> None:
-        self.wholes.append((cause, nbytes))
+        self.made_whole.append((cause, nbytes))
 
 
 class LogitsOrigin:
@@ -141,7 +142,9 @@ class LogitsOrigin:
             whole = into
             if whole is None:
                 whole = torch.empty(shape, dtype=formula.dtype, device=self.device)
-                self.ledger.is_extra(whole.untyped_storage(), whole.nbytes)
+                self.ledger.note_extra_allocation(
+                    whole.untyped_storage(), whole.nbytes, self.device
+                )
             self.sweep(cause, [formula], selection, lambda place, tile: whole[place].copy_(tile))
         return whole
 
@@ -178,7 +181,7 @@ class Cell:
         if cause == "add" and running_node() is not None and not self.origin.has_summed_a_gradient:
             # The plain step adds gradients in place, which autograd does not do to deferred ones.
             self.origin.has_summed_a_gradient = True
-            self.origin.ledger.is_extra(self.origin, self.nbytes)
+            self.origin.ledger.note_extra_allocation(self.origin, self.nbytes, self.origin.device)
         self.origin.outcome.note_whole(cause, self.nbytes)
         values = self.origin.collect(cause, self.formula, self.selection)
         if keeps or not self.origin.keeps_bits:

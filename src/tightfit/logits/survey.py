@@ -88,7 +88,7 @@ def _handling_of(calls: list[_Call]) -> Handling:
         is_tied=any(call.handling.is_tied for call in calls),
         # Each of several calls would hold a gradient of the weight until the backward.
         anticipates=len(calls) == 1 and outcomes[0].gradient_was_anticipated,
-        whole_bytes=max(sum(size for _, size in outcome.wholes) for outcome in outcomes),
+        whole_bytes=max(sum(size for _, size in outcome.made_whole) for outcome in outcomes),
     )
 
 
@@ -112,7 +112,7 @@ def _described(site: Site, calls: list[_Call], how: Handling, reorders: bool) ->
         return
     wholes = Counter[str]()
     for outcome in outcomes:
-        for cause, nbytes in outcome.wholes:
+        for cause, nbytes in outcome.made_whole:
             wholes[cause] += nbytes
     held = "never whole" if reorders else "held once"
     yield f"{title}: tiled, and {held}{' except as follows' if wholes else ''}"

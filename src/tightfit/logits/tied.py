@@ -42,7 +42,7 @@ def add_gradients_in_place(logits: Tensor, head: Head, ledger: TileLedger, is_ti
             if sums:
                 # Autograd frees the node's incoming gradients after this hook, and before the sum.
                 freed = sum(each.nbytes for each in incoming if each is not None)
-                ledger.passes_through(max(sums.pop() - freed, 0), leaf.device)
+                ledger.note_plain_scratch(max(sums.pop() - freed, 0), leaf.device)
 
         for node in other_uses(head):
             node.register_hook(note_the_sum)

@@ -45,18 +45,23 @@ _NO_MEMORY = "tightfit can't allocate memory: the system has no more, and nothin
 
 @dataclass
 class Peaks:
-    """The most bytes at any moment."""
+    """The most bytes at any moment of a stretch of time."""
 
-    real: int = 0
+    real: int = 0  # that the device did hold
     least: int = 0  # at a moment when nothing was left to evict; 0 if there was none
     all_kept: int = 0  # had nothing been evicted
     plain: int = 0  # had tightfit done nothing at all
 
+    @property
+    def has_run_out_of_evictions(self) -> bool:
+        return self.least > 0
+
     def __or__(self, other: Peaks) -> Peaks:
-        """Those of both stretches of time together."""
+        """The peaks of both stretches together: the higher of each pair."""
         return Peaks(**{name: max(own, vars(other)[name]) for name, own in vars(self).items()})
 
-    def less(self, nbytes: int) -> Peaks:
+    def without(self, nbytes: int) -> Peaks:
+        """Each peak, lower by so many bytes that are not to count."""
         return Peaks(**{name: max(peak - nbytes, 0) for name, peak in vars(self).items()})
 
 
@@ -117,7 +122,8 @@ class Guard:
 
     def on_peak(self, peak: int) -> None: ...
 
-    def on_new_least(self) -> None: ...
+    def on_least_peak_raised(self) -> None:
+        """`peaks.least` has risen: nothing is left to evict, and more is held than before."""
 
     # Holding tensors.
 
@@ -378,7 +384,7 @@ class Guard:
     def _note_least(self, nbytes: int) -> None:
         if nbytes > self.peaks.least:
             self.peaks.least = nbytes
-            self.on_new_least()
+            self.on_least_peak_raised()
 
     def _before_allocating(self, nbytes: int, has_failed: bool) -> str | None:
         """The CPU's allocator calls this, in the middle of any kernel."""

@@ -159,7 +159,7 @@ class StepGuard(Guard):
         self._count_new_gradients()
         return False
 
-    def on_new_least(self) -> None:
+    def on_least_peak_raised(self) -> None:
         self._note_needed(self.peaks.least)
 
     def on_peak(self, peak: int) -> None:

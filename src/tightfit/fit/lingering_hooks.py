@@ -17,7 +17,7 @@ from tightfit.core.torch_private.graph import innermost_saved_tensor_hooks, pop_
 from tightfit.storage.saved import Kept, Stored, push_store
 
 
-class HooksBetweenCalls:
+class LingeringHooks:
     def __init__(self, guard: Guard):
         self._guard = guard
         self._thread: int | None = None
