@@ -111,7 +111,6 @@ def test_sequential_holds_segment_inputs_and_the_last_segment(reentrant):
     [
         ({"segments": 0}, "from 1 to 3"),
         ({"segments": 4}, "from 1 to 3"),
-        ({"segments": 1.5}, "from 1 to 3"),
         ({"blocks_per_segment": 0}, "from 1 to 3"),
         ({"blocks_per_segment": [1, 1]}, "add up to 3"),
         ({"segments": 1, "blocks_per_segment": 1}, "not both"),
@@ -120,6 +119,11 @@ def test_sequential_holds_segment_inputs_and_the_last_segment(reentrant):
 def test_bad_cuts_are_explained(how, message):
     with pytest.raises(ValueError, match=message):
         tightfit.checkpoint_sequential(mlp(), input=batch(), **how)
+
+
+def test_a_count_of_segments_is_a_whole_number():
+    with pytest.raises(TypeError, match=r"whole number, not 1\.5"):
+        tightfit.checkpoint_sequential(mlp(), 1.5, batch())
 
 
 def test_no_snapshots_is_an_error():

@@ -18,6 +18,8 @@ _T = TypeVar("_T")
 _WORDS_IN_A_TENSOR = 24  # c10::TensorImpl has at least so many, and its dispatch keys among them
 no_torch_function = bind("_C._disabled_torch_function_impl")
 storage_of = bind("_C.TensorBase.untyped_storage")  # whatever a subclass makes of that method
+CAN_REUSE_A_STORAGE_WITHOUT_AN_ADDRESS = hasattr(_C, "_clear_storage_data_ptr_access_error_msg")
+"""Whether `bytes_without_an_address` may be called twice on one storage. Not in torch 2.11."""
 PARAMETER_MARK = "_is_param"
 """An attribute with which a subclass's instance counts as an `nn.Parameter`."""
 
@@ -86,7 +88,8 @@ def storage_without_memory(nbytes: int, device: torch.device) -> torch.UntypedSt
 
 def bytes_without_an_address(storage: torch.UntypedStorage, message: str) -> Tensor:
     """Views of the result can be made. Whatever asks for its address gets a RuntimeError."""
-    _C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # `set_` asks
+    if CAN_REUSE_A_STORAGE_WITHOUT_AN_ADDRESS:
+        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)  # `set_` asks
     try:
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     finally:

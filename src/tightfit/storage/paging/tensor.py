@@ -22,6 +22,7 @@ from tightfit.core.torch_private.compiler import inside_a_compiled_function, onl
 from tightfit.core.torch_private.graph import inside_a_custom_function
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.torch_private.subclasses import (
+    CAN_REUSE_A_STORAGE_WITHOUT_AN_ADDRESS,
     PARAMETER_MARK,
     bytes_without_an_address,
     change_class,
@@ -110,10 +111,10 @@ class Pageable(PagedTensor):
             with in_memory([], read_only=[self]):
                 return copy.deepcopy(self, memo)
         # Torch would tell storages apart by their addresses, which pages use one after another.
-        placeholder = storage_of(self)
-        if placeholder not in memo:
-            memo[placeholder] = bytes_of(lend(self).untyped_storage()).clone()
-        twin = View.of(self).over(memo[placeholder]).detach().requires_grad_(self.requires_grad)
+        page = page_of(self) or storage_of(self)  # so that views of one page stay so
+        if page not in memo:
+            memo[page] = bytes_of(lend(self).untyped_storage()).clone()
+        twin = View.of(self).over(memo[page]).detach().requires_grad_(self.requires_grad)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
@@ -254,7 +255,8 @@ def replace_data(tensor: Tensor, value: Tensor) -> None:
 def view_of(page: Page, view: View) -> Tensor:
     """A new paged tensor."""
     with page.pager.working():
-        if (placeholder := page.placeholder()) is None:
+        placeholder = page.placeholder()
+        if placeholder is None or not CAN_REUSE_A_STORAGE_WITHOUT_AN_ADDRESS:
             placeholder = storage_without_memory(page.nbytes, page.device)
             vars(placeholder)["page"], page.placeholder = page, weakref.ref(placeholder)
         bytes_ = bytes_without_an_address(placeholder, _NO_ADDRESS)
