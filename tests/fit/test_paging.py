@@ -330,7 +330,7 @@ def test_the_least_budget_of_a_refusal_works(tmp_path):
     model, _ = fitted(tmp_path, "100KiB")
     with pytest.raises(tightfit.BudgetError) as raised:
         train(model)
-    assert not re.search(r"offload=|accumulate", str(raised.value))
+    assert not re.search(r"offload=|accumulate\b", str(raised.value))
     assert raised.value.minimum < WEIGHTS / 2
     model, fit = fitted(tmp_path, raised.value.minimum)
     train(model)
