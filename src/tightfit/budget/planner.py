@@ -155,10 +155,11 @@ def _candidates(problem: Problem, repeatable: bool, bar: Progress) -> list[searc
     if not problem.values:  # tiles alone may save memory
         return [search.Candidate(problem.plain_peak, 0, keeping_all(0))]
     advance = bar.stage("searching for the least budget", 0.3)
-    least = search.least(
-        prices.estimated(problem, counts_products=False), problem.plain_peak, advance
-    )
-    priced = prices.estimated(problem) if repeatable else prices.timed(problem, _seconds_of)
+    priced = prices.estimated(problem)
+    without_products = prices.estimated(problem, counts_products=False)
+    least = search.least(without_products, priced, problem.plain_peak, advance)
+    if not repeatable:
+        priced = prices.timed(problem, _seconds_of)
     advance = bar.stage("searching for the fastest plans", 0.6)
     return search.frontier(priced, problem.plain_peak, least, advance)
 

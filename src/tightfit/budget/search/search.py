@@ -35,6 +35,9 @@ _AIMS = 0.7, 0.85, 0.95, 0.99
 _WORTHS_OF_A_FORWARD = 0.005, 0.01, 0.02, 0.04
 _HEAT_FOR_THE_LEAST = 10 * _HEAT
 _LAST_AIM = 0.99
+# Each of several attempts is then made faster at its own peak.
+_WORTH_WHILE_SPEEDING_UP = 0.01
+_HEATS_FOR_SPEED = _HEAT_FOR_THE_LEAST, _HEAT_FOR_THE_LEAST, _HEAT, _HEAT
 
 
 class Candidate(NamedTuple):
@@ -79,31 +82,55 @@ class _Annealer:
         return list(map(Candidate, peaks, seconds, (self._states[n] for n in numbers)))
 
 
-def least(arrays: Arrays, plain_peak: int, advance: Advance = unseen) -> State:
+def least(arrays: Arrays, priced: Arrays, plain_peak: int, advance: Advance = unseen) -> State:
     """The plan with the lowest peak. Give it costs that never vary, so that the result repeats.
 
+    `arrays` leaves out the time of products, which would hold the search back; `priced` has it.
     It also searches without lossy storage, so that allowing that never raises the least budget.
     """
     exact = arrays.values.copy()
     exact["packed_bytes"][exact["packs_lossily"] > 0] = 0
-    problems = [arrays._replace(values=exact)]
+    choices = [exact]
     if exact["packs_lossily"].any():
-        problems.append(arrays)
+        choices.append(arrays.values)
     found: list[Candidate] = []
-    for problem in problems:
+    for values in choices:
+        problems = arrays._replace(values=values), priced._replace(values=values)
         found.append(
-            _least(problem, plain_peak, lambda x: advance((len(found) + x) / len(problems)))
+            _least(*problems, plain_peak, lambda x: advance((len(found) + x) / len(choices)))
         )
     return min(found, key=lambda c: c.peak).state
 
 
-def _least(arrays: Arrays, plain_peak: int, advance: Advance) -> Candidate:
-    attempts = _ATTEMPTS if arrays.operators["seconds"].sum() > _LONG_FORWARD else 1
+def _least(arrays: Arrays, priced: Arrays, plain_peak: int, advance: Advance) -> Candidate:
+    if arrays.operators["seconds"].sum() <= _LONG_FORWARD:
+        return _descend(_Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_LEAST), arrays, advance)
     found: list[Candidate] = []
-    for seed in range(attempts):
+    for seed in range(_ATTEMPTS):
         annealer = _Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_LEAST, seed)
-        found.append(_descend(annealer, arrays, lambda x: advance((len(found) + x) / attempts)))
-    return min(found, key=lambda c: (c.peak, c.seconds))
+        lowest = _descend(annealer, arrays, lambda x: advance((len(found) + x) / _ATTEMPTS))
+        annealer = _Annealer(priced, plain_peak, _FORWARDS_FOR_THE_LEAST, seed)
+        found.append(_speed_up(annealer, lowest.state))
+    return _best(found, per_second=_WORTHS_OF_A_FORWARD[-1] / annealer.forward)
+
+
+def _best(candidates: list[Candidate], per_second: float) -> Candidate:
+    """A second is worth the share `per_second` of the peak."""
+    return min(candidates, key=lambda c: math.log(c.peak) + per_second * c.seconds)
+
+
+def _speed_up(annealer: _Annealer, state: State) -> Candidate:
+    """The fastest plan that it finds with no higher peak."""
+    annealer.add(state)
+    fastest = annealer.frontier()[0]._replace(state=state)
+    limit = fastest.peak
+    price = annealer.forward / (_WORTH_WHILE_SPEEDING_UP * limit)
+    for heat in _HEATS_FOR_SPEED:
+        annealer.run(fastest.state, limit, price, annealer.moves // len(_HEATS_FOR_SPEED), heat)
+        within = [fastest, *(c for c in annealer.frontier() if c.peak <= limit)]
+        fastest = min(within, key=lambda c: c.seconds)
+        fastest = fastest._replace(state=fastest.state.copy())  # the next run reuses its memory
+    return fastest
 
 
 def _descend(annealer: _Annealer, arrays: Arrays, advance: Advance) -> Candidate:
@@ -112,8 +139,7 @@ def _descend(annealer: _Annealer, arrays: Arrays, advance: Advance) -> Candidate
         annealer.add(state)
 
     def best(worth: float) -> Candidate:
-        per_second = worth / annealer.forward
-        return min(annealer.frontier(), key=lambda c: math.log(c.peak) + per_second * c.seconds)
+        return _best(annealer.frontier(), per_second=worth / annealer.forward)
 
     rounds = list(itertools.product(_WORTHS_OF_A_FORWARD, _AIMS))
     moves = annealer.moves // len(rounds) // 2  # slow plans take longer to simulate
