@@ -122,7 +122,7 @@ def test_after_the_first_step_it_evicts_only_what_the_budget_needs():
         with torch.no_grad():
             model(tokens)
         F.cross_entropy(model(tokens), tokens).backward()
-    kept, recomputed, parked = map(sum, zip(*fit._steps.timeline.fates.values(), strict=True))
+    kept, recomputed, parked = map(sum, zip(*fit._tracker.figures.fates.values(), strict=True))
     assert kept > recomputed
     assert parked < recomputed / 10
 
