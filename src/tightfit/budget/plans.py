@@ -122,16 +122,16 @@ class Plan:
         step.defer(setattr, guard, "is_in_forward", False)
         guard.is_in_forward = True
         share_cudnns_choices_with_the_backward(guard)
-        storing(guard.save).__enter__()
+        step.enter(storing(guard.save))
         if self._program.instructions:
             lossy = self.lossy and storage_format(self.lossy)
             # A first step shows whether the calls in which all is kept are as they were planned.
             tape = Tape(self._program, lossy, may_pause=self._steps > 0, guard=guard)
             guard.cursor = tape.cursor
             self._steps += 1
-            tape.__enter__()
+            step.enter(tape)
         if self._logits.sites:
-            Tiling(self._logits, GuardedLedger(guard)).__enter__()
+            step.enter(Tiling(self._logits, GuardedLedger(guard)))
         return self
 
     def _applies(self) -> bool:

@@ -16,6 +16,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Inner = TypeVar("_Inner", bound="Restoring")
 Undos = list[Callable[[], object]]
 """Functions that put something back, to be called last first."""
 
@@ -40,9 +41,9 @@ class Restoring:
     def defer(self, undo: Callable[..., object], *args: Any) -> None:
         self.undos.append(functools.partial(undo, *args))
 
-    def enter(self, inner: Restoring) -> None:
+    def enter(self, inner: _Inner) -> _Inner:
         """Opens another, which stays open until this one closes."""
-        inner.__enter__()  # `__exit__` closes all that were opened after this one
+        return inner.__enter__()  # `__exit__` closes all that were opened after this one
 
     def __enter__(self) -> Self:
         self.undos: Undos = []

@@ -55,11 +55,8 @@ class _Memory:
         try:
             self._last = self.look()
         finally:
-            self.let_go()
-
-    def let_go(self) -> None:
-        self.alias = None
-        _without_an_owner.pop(id(self), None)
+            self.alias = None
+            _without_an_owner.pop(id(self), None)
 
 
 # Nothing tells when the last alias of a tensor is freed, so each region looks at these.
@@ -125,13 +122,9 @@ class Escape:
         owner.memory, self._owner = self._memory, owner
         return True
 
-    @property
-    def owner(self) -> Tensor | None:
-        return None if self._owner is None else self._owner()
-
     def check(self, region_name: str) -> None:
         memory, storage = self._memory, self._storage()
-        tensor = self.owner if self._is_an_operand else None
+        tensor = self._owner() if self._owner is not None and self._is_an_operand else None
         with no_function_modes():
             if tensor is not None and tensor.untyped_storage() is not storage:
                 raise _error(region_name)

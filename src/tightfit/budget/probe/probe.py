@@ -97,7 +97,7 @@ class Probe(Follower, watch.Observer):
 
     def start(self) -> None:
         self.defer(self._end_the_forward)
-        watch.watching(self).__enter__()  # it is closed along with this context
+        self.enter(watch.watching(self))
         super().start()
         listen(self, until=self)
         listen(self.formulas, until=self)

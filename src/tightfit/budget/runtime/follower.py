@@ -92,10 +92,10 @@ class Follower(Restoring, UncompiledDispatchMode):
 
     def start(self) -> None:
         self.defer(self._settle_the_last)
-        self.formulas = PlainFormulas(self, self._is_first_step).__enter__()
+        self.formulas = self.enter(PlainFormulas(self, self._is_first_step))
         self.defer(stop_listening_to_backwards, self)
         listen_to_backwards(self)
-        self._hooks = storing(self._save).__enter__()  # it is closed along with this context
+        self._hooks = self.enter(storing(self._save))
         self.defer(leave_dispatch_mode, self)
         UncompiledDispatchMode.__enter__(self)
         self.defer(self._resume)
