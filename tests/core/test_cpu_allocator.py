@@ -1,5 +1,6 @@
 """The count of the CPU's allocator, beside torch's profiler."""
 
+import gc
 import threading
 import time
 import weakref
@@ -36,6 +37,8 @@ def test_other_threads_count_unless_they_are_left_out():
 
 
 def test_a_listener_hears_of_an_allocation_first_and_may_refuse_it():
+    gc.collect()  # every guard hears of a failed allocation, also one that an earlier test dropped
+
     class Listener:
         def hear(self, size, has_failed):
             heard.append((size, has_failed, tally.counts.live))
