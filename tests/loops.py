@@ -340,6 +340,31 @@ def a_librarys_own_kernels(fit):
     return train(model, lambda _: size_of(model(rows())))
 
 
+class Surprising(Block):
+    """When told to, it changes one element behind autograd's back, and takes another course."""
+
+    surprises = False
+
+    def forward(self, x):
+        wide = self.up(self.norm(x))
+        if self.surprises:
+            wide.data[301, 7] += 1
+            wide = wide.tanh()
+        return x + self.down(F.silu(wide))
+
+
+@loop()
+def a_course_that_changes_once_the_run_has_settled(fit):
+    model = fit(Encoder(block=Surprising))
+
+    def loss_of(step):
+        for block in model.blocks:
+            block.surprises = step in (0, 4, 6)
+        return size_of(model(rows()))
+
+    return train(model, loss_of, steps=7)
+
+
 @loop()
 def side_effects(fit):
     model, counter, seen = fit(Encoder()), itertools.count(1), []

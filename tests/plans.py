@@ -126,12 +126,27 @@ class _Evicting(Guard):
         self.make_room(EVERYTHING)
 
 
-def under_a_guard(drops):
-    """As `fit` runs a call. If it `drops`, it recomputes what it can; all else is parked."""
+class _SomeOperators:
+    """Whether it holds an operator is drawn anew each time."""
+
+    def __init__(self, seed):
+        self._random = random.Random(seed)
+
+    def __contains__(self, operator):
+        return self._random.random() < 0.7
+
+
+def under_a_guard(drops, seed=None):
+    """As `fit` runs a call. If it `drops`, it recomputes what it can; all else is parked.
+
+    With a `seed`, only some of the operators are recorded.
+    """
 
     def run(function, /, *args, **kwargs):
         guard = _Evicting(drops)
-        with storing(guard.save), OpenTape(guard, TapeFindings(), None, audits=True) as tape:
+        only = None if seed is None else {guard.module: _SomeOperators(seed)}
+        tape = OpenTape(guard, TapeFindings(), None, audits=seed is None, only=only)
+        with storing(guard.save), tape:
             listen(tape.formulas, until=tape)
             result = function(*args, **kwargs)
         guard.control_point()

@@ -21,6 +21,13 @@ def test_each_hazard_is_exact(name, drops):
     assert_exact(HAZARDS[name].step, under_a_guard(drops))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", HAZARDS)
+def test_each_hazard_is_exact_whichever_operators_are_recorded(name):
+    for seed in range(2):
+        assert_exact(HAZARDS[name].step, under_a_guard(drops=True, seed=seed))
+
+
 class Overwriting(nn.Linear):
     """As a rotary embedding's kernel does, it changes a product in place, unseen by torch."""
 

@@ -19,6 +19,7 @@ from loops import Encoder, rows, size_of
 from torch import nn
 
 import tightfit
+from tightfit.budget.runtime.open_tape import OpenTape
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 slow = pytest.mark.slow
@@ -192,6 +193,38 @@ def test_with_room_to_spare_no_tape_runs_after_the_first_step(budget):
         run.iteration(length)
     assert modes == [1, 0, 0, 0]
     assert str(fit).splitlines()[5].endswith("kept")
+
+
+def test_a_settled_run_records_only_the_operators_that_it_runs_again(monkeypatch):
+    model, recorded, parked = Encoder(), [], []
+    new_call = OpenTape._new_call
+    monkeypatch.setattr(OpenTape, "_new_call", lambda *call: recorded.append(1) or new_call(*call))
+    fit = tightfit.fit(model, "70%")
+    optimizer, counts = torch.optim.SGD(model.parameters()), []
+    for _ in range(4):
+        size_of(model(rows())).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        counts.append(len(recorded))
+        parked.append(fit.written_bytes)
+        recorded.clear()
+    assert counts[0] == counts[1] > 2 * counts[2] == 2 * counts[3] > 0
+    assert parked[1:] == [0, 0, 0]
+
+
+def test_a_run_that_has_had_to_park_for_want_of_a_record_records_more():
+    model, parked = Encoder(), []
+    size_of(model(rows())).backward()
+    peak = tightfit.measure(lambda: size_of(model(rows())).backward()).peak_bytes
+    fit = tightfit.fit(model, int(0.9 * peak))
+    optimizer = torch.optim.SGD(model.parameters())
+    for passes in (1, 1, 1, 2, 2, 2):
+        size_of(model(rows(), passes)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        parked.append(fit.written_bytes)
+    assert parked[3] > 0
+    assert parked[4:] == [0, 0]
 
 
 def test_the_figures_are_those_of_the_real_runs():

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from tightfit.budget.runtime.open_tape import OperatorsByModule
+from tightfit.fit.figures import Fates
+from tightfit.replay.operators import Operator
 
 _CLASSES_PER_DOUBLING = 4  # of sizes; each class keeps its latest step
 _GROWTH = 1.25  # the power of its size with which a larger step is taken to grow
+_ABOUT_EQUAL = 0.02  # of a step's saved bytes: a difference in room or in parking that is none
 
 
 class PastStep(NamedTuple):
@@ -32,15 +39,51 @@ class Advice(NamedTuple):
     needs_tape: bool  # recording costs time, so a step that will fit as it is runs without
     needs_tiles: bool | None  # None if only the logits' size can tell
     regions: frozenset[str] = frozenset()  # the blocks to checkpoint
+    to_record: OperatorsByModule | None = None  # None for all of them
+
+
+@dataclass
+class _Rebuilds:
+    """The operators that steps of about one size have run again, when all were recorded."""
+
+    operators: OperatorsByModule
+    # Of the latest such step. They are enough for one that is no larger, and has as much room.
+    size: int
+    room: int
+    fates: Fates
+    were_enough: bool = True
+
+    def serve(self, size: int, room: int) -> bool:
+        has_the_room = room >= self.room - _ABOUT_EQUAL * sum(self.fates)
+        return self.were_enough and size <= self.size and has_the_room
+
+
+def _class_of(size: int) -> int:
+    return round(_CLASSES_PER_DOUBLING * math.log2(size))
 
 
 class Adviser:
     def __init__(self) -> None:
         self._past: dict[Hashable, dict[int, PastStep]] = {}  # by kind, then by class of size
+        self._rebuilds: dict[tuple[Hashable, int], _Rebuilds] = {}  # by kind and class of size
 
     def add(self, kind: Hashable, step: PastStep) -> None:
-        size_class = round(_CLASSES_PER_DOUBLING * math.log2(step.size))
-        self._past.setdefault(kind, {})[size_class] = step
+        self._past.setdefault(kind, {})[_class_of(step.size)] = step
+
+    def add_rebuilds(
+        self, kind: Hashable, size: int, room: int, operators: OperatorsByModule, fates: Fates
+    ) -> None:
+        """For a step that recorded all its operators, and ran these again."""
+        key, all_so_far = (kind, _class_of(size)), defaultdict[str, set[Operator]](set)
+        earlier = self._rebuilds[key].operators if key in self._rebuilds else {}
+        for module, own in (*earlier.items(), *operators.items()):
+            all_so_far[module] |= own
+        self._rebuilds[key] = _Rebuilds(dict(all_so_far), size=size, room=room, fates=fates)
+
+    def judge_rebuilds(self, kind: Hashable, size: int, fates: Fates) -> None:
+        """For a step that recorded only those. If it had to park more, the next records all."""
+        rebuilds = self._rebuilds[kind, _class_of(size)]
+        rebuilds.were_enough = fates.parked <= rebuilds.fates.parked + _ABOUT_EQUAL * sum(fates)
 
     def advice(self, kind: Hashable, size: int, room: int) -> Advice:
         """For a step that may add `room` bytes. It goes by the past step of the nearest size."""
@@ -63,4 +106,10 @@ class Adviser:
             if regions:
                 excess -= saved * size // nearest.size
             regions.append(block)
-        return Advice(needs_tape=excess > 0, needs_tiles=True, regions=frozenset(regions))
+        rebuilds = self._rebuilds.get((kind, _class_of(size)))
+        return Advice(
+            needs_tape=excess > 0,
+            needs_tiles=True,
+            regions=frozenset(regions),
+            to_record=rebuilds.operators if rebuilds and rebuilds.serve(size, room) else None,
+        )

@@ -76,7 +76,8 @@ class OutermostCall(Restoring):
         self._regions = self._step.advice.regions
         if expects_to_evict or lossy is not None:
             format = lossy and storage_format(lossy)
-            self._tape = OpenTape(guard, tracker.findings, format, self._is_new())
+            only = self._step.advice.to_record
+            self._tape = OpenTape(guard, tracker.findings, format, self._is_new(), only)
             self.enter(self._tape)
             if self._tape.formulas.is_on:
                 self._formulas = self._tape.formulas
@@ -107,7 +108,10 @@ class OutermostCall(Restoring):
         pins = [] if self._pager is None else self._pager.pins
         outer_pins = len(pins)
         self._enter(interceptor, module)
+        paused = None
         try:
+            if self._tape is not None and self._tape.pause_in(module):
+                paused = self._tape
             if interceptor.name in self._regions and not is_first_forward():
                 return run_as_a_region(guard, module, interceptor.name, function, args, kwargs)
             if interceptor.is_block and interceptor.is_compiled and not is_first_forward():
@@ -117,6 +121,8 @@ class OutermostCall(Restoring):
                     return function(*args, **kwargs)
             return function(*args, **kwargs)
         finally:
+            if paused is not None:
+                paused.resume()
             guard.module = outer or interceptor.name
             del pins[outer_pins:]  # pages whose addresses this module took may leave again
             self._leave(interceptor, module)

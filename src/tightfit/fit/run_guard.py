@@ -102,7 +102,7 @@ class RunGuard(Guard):
         self.is_in_step = True
         self.has_evicted = self._has_checked = False
         self.largest_tensor = 0
-        for counts in (self.saved, self._dropped, self._parked, self._evicted):
+        for counts in (self.saved, self._dropped, self._parked, self._evicted, self.rebuilt):
             counts.clear()
 
     def measure_rises(self) -> None:

@@ -41,6 +41,7 @@ class OpenStep:
 
     kind: Hashable  # steps of one kind differ only in their size
     size: int  # the elements in the arguments of its first call
+    room: int  # the bytes that it may add
     advice: Advice
     weights: list[nn.Parameter]  # that are trained
     without_gradient: list[nn.Parameter]  # as the step began
@@ -167,10 +168,12 @@ class StepTracker:
         without_gradient = [weight for weight in weights if weight.grad is None]
         unpaged = [weight for weight in without_gradient if not is_paged(weight)]
         guard.begin_step(kind, size, gradients_to_come=gradient_bytes(unpaged, self.device))
+        room = guard.room()
         self.step = OpenStep(
             kind=kind,
             size=size,
-            advice=self._adviser.advice(kind, size, guard.room()),
+            room=room,
+            advice=self._adviser.advice(kind, size, room),
             weights=weights,
             without_gradient=without_gradient,
         )
@@ -300,7 +303,8 @@ class StepTracker:
         if step.has_begun_backward:
             with_gradient = [weight for weight in step.weights if weight.grad is not None]
             figures.gradients = max(figures.gradients, gradient_bytes(with_gradient, self.device))
-        if regions:  # they hide what their blocks save, so the adviser can learn nothing
+        self._learn_what_to_record(step)
+        if regions:  # they hide what their blocks save, so its peaks say nothing
             figures.regions = max(figures.regions, len(regions))
             return
         if guard.saved.total() >= sum(Fates.total(figures.fates.values())):
@@ -313,6 +317,16 @@ class StepTracker:
             opaque_blocks=self._opaque_blocks(),
         )
         self._adviser.add(step.kind, record)
+
+    def _learn_what_to_record(self, step: OpenStep) -> None:
+        """A first step evicts more than later ones will, so it teaches nothing."""
+        if not (step.advice.needs_tape and step.has_begun_backward) or step.new_calls:
+            return
+        fates = Fates.total(self.guard.fates().values())
+        if step.advice.to_record is None:
+            self._adviser.add_rebuilds(step.kind, step.size, step.room, self.guard.rebuilt, fates)
+        else:
+            self._adviser.judge_rebuilds(step.kind, step.size, fates)
 
     def _opaque_blocks(self) -> dict[str, int]:
         """The blocks that a tape cannot repeat, with the bytes that each has saved.

@@ -31,22 +31,31 @@ class Evictions:
     def __init__(self) -> None:
         self.allowance: ParkingAllowance | None = None
         self._heap: list[_Offer] = []
+        self._unpriced: list[weakref.ref[Holding]] = []  # until something has to go
         self._in_use: list[_Offer] = []  # that could not go when they came first
         self._since_in_use_were_tried = 0
         self._offers = 0
 
     def add(self, holding: Holding) -> None:
-        self._offers += 1
-        offer = _Offer(0.0, holding.number, self._offers, weakref.ref(holding))
-        heapq.heappush(self._heap, offer)
+        self._unpriced.append(weakref.ref(holding))
+
+    def _price_the_new(self, room: int) -> None:
+        for reference in self._unpriced:
+            if (holding := reference()) is not None:
+                self._offers += 1
+                offer = _Offer(_price_of(holding, room), holding.number, self._offers, reference)
+                heapq.heappush(self._heap, offer)
+        self._unpriced.clear()
 
     def forget_the_dead(self) -> None:
         self._heap = [offer for offer in self._heap + self._in_use if offer.holding() is not None]
         self._in_use = []
+        self._unpriced = [reference for reference in self._unpriced if reference() is not None]
         heapq.heapify(self._heap)
 
     def evict_one(self, room: int, most: float = math.inf) -> Holding | None:
         """`room` is how many bytes a rebuild can count on, and `most` the highest price to pay."""
+        self._price_the_new(room)
         has_tried_all = not self._in_use
         while True:
             is_down_to_parking = not self._heap or self._heap[0].price >= _PARKING

@@ -14,6 +14,7 @@ import functools
 import math
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from tightfit.budget.guard.parked import ParkedHoldings
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.views import bytes_of, is_plain, is_weight
+from tightfit.replay.operators import Operator
 from tightfit.storage.gauge import Gauge, is_out_of_memory
 from tightfit.storage.paging.page import page_in
 from tightfit.storage.places import Place
@@ -73,6 +75,8 @@ class Guard:
         self.peaks = Peaks()
         self.module = ""  # the name of the one that is running, or whose tensor was last read
         self.was_read = self.has_evicted = False
+        # The operators whose results have been made again, by module.
+        self.rebuilt: defaultdict[str, set[Operator]] = defaultdict(set)
         self.largest_tensor = 0  # in bytes
         self.announced = 0  # the bytes of a result that is about to be made
         self.absent = Balance()  # what a step which keeps everything would now hold on top
@@ -196,11 +200,11 @@ class Guard:
         self.control_point()
         return tensor.detach() if held.is_saved else tensor
 
-    def lend_bytes(self, holding: Holding) -> Tensor:
+    def lend_memory(self, holding: Holding) -> Tensor:
         with self._lock:
             if holding.parked is not None or holding.arrive is not None:
                 self._unpark(holding)
-            return bytes_of(holding.storage)
+            return holding.any_view()
 
     def _unpark(self, holding: Holding) -> None:
         with self._lock, self.own_work(), no_function_modes(), no_subclass_dispatch():

@@ -107,7 +107,7 @@ class Holding:
         self.parked: Parked | None = None
         self.arrive: Finish | None = None  # while its bytes are on their way back
         self.is_dropped = False
-        self.pins: list[weakref.ref[Pin]] = []  # rebuilds that count on it
+        self.pins: tuple[weakref.ref[Pin], ...] = ()  # rebuilds that count on it
 
     def add(self, held: Held, is_extra: bool) -> None:
         held.holding = self
@@ -126,6 +126,13 @@ class Holding:
     def tensors(self) -> list[Held]:
         found = (reference() for reference in self._tensors)
         return [held for held in found if held is not None and held.holding is self]
+
+    def any_view(self) -> Tensor:
+        """A tensor on the storage. Making a new one takes longer than a small kernel does."""
+        for held in self.tensors():
+            if held.tensor.untyped_storage() is self.storage:
+                return held.tensor
+        return bytes_of(self.storage)
 
     def has_changed(self) -> bool:
         return any(held.has_changed() for held in self.tensors())
@@ -202,8 +209,8 @@ class Pin:
     __slots__ = ("__weakref__", "_holding")
 
     def __init__(self, holding: Holding):
-        holding.pins.append(weakref.ref(self))
+        holding.pins += (weakref.ref(self),)
         self._holding = holding
 
     def load(self) -> Tensor:
-        return self._holding.guard.lend_bytes(self._holding)
+        return self._holding.guard.lend_memory(self._holding)

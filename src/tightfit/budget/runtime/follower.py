@@ -98,7 +98,7 @@ class Follower(Restoring, UncompiledDispatchMode):
         self._hooks = self.enter(storing(self._save))
         self.defer(leave_dispatch_mode, self)
         UncompiledDispatchMode.__enter__(self)
-        self.defer(self._resume)
+        self.defer(self.resume)
 
     def around_backward(self, backward: Backward) -> AbstractContextManager[object]:
         """For one within this context. Some derivatives have another formula under a mode."""
@@ -110,7 +110,7 @@ class Follower(Restoring, UncompiledDispatchMode):
             with no_function_modes(), no_dispatch_modes(), tracking_changes():
                 self._settle(None, ())
 
-    def _pause(self) -> bool:
+    def pause(self) -> bool:
         """Leaves operators to torch, unless another dispatch mode has been opened within this one.
 
         `store` still gets each saved tensor, as one that is needed exactly.
@@ -122,7 +122,7 @@ class Follower(Restoring, UncompiledDispatchMode):
             self._last_output = None
         return self._is_paused
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         if self._is_paused:
             restore_dispatch_mode(self)
             self._is_paused = False

@@ -2,6 +2,9 @@
 
 The guard then drops as much as the real count of bytes calls for, the cheapest first. So it needs
 no earlier run of the step, and a batch of a new size costs nothing.
+
+Recording an operator takes longer than a small kernel does, and most are never run again. So once
+a step has shown which ones are, the tape may be told to record only those.
 """
 
 from __future__ import annotations
@@ -9,20 +12,23 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held, Holding
 from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.follower import Use
+from tightfit.budget.runtime.instructions import only_reads
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
 from tightfit.core.nested import tensors_in, tensors_of
 from tightfit.core.torch_private.graph import inside_a_custom_function, inside_torchs_checkpoint
+from tightfit.core.torch_private.hooks import has_call_hooks
 from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import (
@@ -49,6 +55,8 @@ _MOST_SPAN = 2  # times its own bytes, that the copy of an input may take with i
 _ONE_CALL = 1 / 3  # for one operator's tensors
 _ONE_CHAIN = 2 / 3  # for all that it brings back
 
+OperatorsByModule = Mapping[str, Set[Operator]]
+
 
 @dataclass
 class TapeFindings:
@@ -68,30 +76,56 @@ class TapeFindings:
 
 
 class OpenTape(Recorder):
-    def __init__(self, guard: Guard, findings: TapeFindings, lossy: str | None, audits: bool):
-        """One that `audits` takes checksums of whole tensors, to find writes that it cannot see."""
+    def __init__(
+        self,
+        guard: Guard,
+        findings: TapeFindings,
+        lossy: str | None,
+        audits: bool,
+        only: OperatorsByModule | None = None,
+    ):
+        """One that `audits` takes checksums of whole tensors, to find writes that it cannot see.
+
+        If it is given `only` some operators to record, what the others make cannot be dropped.
+        """
         super().__init__(lossy, guard, is_first_step=audits)
         self._guard, self._findings, self._audits = guard, findings, audits
+        # What an audit finds must hold for later steps, and what is lossy must depend on no step.
+        self._only = None if audits or lossy else only
         self._cut_at = 0  # the number of the last call before the latest cut
         self._costs = assumed_costs(guard.gauge.device)
-        self._checksums: weakref.WeakKeyDictionary[Value, tuple[Fingerprint, str]]
-        self._checksums = weakref.WeakKeyDictionary()
+        self._checksums: weakref.WeakKeyDictionary[Value, Fingerprint] = weakref.WeakKeyDictionary()
         self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Read]]
         self._copies = weakref.WeakKeyDictionary()
         self._codes: weakref.WeakKeyDictionary[Value, Compact] = weakref.WeakKeyDictionary()
 
+    def pause_in(self, module: nn.Module) -> bool:
+        """Leaves a call to torch, if that has nothing to record and is sure to write nothing.
+
+        If it returns True, call `resume` afterwards. An accelerator's operators stay with the tape,
+        which tries them again when the device runs out.
+        """
+        if self._only is None or self._guard.module in self._only or self._is_paused:
+            return False
+        if not (only_reads(module) and self._guard.gauge.sees_each_allocation):
+            return False
+        return not has_call_hooks(module) and self.pause()
+
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         self._before_running(operator, args)
+        is_wanted = self._only is None or operator in self._only.get(self._guard.module, ())
+        if not is_wanted and operator.is_torchs and not operator.written:
+            return self._call(operator, args, kwargs)
         inputs = tensors_of((*args, *kwargs.values()) if kwargs else args)
         written = operator.written_tensors(args, kwargs) if operator.written else []
         if not operator.is_torchs and operator.name.startswith("c10d::"):
             written = tensors_in(args)  # the collectives declare none of their writes
-        is_kept_anyway = not (is_first_forward() or inside_torchs_checkpoint())
+        may_record = is_wanted and not (is_first_forward() or inside_torchs_checkpoint())
         if self._audits:
             for tensor in inputs:
                 self._audit(tensor)
         call = None
-        if is_kept_anyway and self._is_worth_recording(operator, args, kwargs, inputs):
+        if may_record and self._is_worth_recording(operator, args, kwargs, inputs):
             call = self._new_call(operator, args, kwargs, inputs)
         if written:
             self._before_writes(written)
@@ -101,7 +135,7 @@ class OpenTape(Recorder):
         if call is not None:
             self._complete(call, operator, args, kwargs, result)
             self._note_outputs(call, operator, args, inputs, written or outputs_of(result))
-        elif is_kept_anyway and operator.makes_a_dropout_mask:
+        elif may_record and operator.makes_a_dropout_mask:
             self._note_mask(operator, written[0] if written else result)
         return result
 
@@ -201,12 +235,12 @@ class OpenTape(Recorder):
         for position, output in enumerate(outputs):
             if (value := self._follow(output, call, NEVER)) is None:
                 continue
-            value.source, value.maker = call, operator
+            value.source, value.maker, value.module = call, operator, self._guard.module
             value.is_checked = not (operator.leaves_gaps and position)
             call.outputs.append((position, weakref.ref(value)))
             call.touched_bytes += output.nbytes
             if self._audits:
-                self._checksums[value] = _checksum(output), self._guard.module
+                self._checksums[value] = _checksum(output)
         if call.outputs:
             call.touched_bytes += sum(t.nbytes for t in inputs if not is_weight(t))
             costs, products = self._costs, operator.multiplications(args, outputs[0])
@@ -222,7 +256,7 @@ class OpenTape(Recorder):
 
     def _note_mask(self, operator: Operator, mask: Tensor) -> None:
         if mask.dtype in DTYPES and (value := self._follow(mask, None, NEVER)) is not None:
-            value.source, value.maker = as_bits(mask), operator
+            value.source, value.maker, value.module = as_bits(mask), operator, self._guard.module
             assert isinstance(value.source, Compact)
             self._guard.stand_in(value.source, -value.source.nbytes)
 
@@ -230,11 +264,10 @@ class OpenTape(Recorder):
         """Stops following a tensor that something unseen has written to since it was made."""
         if (value := self._value_of(tensor)) is None or value not in self._checksums:
             return
-        expected, module = self._checksums[value]
-        if differing([expected], [_checksum(tensor)]):
+        if differing([self._checksums[value]], [_checksum(tensor)]):
             assert value.maker is not None
-            self._findings.overwritten.add((module, value.maker))
-            self._findings.opaque_modules.add(module)
+            self._findings.overwritten.add((value.module, value.maker))
+            self._findings.opaque_modules.add(value.module)
             self._unfollow(id(tensor.untyped_storage()))
 
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
@@ -362,7 +395,7 @@ class _Recipe:
         assert holding is not None
         if holding.has_changed():
             return False
-        if isinstance(sample, int) and sample != sample_of_storage(bytes_of(holding.storage)):
+        if isinstance(sample, int) and sample != sample_of_storage(holding.any_view()):
             return False  # as after a write through `.data`, which the backward must see
         for call in self._calls:
             call.is_due = True

@@ -75,7 +75,7 @@ class Tape(Recorder):
                 self._recursions += 1
             return
         call = self.cursor.enter(module)
-        if call is not None and call.keeps_all and self._can_pause_in(module) and self._pause():
+        if call is not None and call.keeps_all and self._can_pause_in(module) and self.pause():
             self._paused_in = module
             self.cursor.pass_over(call)
             self._take_versions()
@@ -99,7 +99,7 @@ class Tape(Recorder):
                 self._recursions -= 1
                 return
             self._paused_in = None
-            self._resume()
+            self.resume()
         self.cursor.leave(module)
 
     def _finish(self) -> None:

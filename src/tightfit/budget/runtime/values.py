@@ -57,6 +57,7 @@ class Value:
     guard: Guard | None = None  # it may park that memory
     holding: weakref.ref[Holding] | None = None  # of its saved tensors, if the guard has those
     maker: Operator | None = None
+    module: str = ""  # in which that ran, if there is no plan
     is_checked: bool = False  # whether a rebuild is compared with the forward
     sample: int | Tensor | None = None  # a checksum of some of its bytes, when it was saved
     checksum: Fingerprint = None  # of memory that NumPy shares, whose writes raise no version
@@ -201,6 +202,8 @@ class _Rebuild:
         return memory.load() if isinstance(memory, Pin) else memory
 
     def _note_built(self, value: Value, memory: Tensor) -> None:
+        if value.module and self._guard is not None and value.maker is not None:
+            self._guard.rebuilt[value.module].add(value.maker)
         if value.holding is not None and (holding := value.holding()) and holding.is_dropped:
             _compare(value, memory)
             holding.refill(memory)
