@@ -79,7 +79,7 @@ def measure(
 ) -> Iterator[Point]:
     """The plain step comes first. A point that cannot run is left out, and its cause printed."""
     plain = _trainer(overrides, folder)
-    yield Point("none", "", plain.measure_step_peak(), 1.0)
+    yield Point("none", "", plain.measure_step().peak_bytes, 1.0)
     is_reversible = isinstance(getattr(plain.model, "blocks", None), TwoStreams)
     usual = [name for name in STRATEGIES if is_reversible or name != "reversible"]
     for strategy in strategies or usual:
@@ -98,7 +98,7 @@ def measure(
                 )
                 continue
             time = time_ratio(_step_of(trainer), _step_of(plain), pairs, plain.device)
-            yield Point(strategy, setting, trainer.measure_step_peak(), time)
+            yield Point(strategy, setting, trainer.measure_step().peak_bytes, time)
             del trainer  # before the next is built
 
 

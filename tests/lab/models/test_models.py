@@ -163,7 +163,7 @@ def test_every_saving_that_fits_is_bit_equal_to_none(
 )
 def test_reversal_leaves_a_small_share_of_the_step_peak(trainer_of, model):
     stored, rebuilt = (trainer_of(model, ckpt) for ckpt in ("ckpt=none", "ckpt=reversible"))
-    assert rebuilt.measure_step_peak() <= 0.13 * stored.measure_step_peak()
+    assert rebuilt.measure_step().peak_bytes <= 0.13 * stored.measure_step().peak_bytes
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_uneven_pieces_give_the_whole_batchs_gradients(first_step, pieces):
     (expected, whole), (found, cut) = first_step(VIT), first_step(f"{VIT} {pieces}")
     torch.testing.assert_close(found, expected)
     assert cut.validate() == pytest.approx(whole.validate(), abs=1e-5)
-    assert cut.measure_step_peak() < whole.measure_step_peak()
+    assert cut.measure_step().peak_bytes < whole.measure_step().peak_bytes
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("bf8", marks=pytest.mark.slow)])

@@ -2,15 +2,16 @@
 
 import pytest
 import torch
-from run_files import assert_same_run, summary_of, weights_of
+from run_files import assert_same_run, summary_of
 
 from tightfit.lab.errors import UsageError
 from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.train import memory
-from tightfit.lab.train.memory import Baseline
+from tightfit.lab.train.memory import StepMemory
 from tightfit.lab.train.memory_report import MemoryReport
 from tightfit.lab.train.summary_table import warnings_about
 from tightfit.precision.sites import HISTORY
+from tightfit.storage.gauge import gauge_for
 
 pytestmark = pytest.mark.usefixtures("write_module")
 GPT = (
@@ -21,15 +22,33 @@ SMALL = f"{GPT} model.depth=1"
 
 
 def test_the_total_and_the_plain_step_are_those_of_a_plain_run(start, capsys):
-    plain = summary_of(folder := start(GPT, "plain"))
+    plain = summary_of(start(GPT, "plain"))
     saving = summary_of(start(f"{GPT} ckpt=block precision=bf8"))
     assert saving["memory/plain_step_peak_bytes"] == plain["memory/step_peak_bytes"]
     assert saving["memory/plain_total_bytes"] == plain["memory/total_bytes"]
     assert saving["memory/total_bytes"] < plain["memory/total_bytes"]
-    weights = sum({w.data_ptr(): w.nbytes for w in weights_of(folder).values()}.values())
-    held = plain["memory/total_bytes"] - plain["memory/step_peak_bytes"]
-    assert held == pytest.approx(4 * weights, rel=0.01)  # with gradients, and AdamW's two moments
     assert "saved only" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        GPT,
+        f"{GPT} ckpt=block",
+        f"{GPT} train.accumulate=2",
+        f"{GPT} model.width=128 train.batch_size=1",  # whose peak is in the update
+    ],
+)
+def test_the_total_is_the_real_peak_of_an_iteration(trainer_of, overrides):
+    trainer = trainer_of(*overrides.split())
+    report = MemoryReport(trainer)
+    gauge = gauge_for(trainer.device)  # which the report does not read
+    gauge.include(weight.untyped_storage() for weight in trainer.model.parameters())
+    for _ in range(3):
+        batch = trainer.batches.first()
+        trainer.backward(batch)
+        trainer.update()
+    assert report.total_bytes() == pytest.approx(gauge.take_peak(), rel=0.01)
 
 
 def test_it_warns_of_skipped_updates_and_of_checkpoints_that_save_little(start, capsys):
@@ -91,8 +110,8 @@ def test_a_switch_of_precision_drops_the_figure_without_checkpoints(start):
 
 def test_each_baseline_says_for_itself_whether_it_is_estimated(trainer_of):
     trainer = trainer_of(*SMALL.split())
-    trainer.plain = Baseline(1, is_estimated=False)
-    trainer.without_ckpt = Baseline(2, is_estimated=True)
+    trainer.plain = StepMemory(1, 1, is_estimated=False)
+    trainer.without_ckpt = StepMemory(2, 2, is_estimated=True)
     found = MemoryReport(trainer).summary()
     assert [key for key in found if "estimated" in key] == ["memory/no_ckpt_is_estimated"]
 

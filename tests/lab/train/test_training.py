@@ -137,7 +137,7 @@ def test_a_bad_budget_is_one_line(run, override, message):
 @pytest.mark.slow
 def test_the_step_peak_of_resnet56(trainer_of):
     def peak(*more):
-        return trainer_of("model=resnet56 train.batch_size=128", *more).measure_step_peak()
+        return trainer_of("model=resnet56 train.batch_size=128", *more).measure_step().peak_bytes
 
     plain = peak()
     assert peak("ckpt=sequential") <= 0.32 * plain

@@ -37,6 +37,8 @@ class Scores(NamedTuple):
 class Engine:
     shares_out_optimizer: ClassVar[bool] = False
     """Whether each rank's optimiser holds a different part of the state."""
+    keeps_gradients: ClassVar[bool] = False
+    """Whether their memory stays after `zero_grad`."""
 
     def __init__(
         self, settings: Any, objective: Objective, ranks: Ranks, batch_size: int, accumulate: int

@@ -34,6 +34,8 @@ class DataParallel(Engine):
 
 
 class Replicas(DataParallel):
+    keeps_gradients = True  # as DDP's buckets
+
     def spread(self, sample: Batch) -> None:
         # DDP regroups gradients by their order of arrival, which would make the sums of three or
         # more ranks depend on `ckpt`. `find_unused_parameters` turns that off, but warns unless it

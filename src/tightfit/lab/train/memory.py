@@ -20,9 +20,10 @@ MOST_ACTIVATION_BYTES = 2**30
 _FEWEST_SAMPLES = 2  # BatchNorm needs them
 
 
-class Baseline(NamedTuple):
-    peak_bytes: int
-    is_estimated: bool
+class StepMemory(NamedTuple):
+    peak_bytes: int  # the step peak: the gradients are there already, and do not count
+    with_new_gradients: int  # the peak of a step that makes them, as after `zero_grad`
+    is_estimated: bool = False
 
 
 def measure_baseline(
@@ -30,19 +31,24 @@ def measure_baseline(
     loss: Callable[[Tensor, Tensor], Tensor],
     batch: Batch,
     most_activations: int,
-) -> Baseline:
+) -> StepMemory:
     """The step peak of a model that has not got its savings yet.
 
     A step with over `most_activations` bytes of activations is not run. Its peak is extrapolated
     from two smaller batches, or if even those are too large, taken to be its activations.
     """
 
-    def peak_with(samples: int) -> int:
-        inputs, targets = batch[0][:samples].clone(), batch[1][:samples]
-        with trial.run():
-            return tightfit.measure(
-                lambda: loss(inputs, targets).backward(), inputs.device
-            ).peak_bytes
+    def peaks_with(samples: int) -> StepMemory:
+        def peak() -> int:
+            inputs, targets = batch[0][:samples].clone(), batch[1][:samples]
+            with trial.run():
+                return tightfit.measure(
+                    lambda: loss(inputs, targets).backward(), inputs.device
+                ).peak_bytes
+
+        objective.zero_grad()
+        with_new_gradients = peak()
+        return StepMemory(peak(), with_new_gradients)
 
     count = len(batch[0])
     with Trial(objective) as trial:
@@ -52,15 +58,20 @@ def measure_baseline(
             loss(batch[0].clone(), batch[1])
         fitting = count * most_activations // max(activations.total, 1)  # samples
         if fitting < min(count, 2 * _FEWEST_SAMPLES):
-            return Baseline(activations.total, is_estimated=True)
-        for weight in objective.parameters():  # gradients are no part of a step peak
-            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+            return StepMemory(activations.total, activations.total, is_estimated=True)
         if fitting >= count:
-            return Baseline(peak_with(count), is_estimated=False)
-        low, high = peak_with(fitting // 2), peak_with(fitting)
-        for_each_sample = (high - low) / (fitting - fitting // 2)
-        extrapolated = round(high + for_each_sample * (count - fitting))
-        return Baseline(max(extrapolated, activations.total), is_estimated=True)
+            return peaks_with(count)
+        low, high = peaks_with(fitting // 2), peaks_with(fitting)
+
+    def extrapolated(low_peak: int, high_peak: int) -> int:
+        for_each_sample = (high_peak - low_peak) / (fitting - fitting // 2)
+        return max(round(high_peak + for_each_sample * (count - fitting)), activations.total)
+
+    return StepMemory(
+        peak_bytes=extrapolated(low.peak_bytes, high.peak_bytes),
+        with_new_gradients=extrapolated(low.with_new_gradients, high.with_new_gradients),
+        is_estimated=True,
+    )
 
 
 def _dropping(*_: object) -> Any:

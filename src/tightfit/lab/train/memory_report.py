@@ -1,14 +1,14 @@
 """The `memory/` metrics of a run.
 
-The *total* is the weights, the gradients and the optimiser's state, and then the step peak or the
-update's scratch, whichever is larger. Under torchrun, each figure is that of its fullest rank.
+The *total* is what `tightfit.fit` limits: the most that an iteration holds, with its batch, and
+with the gradients while they exist. Under torchrun, each figure is that of its fullest rank.
 """
 
 from __future__ import annotations
 
 import tightfit
 from tightfit.lab.runs.folder import Row
-from tightfit.lab.train.memory import Baseline, bytes_in
+from tightfit.lab.train.memory import StepMemory, bytes_in
 from tightfit.lab.train.trainer import Trainer
 from tightfit.precision.sites import HISTORY
 
@@ -20,12 +20,12 @@ class MemoryReport:
 
     def __init__(self, trainer: Trainer):
         self._trainer = trainer
-        self._step_peak = trainer.measure_step_peak()
+        self._step, self._batch_bytes = trainer.measure_step(), trainer.batch_bytes()
         self.step_peaks = self._peaks_and_budgets()
 
     def _peaks_and_budgets(self) -> Row:
         plan, fit = self._trainer.plan, self._trainer.fit
-        peaks = self._trainer.ranks.gather(self._step_peak)
+        peaks = self._trainer.ranks.gather(self._step.peak_bytes)
         figures = {"memory/step_peak_bytes": max(peaks)}
         if len(peaks) > 1:
             for rank, peak in enumerate(peaks):
@@ -38,11 +38,11 @@ class MemoryReport:
         return figures
 
     def total_bytes(self) -> int:
-        """Under `ckpt=fit` this is the run's real peak."""
+        """`ckpt=fit` counts it as the run goes. Else it is that of the measured step and update."""
         trainer = self._trainer
         if trainer.fit is not None:
             return trainer.ranks.highest(trainer.fit.total_bytes or 0)
-        return trainer.ranks.highest(_total_of(self._parts(), self._step_peak))
+        return trainer.ranks.highest(self._total_of(self._parts(), self._step))
 
     def summary(self) -> Row:
         """The total and its parts, and what they would be without the savings."""
@@ -70,7 +70,7 @@ class MemoryReport:
 
     def _plain_figures(self, parts: dict[str, int]) -> Row:
         trainer = self._trainer
-        plain = trainer.plain or Baseline(self._step_peak, is_estimated=False)
+        plain = trainer.plain or self._step
         buffers = trainer.model.named_buffers()
         histories = [x for name, x in buffers if HISTORY in name.split(".")]  # of the precision
         parts = parts | {"weight": parts["weight"] - bytes_in(histories, trainer.engine.local)}
@@ -79,7 +79,7 @@ class MemoryReport:
             parts = parts | {"optimizer": moments * parts["gradient"], "scratch": 0}
         figures: Row = {
             "memory/plain_step_peak_bytes": plain.peak_bytes,
-            "memory/plain_total_bytes": _total_of(parts, plain.peak_bytes),
+            "memory/plain_total_bytes": self._total_of(parts, plain),
         }
         if plain.is_estimated:
             figures["memory/plain_is_estimated"] = True
@@ -97,7 +97,11 @@ class MemoryReport:
             figures["memory/plain_total_bytes"] = fit.plain_bytes
         return figures
 
-
-def _total_of(parts: dict[str, int], step_peak: int) -> int:
-    held = parts["weight"] + parts["gradient"] + parts["optimizer"]
-    return held + max(step_peak, parts["scratch"])
+    def _total_of(self, parts: dict[str, int], step: StepMemory) -> int:
+        trainer = self._trainer
+        in_the_step = step.with_new_gradients
+        if trainer.engine.keeps_gradients or trainer.settings.train.accumulate > 1:
+            in_the_step = parts["gradient"] + step.peak_bytes
+        in_the_update = parts["gradient"] + parts["scratch"]
+        always = parts["weight"] + parts["optimizer"] + self._batch_bytes
+        return always + max(in_the_step, in_the_update)

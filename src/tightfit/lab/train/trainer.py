@@ -31,8 +31,8 @@ from tightfit.lab.targets import building
 from tightfit.lab.train.evaluator import Evaluator, derived_seed
 from tightfit.lab.train.memory import (
     MOST_ACTIVATION_BYTES,
-    Baseline,
     Scratch,
+    StepMemory,
     bytes_in,
     measure_baseline,
     measure_scratch,
@@ -68,8 +68,8 @@ class Trainer(Evaluator):
         self.inputs = inputs_of(settings, self.batches, began_in)  # checksums of data and code
 
         # The savings, the spread over devices and the optimiser. Each needs those before it.
-        self.plain: Baseline | None = None  # the step peak with no saving
-        self.without_ckpt: Baseline | None = None  # with the precision alone, until that switches
+        self.plain: StepMemory | None = None  # the step peak with no saving
+        self.without_ckpt: StepMemory | None = None  # with the precision alone, until that switches
         parallel = settings.parallel
         if snapshot and isinstance(parallel, CutIntoStages):
             parallel = dataclasses.replace(parallel, balance=snapshot["balance"])
@@ -151,16 +151,26 @@ class Trainer(Evaluator):
         """The time in seconds, once the devices have done all that they were asked to."""
         return clock({self.device, *self.engine.devices})  # batches are made on `self.device`
 
-    def measure_step_peak(self) -> int:
+    def measure_step(self) -> StepMemory:
         """On this rank's fullest device. It uses a trial, as measuring would slow a real step."""
         step = functools.partial(self.engine.backward, self.batches.first(self._share))
-        with self.preserving_loss_state(), Trial(self.model) as trial:
-            with trial.run():
-                step()  # allocates the gradients, which are no part of the step peak
-            if self.fit is not None:  # a total budget may be too small for gradients in a forward
-                self.objective.zero_grad()
+
+        def peak() -> int:
             with trial.run():
                 return tightfit.measure(step, self._measured_device).peak_bytes
+
+        with self.preserving_loss_state(), Trial(self.model) as trial:
+            with trial.run():
+                step()  # allocates the gradients, and whatever a first step keeps for good
+            # A total budget may be too small for gradients in a forward.
+            with_old_gradients = peak() if self.fit is None else None
+            self.objective.zero_grad()
+            with_new_gradients = peak()
+        return StepMemory(with_old_gradients or with_new_gradients, with_new_gradients)
+
+    def batch_bytes(self) -> int:
+        """Of this rank's share of a batch."""
+        return sum(tensor.nbytes for tensor in self.batches.first(self._share))
 
     def optimizer_bytes(self) -> int:
         """Of its state on this rank's device."""
