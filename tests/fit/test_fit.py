@@ -227,6 +227,29 @@ def test_a_run_that_has_had_to_park_for_want_of_a_record_records_more():
     assert parked[4:] == [0, 0]
 
 
+@pytest.mark.parametrize("calls", [1, 2])
+def test_rebuilds_may_use_the_room_of_a_tables_gradient_which_comes_last(calls):
+    def run(budget):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(2**15, 24), Encoder())
+        optimizer, parked = torch.optim.SGD(model.parameters()), []
+        fit = budget and tightfit.fit(model, budget)
+        for _ in range(3):
+            batches = [torch.randint(2**15, (count,)) for count in (32, 768)[-calls:]]
+            sum(size_of(model(tokens)) for tokens in batches).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            parked.append(fit and fit.written_bytes)
+        return model.state_dict(), parked
+
+    table = 2**15 * 24 * 4
+    budget, ends = (1 + calls) * table + 2**19, []
+    assert tightfit.measure(lambda: ends.append(run(budget))).peak_bytes <= budget
+    (weights, parked), (plain, _) = ends[0], run(None)
+    assert_same_bits(weights, plain)
+    assert parked[1:] == [0, 0]
+
+
 def test_the_figures_are_those_of_the_real_runs():
     def whole_run(budget):
         run = Run(build=heavy)

@@ -134,6 +134,7 @@ class OutermostCall(Restoring):
             self._formulas.enter_module(module, interceptor.is_compiled)
         if interceptor.is_fsdp_unit and self._tape is not None:
             self._tape.cut()
+        self._guard.later_gradients += self._tracker.lookups.note_call(interceptor.name)
         if inside_torchs_checkpoint():
             self._tracker.figures.has_own_checkpoints = True
 

@@ -321,6 +321,7 @@ class FittedRun:
         self.optimizers.adopt_found(around.optimizers)
         around.optimizers.clear()
         tracker.heads.look_for_them_in(model)
+        tracker.lookups.look_for_tables_in(model)
         # A region around one of FSDP's units would run its hooks again.
         parts = list(self._interceptors)
         tracker.blocks = [part.name for part in parts if part.is_block and not part.is_fsdp_unit]

@@ -101,7 +101,7 @@ class RunGuard(Guard):
         self._gradients_to_come = gradients_to_come
         self.is_in_step = True
         self.has_evicted = self._has_checked = False
-        self.largest_tensor = 0
+        self.largest_tensor = self.later_gradients = 0
         for counts in (self.saved, self._dropped, self._parked, self._evicted, self.rebuilt):
             counts.clear()
 

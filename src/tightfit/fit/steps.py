@@ -22,6 +22,7 @@ from tightfit.fit.figures import Fates, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.judge import Judge
 from tightfit.fit.lingering_hooks import LingeringHooks
+from tightfit.fit.lookups import Lookups
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.paging import PagedWeights
@@ -87,6 +88,7 @@ class StepTracker:
         self.guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
         self.heads = Heads(options.reorder)
         self.findings = TapeFindings()
+        self.lookups = Lookups(self.device)
         self.residents = Residents(self.guard, optimizers, self.figures)
         self.lingering_hooks = LingeringHooks(self.guard)
         self._adviser = Adviser()
@@ -168,6 +170,7 @@ class StepTracker:
         without_gradient = [weight for weight in weights if weight.grad is None]
         unpaged = [weight for weight in without_gradient if not is_paged(weight)]
         guard.begin_step(kind, size, gradients_to_come=gradient_bytes(unpaged, self.device))
+        self.lookups.begin_step()
         room = guard.room()
         self.step = OpenStep(
             kind=kind,

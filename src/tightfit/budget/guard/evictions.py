@@ -104,7 +104,7 @@ class Evictions:
 
 def _price_of(holding: Holding, room: int) -> float:
     if holding.source is not None and holding.may_be_dropped():
-        seconds = holding.source.price(room)
+        seconds = holding.source.price(room + holding.later_gradients)
         if seconds < math.inf:
             return min(seconds / holding.nbytes, _DEAREST_DROP)
     return _PARKING if holding.nbytes >= _SMALL else _PARKING_A_SMALL_ONE

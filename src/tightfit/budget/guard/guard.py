@@ -78,6 +78,7 @@ class Guard:
         # The operators whose results have been made again, by module.
         self.rebuilt: defaultdict[str, set[Operator]] = defaultdict(set)
         self.largest_tensor = 0  # in bytes
+        self.later_gradients = 0  # in bytes; they come after whatever is saved now has been read
         self.announced = 0  # the bytes of a result that is about to be made
         self.absent = Balance()  # what a step which keeps everything would now hold on top
         self.stood_in = Balance()  # and what the plain step would hold on top of that

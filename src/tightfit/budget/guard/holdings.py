@@ -87,6 +87,7 @@ class Holding:
         "is_dropped",
         "is_extra",
         "is_saved",
+        "later_gradients",
         "module",
         "nbytes",
         "number",
@@ -100,6 +101,7 @@ class Holding:
         self._absent: Amount | None = None
         self.guard, self.storage, self.number = guard, storage, number
         self.nbytes, self.module = storage.nbytes(), guard.module
+        self.later_gradients = guard.later_gradients  # so its rebuild has their room too
         self._tensors: list[weakref.ref[Held]] = []
         self.is_saved = False  # so the plain step holds it too
         self.is_extra = False  # only a tape holds it
