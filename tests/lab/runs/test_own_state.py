@@ -130,6 +130,20 @@ def on_torchs_module(step):
     step.model[0].seen = [*getattr(step.model[0], "seen", ()), step.number]
     return {"mine": sum(step.model[0].seen)}
 
+def compiled():
+    return nn.Sequential(torch.compile(plain(), backend="eager"))
+
+class CompiledAverage:
+    def __init__(self, model):
+        self.average = torch.compile(plain(), backend="eager")
+        self.same = torch.compile(model, backend="eager")
+
+    @torch.no_grad()
+    def after_step(self, step):
+        for mean, weight in zip(self.average.parameters(), step.model.parameters()):
+            mean.lerp_(weight, 0.5)
+        return {"mine": (self.average(step.batch[0]) + self.same(step.batch[0])).sum()}
+
 class NothingToLose:
     def __init__(self, folder):
         self.lock, self.loader, self.act = threading.Lock(), DataLoader(points()[1]), F.gelu
@@ -200,6 +214,8 @@ def start(start, write_module):
         *(
             pytest.param(overrides, marks=pytest.mark.slow)
             for overrides in (
+                "model._target_=keeps.compiled",
+                f"{CALLBACK}CompiledAverage",
                 "ckpt=fit optim=custom optim._target_=keeps.OwnAdam",
                 "ckpt=fit ckpt.offload=spill optim=adamw",
                 "ckpt=auto precision=fp8 precision.switch_after=2 precision.switch_to=bf8",

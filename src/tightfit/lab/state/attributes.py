@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tightfit.core.torch_private.compiler import compiled_module_class
 from tightfit.lab.own_code import Definition
 from tightfit.lab.state.classes import is_from_a_library
 from tightfit.lab.state.decoding import Decoder
@@ -44,6 +45,8 @@ def shared_in(model: nn.Module) -> dict[str, object]:
 def attributes_of(model: nn.Module) -> Iterator[tuple[str, Attribute]]:
     """A library's modules give only their public attributes, such as a dropout's `p`."""
     for path, module in model.named_modules():
+        if type(module) is compiled_module_class():  # its state is that of the module within
+            continue
         is_users = _is_users(module)
         for name in vars(module):
             if name in OF_EVERY_MODULE or "tightfit" in name or name.startswith("__"):

@@ -17,8 +17,7 @@ _STATELESS = (PurePath, io.IOBase, RemovableHandle, types.ModuleType)
 # What these hold decides no number of a run: they record, wait, or run what they are given.
 _STATELESS_MODULES = (
     *("wandb", "matplotlib", "tqdm", "rich", "logging", "csv", "_csv", "threading", "_thread"),
-    *("torch.utils.tensorboard", "tensorboardX", "torch._dynamo", "torch.distributed.fsdp"),
-    "tightfit.wrapping",
+    *("torch.utils.tensorboard", "tensorboardX", "torch.distributed.fsdp", "tightfit.wrapping"),
 )
 _STATELESS_PREFIXES = tuple(f"{module}." for module in _STATELESS_MODULES)
 
