@@ -50,6 +50,8 @@ def spelled(text):
         (CLEAN.replace("\n", "\r").encode(), "utf-8"),
         (CLEAN.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
         (("\ufeff" + CLEAN).encode("utf-16-be"), "utf-16"),
+        (("\ufeff" + CLEAN).encode("utf-16-le"), "utf-8"),
+        (("\ufeff" + CLEAN).encode("utf-16-be"), "utf-8"),
         (unicodedata.normalize("NFD", CLEAN).encode(), "utf-8"),
         (CLEAN.encode("cp1252"), "cp1252"),
         (CLEAN.encode("utf-16-le"), "utf-16-le"),
@@ -88,6 +90,11 @@ def test_loading_takes_under_three_times_the_file(tmp_path, monkeypatch, rare):
     assert batches.checksum == zlib.crc32(tokens)
 
 
+def test_the_byte_order_of_a_text_without_a_mark_is_not_guessed(tmp_path):
+    with pytest.raises(UsageError, match=r"not utf-16 .* utf-16-le"):
+        read(tmp_path, CLEAN.encode("utf-16-be"), encoding="utf-16")
+
+
 def test_more_characters_than_a_byte_holds(tmp_path):
     wide = "".join(map(chr, range(0x4E00, 0x5000)))[::-1] + "🙂"
     assert spelled(read(tmp_path, wide.encode())) == wide
@@ -98,7 +105,6 @@ def test_more_characters_than_a_byte_holds(tmp_path):
     [
         (("plain\n" + CLEAN).encode("cp1252"), r"not utf-8 \(it has the bytes .*xf9 est.*cp1252"),
         ("plain".encode("utf-16-le"), "null characters .* utf-16-le"),
-        (CLEAN.encode("utf-16"), "not utf-8 .* set data.encoding, .* utf-16"),
         (b"", "text.txt is empty"),
         ("\r\n".encode("utf-8-sig"), "text.txt is empty"),
         (CLEAN.encode(), "too short: it has 31 characters"),

@@ -474,6 +474,24 @@ def test_the_weights_load_into_the_plain_model(start, ckpt):
     torch.testing.assert_close(dict(model.state_dict()), snapshot["model"], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("saved_as", "encoding"), [("utf-16", "utf-8"), ("utf-16-le", "utf-16")])
+def test_an_earlier_releases_run_on_utf_16_goes_on(
+    start, tmp_path, monkeypatch, saved_as, encoding
+):
+    folder = shutil.copytree(VERSION_1, tmp_path / "run")
+    (folder / "text.txt").write_text((folder / "text.txt").read_text(), saved_as)
+    snapshot = snapshot_of(folder)
+    snapshot["config"]["data"]["encoding"] = encoding
+    torch.save(snapshot, folder / "snapshot.pt")
+    RunFolder(folder).write_config(snapshot["config"])
+    monkeypatch.chdir(folder)
+
+    start(f"resume={folder}")
+    unbroken = json.loads((VERSION_1 / "unbroken_losses.json").read_text())
+    assert [row["train/loss"] for row in rows_of(folder)] == pytest.approx(unbroken, abs=0.01)
+    assert summary_of(start(f"evaluate={folder}", "scored"))["status"] == "finished"
+
+
 def test_a_run_folder_of_format_version_1_opens_whole(start, tmp_path, monkeypatch):
     """Never make this folder again: it stands for those that users have stored."""
     folder = shutil.copytree(VERSION_1, tmp_path / "run")

@@ -29,6 +29,7 @@ class Encoding(NamedTuple):
     normalization: tuple[Tensor, Tensor] | None = None  # each channel's mean and deviation
     checksum: int | None = None  # of the run's data, if this should be the same data
     labels: list[str] | None = None  # of that data's classes
+    assumes_little_endian: bool = False  # of a text without a byte order mark
 
 
 FROM_THE_DATA = Encoding()

@@ -66,6 +66,9 @@ def encoding_for(settings: RunSettings, stored: Snapshot | None) -> Encoding:
     has_same_splits = all(before.get(key) == getattr(settings.data, key, None) for key in splits)
     if (is_resumed or is_same_path) and has_same_splits:
         encoding = encoding._replace(checksum=stored["data_checksum"], labels=stored["labels"])
+    if is_resumed or (is_same_path and settings.evaluate):
+        versions = Versions(rules=stored["rules_version"])
+        encoding = encoding._replace(assumes_little_endian=versions.assumes_little_endian)
     return encoding
 
 

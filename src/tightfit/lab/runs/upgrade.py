@@ -54,6 +54,11 @@ class Versions(NamedTuple):
         """Whether all targets count alike, whatever a loss's class weights or `ignore_index`."""
         return self.rules == 1
 
+    @property
+    def assumes_little_endian(self) -> bool:
+        """Whether `utf-16` and `utf-32` read a text that has no byte order mark."""
+        return self.rules == 1
+
     def only_warns_of(self, refusal: str) -> bool:
         return self.rules < _REFUSED_SINCE.get(refusal, 1)
 
