@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import subprocess
 import sys
 import weakref
@@ -13,6 +14,8 @@ import torch
 from forked import command
 from run_files import assert_same_run, files_of, rows_of, summary_of
 
+from tightfit.lab.report import cli as report_cli
+from tightfit.lab.report.reporting import Report
 from tightfit.lab.runs.sweep import JobFailed, contain_failure
 
 ROOT = Path(__file__).parents[3]
@@ -36,6 +39,8 @@ class Net(nn.Sequential):
         self.register_buffer("start", self[2].weight.detach().clone())
         if self.fails == "at_once":
             raise MemoryError("no room")
+        if self.fails == "by_ctrl_c":
+            raise KeyboardInterrupt
 
     def forward(self, tokens):
         if self.fails == "later" and not torch.equal(self[2].weight, self.start):
@@ -79,11 +84,29 @@ def test_only_the_job_that_failed_runs_again(sweep, tmp_path, fails):
     others = files_of(folder / "0") | files_of(folder / "2")
     second = sweep(overrides)
     assert (second.returncode, second.built) == (0, "b")
-    assert f"resumed after step {int(fails == 'later')}" in second.stdout
+    assert re.findall("resumed.*", second.stdout) == ["resumed after step 1"] * (fails == "later")
     assert all(
         path.read_bytes() == old for path, old in others.items() if ".hydra" not in str(path)
     )
     assert_same_run(folder / "1", folder / "0")
+
+
+@pytest.mark.slow
+def test_a_report_says_how_many_jobs_have_not_begun(sweep, tmp_path, monkeypatch):
+    def table():
+        monkeypatch.setattr(sys, "argv", ["tightfit-report", str(tmp_path)])
+        monkeypatch.setattr(Report, "draw", lambda _: None)
+        report_cli.main()
+        return (tmp_path / "report" / "table.md").read_text()
+
+    (tmp_path / "broken").touch()
+    overrides = "+model.name=a,b,c +model.fails=by_ctrl_c wandb.tags=[first,'a*']"
+    assert sweep(overrides).built == "ab"
+    assert sweep(f"{overrides} train.no_such_key=1,2").returncode == 1
+    assert f"The sweep in {tmp_path / 'sweep'} has not begun 2 of its 3 jobs" in table()
+    (tmp_path / "broken").unlink()
+    assert sweep(overrides.replace("a,b,c", "c,b,a") + " train.log_every=2").built == "cb"
+    assert "not begun" not in table()
 
 
 def test_a_failure_is_reported_at_once_and_frees_its_memory(capsys, no_collector):

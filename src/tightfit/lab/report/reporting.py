@@ -25,6 +25,7 @@ from tightfit.lab.report.runs import (
     grouped,
     order_of,
     read_runs,
+    unfinished_sweeps,
     varied_settings,
 )
 from tightfit.lab.report.sheet import Sheet
@@ -117,7 +118,9 @@ class Report:
         keys = [GAP + metric.key for metric in metrics]
         after = keys.index(self.plotted.key) + 1 if self.plotted.key in keys else 0
         metrics = [*metrics[:after], *gaps, *metrics[after:]]
-        self._save("table", as_sheet(self.groups, self.columns, metrics, self.names, self.averaged))
+        sheet = as_sheet(self.groups, self.columns, metrics, self.names, self.averaged)
+        sheet.notes = [*sheet.notes, *unfinished_sweeps(self.asked.folder)]
+        self._save("table", sheet)
         for run in (run for group in self.groups for run in group.runs):
             if "error" in run.summary:
                 print(f"{run.folder.path} failed: {run.summary['error']}", file=sys.stderr)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from tightfit.lab.errors import UsageError
 from tightfit.lab.runs.checksums import Inputs
 from tightfit.lab.runs.folder import EARLIER, RESULTS, SUMMARY, Row, RunFolder
+from tightfit.lab.runs.job_list import JOBS, missing_jobs
 from tightfit.lab.runs.origin import settings_in
 
 DATA_VERSION = "data_version"
@@ -106,9 +107,9 @@ class Group:
 def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
     """The runs at any depth, in the order of their jobs, and why any others are left out."""
     found, problems = [], []
-    for path in sorted(_run_folders(folder), key=_natural_order):
+    for path in sorted(_folders_with(SUMMARY, folder), key=_natural_order):
         try:
-            if path != folder and re.fullmatch(rf"{EARLIER}\d+", path.name):
+            if path != folder and _was_replaced(path):
                 raise UsageError(f"{path} was replaced by a later run")
             found.append(Run.read(path))
         except (UsageError, OSError) as error:
@@ -124,6 +125,20 @@ def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
             runs[key], other = (run, kept) if is_better else (kept, run)
             problems.append(f"{other.folder.path} has the config of {runs[key].folder.path}")
     return list(runs.values()), problems
+
+
+def unfinished_sweeps(folder: Path) -> list[str]:
+    """A sentence for each sweep at any depth that lacks the runs of some jobs."""
+    sentences = []
+    for sweep in sorted(_folders_with(JOBS, folder)):
+        runs = [run for run in _folders_with(SUMMARY, sweep) if not _was_replaced(run)]
+        if sentence := missing_jobs(sweep, runs):
+            sentences.append(sentence)
+    return sentences
+
+
+def _was_replaced(run: Path) -> bool:
+    return bool(re.fullmatch(rf"{EARLIER}\d+", run.name))
 
 
 def _fill_in_later_keys(runs: Sequence[Run]) -> None:
@@ -154,13 +169,13 @@ def _mark_changed_data(runs: Sequence[Run]) -> None:
             run.settings[DATA_VERSION] = number
 
 
-def _run_folders(folder: Path) -> Iterator[Path]:
+def _folders_with(file: str, folder: Path) -> Iterator[Path]:
     """Follows links, but visits each folder only once."""
     seen = set()
     for name, folders, files in os.walk(folder, followlinks=True):
         if (real := Path(name).resolve()) in seen:
             folders.clear()
-        elif SUMMARY in files:
+        elif file in files:
             yield Path(name)
         seen.add(real)
 

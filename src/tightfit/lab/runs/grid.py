@@ -7,10 +7,12 @@ no job can use stays where it is, and is refused as in a single run.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -21,6 +23,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from tightfit.lab.keys import config_folder
+from tightfit.lab.runs.job_list import write_jobs
 from tightfit.lab.runs.origin import EMULATING_KEYS, Config
 
 _REFINEMENTS = (
@@ -44,7 +47,12 @@ def fitting_each_job() -> Iterator[None]:
             jobs = _fitted(jobs, self.hydra_context.config_loader, self.config.hydra)
             return list(basic.split_overrides_to_chunks(jobs, batch_size))
 
-        self.split_arguments = split
+        def validate(batch: list[Job]) -> None:
+            basic.validate_batch_is_legal(self, batch)
+            # Only now, so that a mistyped command does not replace the list of a sweep's jobs.
+            write_jobs(Path(self.config.hydra.sweep.dir), itertools.chain(*self.overrides))
+
+        self.split_arguments, self.validate_batch_is_legal = split, validate
         return sweep(self, arguments)
 
     basic.sweep = fitted_sweep

@@ -46,7 +46,7 @@ def output(is_shown: bool) -> Iterator[None]:
             yield
 
 
-def show_start(name: str, trainer: Trainer, resumed_at: int | None) -> None:
+def show_start(name: str, trainer: Trainer, steps_done: int) -> None:
     print(f"{name}: {trainer.parameters:,} parameters on {trainer.device}")
     print(f"data: {trainer.batches.description}")
     if trainer.engine.description:
@@ -54,8 +54,8 @@ def show_start(name: str, trainer: Trainer, resumed_at: int | None) -> None:
     if trainer.precision.changes_the_step:
         print(f"rounded: {trainer.precision.description}")
     print(f"checkpointing: {trainer.fit or trainer.plan or trainer.ckpt_description}")
-    if resumed_at is not None:
-        print(f"resumed after step {resumed_at}")
+    if steps_done:
+        print(f"resumed after step {steps_done}")
 
 
 def show_how_to_resume(path: Path, step: int) -> None:

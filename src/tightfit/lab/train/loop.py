@@ -42,7 +42,7 @@ def train(settings: RunSettings, ranks: Ranks, book: Logbook, snapshot: Snapshot
     old_rows = ranks.from_rank(0, book.rows_until(steps_done, settings.train.log_every))
     facts = {"parameters": trainer.parameters, WHAT_IS_ROUNDED: trainer.precision.description}
     facts |= memory.step_peaks | memory.summary() | validator.best
-    display.show_start(book.origin.name(book.config), trainer, steps_done if book.resumes else None)
+    display.show_start(book.origin.name(book.config), trainer, steps_done)
 
     with HeldSignals() as signals:
         # `summary` is the book's own dict: `book.add` puts each row's values in it.
