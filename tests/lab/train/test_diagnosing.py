@@ -9,6 +9,7 @@ from wandb_log import wandb_records
 
 from tightfit.lab.diagnoses import first_break
 from tightfit.lab.errors import UsageError
+from tightfit.lab.runs.folder import RunFolder
 
 OWN = "model=custom model._target_=probed.Net train.batch_size=16"
 PROBED = """
@@ -90,6 +91,15 @@ def test_a_divergence_is_diagnosed_though_saturation_hides_an_infinite_weight(st
     run = start(f"{OWN} precision=bf8 {spoiled} train.diagnose_every=100")
     assert (summary_of(run)["status"], summary_of(run)["steps"]) == ("diverged", 4)
     assert [row["step"] for row in rows_of(run) if ERROR in row] == [2]
+
+
+def test_a_point_without_a_finite_result_has_no_error(start):
+    growing = "+callbacks.watch.blows_at=2 precision.loss_scale=null precision.overflow=nonfinite"
+    run = start(f"{WATCHED} {growing} train.diagnose_every=100")
+    row, point = RunFolder(run).read_metrics()[-1], "diagnostics/late/output_gradient"
+    assert row[f"{point}/not_finite"] == 1
+    assert math.isnan(row[f"{point}/error"])
+    assert row[ERROR] == pytest.approx(row["true_error"])
 
 
 def test_the_first_break_goes_by_the_order_of_running_and_not_by_a_skipped_update():

@@ -60,6 +60,9 @@ def diagnosing(model: nn.Module) -> Iterator[StepDiagnostics]:
         if broken := not_finite[row.layer, row.point]:
             share = broken / elements[row.layer, row.point]
             metrics[key_of(row.layer, row.point, NOT_FINITE)] = share
+            if share == 1:  # no finite result is left to judge, and 0 would read as exact
+                metrics[key_of(row.layer, row.point, "underflow")] = math.nan
+                metrics[key_of(row.layer, row.point, "error")] = math.nan
 
 
 class _Beginning(NamedTuple):
