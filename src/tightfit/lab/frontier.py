@@ -108,7 +108,7 @@ def _draw(points: Sequence[Point], figure: Figure) -> None:
         own = sorted((x.peak_bytes * PEAK.factor, x.time) for x in points if x.strategy == strategy)
         axes.plot(*zip(*own, strict=True), marker=MARKERS[at], label=strategy)
     axes.set(xlabel=PEAK.name, ylabel=_TIME, xlim=(0, None))
-    axes.legend(title="ckpt")
+    axes.legend(title="ckpt", loc="upper left", bbox_to_anchor=(1.02, 1))
 
 
 def save(points: Sequence[Point], title: str, pairs: int, out: Path) -> None:
