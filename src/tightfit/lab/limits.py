@@ -7,6 +7,7 @@ import os
 from tightfit.storage.meter import format_bytes
 
 LARGEST_IMAGE = 4096  # pixels a side
+MOST_DEPTH = 10_000
 
 
 def check_counts(most: int, **counts: object) -> None:

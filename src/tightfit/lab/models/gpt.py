@@ -24,7 +24,8 @@ class TokenEmbedding(nn.Module):
 
 
 class GPT(Transformer):
-    has_bias, is_causal = False, True
+    has_bias = False
+    is_causal = True
 
     def __init__(
         self,
@@ -38,7 +39,7 @@ class GPT(Transformer):
         exact: bool = True,
     ):
         super().__init__()
-        blocks = self.make_blocks(depth, width, heads, dropout, reversible, exact)
+        blocks = self.make_blocks(depth, width, heads, dropout, reversible=reversible, exact=exact)
         self.stem = TokenEmbedding(vocabulary, context, width, dropout)
         self.blocks = blocks
         self.norm = nn.LayerNorm(width, bias=False)
@@ -47,5 +48,6 @@ class GPT(Transformer):
         self.initialize()
 
     def after_blocks(self, x: Any) -> Any:
-        # A pair is added up and not joined, because the head has the embedding's width.
-        return self.head(self.norm(torch.add(*x) if self.reversible else x))
+        if self.reversible:  # added up and not joined, because the head has the embedding's width
+            x = x[0] + x[1]
+        return self.head(self.norm(x))

@@ -39,10 +39,14 @@ class LoraSettings:
         peft = optional_module("peft", "lora.rank")
         linears = [name for name, module in model.named_modules() if _is_linear(module)]
         # The head is the last. A classifier's is usually new, so adapting it would not do.
-        whole = _matching(model, "also_train", self.also_train, [] if is_text else linears[-1:])
-        layers = _matching(
-            model, "layers", self.layers, [x for x in linears[:-1] if x not in whole]
-        )
+        if self.also_train is None:
+            whole = [] if is_text else linears[-1:]
+        else:
+            whole = _matching(model, "also_train", self.also_train)
+        if self.layers is None:
+            layers = [name for name in linears[:-1] if name not in whole]
+        else:
+            layers = _matching(model, "layers", self.layers)
         if not layers:
             raise UsageError("lora: the model has no Linear beside its head; set lora.layers")
         trained = [weight for name in whole for weight in model.get_submodule(name).parameters()]
@@ -61,41 +65,43 @@ class LoraSettings:
 
 def describe_adapters(model: nn.Module) -> dict[str, dict[str, Any]]:
     """By each adapted layer's name, how its adapter is added to its weight."""
-    adapted = optional_module("peft", "lora.rank").tuners.lora.LoraLayer
     found = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, adapted):
-            (scale,) = layer.scaling.values()
-            weights = [key for key, _ in layer.named_parameters(prefix=name)]
-            (down,) = (key for key in weights if re.search(r"\.lora_(embedding_)?A\.", key))
-            (up,) = (key for key in weights if re.search(r"\.lora_(embedding_)?B\.", key))
-            is_embedding = isinstance(layer.get_base_layer(), nn.Embedding)
-            is_transposed = is_embedding or getattr(layer, "fan_in_fan_out", False)
-            found[name] = {"down": down, "up": up, "scale": scale, "transposed": is_transposed}
+    for name, layer in _adapted_layers(model).items():
+        (scale,) = layer.scaling.values()
+        weights = [key for key, _ in layer.named_parameters(prefix=name)]
+        (down,) = (key for key in weights if re.search(r"\.lora_(embedding_)?A\.", key))
+        (up,) = (key for key in weights if re.search(r"\.lora_(embedding_)?B\.", key))
+        is_embedding = isinstance(layer.get_base_layer(), nn.Embedding)
+        is_transposed = is_embedding or getattr(layer, "fan_in_fan_out", False)
+        found[name] = {"down": down, "up": up, "scale": scale, "transposed": is_transposed}
     return found
 
 
 def merge_adapters(model: nn.Module) -> None:
     """Adds each adapter to its layer's weight, and leaves the model with its own layers."""
-    adapted = optional_module("peft", "lora.rank").tuners.lora.LoraLayer
-    for name, layer in [*model.named_modules()]:
-        if isinstance(layer, adapted):
-            layer.merge(safe_merge=True)  # which refuses a sum that is not finite
-            model.set_submodule(name, layer.get_base_layer())
+    for name, layer in _adapted_layers(model).items():
+        layer.merge(safe_merge=True)  # which refuses a sum that is not finite
+        model.set_submodule(name, layer.get_base_layer())
     del model.peft_config
 
 
+def _adapted_layers(model: nn.Module) -> dict[str, Any]:
+    adapted = optional_module("peft", "lora.rank").tuners.lora.LoraLayer
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, adapted)}
+
+
 def _is_linear(module: nn.Module) -> bool:
-    return is_product_layer(module) and getattr(getattr(module, "weight", None), "ndim", 0) == 2
+    weight = getattr(module, "weight", None)
+    return is_product_layer(module) and isinstance(weight, Tensor) and weight.dim() == 2
 
 
-def _matching(model: nn.Module, key: str, given: Any, default: list[str]) -> list[str]:
+def _matching(model: nn.Module, key: str, given: Any) -> list[str]:
     """The modules whose names end in one of the `given` words."""
-    if given is None:
-        return default
-    names, found = [name for name, _ in model.named_modules()], []
-    for word in map(str, given if isinstance(given, list) else [given]):
-        if not (matches := [name for name in names if f".{name}".endswith(f".{word}")]):
+    words = given if isinstance(given, list) else [given]
+    found = []
+    for word in map(str, words):
+        matches = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{word}")]
+        if not matches:
             layers = (name for name, module in model.named_modules() if is_product_layer(module))
             ends = dict.fromkeys(name.rpartition(".")[2] for name in layers)
             raise UsageError(f"lora.{key}: the model has no {word!r}; it has {', '.join(ends)}")
@@ -134,4 +140,5 @@ class BaseWeights:
 
 
 def _checksum(weight: Tensor) -> int:
-    return zlib.crc32(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    as_bytes = weight.detach().cpu().reshape(-1).view(torch.uint8)
+    return zlib.crc32(as_bytes.numpy().data)

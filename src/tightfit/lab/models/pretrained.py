@@ -15,6 +15,7 @@ from tightfit.lab.files import user_path
 
 TARGET = "tightfit.lab.models.pretrained.from_huggingface"
 _WHERE_FROM = ("revision", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
+_ROUNDING_NOISE = 1e-4  # of the largest logit
 
 
 def from_huggingface(
@@ -24,8 +25,8 @@ def from_huggingface(
 
     `options` go to `from_pretrained`. A classifier gets a new head if its own has another size.
     """
-    # The hub's kernels replace some layers' `forward` at each change of mode, and a saving with it.
     transformers = _transformers()
+    # The hub's kernels replace some layers' `forward` at each change of mode, and a saving with it.
     options = {"dtype": torch.float32, "use_kernels": False, **options}
     if classes is not None:
         options = {"num_labels": classes, "ignore_mismatched_sizes": True, **options}
@@ -47,10 +48,11 @@ def encoding_of(config: Mapping[str, Any]) -> Encoding:
     transformers, name = _transformers(), _located(config.get("name"))
     options = {key: config[key] for key in _WHERE_FROM if key in config}
     try:
-        kind = type(described := transformers.AutoConfig.from_pretrained(name, **options))
+        described = transformers.AutoConfig.from_pretrained(name, **options)
     except OSError as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"cannot load {name!r} from a folder or from the hub: {cause}") from error
+    kind = type(described)
     if kind in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         return Encoding(processor=transformers.AutoImageProcessor.from_pretrained(name, **options))
     is_remote = "AutoModelForCausalLM" in getattr(described, "auto_map", ())
@@ -80,11 +82,16 @@ def save(
     elif labels is not None:
         model.config.id2label = dict(enumerate(labels))
         model.config.label2id = {label: at for at, label in enumerate(labels)}
+    # Rounding may have parted a head from the embedding that it was tied to.
     if head and head.weight.data_ptr() != model.get_input_embeddings().weight.data_ptr():
         for each in model.config, model.config.get_text_config():
             each.tie_word_embeddings = False
-    (model if with_weights else model.config).save_pretrained(folder)
-    (encoding.processor or encoding.tokenizer).save_pretrained(folder)
+    if with_weights:
+        model.save_pretrained(folder)
+    else:
+        model.config.save_pretrained(folder)
+    preprocessing = encoding.processor or encoding.tokenizer
+    preprocessing.save_pretrained(folder)
 
 
 def _transformers() -> Any:
@@ -94,12 +101,15 @@ def _transformers() -> Any:
 def _located(name: object) -> str:
     if name is None:
         raise ValueError("model.name must be a name on Hugging Face's hub, or a folder")
-    return str(folder) if (folder := user_path(str(name))).is_dir() else str(name)
+    folder = user_path(str(name))
+    return str(folder) if folder.is_dir() else str(name)
 
 
 def _check_causal(model: nn.Module, name: object) -> None:
     """An encoder such as BERT loads too. It would see the token that it is to predict."""
     with torch.no_grad():
-        first, second = (model(torch.tensor([[3, 4, last]])).logits[0, :2] for last in (5, 6))
-    if (first - second).abs().max() > 1e-4 * first.abs().max():
+        # Two texts that differ in their last token must agree in the logits before it.
+        first = model(torch.tensor([[3, 4, 5]])).logits[0, :-1]
+        second = model(torch.tensor([[3, 4, 6]])).logits[0, :-1]
+    if (first - second).abs().max() > _ROUNDING_NOISE * first.abs().max():
         raise ValueError(f"{name} looks at later tokens, so it cannot learn to predict the next")

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tightfit.lab.limits import check_counts
+from tightfit.lab.limits import MOST_DEPTH, check_counts
 from tightfit.lab.models.layout import BlockModel
 
 _CHANNELS = (16, 32, 64)  # at each resolution
@@ -39,8 +39,9 @@ class BasicBlock(nn.Module):
         self.bn2 = nn.BatchNorm2d(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        residual = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)), inplace=True)))
-        if self.added_channels:
+        residual = F.relu(self.bn1(self.conv1(x)), inplace=True)
+        residual = self.bn2(self.conv2(residual))
+        if self.added_channels:  # the shortcut takes every other pixel, and adds channels of zeros
             x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added_channels))
         residual += x
         return F.relu(residual, inplace=True)
@@ -49,13 +50,17 @@ class BasicBlock(nn.Module):
 class ResNet(BlockModel):
     def __init__(self, input_shape: Sequence[int], classes: int, depth: int):
         super().__init__()
-        check_counts(10_000, depth=depth)
+        check_counts(MOST_DEPTH, depth=depth)
         if depth < 8 or depth % 6 != 2:
             raise ValueError(f"depth must be 6n + 2, such as 8, 20 or 56, not {depth!r}")
-        channels = [width for width in _CHANNELS for _ in range(depth // 6)]
-        self.stem = make_stem(input_shape[0], channels[0])
-        self.blocks = nn.Sequential(*map(BasicBlock, [channels[0], *channels], channels))
-        self.head = nn.Linear(channels[-1], classes)
+        in_channels = _CHANNELS[0]
+        self.stem = make_stem(input_shape[0], in_channels)
+        self.blocks = nn.Sequential()
+        for channels in _CHANNELS:
+            for _ in range(depth // 6):
+                self.blocks.append(BasicBlock(in_channels, channels))
+                in_channels = channels
+        self.head = nn.Linear(in_channels, classes)
         initialize_convolutions(self)
 
     def after_blocks(self, x: Tensor) -> Any:

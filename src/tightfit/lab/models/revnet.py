@@ -16,20 +16,21 @@ from tightfit.lab.models.streams import TwoStreams
 from tightfit.reversible.coupling import Coupling
 
 _EXPANSION = 4  # of a bottleneck
+_MOST_UNITS = 1000
+_UNIT_BYTES = 12  # at least, for each width squared
 
 
 def _residual(in_channels: int, channels: int, stride: int, bottleneck: bool) -> nn.Sequential:
-    inner = channels // _EXPANSION
-    convolutions = (
-        [(in_channels, inner, 1), (inner, inner, 3), (inner, channels, 1)]
-        if bottleneck
-        else [(in_channels, channels, 3), (channels, channels, 3)]
-    )
+    if bottleneck:
+        inner = channels // _EXPANSION
+        convolutions = [(in_channels, inner, 1), (inner, inner, 3), (inner, channels, 1)]
+    else:
+        convolutions = [(in_channels, channels, 3), (channels, channels, 3)]
     layers = nn.Sequential()
     for reads, writes, size in convolutions:
         layers.extend([nn.BatchNorm2d(reads), nn.ReLU(inplace=True)])
         layers.append(nn.Conv2d(reads, writes, size, stride, padding=size // 2, bias=False))
-        stride = 1
+        stride = 1  # only the first has one
     return layers
 
 
@@ -40,7 +41,8 @@ class _PoolAndPad(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.avg_pool2d(x, self.stride, ceil_mode=True)
-        return F.pad(x, (0, 0, 0, 0, self.added_channels // 2, -(-self.added_channels // 2)))
+        before = self.added_channels // 2
+        return F.pad(x, (0, 0, 0, 0, before, self.added_channels - before))
 
 
 class Transition(nn.Module):
@@ -68,23 +70,27 @@ class RevNet(BlockModel):
     ):
         """`channels` lists the stem's and then each resolution's. Each resolution has `units`."""
         super().__init__()
-        check_counts(1000, units=units)
+        check_counts(_MOST_UNITS, units=units)
         check_flags(bottleneck=bottleneck, exact=exact)
         are_even = isinstance(channels, Sequence) and all(
             type(count) is int and count > 0 and count % 2 == 0 for count in channels
         )
         if not are_even or len(channels) < 2:
             raise ValueError(f"channels must be a list of two or more even numbers, not {channels}")
-        check_memory("weights with these channels", 12 * units * sum(c**2 for c in channels[1:]))
-        self.stem = make_stem(input_shape[0], channels[0])
+        stem_width, *widths = channels
+        size = _UNIT_BYTES * units * sum(width**2 for width in widths)
+        check_memory("weights with these channels", size)
+        self.stem = make_stem(input_shape[0], stem_width)
         self.blocks = TwoStreams()
-        before = channels[0] // 2
-        for level, width in enumerate(channels[1:]):
-            half = width // 2 * (_EXPANSION if bottleneck else 1)
+        before = stem_width // 2  # each of the two streams has half of the channels
+        for level, width in enumerate(widths):
+            half = width // 2
+            if bottleneck:
+                half *= _EXPANSION
             for unit in range(units):
-                stride = 2 if level and not unit else 1
+                stride = 2 if level > 0 and unit == 0 else 1
                 f = _residual(before, half, stride, bottleneck)
-                g = _residual(half, half, 1, bottleneck)
+                g = _residual(half, half, stride=1, bottleneck=bottleneck)
                 if not self.blocks:
                     del f[:2]  # the stem has just normalised and rectified
                 if stride == 1 and before == half:
@@ -101,7 +107,8 @@ class RevNet(BlockModel):
         return self.stem(images).chunk(2, 1)
 
     def after_blocks(self, x: tuple[Tensor, Tensor]) -> Any:
-        return self.head(F.relu(self.norm(torch.cat(x, 1)), inplace=True).mean((2, 3)))
+        features = F.relu(self.norm(torch.cat(x, 1)), inplace=True)
+        return self.head(features.mean((2, 3)))
 
 
 def _shortcut(in_channels: int, channels: int, stride: int, projects: bool) -> nn.Module:

@@ -7,12 +7,14 @@ import math
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tightfit.lab.limits import check_counts, check_flags, check_memory
+from tightfit.lab.limits import MOST_DEPTH, check_counts, check_flags, check_memory
 from tightfit.lab.models.layout import BlockModel
 from tightfit.lab.models.streams import TwoStreams
 from tightfit.reversible.coupling import Coupling
 
 _DEVIATION = 0.02  # of the first weights, as in GPT-2
+_MOST_WIDTH = 2**16
+_BLOCK_BYTES = 12 * 4  # for each width squared: 12 matrices' worth of float32
 
 
 class Attention(nn.Module):
@@ -66,25 +68,24 @@ class Transformer(BlockModel):
     is_causal: bool
 
     def make_blocks(
-        self, depth: int, width: int, heads: int, dropout: float, reversible: bool, exact: bool
+        self, depth: int, width: int, heads: int, dropout: float, *, reversible: bool, exact: bool
     ) -> nn.Sequential:
         """Reversible blocks have attention as f and the feed-forward as g, with no inner skips."""
-        check_counts(10_000, depth=depth)
-        check_counts(2**16, width=width, heads=heads)
+        check_counts(MOST_DEPTH, depth=depth)
+        check_counts(_MOST_WIDTH, width=width, heads=heads)
         check_flags(reversible=reversible, exact=exact)
         if width % heads:
             raise ValueError(f"width must be a multiple of the {heads} heads, not {width}")
         if not isinstance(dropout, (int, float)) or not 0 <= dropout < 1:
             raise ValueError(f"dropout must be from 0 to below 1, not {dropout!r}")
-        check_memory(f"{depth} blocks of width {width}", 48 * depth * width**2)
-        self.reversible, bias, causal = reversible, self.has_bias, self.is_causal
-        pairs = [
-            (Attention(width, heads, dropout, bias, causal), FeedForward(width, dropout, bias))
-            for _ in range(depth)
-        ]
-        if reversible:
-            return TwoStreams(*(Coupling(f, g, exact) for f, g in pairs))
-        return nn.Sequential(*(Block(f, g) for f, g in pairs))
+        check_memory(f"{depth} blocks of width {width}", _BLOCK_BYTES * depth * width**2)
+        self.reversible = reversible
+        blocks = TwoStreams() if reversible else nn.Sequential()
+        for _ in range(depth):
+            f = Attention(width, heads, dropout, bias=self.has_bias, causal=self.is_causal)
+            g = FeedForward(width, dropout, bias=self.has_bias)
+            blocks.append(Coupling(f, g, exact) if reversible else Block(f, g))
+        return blocks
 
     def initialize(self) -> None:
         """Layers that add to the residual start smaller, so that depth does not raise the sum."""

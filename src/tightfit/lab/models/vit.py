@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from tightfit.lab.limits import check_counts
 from tightfit.lab.models.transformer import Transformer
 
+_LARGEST_PATCH = 256
+
 
 class PatchEmbedding(nn.Module):
     def __init__(self, input_shape: Sequence[int], patch: int, width: int):
@@ -23,14 +25,16 @@ class PatchEmbedding(nn.Module):
         self.positions = nn.Embedding(math.ceil(rows / patch) * math.ceil(columns / patch), width)
 
     def forward(self, images: Tensor) -> Tensor:
-        images = F.pad(images, self.padding) if any(self.padding) else images
+        if any(self.padding):
+            images = F.pad(images, self.padding)
         x = self.patches(images).flatten(2).transpose(1, 2).contiguous()
         places: Tensor = self.positions(torch.arange(x.shape[1], device=x.device))
         return torch.add(x, places)
 
 
 class ViT(Transformer):
-    has_bias, is_causal = True, False
+    has_bias = True
+    is_causal = False
 
     def __init__(
         self,
@@ -45,14 +49,16 @@ class ViT(Transformer):
         exact: bool = True,
     ):
         super().__init__()
-        check_counts(256, patch=patch)
-        blocks = self.make_blocks(depth, width, heads, dropout, reversible, exact)
+        check_counts(_LARGEST_PATCH, patch=patch)
+        blocks = self.make_blocks(depth, width, heads, dropout, reversible=reversible, exact=exact)
         self.stem = PatchEmbedding(input_shape, patch, width)
         self.blocks = blocks
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 if reversible else 1))
-        self.head = nn.Linear(len(self.norms) * width, classes)
+        streams = 2 if reversible else 1
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(streams))
+        self.head = nn.Linear(streams * width, classes)
         self.initialize()
 
     def after_blocks(self, x: Any) -> Any:
-        normed = zip(self.norms, x if self.reversible else [x], strict=True)
-        return self.head(torch.cat([norm(part).mean(1) for norm, part in normed], 1))
+        streams = x if self.reversible else [x]
+        means = [norm(stream).mean(1) for norm, stream in zip(self.norms, streams, strict=True)]
+        return self.head(torch.cat(means, 1))

@@ -20,7 +20,8 @@ def from_torchvision(name: str, classes: int, size: int | None = None, **options
     if name not in names:
         raise ValueError(f"torchvision has no classifier named {name!r}{suggestion(name, names)}")
     model: nn.Module = models.get_model(name, num_classes=classes, **options)
-    size = getattr(model, "image_size", None) if size is None else size  # a ViT has a fixed size
+    if size is None:
+        size = getattr(model, "image_size", None)  # a ViT has a fixed size
     if size is not None:
         check_counts(LARGEST_IMAGE, size=size)
     model.register_forward_pre_hook(functools.partial(_fit_images, size))

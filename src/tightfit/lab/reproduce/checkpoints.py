@@ -30,7 +30,6 @@ def sublinear(workspace: Workspace) -> list[Sheet]:
     deep = [20, 56, 110, 218, 506, 1004]
     depths = workspace.by_scale(smoke=[8, 14], cpu=deep, paper=deep)
     batch_size = workspace.by_scale(smoke=2, cpu=16, paper=128)
-    deepest_plan = workspace.by_scale(smoke=8, cpu=1004, paper=1004)
 
     def measure(depth: int, strategy: str) -> dict[str, float]:
         plain = workload_of(workspace, f"model.depth={depth}", batch_size)
@@ -38,16 +37,19 @@ def sublinear(workspace: Workspace) -> list[Sheet]:
             return {"peak": plain.peak_bytes(), "time": 1}
         saving = workload_of(workspace, f"model.depth={depth} ckpt={strategy}", batch_size)
         pairs = 11 if depth < _DEEP else 5
-        cost = Comparison(plain, 1 if workspace.scale == "smoke" else pairs).cost(saving.step)
+        if workspace.is_smoke:
+            pairs = 1
+        cost = Comparison(plain, pairs).cost(saving.step)
         return {"peak": cost.peak_bytes, "time": cost.time_ratio}
 
     found: dict[str, _ByDepth] = {strategy: {} for strategy in _STRATEGIES}
     for depth in depths:
         for strategy in _STRATEGIES:
-            if strategy != "auto" or depth <= deepest_plan:
-                found[strategy][depth] = workspace.measured(
-                    f"depth {depth}, {strategy}", functools.partial(measure, depth, strategy)
-                )
+            if workspace.is_smoke and strategy == "auto" and depth > depths[0]:
+                continue  # a plan takes seconds
+            found[strategy][depth] = workspace.measured(
+                f"depth {depth}, {strategy}", functools.partial(measure, depth, strategy)
+            )
     save_figure(functools.partial(_draw_depths, found), workspace.folder / "sublinear")
 
     def text(strategy: str, depth: int) -> str:
@@ -56,11 +58,13 @@ def sublinear(workspace: Workspace) -> list[Sheet]:
         peak = f"{cell['peak'] / MIB:,.1f} MiB"
         return peak if strategy == "none" else f"{peak}, {cell['time']:.2f}x"
 
-    def share(of: _ByDepth) -> str:
-        last = of.get(depths[-1])
-        return f"{last['peak'] / found['none'][depths[-1]]['peak']:.1%}" if last else NOT_RUN
+    def share(cells: _ByDepth) -> str:
+        deepest = depths[-1]
+        if deepest not in cells:
+            return NOT_RUN
+        return f"{cells[deepest]['peak'] / found['none'][deepest]['peak']:.1%}"
 
-    rows = [[f"{depth:,}", *(text(s, depth) for s in _STRATEGIES)] for depth in depths]
+    rows = [[f"{depth:,}", *(text(each, depth) for each in _STRATEGIES)] for depth in depths]
     rows += [
         ["Fitted exponent", *map(_exponent, found.values())],
         ["Chen et al.: exponent", "1", "0.5", "", ""],
@@ -80,7 +84,8 @@ def _exponent(cells: _ByDepth) -> str:
     if len(cells) < 2:
         return NOT_RUN
     peaks = [cell["peak"] for cell in cells.values()]
-    return f"{np.polyfit(np.log(list(cells)), np.log(peaks), 1)[0]:.2f}"
+    slope, _ = np.polyfit(np.log(list(cells)), np.log(peaks), deg=1)
+    return f"{slope:.2f}"
 
 
 def _draw_depths(found: dict[str, _ByDepth], figure: Figure) -> None:
@@ -103,7 +108,7 @@ def _draw_depths(found: dict[str, _ByDepth], figure: Figure) -> None:
 
 def revolve(workspace: Workspace) -> list[Sheet]:
     rows = []
-    for steps, snapshots in _REVOLVE_CASES[: 2 if workspace.scale == "smoke" else None]:
+    for steps, snapshots in workspace.shortened(_REVOLVE_CASES, smoke=2):
         found = workspace.measured(
             f"{steps} steps, {snapshots} snapshots",
             functools.partial(_count_calls, steps, snapshots, workspace.device),
@@ -111,8 +116,9 @@ def revolve(workspace: Workspace) -> list[Sheet]:
         repeats = next(r for r in range(steps) if math.comb(snapshots + r, snapshots) >= steps)
         closed_form = repeats * steps - math.comb(snapshots + repeats, snapshots + 1)
         counts = steps, snapshots, found["calls"] - steps, closed_form
-        cost = (found["calls"] + 2 * steps) / (3 * steps)
-        rows.append([*(f"{n:,}" for n in counts), f"{found['share']:.1%}", f"{cost:.2f}x"])
+        backward = 2 * steps  # in forward calls
+        work = (found["calls"] + backward) / (steps + backward)
+        rows.append([*(f"{n:,}" for n in counts), f"{found['share']:.1%}", f"{work:.2f}x"])
     columns = ["Steps n", "Snapshots s", "Counted", "Closed form", "Step peak", "Work"]
     note = (
         "Forward calls of `checkpoint_binomial`, beyond the n that record. Closed form: Griewank "
@@ -124,7 +130,8 @@ def revolve(workspace: Workspace) -> list[Sheet]:
 
 
 def _count_calls(steps: int, snapshots: int, device: torch.device) -> dict[str, Any]:
-    calls, x = 0, torch.randn(2**16, device=device, requires_grad=True)
+    calls = 0
+    x = torch.randn(2**16, device=device, requires_grad=True)
     x.grad = torch.zeros_like(x)
 
     def block(x: Tensor) -> Tensor:
@@ -138,5 +145,6 @@ def _count_calls(steps: int, snapshots: int, device: torch.device) -> dict[str, 
     def plain() -> None:
         functools.reduce(lambda y, _: y.sin(), range(steps), x).sum().backward()
 
-    peaks = [tightfit.measure(step, device).peak_bytes for step in (saving, plain)]
-    return {"calls": calls, "share": peaks[0] / peaks[1]}
+    peak = tightfit.measure(saving, device).peak_bytes
+    plain_peak = tightfit.measure(plain, device).peak_bytes
+    return {"calls": calls, "share": peak / plain_peak}

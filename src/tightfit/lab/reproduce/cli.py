@@ -70,8 +70,9 @@ def _arguments() -> argparse.Namespace:
 def _reproduce(arguments: argparse.Namespace) -> list[str]:
     """Returns the errors of the runs that failed."""
     device, scale = choose_device(arguments.device), arguments.scale
-    on_cores = scale == "cpu" and device.type == "cpu"
-    workers = arguments.workers or (min(usable_cores(), _MOST_WORKERS) if on_cores else 1)
+    workers = arguments.workers or 1
+    if arguments.workers is None and scale == "cpu" and device.type == "cpu":
+        workers = min(usable_cores(), _MOST_WORKERS)
     overrides = [f"device={device}", f"wandb.mode={'auto' if arguments.wandb else 'disabled'}"]
     if arguments.data_root is not None:
         overrides.append(f"++data.root={json.dumps(str(arguments.data_root), ensure_ascii=False)}")
@@ -84,15 +85,20 @@ def _reproduce(arguments: argparse.Namespace) -> list[str]:
         sheets = TABLES[name](workspace)
         for sheet in sheets:
             sheet.show()
-        command = f"python scripts/reproduce.py {name} --scale {scale}"
-        header = f"# {name}\n\n`{command}`, with {workspace.conditions}.\n"
-        errors = [f"Not run: {error}\n" for error in dict.fromkeys(workspace.failures)]
-        page = "\n".join([header, *(sheet.as_markdown() for sheet in sheets), *errors])
-        write_atomically(folder / "table.md", page.encode())
-        write_atomically(folder / "table.tex", "\n".join(x.as_latex() for x in sheets).encode())
+        _write_table(name, sheets, workspace)
         print(f"wrote {folder / 'table.md'} after {(time.monotonic() - start) / 60:.1f} min\n")
         failures += workspace.failures
     return failures
+
+
+def _write_table(name: str, sheets: list[Sheet], workspace: Workspace) -> None:
+    command = f"python scripts/reproduce.py {name} --scale {workspace.scale}"
+    markdown = [f"# {name}\n\n`{command}`, with {workspace.conditions}.\n"]
+    markdown += [sheet.as_markdown() for sheet in sheets]
+    markdown += [f"Not run: {error}\n" for error in dict.fromkeys(workspace.failures)]
+    latex = [sheet.as_latex() for sheet in sheets]
+    write_atomically(workspace.folder / "table.md", "\n".join(markdown).encode())
+    write_atomically(workspace.folder / "table.tex", "\n".join(latex).encode())
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,36 +11,53 @@ import tightfit
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.reproduce.workspace import Workspace
 
-# Bias, largest, least normal, least subnormal, special values.
+_LEAST_IN_DECIMALS = 2**-4  # a smaller value is shown as a power of two
+
+
+class _Edges(NamedTuple):
+    bias: int
+    largest: float
+    least_normal: float
+    least_subnormal: float
+    special_values: str
+
+
 _PUBLISHED = {
-    "e5m2": (15, 57_344, 2**-14, 2**-16, "infinity, NaN"),
-    "e4m3": (7, 448, 2**-6, 2**-9, "NaN"),
-    "e3m2": (3, 28, 0.25, 0.0625, "none"),
-    "e2m3": (1, 7.5, 1, 0.125, "none"),
-    "e2m1": (1, 6, 1, 0.5, "none"),
+    "e5m2": _Edges(15, 57_344, 2**-14, 2**-16, "infinity, NaN"),
+    "e4m3": _Edges(7, 448, 2**-6, 2**-9, "NaN"),
+    "e3m2": _Edges(3, 28, 0.25, 0.0625, "none"),
+    "e2m3": _Edges(1, 7.5, 1, 0.125, "none"),
+    "e2m1": _Edges(1, 6, 1, 0.5, "none"),
 }
 
 
-def _probe(format: str, device: torch.device) -> tuple[int, float, float, float, str]:
+def _probe(format: str, device: torch.device) -> _Edges:
     """Reads a format's range off what `quantize` makes of every bfloat16, which is finer."""
     inputs = torch.arange(2**15, dtype=torch.int16).view(torch.bfloat16).float().to(device)
     values = tightfit.quantize(inputs[inputs.isfinite()], format).unique().cpu()
     # The spacing first doubles where the second binade of normal values begins.
     gaps = values.diff()
-    least_normal = values[(gaps > gaps[0]).nonzero()[0]].item() / 2
+    second_binade = values[:-1][gaps > gaps[0]][0]
+    least_normal = second_binade.item() / 2
     beyond = tightfit.quantize(values[-1:].to(device) * 4, format, overflow="nonfinite")
     specials = "infinity, NaN" if beyond.isinf() else "NaN"
     if len(values).bit_count() == 1:  # the finite values take up every code
         specials = "none"
-    bias = 1 - round(math.log2(least_normal))
-    return bias, values[-1].item(), least_normal, values[1].item(), specials
+    return _Edges(
+        bias=1 - round(math.log2(least_normal)),
+        largest=values[-1].item(),
+        least_normal=least_normal,
+        least_subnormal=values[1].item(),
+        special_values=specials,
+    )
 
 
-def _text(value: object) -> str:
+def _text(value: Any) -> str:
     if isinstance(value, str):
         return value
-    assert isinstance(value, (int, float))
-    return f"2^{math.log2(value):g}" if 0 < value < 2**-4 else f"{value:,g}"
+    if 0 < value < _LEAST_IN_DECIMALS:
+        return f"2^{math.log2(value):g}"
+    return f"{value:,g}"
 
 
 def formats(workspace: Workspace) -> list[Sheet]:

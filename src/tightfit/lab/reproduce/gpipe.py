@@ -17,6 +17,7 @@ from tightfit.lab.workload import with_random_labels
 from tightfit.pipeline import Pipeline
 
 _STAGES = 4
+_CHUNKS = (1, 2, 4, 8, 16, 32)
 Task = tuple[int, int]  # a micro-batch, and a stage
 
 
@@ -29,7 +30,8 @@ class _Noting(nn.Module):
         self._stage, self._forward, self._backward = stage, forward, backward
 
     def forward(self, x: Tensor) -> Tensor:
-        task, y = (int(x.detach()), self._stage), x * self.weight
+        task = int(x.detach()), self._stage
+        y = x * self.weight
         if not tightfit.is_recomputing():
             self._forward.append(task)
             y.register_hook(lambda _: self._backward.append(task))
@@ -55,7 +57,7 @@ def _idle_shares(chunks: int, device: torch.device) -> list[float]:
     forward: list[Task] = []
     backward: list[Task] = []
     stages = nn.Sequential(*(_Noting(stage, forward, backward) for stage in range(_STAGES)))
-    pipeline = Pipeline(stages, [1] * _STAGES, [device] * _STAGES, chunks, "except_last")
+    pipeline = Pipeline(stages, [1] * _STAGES, [device] * _STAGES, chunks, checkpoint="except_last")
     pipeline(torch.arange(chunks, dtype=torch.float32, device=device)).sum().backward()
     return [idle_share(forward), idle_share(backward)]
 
@@ -69,17 +71,20 @@ def gpipe(workspace: Workspace) -> list[Sheet]:
             return work.peak_bytes()
         images = work.inputs
         assert images is not None
-        layers, devices = as_layers(work.model, images[:2]), [workspace.device] * _STAGES
+        layers = as_layers(work.model, images[:2])
+        devices = [workspace.device] * _STAGES
         # On a few images the weights would outweigh the activations, and skew the stages.
-        pipeline = Pipeline(layers, "memory", devices, chunks, "always", sample=images)
+        pipeline = Pipeline(layers, "memory", devices, chunks, checkpoint="always", sample=images)
         return with_random_labels(pipeline, images, classes=10).peak_bytes()
 
-    plain, rows = workspace.measured("plain", functools.partial(peak, None)), []
-    for chunks in (count for count in (1, 2, 4, 8, 16, 32) if count <= size):
-        shares = *_idle_shares(chunks, workspace.device), (_STAGES - 1) / (chunks + _STAGES - 1)
+    plain = workspace.measured("plain", functools.partial(peak, None))
+    rows = []
+    for chunks in workspace.shortened(_CHUNKS, smoke=3):
+        by_formula = (_STAGES - 1) / (chunks + _STAGES - 1)
+        idle = [f"{share:.1%}" for share in (*_idle_shares(chunks, workspace.device), by_formula)]
         found = workspace.measured(f"{chunks} micro-batches", functools.partial(peak, chunks))
         memory = f"{found / MIB:.1f}", f"{found / plain:.1%}", f"{1 / (_STAGES * chunks):.1%}"
-        rows.append([str(chunks), *(f"{share:.1%}" for share in shares), *memory])
+        rows.append([str(chunks), *idle, *memory])
     columns = [
         *("Micro-batches M", "Idle, forward", "Idle, backward", "Formula (K-1)/(M+K-1)"),
         *("Step peak (MiB)", "Share of plain", "Formula's term 1/(KM)"),

@@ -10,7 +10,7 @@ from tightfit.lab.report.runs import Group
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.report.tables import ABSENT, ACCURACY, LOSS, NOT_RUN, PEAK, cell
 from tightfit.lab.reproduce.workload import workload_of
-from tightfit.lab.reproduce.workspace import Workspace, describe
+from tightfit.lab.reproduce.workspace import TINY_GPT, Workspace, describe
 
 _SMOKE = "train.max_steps=1 train.batch_size=32"
 _MB = 10**6
@@ -33,11 +33,20 @@ _REVNETS = {
     "revnet110": _Published(1_729_194, "94.02", "85.7"),
     "revnet164": _Published(1_748_778, "94.56"),
 }
-# Depth, width and heads; then megabytes for each image, plain and reversible.
+
+
+class _Vit(NamedTuple):
+    depth: int
+    width: int
+    heads: int
+    plain: float  # the published megabytes for each image
+    reversible: float
+
+
 _VITS = {
-    "ViT-S": ((12, 384, 6), (66.5, 8.8)),
-    "ViT-B": ((12, 768, 12), (129.7, 17.0)),
-    "ViT-L": ((24, 1024, 16), (349.3, 22.6)),
+    "ViT-S": _Vit(depth=12, width=384, heads=6, plain=66.5, reversible=8.8),
+    "ViT-B": _Vit(depth=12, width=768, heads=12, plain=129.7, reversible=17.0),
+    "ViT-L": _Vit(depth=24, width=1024, heads=16, plain=349.3, reversible=22.6),
 }
 
 
@@ -45,12 +54,12 @@ def resnet(workspace: Workspace) -> list[Sheet]:
     setting = workspace.by_scale(
         smoke=f"{_SMOKE} model.depth=8", cpu="", paper="experiment=he_cifar10"
     )
-    names = list(_RESNETS)[: 1 if workspace.scale == "smoke" else None]
+    names = workspace.shortened(_RESNETS, smoke=1)
     source = (
         "He et al. 2016, Table 6, where depth 110 is a mean of five runs. Those warm up, and ours "
         "does not. Activations: MemCNN's README."
     )
-    return [_family(workspace, "ResNets", _RESNETS, ["none"], setting, names, source)]
+    return [_family(workspace, "ResNets", _RESNETS, setting, names, source, strategies=["none"])]
 
 
 def revnet(workspace: Workspace) -> list[Sheet]:
@@ -65,17 +74,18 @@ def revnet(workspace: Workspace) -> list[Sheet]:
         "activations from MemCNN's README, whose RevNets are 7 to 23% larger. Ours round their "
         "activations to a grid, so that reversal is exact."
     )
-    return [_family(workspace, "RevNets", _REVNETS, ["none", "reversible"], setting, names, source)]
+    strategies = ["none", "reversible"]
+    return [_family(workspace, "RevNets", _REVNETS, setting, names, source, strategies)]
 
 
 def _family(
     workspace: Workspace,
     title: str,
     published: Mapping[str, _Published],
-    strategies: list[str],
     setting: str,
     names: list[str],
     source: str,
+    strategies: list[str],
 ) -> Sheet:
     """Measures the memory of each `published` model, and trains those that `names` lists."""
     trained = workspace.trained(setting, {name: f"model={name}" for name in names}, seeds=1)
@@ -87,16 +97,21 @@ def _family(
         return [work.parameter_count, work.peak_bytes()]
 
     rows = []
-    for name in trained if workspace.scale == "smoke" else published:
+    for name in workspace.shortened(published, smoke=1):
         found = [
             workspace.measured(f"{name}, {strategy}", functools.partial(measure, name, strategy))
             for strategy in strategies
         ]
         paper, accuracy = published[name], cell(trained.get(name), ACCURACY)
-        counts = f"{found[0][0]:,}", f"{paper.parameters:,}"
-        memory = *(f"{peak / _MB:,.1f}" for _, peak in found), paper.activation_megabytes
-        scores = (accuracy, paper.accuracy) if is_cifar else (NOT_RUN, paper.accuracy, accuracy)
-        rows.append([name, *counts, *memory, *scores])
+        parameters, _ = found[0]
+        row = [name, f"{parameters:,}", f"{paper.parameters:,}"]
+        row += [f"{peak / _MB:,.1f}" for _, peak in found]
+        row.append(paper.activation_megabytes)
+        if is_cifar:
+            row += [accuracy, paper.accuracy]
+        else:
+            row += [NOT_RUN, paper.accuracy, accuracy]
+        rows.append(row)
     columns = [
         *("Model", "Parameters", "By the layout"),
         *(f"Step peak, {strategy} (MB)" for strategy in strategies),
@@ -115,25 +130,27 @@ def _family(
 def rev_vit(workspace: Workspace) -> list[Sheet]:
     side, few, more = workspace.by_scale(smoke=(96, 4, 8), cpu=(224, 4, 8), paper=(224, 32, 64))
 
-    def per_image(model: str, depth: int, width: int, heads: int) -> float:
-        overrides = f"{model} model.depth={depth} model.width={width} model.heads={heads}"
-        low, high = (
-            workload_of(
-                workspace, f"{overrides} model.patch=16", size, (3, side, side), 1000
-            ).peak_bytes()
-            for size in (few, more)
-        )
-        return (high - low) / (more - few) / _MB
+    def peak(model: str, vit: _Vit, batch_size: int) -> int:
+        sizes = f"model.depth={vit.depth} model.width={vit.width} model.heads={vit.heads}"
+        overrides = f"{model} {sizes} model.patch=16"
+        work = workload_of(workspace, overrides, batch_size, shape=(3, side, side), classes=1000)
+        return work.peak_bytes()
+
+    def per_image(model: str, vit: _Vit) -> float:
+        rise = peak(model, vit, more) - peak(model, vit, few)
+        return rise / (more - few) / _MB
 
     rows = []
-    for name, (layout, published) in list(_VITS.items())[: 1 if workspace.scale == "smoke" else 3]:
-        layout = (2, 32, 2) if workspace.scale == "smoke" else layout
-        ours = [
-            workspace.measured(f"{name}, {model}", functools.partial(per_image, model, *layout))
+    for name, vit in workspace.shortened(_VITS.items(), smoke=1):
+        if workspace.is_smoke:
+            vit = vit._replace(depth=2, width=32, heads=2)
+        plain, reversible = (
+            workspace.measured(f"{name}, {model}", functools.partial(per_image, model, vit))
             for model in ("model=vit", "model=rev_vit ckpt=reversible")
-        ]
-        pairs = *zip(ours, published, strict=True), (ours[0] / ours[1], published[0] / published[1])
-        rows.append([name, *(f"{value:.1f}" for pair in pairs for value in pair)])
+        )
+        figures = [plain, vit.plain, reversible, vit.reversible]
+        figures += [plain / reversible, vit.plain / vit.reversible]
+        rows.append([name, *(f"{figure:.1f}" for figure in figures)])
     columns = ["Model", "Plain", "Published", "Reversible", "Published", "Ratio", "Published"]
     note = (
         "Published: Mangalam et al. 2022, at 224 pixels, through a secondary source. Ours is the "
@@ -144,13 +161,13 @@ def rev_vit(workspace: Workspace) -> list[Sheet]:
 
 
 def nanogpt(workspace: Workspace) -> list[Sheet]:
-    tiny = "data=text model.depth=1 model.width=16 data.context=8 data.holdout=0.001"
-    setting = workspace.by_scale(smoke=f"{tiny} train.max_steps=1", cpu="", paper="")
+    setting = workspace.by_scale(smoke=f"{TINY_GPT} train.max_steps=1", cpu="", paper="")
     recipes = {"nanogpt": ("804,096", "1.88"), "nanogpt_gpu": ("10,745,088", "1.4697")}
     models = {"gpt": "", "rev_gpt": "model=rev_gpt ckpt=reversible"}
+    to_train = list(recipes) if workspace.scale == "paper" else ["nanogpt"]
     variants = {
         (recipe, model): f"experiment={recipe} {overrides}"
-        for recipe in list(recipes)[: 1 + (workspace.scale == "paper")]
+        for recipe in to_train
         for model, overrides in models.items()
     }
     trained = workspace.trained(setting, variants, seeds=1)
@@ -160,7 +177,7 @@ def nanogpt(workspace: Workspace) -> list[Sheet]:
         for model in models:
             group = trained.get((recipe, model))
             parameters, loss = published if model == "gpt" else (ABSENT, ABSENT)
-            counted = group and group.spread("parameters")
+            counted = None if group is None else group.spread("parameters")
             last, best = cell(group, LOSS), _best_loss(group)
             size = f"{counted.mean:,}" if counted else NOT_RUN
             rows.append([recipe, model, size, parameters, last, best, loss, cell(group, PEAK)])

@@ -45,9 +45,12 @@ class _CrossEntropy(torch.autograd.Function):
         least = torch.finfo(logits.dtype).tiny  # a posit never underflows to zero
         powers = rounded(shifted.exp().clamp(min=least))
         total = rounded(powers.sum(1, keepdim=True))
-        of_target = (powers.gather(1, targets) - total) * rounded(1 / total)
-        ctx.save_for_backward(rounded((powers / total).scatter(1, targets, of_target)))
-        return rounded(rounded(total.log()) - shifted.gather(1, targets)).mean()
+        # The gradient is the softmax, less 1 at the target, where it is one fused operation.
+        at_target = (powers.gather(1, targets) - total) * rounded(1 / total)
+        gradient = (powers / total).scatter(1, targets, at_target)
+        ctx.save_for_backward(rounded(gradient))
+        losses = rounded(total.log()) - shifted.gather(1, targets)
+        return rounded(losses).mean()
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:

@@ -60,22 +60,21 @@ _PUBLISHED = {
 
 
 def posits(workspace: Workspace) -> list[Sheet]:
-    is_smoke = workspace.scale == "smoke"
-    data = "data=fashion_sample train.max_steps=1" if is_smoke else "data=fashion_mnist"
+    data = "data=fashion_sample train.max_steps=1" if workspace.is_smoke else "data=fashion_mnist"
     setting = f"{data} data.shift=0 data.flip=false {_RECIPE}"
     main_seeds = workspace.by_scale(smoke=1, cpu=3, paper=5)
     other_seeds = workspace.by_scale(smoke=1, cpu=1, paper=5)
 
     def trained(rows: list[_Bits], seeds: int) -> dict[_Bits, Group]:
         variants = {bits: bits.overrides for bits in rows}
-        return workspace.trained(f"{setting} {_IN_POSITS}", variants, seeds) if rows else {}
+        return workspace.trained(f"{setting} {_IN_POSITS}", variants, seeds)
 
-    others = [] if is_smoke else [bits for bits in _PUBLISHED if bits != _MAIN]
     groups = trained([_MAIN], main_seeds)
-    (float32,) = workspace.trained(setting, {"float32": _FLOAT32}, main_seeds).values()
-    groups |= trained(others, other_seeds)
+    float32 = workspace.trained(setting, {"float32": _FLOAT32}, main_seeds)["float32"]
+    if not workspace.is_smoke:
+        groups |= trained([bits for bits in _PUBLISHED if bits != _MAIN], other_seeds)
 
-    rows = [[*["float32"] * 3, cell(float32, ACCURACY), _PUBLISHED_FLOAT32]]
+    rows = [["float32", "float32", "float32", cell(float32, ACCURACY), _PUBLISHED_FLOAT32]]
     for bits, published in _PUBLISHED.items():
         rows.append([*map(str, bits), cell(groups.get(bits), ACCURACY), published])
     columns = ["Layers", "Optimiser", "Loss", ACCURACY.name, "Published"]

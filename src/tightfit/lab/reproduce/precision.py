@@ -9,40 +9,48 @@ import torch
 import tightfit
 from tightfit.lab.report.sheet import Sheet
 from tightfit.lab.report.tables import ABSENT, ACCURACY, LOSS, PEAK, cell, gap_in
-from tightfit.lab.reproduce.workspace import Workspace, describe
+from tightfit.lab.reproduce.workspace import TINY_GPT, Workspace, describe
 
 _SMOKE = "model=convnet data=fashion_sample train.max_steps=1"
 _HELD = "precision.master_weights=false"
 _SUMS = "precision=bf8 precision.accumulator=e6m9"
-_SLOW = "optim.lr=0.001"
-_BF16_UPDATES = ("nearest", "stochastic", "kahan")
-_FINDINGS = {
-    "Gupta et al. 2015: 16-bit fixed point trains with stochastic rounding, at little or no loss": {
-        "fp32": "",
-        **{
-            f"{format}, {mode}": f"precision.format={format} precision.rounding={mode} {_HELD}"
-            for format in ("q6.10", "q8.8")
-            for mode in ("nearest", "stochastic")
-        },
-    },
-    "Wang et al. 2018: (1,5,2) data trains with (1,6,9) sums in chunks; end layers are sensitive": {
+
+
+def _fixed_point() -> dict[str, str]:
+    rows = {"fp32": ""}
+    for format in ("q6.10", "q8.8"):
+        for mode in ("nearest", "stochastic"):
+            overrides = f"precision.format={format} precision.rounding={mode} {_HELD}"
+            rows[f"{format}, {mode}"] = overrides
+    return rows
+
+
+def _narrow_sums() -> dict[str, str]:
+    return {
         "fp32": "",
         "e5m2, exact sums": "precision=bf8",
         "e5m2, e6m9 sums": f"{_SUMS} precision.chunk=null",
         "e5m2, e6m9 sums in chunks of 64": _SUMS,
         "e5m2, first and last layer in fp32": "precision=bf8 precision.keep_fp32=[first,last]",
-    },
-    "Zamirai et al. 2020: with bf16 weights, stochastic or Kahan updates end within -0.1 to +0.2": {
-        f"{name}{note}": f"{overrides} {rate}".strip()
-        for note, rate in (("", ""), (", at a hundredth of the rate", _SLOW))
-        for name, overrides in {
-            "fp32": "",
-            **{
-                f"bf16, {update}": f"precision.format=bf16 {_HELD} precision.update={update}"
-                for update in _BF16_UPDATES
-            },
-        }.items()
-    },
+    }
+
+
+def _bf16_updates() -> dict[str, str]:
+    rows = {"fp32": ""}
+    for update in ("nearest", "stochastic", "kahan"):
+        rows[f"bf16, {update}"] = f"precision.format=bf16 {_HELD} precision.update={update}"
+    for name, overrides in list(rows.items()):
+        rows[f"{name}, at a hundredth of the rate"] = f"{overrides} optim.lr=0.001"
+    return rows
+
+
+_FINDINGS = {  # each with the overrides of its rows, by their names
+    "Gupta et al. 2015: 16-bit fixed point trains with stochastic rounding, at little or no "
+    "loss": _fixed_point(),
+    "Wang et al. 2018: (1,5,2) data trains with (1,6,9) sums in chunks; end layers are "
+    "sensitive": _narrow_sums(),
+    "Zamirai et al. 2020: with bf16 weights, stochastic or Kahan updates end within -0.1 to "
+    "+0.2": _bf16_updates(),
 }
 _NVFP4 = "precision=nvfp4"
 _RECIPES = {
@@ -54,7 +62,7 @@ _RECIPES = {
     "nvfp4, no two-dimensional blocks": f"{_NVFP4} precision.weights=nvfp4",
     "nvfp4, no stochastic rounding": f"{_NVFP4} precision.activation_gradients=nearest",
 }
-_TINY_GPT = "data=text model.depth=1 model.width=16 data.context=8 data.holdout=0.001"
+_SUM_LENGTHS = (256, 1024, 4096, 16_384, 65_536)
 
 
 def rounding(workspace: Workspace) -> list[Sheet]:
@@ -63,22 +71,15 @@ def rounding(workspace: Workspace) -> list[Sheet]:
     )
     seeds = workspace.by_scale(smoke=1, cpu=3, paper=5)
     findings = {
-        claim: dict(list(rows.items())[: 2 if workspace.scale == "smoke" else None])
-        for claim, rows in _FINDINGS.items()
+        claim: dict(workspace.shortened(rows.items(), smoke=2)) for claim, rows in _FINDINGS.items()
     }
     variants = {overrides: overrides for rows in findings.values() for overrides in rows.values()}
     trained = workspace.trained(setting, variants, seeds)
-    sheets = [
-        Sheet(
-            ["Arithmetic", ACCURACY.name, LOSS.name],
-            [
-                [name, cell(trained[o], ACCURACY), cell(trained[o], LOSS)]
-                for name, o in rows.items()
-            ],
-            claim,
-        )
-        for claim, rows in findings.items()
-    ]
+    sheets = []
+    for claim, rows in findings.items():
+        groups = {name: trained[overrides] for name, overrides in rows.items()}
+        cells = [[name, cell(group, ACCURACY), cell(group, LOSS)] for name, group in groups.items()]
+        sheets.append(Sheet(["Arithmetic", ACCURACY.name, LOSS.name], cells, title=claim))
     sheets[-1].notes = [
         "These papers' claims are tested as findings, on another model and other data; their "
         "tables are not quoted. Fixed point and bf16 round every point, and have no master "
@@ -99,10 +100,11 @@ def _long_sums(workspace: Workspace) -> Sheet:
     def errors(count: int) -> list[float]:
         terms = 2 * torch.rand(32, count, device=workspace.device)
         exact = terms.double().sum(1)
-        return [(a.sum(terms, 1) / exact - 1).abs().mean().item() for a in accumulators.values()]
+        sums = [accumulator.sum(terms, 1) for accumulator in accumulators.values()]
+        return [(each / exact - 1).abs().mean().item() for each in sums]
 
     rows = []
-    for count in (256, 1024, 4096, 16_384, 65_536)[: 1 if workspace.scale == "smoke" else None]:
+    for count in workspace.shortened(_SUM_LENGTHS, smoke=1):
         found = workspace.measured(f"sums of {count}", functools.partial(errors, count))
         rows.append([f"{count:,}", *(f"{error:.2%}" for error in found)])
     note = (
@@ -114,12 +116,12 @@ def _long_sums(workspace: Workspace) -> Sheet:
 
 def fp8(workspace: Workspace) -> list[Sheet]:
     setting = workspace.by_scale(
-        smoke=f"experiment=nanogpt {_TINY_GPT} train.max_steps=1",
+        smoke=f"experiment=nanogpt {TINY_GPT} train.max_steps=1",
         cpu="experiment=nanogpt train.max_steps=600",
         paper="experiment=nanogpt_gpu",
     )
     seeds = workspace.by_scale(smoke=1, cpu=3, paper=3)
-    names = ["fp32", "nvfp4"] if workspace.scale == "smoke" else list(_RECIPES)
+    names = ["fp32", "nvfp4"] if workspace.is_smoke else list(_RECIPES)
     trained = workspace.trained(setting, {name: _RECIPES[name] for name in names}, seeds)
     rows = []
     for name, group in trained.items():

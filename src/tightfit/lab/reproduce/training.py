@@ -30,10 +30,9 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, folder: Path, setting: list[str], variant: str) -> Job:
-        name = re.sub(r"[^\w.=]+", "-", variant.replace("precision.", "")).strip("-")
-        return cls(
-            " ".join(variant.split()), [*setting, *variant.split()], folder.absolute() / name
-        )
+        own = variant.split()
+        subfolder = re.sub(r"[^\w.=]+", "-", variant.replace("precision.", "")).strip("-")
+        return cls(name=" ".join(own), overrides=setting + own, path=folder.absolute() / subfolder)
 
 
 class _Outcome(NamedTuple):
@@ -45,9 +44,10 @@ class _Outcome(NamedTuple):
 def train_all(jobs: Sequence[Job], workers: int, is_pinned: bool) -> list[str]:
     """Returns the errors. `is_pinned` gives each job one thread, as results depend on the count."""
     errors, start = [], time.monotonic()
-    outcomes = (
-        _in_processes(jobs, workers, is_pinned) if is_pinned or workers > 1 else map(_train, jobs)
-    )
+    if is_pinned or workers > 1:
+        outcomes = _in_processes(jobs, workers, is_pinned)
+    else:
+        outcomes = map(_train, jobs)
     for number, (job, seconds, error) in enumerate(outcomes, start=1):
         minutes = (time.monotonic() - start) / 60
         result = f"{seconds:.0f} s" if error is None else f"failed: {error}"
@@ -73,7 +73,9 @@ def _train(job: Job) -> _Outcome:
 
 def _in_processes(jobs: Sequence[Job], workers: int, is_pinned: bool) -> Iterator[_Outcome]:
     waiting, context = iter(jobs), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _start_worker, (is_pinned,)) as pool:
+    with ProcessPoolExecutor(
+        workers, context, initializer=_start_worker, initargs=(is_pinned,)
+    ) as pool:
         # Jobs are not queued ahead, because a queued job would still start after Ctrl-C.
         running = {pool.submit(_train, job) for job in itertools.islice(waiting, workers)}
         while running:

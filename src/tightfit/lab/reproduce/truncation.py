@@ -16,7 +16,7 @@ from tightfit.lab.report.tables import ACCURACY, cell
 from tightfit.lab.reproduce.workspace import Workspace, describe
 
 _PANELS = list(itertools.product(("true", "false"), ("nearest", "truncate")))
-_CHANCE = 10  # percent
+_COLOUR_SCALE = 10, 95  # percent, from chance
 _FP32 = "precision=fp32"
 
 
@@ -30,15 +30,16 @@ def truncation(workspace: Workspace) -> list[Sheet]:
         smoke="data=fashion_sample train.max_steps=1", cpu="", paper="train.max_steps=null"
     )
     seeds = workspace.by_scale(smoke=1, cpu=2, paper=3)
-    cells: dict[tuple[Panel, str, str], str] = {
-        ((master, rounding), str(e), str(m)): (
-            f"precision.format=e{e}m{m}ieee precision.rounding={rounding} "
+    cells: dict[tuple[Panel, str, str], str] = {}  # the overrides of each
+    for panel, exponent, mantissa in itertools.product(_PANELS, exponents, mantissas):
+        master, rounding = panel
+        cells[panel, str(exponent), str(mantissa)] = (
+            f"precision.format=e{exponent}m{mantissa}ieee precision.rounding={rounding} "
             f"precision.master_weights={master}"
         )
-        for (master, rounding), e, m in itertools.product(_PANELS, exponents, mantissas)
-    }
     best = _best_rates(workspace, setting, [_FP32, *cells.values()], rates)
-    grid = workspace.trained(setting, {x: f"{x} optim.lr={lr}" for x, lr in best.items()}, seeds)
+    at_best_rate = {variant: f"{variant} optim.lr={rate}" for variant, rate in best.items()}
+    grid = workspace.trained(setting, at_best_rate, seeds)
 
     rows = Side("Exponent bits", [*map(str, exponents)])
     columns = Side("Mantissa bits", [*map(str, mantissas)])
@@ -48,10 +49,11 @@ def truncation(workspace: Workspace) -> list[Sheet]:
     save_figure(draw, workspace.folder / "truncation")
 
     sheet = heat_map.as_sheet("m = {}")
-    with_rates = [
-        [*row, ", ".join(str(best[cells[(row[0], row[1]), row[2], m]]) for m in columns.values)]
-        for row in sheet.rows
-    ]
+    with_rates = []
+    for row in sheet.rows:
+        master, rounding, bits = row[:3]
+        variants = [cells[(master, rounding), bits, column] for column in columns.values]
+        with_rates.append([*row, ", ".join(str(best[variant]) for variant in variants)])
     notes = [
         f"Each cell has its best of the learning rates {', '.join(map(str, rates))}, as found with "
         f"the first seed. The fp32 baseline reaches {cell(grid[_FP32], ACCURACY)}%, at "
@@ -68,8 +70,12 @@ def _best_rates(
 ) -> dict[str, float]:
     """A narrow format may need another rate, and one rate for all would blame the format."""
     pairs = itertools.product(variants, rates)
-    tried = workspace.trained(setting, {(x, lr): f"{x} optim.lr={lr}" for x, lr in pairs}, seeds=1)
-    return {x: max((_accuracy(tried[x, lr]), lr) for lr in rates)[1] for x in variants}
+    overrides = {(variant, rate): f"{variant} optim.lr={rate}" for variant, rate in pairs}
+    tried = workspace.trained(setting, overrides, seeds=1)
+    best = {}
+    for variant in variants:
+        _, best[variant] = max((_accuracy(tried[variant, rate]), rate) for rate in rates)
+    return best
 
 
 def _accuracy(group: Group) -> float:
@@ -78,7 +84,7 @@ def _accuracy(group: Group) -> float:
 
 
 def _draw(heat_map: HeatMap, baseline: float, figure: Figure) -> None:
-    bar = heat_map.draw(figure, limits=(_CHANCE, 95))
+    bar = heat_map.draw(figure, limits=_COLOUR_SCALE)
     if math.isfinite(baseline):
         bar.ax.axhline(baseline, color="k")
         figure.suptitle(f"fp32 reaches {baseline:.1f}%", fontsize=9)

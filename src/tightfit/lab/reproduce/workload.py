@@ -24,7 +24,8 @@ def workload_of(
     classes: int = 10,
 ) -> Workload:
     """`ckpt=auto` stands for the least budget."""
-    settings, device = read_settings(composed(overrides.split())[0]), workspace.device
+    config, _ = composed(overrides.split())
+    settings, device = read_settings(config), workspace.device
     model = instantiate(settings.model, input_shape=shape, classes=classes)
     images = torch.randn(batch_size, *shape, device=device)
     work = with_random_labels(model, images, classes)

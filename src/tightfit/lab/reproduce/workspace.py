@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import platform
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from tightfit.lab.report.runs import Group, Run
 from tightfit.lab.reproduce.training import Job, train_all
 
 SCALES = ("smoke", "cpu", "paper")
+TINY_GPT = "data=text model.depth=1 model.width=16 data.context=8 data.holdout=0.001"
 Value = TypeVar("Value")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -32,10 +33,19 @@ class Workspace:
 
     @property
     def conditions(self) -> str:
-        is_gpu = self.device.type == "cuda"
-        cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
-        hardware = torch.cuda.get_device_name(self.device) if is_gpu else cpu
+        if self.device.type == "cuda":
+            hardware = torch.cuda.get_device_name(self.device)
+        else:
+            hardware = f"{platform.machine()}, {torch.get_num_threads()} threads"
         return f"torch {torch.__version__} on {hardware}"
+
+    @property
+    def is_smoke(self) -> bool:
+        return self.scale == "smoke"
+
+    def shortened(self, items: Iterable[Value], *, smoke: int) -> list[Value]:
+        """All the items, or at smoke scale only the first few."""
+        return list(items)[:smoke] if self.is_smoke else list(items)
 
     def by_scale(self, *, smoke: Value, cpu: Value, paper: Value) -> Value:
         return {"smoke": smoke, "cpu": cpu, "paper": paper}[self.scale]
@@ -55,15 +65,13 @@ class Workspace:
 
     def trained(self, setting: str, variants: Mapping[Key, str], seeds: int) -> dict[Key, Group]:
         """Trains with the overrides of `setting` and of each variant, from each seed."""
+        common = [*setting.split(), *self.overrides]
         jobs = {
-            key: [
-                Job.of(self.folder, [*setting.split(), *self.overrides], f"{variant} seed={seed}")
-                for seed in range(seeds)
-            ]
+            key: [Job.of(self.folder, common, f"{variant} seed={seed}") for seed in range(seeds)]
             for key, variant in variants.items()
         }
         # Seed by seed, so that an early look at the folder shows every variant.
-        by_seed = [job for of_seed in zip(*jobs.values(), strict=True) for job in of_seed]
+        by_seed = [jobs[key][seed] for seed in range(seeds) for key in variants]
         self.failures += train_all(by_seed, self.workers, is_pinned=self.scale == "cpu")
         return {key: Group([Run.read(job.path) for job in own]) for key, own in jobs.items()}
 
