@@ -6,7 +6,7 @@ from tightfit.core.nested import map_leaves
 from tightfit.formats import operators
 from tightfit.formats.kernels import reference
 from tightfit.formats.kernels.cpu import backend as cpu
-from tightfit.precision.functions import POOLING_BY_INDICES
+from tightfit.precision.handlers.lossless import POOLING_BY_INDICES
 
 _LOW_PRECISION = "linear matmul mm bmm addmm conv1d conv2d scaled_dot_product_attention"
 _FULL_PRECISION = "layer_norm group_norm cross_entropy_loss mse_loss"

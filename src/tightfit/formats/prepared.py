@@ -183,11 +183,11 @@ def prepared_for(
 ) -> PreparedRounding | None:
     if not (is_bare_cpu_tensor(x) and operators.runs_on_numba(x)):
         return None
-    return _prepared_rounding(format, rounding, overflow, axis, x.dtype, x.shape, x.stride())
+    return prepared_rounding(format, rounding, overflow, axis, x.dtype, x.shape, x.stride())
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepared_rounding(
+def prepared_rounding(
     format: AnyFormat,
     rounding: str,
     overflow: str,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,8 +34,9 @@ class _RoundedMatmul(torch.autograd.Function):
         *factors: Tensor,
     ) -> Tensor:
         activations, gradients = site.recipe.activations, site.recipe.activation_gradients
-        ctx.gradient_points = [site.point(gradients, _GRADIENT, axis, True) for axis in (-1, -2)]
-        ctx.operand_points = [site.point(activations, _OPERAND, axis, True) for axis in (-1, -2)]
+        later = functools.partial(site.point, in_backward=True)
+        ctx.gradient_points = [later(gradients, _GRADIENT, axis) for axis in (-1, -2)]
+        ctx.operand_points = [later(activations, _OPERAND, axis) for axis in (-1, -2)]
         ctx.save_for_backward(left, right)
         return torch.matmul(*map(rounded_at, points, factors))
 
@@ -52,7 +54,7 @@ class _RoundedMatmul(torch.autograd.Function):
 
 
 def rounded_matmul(site: CallSite, left: Tensor, right: Tensor) -> Tensor:
-    rows, columns = (site.point(site.recipe.activations, _OPERAND, a, False) for a in (-1, -2))
+    rows, columns = (site.point(site.recipe.activations, _OPERAND, axis) for axis in (-1, -2))
     factors, points = zip(after_own(rows, left), after_own(columns, right), strict=True)
     product: Tensor = _RoundedMatmul.apply(site, points, left, right, *factors)
     return product.clone()  # a custom Function's result may be a view, which may not be changed

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.restoring import Restoring, interruptible
@@ -26,10 +27,11 @@ from tightfit.core.torch_private.modes import (
     no_function_modes,
     set_function_modes,
 )
-from tightfit.core.torch_private.modules import child_table
+from tightfit.core.torch_private.modules import child_table, parameter_table
 from tightfit.precision import coverage, origins, own_modules
 from tightfit.precision.diagnostics import forget_rows_of
-from tightfit.precision.functions import Emulation, call_linear, convolve_with_padding
+from tightfit.precision.functions import Emulation
+from tightfit.precision.handlers.layers import call_linear, convolve_with_padding
 from tightfit.precision.overrides import CONVOLUTIONS, Assignment, is_product_layer
 from tightfit.precision.own_modules import QuantizerPlace
 from tightfit.precision.recipe import NOTHING, Recipe, has_modules
@@ -204,7 +206,7 @@ class _Emulated:
     ) -> Any:
         if is_exporting():
             raise RuntimeError("an emulated model cannot be exported; call tightfit.undo first")
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return torch.compiler.disable(self.__call__)(module, forward, args, kwargs)
         if inside_functorch():
             raise RuntimeError("an emulated model cannot run within torch.func; use torch.autograd")
@@ -230,17 +232,19 @@ class _Emulated:
     def _run(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        origins.note_state([module])
-        before, products = function_modes(), coverage.this_forward.products
-        others, count = [mode for mode in before if type(mode) is not Emulation], len(products)
+        before = function_modes()
+        others = [mode for mode in before if type(mode) is not Emulation]
         mode = Emulation(module, self.recipe, self.rounds_every_weight)
         try:
+            if parameters := _of_a_bare_linear(forward, args, kwargs):
+                set_function_modes(others)
+                return call_linear(mode, args[0], *parameters)
+            origins.note_state([module])
             if isinstance(module, CONVOLUTIONS) and _pads_by_itself(module, self.recipe):
                 set_function_modes(others)
                 return convolve_with_padding(module, self.recipe, *args, *kwargs.values())
-            if _is_a_bare_linear(forward, args, kwargs):
-                set_function_modes(others)
-                return call_linear(mode, *args)
+            products = coverage.this_forward.products
+            count = len(products)
             set_function_modes([*others, mode])
             output = forward(*args, **kwargs)
         finally:
@@ -315,12 +319,24 @@ def _is_computed(output: object, args: tuple[Any, ...]) -> bool:
     return len(origins.weights_among(results)) < len(results)
 
 
-def _is_a_bare_linear(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the call comes to one `F.linear`, so that no mode has to look for it."""
-    if type(getattr(forward, "__self__", None)) is not nn.Linear:
-        return False
-    is_torchs = getattr(forward, "__func__", None) is _LINEARS_FORWARD
-    return is_torchs and len(args) == 1 and type(args[0]) is Tensor and not kwargs
+def _of_a_bare_linear(
+    forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias, if the call comes to one `F.linear`, which no mode has to look for."""
+    if getattr(forward, "__func__", None) is not _LINEARS_FORWARD:
+        return None
+    layer = forward.__self__  # type: ignore[attr-defined]
+    if type(layer) is not nn.Linear or kwargs or len(args) != 1 or type(args[0]) is not Tensor:
+        return None
+    parameters, attributes = parameter_table(layer), vars(layer)
+    if "weight" in attributes or "bias" in attributes:  # as after pruning
+        return None
+    if "weight" not in parameters or "bias" not in parameters:
+        return None
+    weight, bias = parameters["weight"], parameters["bias"]
+    if isinstance(weight, nn.Parameter) and (bias is None or isinstance(bias, nn.Parameter)):
+        return weight, bias
+    return None
 
 
 def _pads_by_itself(convolution: nn.Module, recipe: Recipe) -> bool:

@@ -5,37 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tightfit.core.torch_private.modes import (
+    no_function_modes,
+)
 from tightfit.core.views import PLAIN_TYPES, is_plain
 from tightfit.formats.format import DTYPES
 from tightfit.formats.quantize import check_tensor
 from tightfit.formats.shards import is_dtensor
 from tightfit.precision.derivatives import ConvolutionDerivatives, Derivatives, LinearDerivatives
 from tightfit.precision.layers import has_no_extras, run_rounded, with_own_rounding
-from tightfit.precision.points import BackwardPoints, PointPair
+from tightfit.precision.points import LayerPoints, PointPair
 from tightfit.precision.products import reusing_operands, rounding_again
-from tightfit.precision.recipe import follows_the_forward
+from tightfit.precision.recipe import follows_the_forward, has_own_rounding
 from tightfit.precision.sites import CallSite
+from tightfit.precision.small.calls import plain_forms, small_call
+from tightfit.precision.small.layers import SmallLayer, SmallLinear, SmallScaling
+from tightfit.precision.small.products import SmallProducts
 from tightfit.precision.tf32 import WithoutTF32, fits_tf32
 
 _DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
 
 
-class _CallPoints(NamedTuple):
-    """Where one call of a layer rounds."""
-
-    operands: list[PointPair]
-    result: PointPair
-    again: BackwardPoints | None  # if the backward's products round their own operands
-    has_own_rounding: bool  # of the user's, for any operand
-    rounds_only_factors: bool  # and neither the result nor an operand's gradient
-
-
-def _fits_tf32(operands: list[PointPair], points: _CallPoints) -> bool:
+def _fits_tf32(operands: list[PointPair], points: LayerPoints) -> bool:
     """Whether TF32 keeps every bit of each product's factors."""
     factors = [operands[0].forward, operands[1].forward, points.result.backward]
     if points.again is not None:
@@ -50,9 +46,10 @@ class Layer:
     """A function of an input, a weight and a bias. Blocks run along the axis that it sums over."""
 
     places: dict[str, tuple[int, str]]  # each operand's position and keyword
-    axis: int
-    weight_axis: int
+    axis: int = -1
+    weight_axis: int = -1
     kind: str | None = None  # of a product: "linear", "convolution" or "transposed"
+    small: type[SmallLayer] | None = None  # if one autograd Function can do all of a small call
 
     def run(
         self,
@@ -62,12 +59,13 @@ class Layer:
         settings: dict[str, Any],
     ) -> Tensor:
         """`operator` takes the `tensors`. `settings` are a convolution's other arguments."""
-        axes = []
-        for operand, tensor in tensors.items():
-            check_operand(tensor, operand, site)
-            axes.append(self._axis_of(operand, tensor))
-        key = self, *tensors, *axes
-        points = site.remembered(key, lambda: self._points_at(site, [*tensors], axes))
+        recipe = site.recipe
+        may_be_small = self.small is not None and recipe.accumulator is None
+        if may_be_small and (forms := plain_forms(tensors.values())):
+            call = site.remembered((self, *forms), lambda: self._small_call(tensors, site))
+            if call is not None:
+                return call.run(*tensors.values())
+        points = self._points_of(tensors, site)
         operands, pairs, result = list(tensors.values()), points.operands, points.result
         if points.has_own_rounding:
             rounded = list(map(with_own_rounding, operands, pairs))
@@ -75,7 +73,7 @@ class Layer:
         if self.kind is None:
             return run_rounded(operator, operands, pairs, result)
 
-        x, weight, recipe = tensors["input"], tensors["weight"], site.recipe
+        x, weight = tensors["input"], tensors["weight"]
         accumulates = self.kind == "linear" and recipe.accumulator is not None
         needs_derivatives = points.again or accumulates or self._is_mostly_weight(x, weight)
         no_tf32 = None if x.is_cpu or _fits_tf32(pairs, points) else WithoutTF32()
@@ -107,6 +105,23 @@ class Layer:
         operator = partial(rounding_again, operator, *how)
         return run_rounded(operator, operands, pairs, result, no_tf32, saves_operands=False)
 
+    def _points_of(self, tensors: dict[str, Tensor], site: CallSite) -> LayerPoints:
+        axes = []
+        for operand, tensor in tensors.items():
+            check_operand(tensor, operand, site)
+            axes.append(self._axis_of(operand, tensor))
+        key = self, *tensors, *axes
+        return site.remembered(key, lambda: self._points_at(site, [*tensors], axes))
+
+    def _small_call(
+        self, tensors: dict[str, Tensor], site: CallSite
+    ) -> SmallLayer | SmallProducts | None:
+        has_factors = "input" in tensors and "weight" in tensors
+        if self.small is None or not has_factors or has_own_rounding(site.recipe):
+            return None
+        with no_function_modes():
+            return small_call(self.small, list(tensors.values()), self._points_of(tensors, site))
+
     def _axis_of(self, operand: str, tensor: Tensor) -> int:
         if operand == "bias":
             return -1
@@ -114,13 +129,13 @@ class Layer:
         # If a tensor lacks the axis, the operator will say what is wrong with its shape.
         return axis if axis == -1 or -tensor.dim() <= axis < tensor.dim() else -1
 
-    def _points_at(self, site: CallSite, operands: list[str], axes: list[int]) -> _CallPoints:
+    def _points_at(self, site: CallSite, operands: list[str], axes: list[int]) -> LayerPoints:
         pairs = list(map(site.points, operands, axes))
         result, again = site.points("output", self.axis), None
         if self.kind is not None and site.recipe.backward is not None:
             again = site.backward_points(output_axis=int(self.kind == "transposed"))
             result = result._replace(backward=None)
-        return _CallPoints(
+        return LayerPoints(
             operands=pairs,
             result=result,
             again=again,
@@ -148,9 +163,11 @@ class Layer:
 
 
 LINEAR = Layer(
-    {"input": (0, "input"), "weight": (1, "weight"), "bias": (2, "bias")}, -1, -1, "linear"
+    {"input": (0, "input"), "weight": (1, "weight"), "bias": (2, "bias")},
+    kind="linear",
+    small=SmallLinear,
 )
-SCALING = Layer({"input": (0, "input"), "weight": (1, "weight")}, -1, -1)
+SCALING = Layer({"input": (0, "input"), "weight": (1, "weight")}, small=SmallScaling)
 
 
 class OperandError(TypeError):

@@ -25,7 +25,7 @@ from tightfit.storage.saved import savings_are_on, storing
 _NOTHING = nullcontext()
 
 
-def _round_gradient(
+def round_gradient(
     gradient: Tensor | None, point: RoundingPoint | None, in_place: bool
 ) -> Tensor | None:
     if gradient is None or point is None:
@@ -71,7 +71,7 @@ class RoundOperands(torch.autograd.Function):
             ctx.no_tf32.end_backward()
         # A bias's gradient may be the incoming gradient itself. The others are new.
         pairs = zip(gradients, ctx.points, strict=True)
-        rounded = [_round_gradient(g, p.backward, p.operand != "bias") for g, p in pairs]
+        rounded = [round_gradient(g, p.backward, p.operand != "bias") for g, p in pairs]
         return None, None, None, *rounded
 
 
@@ -88,7 +88,7 @@ class RoundResult(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None, Tensor | None]:
         if ctx.no_tf32 is not None:
             ctx.no_tf32.start_backward()
-        return None, None, None, _round_gradient(gradient, ctx.point, in_place=False)
+        return None, None, None, round_gradient(gradient, ctx.point, in_place=False)
 
 
 def _has_torch_function(tensor: Tensor) -> bool:

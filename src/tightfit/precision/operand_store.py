@@ -135,7 +135,7 @@ def _as_view_of(
     if not is_input:
         return _RoundedAgain(beneath(source), rounder, View.of(saved), layout)
     quantizer = point.quantizer
-    if not (is_narrower(quantizer, saved) and can_pack(quantizer)):
+    if not is_worth_packing(quantizer, saved.dtype):
         return beneath(saved)
     repeats = point.history is None and quantizer.rounding != "stochastic"
     share = partial(shared, source, (quantizer, point.axis) if repeats else None)
@@ -147,7 +147,7 @@ def _as_padded(operand: Operand, saved: Tensor, beneath: Store) -> Stored:
     """A convolution pads with zeros or with the input's own values, which are all on the grid."""
     values, point = operand.values, operand.point
     format = parse_format(point.quantizer.format)
-    if isinstance(format, ScaledFormat) or not is_narrower(point.quantizer, saved):
+    if isinstance(format, ScaledFormat) or format.element.code_dtype.itemsize >= saved.itemsize:
         return beneath(saved)
     is_known = point.quantizer.overflow == "saturate" and saved.dtype == values.dtype
     if saved.is_cpu or (is_known and _comes_from(values, saved, through=_PADDING_NODES)):
@@ -157,5 +157,6 @@ def _as_padded(operand: Operand, saved: Tensor, beneath: Store) -> Stored:
     return beneath(saved)
 
 
-def is_narrower(quantizer: Quantizer, tensor: Tensor) -> bool:
-    return parse_format(quantizer.format).element.code_dtype.itemsize < tensor.itemsize
+def is_worth_packing(quantizer: Quantizer, dtype: torch.dtype) -> bool:
+    code_dtype = parse_format(quantizer.format).element.code_dtype
+    return code_dtype.itemsize < dtype.itemsize and can_pack(quantizer)

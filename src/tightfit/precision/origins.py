@@ -23,6 +23,7 @@ from tightfit.core.torch_private.modules import module_tables
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import PLAIN_TYPES
 
+UNUSUAL = object()
 _KEY = "tightfit_origin"
 # These read only the type or the shape of any further tensor.
 _CASTS = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
@@ -57,7 +58,8 @@ class TensorIds(dict[int, object]):
             self[key] = weakref.ref(tensor, lambda _: self.pop(key, None))
 
 
-_WEIGHT, _ACTIVATION = Origin.WEIGHT, Origin.ACTIVATION  # an enum is slow to look into
+# An enum is slow to look into.
+_WEIGHT, _GENERATED, _ACTIVATION = Origin.WEIGHT, Origin.GENERATED, Origin.ACTIVATION
 _GIVEN, _CONSTANT = Mark(Origin.GIVEN), Mark(Origin.CONSTANT)
 _BUFFER = Mark(Origin.CONSTANT, is_stored=True)
 # These go by the tensor's id, and not by its storage, which a buffer may share with an activation.
@@ -118,7 +120,7 @@ def _notes_on(tensor: Tensor) -> dict[str, Any]:
     if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return {}  # a wrapper
     try:
-        return vars(tensor.untyped_storage())
+        return tensor.untyped_storage().__dict__
     except RuntimeError:  # as for a sparse tensor
         return {}
 
@@ -187,25 +189,29 @@ def note_use(parameters: Iterable[Tensor | None]) -> None:
 
 
 def _origin_after_use(marks: Sequence[Mark]) -> Origin:
-    origin = Origin.GENERATED
+    origin = _GENERATED
     for mark in marks:
         for source in mark.sources:
             if (parameter := source()) is not None:
                 _used.add(parameter)
-        if mark.origin > Origin.GENERATED:
-            origin = Origin.ACTIVATION
+        if mark.origin > _GENERATED:
+            origin = _ACTIVATION
     return origin
 
 
 def mark_output(output: Tensor, operands: Iterable[Tensor], axis: int | None = None) -> Tensor:
     """For the result of a call that has applied a weight. `axis` is that of a layer's features."""
     with no_function_modes():
-        origin, row = _origin_after_use([*map(_mark_of, operands)]), 0
-        notes = _notes_on(output)
+        origin, row = _GENERATED, 0
+        for operand in operands:
+            if type(operand) is nn.Parameter:
+                _used.add(operand)
+            else:
+                origin = max(origin, _origin_after_use([_mark_of(operand)]))
         if axis is not None and _is_strided(output):
             has_rows = -output.dim() <= axis < output.dim() and output.stride(axis) == 1
             row = output.size(axis) if has_rows else 0
-        notes[_KEY] = _computed(origin, row)
+        _notes_on(output)[_KEY] = _computed(origin, row)
     return output
 
 
@@ -249,39 +255,43 @@ def follow(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: A
                     _mark_made(function, operands_of(function, args, kwargs), made, notes)
 
 
-def usual_operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Tensor, Mark]] | None:
-    """The tensors of the usual call, which reads an activation and no weight. None for any other.
+def call_if_usual(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Makes and follows a call that reads an activation and no weight. Else gives `UNUSUAL`.
 
-    Most calls are such, so this and `mark_activation` spare them the general rules.
+    Most calls are such, so this spares them the general rules. The function `may_be_usual`.
     """
     if kwargs and _tensors_among(kwargs.values()):
-        return None
-    operands, has_activation = [], False
+        return UNUSUAL
+    with_rows, has_activation = [], False
     with no_function_modes():
         for tensor in _tensors_among(args):
             if type(tensor) is not Tensor or (mark := _mark_of(tensor)).origin is _WEIGHT:
-                return None
-            has_activation = has_activation or (mark.origin is _ACTIVATION and tensor.dim() > 0)
-            operands.append((tensor, mark))
-    return operands if has_activation else None
-
-
-def mark_activation(result: Tensor, operands: list[tuple[Tensor, Mark]]) -> None:
-    """What `follow` comes to for the result of a usual call."""
+                return UNUSUAL
+            if mark.origin is _ACTIVATION and not has_activation:
+                has_activation = tensor.dim() > 0
+            if mark.row:
+                with_rows.append((tensor, mark.row))
+    if not has_activation:
+        return UNUSUAL
+    result = function(*args, **kwargs)
+    if not isinstance(result, Tensor):
+        follow(function, args, kwargs, result)
+        return result
     with no_function_modes():
-        if _KEY in (notes := _notes_on(result)):
-            return
-        row = 0
-        for operand, mark in operands:
-            if mark.row > row and _have_one_layout(operand, result):
-                row = mark.row
-        notes[_KEY] = _computed(_ACTIVATION, row)
+        if _KEY not in (notes := _notes_on(result)):
+            longest = 0
+            for operand, row in with_rows:
+                if row > longest and _have_one_layout(operand, result):
+                    longest = row
+            notes[_KEY] = _computed(_ACTIVATION, longest)
+    return result
 
 
 def _have_one_layout(first: Tensor, second: Tensor) -> bool:
-    if not (_is_strided(first) and _is_strided(second)):
+    try:
+        return first.shape == second.shape and first.stride() == second.stride()
+    except RuntimeError:  # as for a nested tensor
         return False
-    return first.shape == second.shape and first.stride() == second.stride()
 
 
 def _is_strided(tensor: Tensor) -> bool:

@@ -144,3 +144,13 @@ class BackwardPoints(NamedTuple):
     gradient_for_weight: RoundingPoint | None = None
     input: RoundingPoint | None = None
     hadamard: int | None = None
+
+
+class LayerPoints(NamedTuple):
+    """Where one call of a layer rounds."""
+
+    operands: list[PointPair]
+    result: PointPair
+    again: BackwardPoints | None  # if the backward's products round their own operands
+    has_own_rounding: bool  # of the user's, for any operand
+    rounds_only_factors: bool  # and neither the result nor an operand's gradient

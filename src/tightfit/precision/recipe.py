@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tightfit.core.names import suggestion
-from tightfit.formats.format import ROUNDINGS, ScaledFormat
+from tightfit.formats.format import ROUNDINGS, ComputedFormat, ScaledFormat
 from tightfit.formats.names import UnknownFormatError, known_names, parse_format, registered
 from tightfit.formats.rounder import Quantizer, stored_as
 from tightfit.precision.accumulation import Accumulator
@@ -196,6 +196,12 @@ def quantizers_of(recipe: Recipe) -> list[Quantizer]:
     of_roles = [getattr(recipe, role) for role in ROLES]
     of_backward = [getattr(recipe.backward, operand, None) for operand in BACKWARD_OPERANDS]
     return [quantizer for quantizer in (*of_roles, *of_backward) if quantizer is not None]
+
+
+def has_own_rounding(recipe: Recipe) -> bool:
+    """Whether the user's function or module does any of the rounding."""
+    formats = (parse_format(quantizer.format) for quantizer in quantizers_of(recipe))
+    return any(isinstance(format, ComputedFormat) for format in formats)
 
 
 def has_modules(recipe: Recipe) -> bool:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tightfit.core.torch_private.graph import inside_a_custom_function
 from tightfit.core.views import is_weight
@@ -19,6 +20,7 @@ from tightfit.precision.layer_calls import LINEAR
 from tightfit.precision.recipe import Recipe
 from tightfit.precision.sites import CallSite, site_of
 
+Arguments = tuple[Any, ...]
 # The Python modules that switch the mode on: for a wrapped forward, and for our own replay.
 _SWITCHING_ON = ("tightfit.precision.emulate", "tightfit.recompute.region")
 
@@ -31,7 +33,7 @@ class ScaledByWeight(NamedTuple):
     weight: Tensor
 
 
-class Scope:
+class Scope(TorchFunctionMode):
     def __init__(self, module: nn.Module, recipe: Recipe, rounds_every_weight: bool):
         self.module, self.recipe, self.rounds_every_weight = module, recipe, rounds_every_weight
         self.has_gradients = torch.is_grad_enabled()

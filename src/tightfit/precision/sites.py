@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private.modules import module_tables
+from tightfit.core.torch_private.modules import module_tables, parameter_table
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.formats.computed import own_rounding
 from tightfit.formats.format import ComputedFormat
@@ -22,7 +23,7 @@ from tightfit.precision.diagnostics import OPERANDS, is_diagnosed, observer_for
 from tightfit.precision.overrides import is_product_layer
 from tightfit.precision.own_modules import QuantizerPlace, instance_at
 from tightfit.precision.points import BackwardPoints, History, PointPair, RoundingPoint
-from tightfit.precision.recipe import NOTHING, ROLES, Recipe, backward_quantizers, quantizers_of
+from tightfit.precision.recipe import NOTHING, ROLES, Recipe, backward_quantizers, has_own_rounding
 from tightfit.wrapping import wrapper_of
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def add_history(module: nn.Module, recipe: Recipe) -> None:
 
 # By identity, since hashing a recipe is slow. Each entry holds its recipe, so its id is not reused.
 _memories: dict[int, tuple[Recipe, dict[object, Any] | None]] = {}
-_MOST_RECIPES = 1024
+_MOST_RECIPES, _MOST_ENTRIES = 1024, 4096
 
 
 def _memory_of(recipe: Recipe) -> dict[object, Any] | None:
@@ -54,9 +55,7 @@ def _memory_of(recipe: Recipe) -> dict[object, Any] | None:
     if (entry := _memories.get(id(recipe))) is None:
         if len(_memories) >= _MOST_RECIPES:
             _memories.clear()
-        formats = (parse_format(quantizer.format) for quantizer in quantizers_of(recipe))
-        is_own = any(isinstance(format, ComputedFormat) for format in formats)
-        entry = _memories[id(recipe)] = recipe, None if is_own else {}
+        entry = _memories[id(recipe)] = recipe, None if has_own_rounding(recipe) else {}
     return entry[1]
 
 
@@ -77,12 +76,19 @@ class CallSite:
         if memory is None or self.histories is not None or is_diagnosed(self.module):
             return make()
         key = self.module.training, *key
-        if (found := memory.get(key)) is None:
-            found = memory[key] = make()
+        try:
+            return cast(T, memory[key])
+        except KeyError:
+            if len(memory) >= _MOST_ENTRIES:  # a key may hold a shape
+                memory.clear()
+        found = memory[key] = make()
         return found
 
     def rounds(self, is_product: bool) -> bool:
-        return (is_product or not self.recipe.products_only) and self.recipe != NOTHING
+        recipe = self.recipe
+        if recipe.products_only:
+            return is_product
+        return recipe.weights is not None or recipe != NOTHING  # the first is the quicker test
 
     def points(self, operand: str, axis: int) -> PointPair:
         recipe = self.recipe
@@ -95,8 +101,8 @@ class CallSite:
             backward = backward if operand in ("output", "weight") else None
 
         pair = (
-            self.point(forward, operand, axis, False),
-            self.point(backward, f"{operand} gradient", axis, True),
+            self.point(forward, operand, axis),
+            self.point(backward, f"{operand} gradient", axis, in_backward=True),
         )
         for direction, point in enumerate(pair):
             if point is not None and point.quantizer.history and self.histories is not None:
@@ -110,22 +116,23 @@ class CallSite:
         """`output_axis` is the weight's axis of output features."""
         assert self.recipe.backward is not None
         for_input, weight, for_weight, x = backward_quantizers(self.recipe).values()
+        later = functools.partial(self.point, in_backward=True)
         return BackwardPoints(
-            self.point(for_input, "output gradient", 1, True),
-            self.point(weight, "weight, for the input's gradient", output_axis, True),
-            self.point(for_weight, "output gradient, for the weight's", 0, True),
-            self.point(x, "input, for the weight's gradient", 0, False),
-            self.recipe.backward.hadamard,
+            gradient_for_input=later(for_input, "output gradient", axis=1),
+            weight=later(weight, "weight, for the input's gradient", axis=output_axis),
+            gradient_for_weight=later(for_weight, "output gradient, for the weight's", axis=0),
+            input=self.point(x, "input, for the weight's gradient", axis=0),
+            hadamard=self.recipe.backward.hadamard,
         )
 
     def point(
-        self, quantizer: Quantizer | None, name: str, axis: int, is_in_backward: bool
+        self, quantizer: Quantizer | None, name: str, axis: int, *, in_backward: bool = False
     ) -> RoundingPoint | None:
         if quantizer is None:
             return None
-        if quantizer.rounding == "stochastic" and not (is_in_backward or self.module.training):
+        if quantizer.rounding == "stochastic" and not (in_backward or self.module.training):
             quantizer = _to_nearest(quantizer)  # as dropout is off in evaluation
-        point = RoundingPoint(quantizer, axis, observer_for(self.module, name, is_in_backward))
+        point = RoundingPoint(quantizer, axis, observer_for(self.module, name, in_backward))
         if isinstance(format := parse_format(quantizer.format), ComputedFormat):
             instance = None if format.module is None else instance_at(self._place(format, name))
             point.own = functools.partial(own_rounding, format, module=instance)
@@ -171,16 +178,19 @@ def visit_usual_points(layer: nn.Module) -> None:
         site.backward_points(0)
 
 
-def _nearest_first(running: nn.Module) -> Iterator[nn.Module]:
-    yield running
-    yield from running.children()
-    yield from running.modules()
-
-
 def _part_of(weight: Tensor, base: Tensor) -> int:
     if weight is base:
         return 0
     return _PARTS * int(weight.storage_offset() - base.storage_offset()) // max(base.numel(), 1)
+
+
+def _holder_of(base: Tensor, modules: Iterable[nn.Module]) -> tuple[nn.Module, int, str] | None:
+    """The first module that has this parameter, with the parameter's number and name there."""
+    for module in modules:
+        for number, (name, parameter) in enumerate(parameter_table(module).items()):
+            if parameter is base:
+                return module, number, name
+    return None
 
 
 def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> CallSite:
@@ -188,14 +198,15 @@ def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> CallSi
     module, slot, name = running, 0, "weight"
     if weight is not None:
         base = base_of(weight)
-        for candidate in _nearest_first(running):
-            parameters = module_tables(candidate)[0]
-            if id(base) in (ids := list(map(id, parameters.values()))):
-                module, number = candidate, ids.index(id(base))
-                slot, name = number * _PARTS + _part_of(weight, base), list(parameters)[number]
-                break
-    histories = module_tables(module)[1].get(HISTORY)
+        holder = _holder_of(base, [running])
+        if holder is None:
+            holder = _holder_of(base, itertools.chain(running.children(), running.modules()))
+        if holder is not None:
+            module, number, name = holder
+            slot = number * _PARTS + _part_of(weight, base)
     if module is not running:
         recipe = recipe_of(module) or recipe
-    histories = None if histories is None else histories[slot % len(histories)]
+    histories = module_tables(module)[1].get(HISTORY)
+    if histories is not None:
+        histories = histories[slot % len(histories)]
     return CallSite(module, recipe, histories, name)

@@ -7,7 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tightfit.core.torch_private.binding import bind
+
 _C: Any = torch._C
+_unsafe_view = bind("ops.aten._unsafe_view.default._op")
+
+
+def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply(*args)`, without the Python that serves `torch.func` and `setup_context`."""
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
+def untracked_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a result that autograd does not take for a view."""
+    return _unsafe_view(tensor, tensor.shape)  # type: ignore[no-any-return]
 
 
 def makes_new_tensors(operator: Any) -> bool:
