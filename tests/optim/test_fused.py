@@ -1,15 +1,19 @@
 """The fused update: its back ends agree, and so do a state in place, a staged one, and pieces."""
 
+import math
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from back_ends import UPDATES, assert_same_updates_as_numba, updated
 from bits import assert_same_bits
 from torch import nn
 
 import tightfit
 from tightfit.formats.format import ROUNDINGS
+from tightfit.formats.names import parse_format
+from tightfit.formats.packed import unpack_vector
 from tightfit.optim import fused, spans
 from tightfit.optim.kernels import cpu, reference
 from tightfit.optim.kernels.variant import Codec, Coefficients, Variant
@@ -62,6 +66,91 @@ def test_the_kernel_rounds_as_the_formats_own_kernels_do(options, dtype):
         mock.patch.object(fused, "_can_store", return_value=False),
     ):
         assert_same_bits(in_place, updated(options, dtype))
+
+
+@pytest.mark.parametrize(
+    ("format", "update"),
+    [
+        ("posit16", "stochastic"),
+        *(slow(format, update) for format in ("posit8", "nf4") for update in ROUNDINGS),
+        *(slow(format, "kahan") for format in ("posit16", "posit8_g64", "nf4", "mxfp4", "int8")),
+    ],
+)
+def test_the_kernel_rounds_to_a_table_at_each_edge_as_the_formats_do(format, update):
+    element = parse_format(format).element
+    values = torch.tensor(getattr(element, "values", (0.0, 1.0)))
+    midpoints = torch.tensor(getattr(element, "midpoints", None) or (0.5,))
+    edges = torch.cat([values, midpoints, (values[1:] + values[:-1]) / 2])
+    near = [edges.nextafter(torch.tensor(end)) for end in (-math.inf, math.inf)]
+    special = torch.tensor([-0.0, 1e-45, 3e38, -3e38, math.inf, math.nan])
+    start = torch.cat([special, edges, *near, torch.randn(512)])
+    start = F.pad(start, (0, -len(start) % 256))
+
+    def four_steps():
+        torch.manual_seed(0)
+        weight = nn.Parameter(start.clone())
+        optimizer = tightfit.SGD([weight], lr=1.0, weight_format=format, update=update)
+        ends = []
+        for begin in (start.nan_to_num(0, 0, 0), None, start, None):
+            weight.grad = torch.zeros_like(weight)
+            if begin is None:
+                weight.grad = torch.randn_like(weight) * weight.detach().nan_to_num(0, 0, 0) / 8
+            else:
+                weight.data.copy_(begin)
+            optimizer.step()
+            owed = optimizer.state[weight].get("owed")
+            ends += [
+                weight.detach().clone(),
+                owed and unpack_vector(owed, format, len(weight), weight.dtype),
+            ]
+        return ends
+
+    assert cpu.can_round(format)
+    assert cpu.can_store(format)
+    in_kernel = four_steps()
+    with mock.patch.object(fused, "_can_round", return_value=False):
+        assert_same_bits(in_kernel, four_steps())
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"momentum": 0.9, "dampening": 0.5}, torch.float32),
+        slow({"state_format": "8bit", "update": "stochastic"}, torch.bfloat16),
+        slow(
+            {"state_format": "bf16", "update": "stochastic", "weight_format": "int8"}, torch.float32
+        ),
+        slow({"weight_format": "mxfp4", "update": "kahan"}, torch.float32),
+        slow({"state_format": "int8", "amsgrad": True}, torch.float32),
+    ],
+    ids=str,
+)
+def test_a_repeated_step_gives_each_weight_the_bits_of_its_own(options, dtype):
+    def four_steps():
+        torch.manual_seed(0)
+        tensors = [torch.randn(shape) for shape in (256, (16, 16), 5, 512, 256, 0, 256)]
+        weights = [nn.Parameter(x.to(dtype)) for x in (*tensors, torch.randn(16, 16).T)]
+        optimizer = (tightfit.SGD if "momentum" in options else tightfit.AdamW)(weights, **options)
+        for step in range(4):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            if step == 0:
+                weights[4].grad = None  # it falls a step behind
+            if step == 2:
+                weights[3].grad[7] = math.nan
+            optimizer.step()
+        states, versions = optimizer.state_dict()["state"], [w._version > 2 for w in weights]
+        return weights, states, versions, torch.get_rng_state()
+
+    own_step = mock.patch.object(
+        fused.FusedStep, "run", autospec=True, side_effect=fused.FusedStep.run
+    )
+    with own_step as run:
+        repeated = four_steps()
+    assert run.call_count < 31 - 5
+    with mock.patch.object(fused.FusedStep, "repeated", return_value=None):
+        assert_same_bits(repeated, four_steps())
 
 
 @pytest.mark.parametrize("count", [1, 63, 64, 1024 + 65])

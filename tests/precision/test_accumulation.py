@@ -1,10 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
 from bits import same_bits
-from oracle import rounded
+from oracle import assert_same_bits, rounded
 from torch import nn
 
 import tightfit
+from tightfit.precision import accumulation
 
 
 def by_gfloat(terms, format, chunk):
@@ -69,3 +72,28 @@ def test_linear_adds_up_in_the_accumulator_in_both_passes(chunk):
 def test_bad_options_are_explained(options, message):
     with pytest.raises(ValueError, match=message):
         tightfit.Accumulator(**options)
+
+
+@pytest.mark.parametrize(
+    "accumulator",
+    [
+        tightfit.Accumulator("bf16", chunk=None),
+        tightfit.Accumulator("e5m2", "stochastic", chunk=5),
+        pytest.param(tightfit.Accumulator("posit8", "up", "saturate"), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (3, 70), (128, 5)])
+def test_the_kernel_gives_the_bits_of_adding_term_by_term(accumulator, rows, columns):
+    def product():
+        torch.manual_seed(0)
+        left, right = torch.randn(rows, 67).T, torch.randn(67, columns)
+        left[3, 1:3] = 3e38
+        with mock.patch.object(accumulation, "_ELEMENTS_AT_ONCE", 4 * rows * columns):
+            return accumulation.accumulated_product(accumulator, left, right), torch.rand(1)
+
+    with mock.patch.object(accumulation, "_term_by_term", side_effect=AssertionError):
+        in_kernel = product()
+    with mock.patch.object(accumulation, "_has_a_kernel", return_value=False):
+        for actual, expected in zip(in_kernel, product(), strict=True):
+            assert_same_bits(actual, expected)

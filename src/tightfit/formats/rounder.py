@@ -24,6 +24,7 @@ from tightfit.formats.packed import Packed
 from tightfit.formats.scales import choose_scales, for_each_row, tensor_maximum
 
 MAX_HISTORY = 2**16  # steps
+SEEDS = 2**63 - 1  # a seed is drawn from below this
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def draw_seed(quantizer: Quantizer) -> Tensor | None:
         return None
     if not torch.compiler.is_compiling():
         operators.refuse_to_capture_a_seed()
-    return torch.randint(2**63 - 1, (), device="cpu")
+    return torch.randint(SEEDS, (), device="cpu")
 
 
 class Rounder:

@@ -30,6 +30,7 @@ class Table:
     name: str
     values: tuple[float, ...]
     midpoints: tuple[float, ...] | None = None
+    posit_exponent_bits: int | None = None  # if it is a posit
 
     nan_code = infinity_code = None
 
@@ -83,8 +84,9 @@ def posit_table(name: str, bits: int, exponent_bits: int) -> Table:
     values, midpoints = longer[1::2], [0.0, *longer[2:-1:2]]
     return Table(
         name,
-        (*(-value for value in reversed(values)), 0.0, *values),
-        (*(-midpoint for midpoint in reversed(midpoints)), *midpoints),
+        values=(*(-value for value in reversed(values)), 0.0, *values),
+        midpoints=(*(-midpoint for midpoint in reversed(midpoints)), *midpoints),
+        posit_exponent_bits=exponent_bits,
     )
 
 

@@ -20,7 +20,8 @@ from tightfit.formats.scales import tensor_maximum
 from tightfit.optim.kernels import cpu, reference
 from tightfit.optim.kernels.variant import EIGHT_BIT, FLOATS, Codec, Coefficients, Rule, Variant
 from tightfit.optim.moments import OWED
-from tightfit.optim.state import has_tensor_scale, part_of
+from tightfit.optim.repeated import RepeatedStep
+from tightfit.optim.state import NanMask, has_tensor_scale, needs_a_mask, part_of
 from tightfit.optim.weights import Weight, WeightSpan
 
 _cuda_kernels = TritonOrReference(reference, "tightfit.optim.kernels.triton")
@@ -50,10 +51,11 @@ def _can_round(format: str, is_numba: bool) -> bool:
 
 
 @cached_by_name
-def _can_store(format: str, is_numba: bool) -> bool:
-    """No kernel here writes codes narrower than a byte, or a mask of NaNs."""
-    element = parse_format(format).element
-    return _can_round(format, is_numba) and element.bits >= 8 and element.nan_code is not None
+def _can_store(format: str, is_numba: bool, has_whole_groups: bool) -> bool:
+    if is_numba:
+        return cpu.can_store(format) and (has_whole_groups or not cpu.needs_whole_groups(format))
+    element = parse_format(format).element  # the others write neither halves of bytes nor masks
+    return reference.can_round(format) and element.bits >= 8 and element.nan_code is not None
 
 
 class FusedStep:
@@ -68,6 +70,7 @@ class FusedStep:
             weight.draw_seed(use, codec)
 
         self._in_place: dict[str, list[Tensor]] = {}  # the states that are not staged
+        self._masks: dict[str, NanMask] = {}
         for name, codec in self._codecs.items():
             self._try_in_place(name, codec)
         self._rounds_weights = self._real is weight.dtype and all(
@@ -85,20 +88,48 @@ class FusedStep:
     def _knows_storage(self, codec: Codec) -> bool:
         if codec.format is None or codec.format == EIGHT_BIT:
             return True
-        return self._real is not torch.float64 and _can_store(codec.format, self._kernels is cpu)
+        if self._real is torch.float64:
+            return False
+        has_whole_groups = self._weight.count % cpu.LONGEST_GROUP == 0
+        return _can_store(codec.format, self._kernels is cpu, has_whole_groups)
 
     def _try_in_place(self, name: str, codec: Codec) -> bool:
         if not self._knows_storage(codec):
             return False
         tensors = self._weight.state_in_place(name, codec.format, self._real)
-        if tensors is not None:
-            self._in_place[name] = tensors
-        return tensors is not None
+        if tensors is None:
+            return False
+        if needs_a_mask(codec.format):
+            self._masks[name] = NanMask(self._weight.count)
+            tensors.append(torch.from_numpy(self._masks[name].bits))
+        self._in_place[name] = tensors
+        return True
+
+    def _is_whole(self) -> bool:
+        """Whether nothing is staged or copied."""
+        is_in_place = self._rounds_weights and self._codecs.keys() <= self._in_place.keys()
+        return is_in_place and not self._weight.is_strided
+
+    def repeated(self) -> RepeatedStep | None:
+        """For other weights like this one, if all that it takes is one call of the CPU's kernel."""
+        weight, codecs = self._weight, self._codecs
+        if self._kernels is not cpu or not self._is_whole() or not weight.is_plain:
+            return None
+        if any(has_tensor_scale(codec.format) for codec in codecs.values()):
+            return None
+        variant = self._variant(codecs, "weights", rounds=True)
+        states = codecs if variant.owed is None else {**codecs, OWED: variant.owed}
+        return RepeatedStep(
+            cpu.Kernel(variant, self._update.coefficients, *[weight.elements.dtype] * 3),
+            formats={name: codec.format for name, codec in states.items()},
+            real=self._real,
+            seeds=[weight.seed_of_all(use) for use in codecs | weight.roundings],
+            step=weight.state.get("step"),
+        )
 
     def run(self) -> None:
         weight = self._weight
-        is_staged = not (self._rounds_weights and self._codecs.keys() <= self._in_place.keys())
-        spans = weight.spans() if is_staged or weight.is_strided else [range(weight.count)]
+        spans = [range(weight.count)] if self._is_whole() else weight.spans()
         scaled = [name for name, codec in self._codecs.items() if has_tensor_scale(codec.format)]
         in_place = [self._in_place[name] for name in scaled if name in self._in_place]
         for tensors in in_place:  # room for the maximum, and for the new scale
@@ -110,6 +141,8 @@ class FusedStep:
             self._advance(WeightSpan(weight, span))
         for _, scale, _, new_scale in in_place:
             scale.copy_(new_scale)
+        for name, mask in self._masks.items():
+            mask.add_if_needed(weight.held(name))
         weight.finish()
 
     def _survey(self, piece: WeightSpan, names: list[str]) -> None:
@@ -153,18 +186,12 @@ class FusedStep:
         }
         codecs = {name: FLOATS if name in staged else self._codecs[name] for name in names}
         roundings = weight.roundings if rounds else {}
-        owed = weight.codec_of(OWED) if rounds and weight.has_kahans_sum else None
-        variant = Variant(
-            rule=self._update.rule,
-            moments=tuple(codecs.values()),
-            output=output,
-            roundings=tuple(roundings.values()),
-            owed=owed,
-        )
+        variant = self._variant(codecs, output, rounds)
+        stored = codecs if variant.owed is None else {**codecs, OWED: variant.owed}
         seeds = [weight.seed_at(use, codec, span) for use, codec in (codecs | roundings).items()]
         states = [
             [staged[name]] if name in staged else self._part(name, codec, span)
-            for name, codec in (codecs if owed is None else {**codecs, OWED: owed}).items()
+            for name, codec in stored.items()
         ]
         gradient = piece.gradient.contiguous()
         if gradient.dtype is not weights.dtype:
@@ -173,6 +200,16 @@ class FusedStep:
             coefficients = self._update.coefficients
             self._kernels.update(variant, coefficients, target, weights, gradient, states, seeds)
         return staged
+
+    def _variant(self, moments: dict[str, Codec], output: Any, rounds: bool) -> Variant:
+        weight = self._weight
+        return Variant(
+            rule=self._update.rule,
+            moments=tuple(moments.values()),
+            output=output,
+            roundings=tuple(weight.roundings.values()) if rounds else (),
+            owed=weight.codec_of(OWED) if rounds and weight.has_kahans_sum else None,
+        )
 
     def _part(self, name: str, codec: Codec, span: range) -> list[Tensor]:
         tensors = self._in_place[name]

@@ -18,6 +18,7 @@ from tightfit.optim.fused import FusedStep, Update
 from tightfit.optim.kernels.variant import EIGHT_BIT, Coefficients
 from tightfit.optim.moments import OWED, Packing, go_on_as_stored, packing_of
 from tightfit.optim.packed_state import guarded
+from tightfit.optim.repeated import RepeatedStep, likeness
 from tightfit.optim.state import format_of_codes
 from tightfit.optim.weights import (
     Weight,
@@ -98,13 +99,29 @@ class _LowPrecision(torch.optim.Optimizer):
             return True
         return not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
 
-    def _update(self, weight: Weight, group: _Group) -> None:
-        packing = weight.packing
+    def _update(
+        self, parameter: Tensor, state: dict[str, Any], group: _Group, packing: Packing
+    ) -> RepeatedStep | None:
+        weight = Weight(parameter, state, group, packing, self._may_draw(parameter, group))
         has_eight_bits = packing.format == EIGHT_BIT and float(group.get("momentum", 0)) > 0
         needs_noise = has_eight_bits or packing.noise_from_step or not weight.may_draw
         if "betas" in group or needs_noise:
-            weight.state["step"] = weight.state.get("step", 0) + 1
-        FusedStep(weight, self._update_of(weight, group)).run()
+            state["step"] = state.get("step", 0) + 1
+        step = FusedStep(weight, self._update_of(weight, group))
+        step.run()
+        return step.repeated()
+
+    def _update_group(self, group: _Group, packing: Packing, parameters: list[Tensor]) -> None:
+        repeats: dict[object, RepeatedStep | None] = {}
+        for parameter in parameters:
+            state, gradient = self.state[parameter], parameter.grad
+            assert gradient is not None
+            key = likeness(parameter, state)
+            repeat = repeats.get(key)
+            if repeat is not None and repeat.try_on(parameter, gradient, state):
+                continue
+            with updating_in_memory(parameter, state):
+                repeats[key] = self._update(parameter, state, group, packing) or repeat
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -112,19 +129,16 @@ class _LowPrecision(torch.optim.Optimizer):
         refuse_graph_capture("An optimiser's step", "the host counts the steps")
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        work: list[tuple[Tensor, _Group, Packing]] = []
+        work: list[tuple[_Group, Packing, list[Tensor]]] = []
         for group in self.param_groups:  # all checks come first, so a refused step changes nothing
             _refuse_unsupported(group)
-            packing = packing_of(group)
-            work += [(p, group, packing) for p in group["params"] if p.grad is not None]
-        for parameter, _, _ in work:
-            check_weight(parameter)
-            check_gradient(parameter)
-        for parameter, group, packing in work:
-            may_draw = self._may_draw(parameter, group)
-            state = self.state[parameter]
-            with updating_in_memory(parameter, state):
-                self._update(Weight(parameter, state, group, packing, may_draw), group)
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            work.append((group, packing_of(group), parameters))
+            for parameter in parameters:
+                check_weight(parameter)
+                check_gradient(parameter)
+        for group, packing, parameters in work:
+            self._update_group(group, packing, parameters)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

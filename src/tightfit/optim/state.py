@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +18,8 @@ from tightfit.formats.rounder import checked_quantizer
 from tightfit.formats.scales import tensor_maximum
 from tightfit.optim.kernels import eight_bit
 from tightfit.optim.kernels.variant import EIGHT_BIT, Codec
+
+SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 
 
 def alignment_of(format: str | None) -> int:
@@ -37,6 +40,23 @@ def needs_the_whole(format: str | None) -> bool:
     parsed = None if format in (None, EIGHT_BIT) else parse_format(format)
     is_own = isinstance(parsed, ComputedFormat) or getattr(parsed, "scale", None) is not None
     return is_own or getattr(parsed, "rows", 1) > 1
+
+
+@cached_by_name
+def needs_a_mask(format: str | None) -> bool:
+    """Whether NaN has no code."""
+    return format not in (None, EIGHT_BIT) and parse_format(format).element.nan_code is None
+
+
+class NanMask:
+    """Where a CPU's kernel marks the NaNs of a state that `needs_a_mask`."""
+
+    def __init__(self, count: int):
+        self.bits = np.zeros(count // 8, np.uint8)  # torch takes longer to make and search one
+
+    def add_if_needed(self, packed: list[Tensor]) -> None:
+        if np.count_nonzero(self.bits):
+            packed.append(torch.tensor(self.bits, device="cpu"))
 
 
 def _extents(format: str | None, count: int) -> list[int | None]:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.core.views import is_paged
-from tightfit.formats.format import HALF_FORMATS
+from tightfit.core.views import PLAIN_TYPES, is_paged
+from tightfit.formats.format import DTYPES, HALF_FORMATS
 from tightfit.formats.kernels.reference import seed_from
 from tightfit.formats.layout import working_dtype
 from tightfit.formats.names import cached_by_name, parse_format
@@ -24,15 +24,15 @@ from tightfit.optim.moments import OWED, Packing, as_written
 from tightfit.optim.packed_state import guarded
 from tightfit.optim.spans import equal_spans, piece_size
 from tightfit.optim.state import (
+    SQUARES,
     StateVector,
     alignment_of,
     format_of_codes,
     has_tensor_scale,
     layout_of,
+    needs_a_mask,
     needs_the_whole,
 )
-
-_SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 
 
 def elements_of(tensor: Any) -> Tensor:
@@ -53,6 +53,9 @@ def shard_suffix(parameter: Any) -> str:
 
 
 def check_weight(parameter: Any) -> None:
+    is_usual = type(parameter) in PLAIN_TYPES and parameter.layout is torch.strided
+    if is_usual and parameter.dtype in DTYPES and not parameter.is_nested:
+        return
     check_tensor(elements_of(parameter), "a weight")
     if is_dtensor(parameter) and any(each.is_partial() for each in parameter.placements):
         raise TypeError("a weight cannot be a Partial DTensor; redistribute it first")
@@ -128,6 +131,7 @@ class Weight:
         self._gradient: Tensor | None = None
         self._vectors: dict[str, StateVector] = {}
         self._seeds: dict[str, int] = {}
+        self._drawn: set[str] = set()  # the uses whose seeds came from torch's generator
         self._shard = shard_suffix(parameter)
 
     def gradient(self) -> Tensor:
@@ -141,9 +145,9 @@ class Weight:
 
     def spans(self) -> list[range]:
         size, format = piece_size(self.device), self.group["weight_format"]
-        is_plain = type(self.elements) is Tensor or is_paged(self.elements)
-        is_plain &= not self._parameter.is_conj()
-        if self.count <= size or not is_plain or has_tensor_scale(format):
+        has_own_memory = type(self.elements) is Tensor or is_paged(self.elements)
+        can_be_cut = has_own_memory and not self._parameter.is_conj()
+        if self.count <= size or not can_be_cut or has_tensor_scale(format):
             return [range(self.count)]
         packed = [held[0] for held in self.state.values() if isinstance(held, list)]
         formats = format, self.packing.format, *(vars(t).get("format") for t in packed)
@@ -154,6 +158,10 @@ class Weight:
         )
         row = 1 if all(t.is_contiguous() for t in tensors) else self.count // len(self.elements)
         return equal_spans(self.count, size, math.lcm(row, *map(alignment_of, formats)))
+
+    @property
+    def is_plain(self) -> bool:
+        return type(self._parameter) in PLAIN_TYPES and not self._parameter.is_complex()
 
     @functools.cached_property
     def is_strided(self) -> bool:
@@ -168,7 +176,7 @@ class Weight:
             piece.assign(piece.round_in_place(piece.values.contiguous()))
         self.mark_changed()
 
-    def _held(self, name: str) -> Any:
+    def held(self, name: str) -> Any:
         """In either form, since the group's format may have changed."""
         return self.state.get(name + self._shard, self.state.get(name))
 
@@ -182,7 +190,7 @@ class Weight:
         return tensors
 
     def has(self, name: str) -> bool:
-        return self._held(name) is not None
+        return self.held(name) is not None
 
     def keep(self, name: str, held: Tensor | list[Tensor]) -> None:
         of_a_shard = name + self._shard
@@ -195,11 +203,11 @@ class Weight:
         packing = self.packing
         if name == OWED:
             return Codec(self.group["weight_format"] or self.dtype_format)
-        if packing.format is None or (name in _SQUARES and not packing.packs_squares):
+        if packing.format is None or (name in SQUARES and not packing.packs_squares):
             return FLOATS
         if packing.format == EIGHT_BIT:
             return Codec(EIGHT_BIT, "stochastic")
-        floor = packing.floor if name in _SQUARES else 0.0
+        floor = packing.floor if name in SQUARES else 0.0
         return Codec(packing.format, packing.rounding, floor=floor)
 
     def state_in_place(
@@ -209,7 +217,7 @@ class Weight:
 
         The kernels take raw pointers, so the wrong tensor would not fail by itself.
         """
-        held = self._held(name)
+        held = self.held(name)
         if format is None:
             if held is None:
                 self.keep(name, held := self._like_parameter(self._zeros((self.count,), real)))
@@ -220,7 +228,9 @@ class Weight:
                 return None
             tensors, layout = [floats.view(-1)], [((self.count,), real)]
         else:
-            layout = layout_of(format, self.count, name in _SQUARES)
+            layout = layout_of(format, self.count, name in SQUARES)
+            if needs_a_mask(format) and not (isinstance(held, list) and len(held) == len(layout)):
+                return None  # its zero bytes may be no zeros, and no kernel reads a mask
             if held is None:
                 held = [self._zeros(*each) for each in layout]
                 vars(held[0])["format"] = format
@@ -247,13 +257,13 @@ class Weight:
     def vector(self, name: str) -> StateVector:
         """A state that is staged. It starts as zeros."""
         if name not in self._vectors:
-            held = self._held(name)
+            held = self.held(name)
             if isinstance(held, list) and held[0].device != self.device:
                 raise self._mismatch(name, held[0])
             if isinstance(held, Tensor):
                 held = elements_of(held).reshape(self.count)
             like = self.elements.new_empty(0, dtype=self.dtype)
-            codec, is_square = self.codec_of(name), name in _SQUARES
+            codec, is_square = self.codec_of(name), name in SQUARES
             self._vectors[name] = StateVector(held, codec, like, self.count, is_square)
         return self._vectors[name]
 
@@ -267,6 +277,11 @@ class Weight:
             self._seeds[use] = _seed_of_step(use, self.state["step"], is_eight_bit)
         elif (seed := draw_seed(checked_quantizer(codec.format, codec.rounding))) is not None:
             self._seeds[use] = int(seed)
+            self._drawn.add(use)
+
+    def seed_of_all(self, use: str) -> int | None:
+        """The seed that all weights have at this step, or None if each draws its own."""
+        return None if use in self._drawn else self._seeds.get(use, 0)
 
     def seed_at(self, use: str, codec: Codec, span: range) -> int:
         """The seed that gives a piece its part of the whole's noise."""

@@ -12,11 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tightfit.core.torch_private.modes import no_function_modes
+from tightfit.core.torch_private.tensors import dispatcher_has_work
+from tightfit.formats import operators
 from tightfit.formats.format import ScaledFormat
+from tightfit.formats.kernels.cpu import rounded_sums
 from tightfit.formats.layout import working_dtype
 from tightfit.formats.names import MAX_BLOCK, parse_format
 from tightfit.formats.quantize import check_tensor, round_in_place, straight_through
-from tightfit.formats.rounder import Quantizer
+from tightfit.formats.rounder import SEEDS, Quantizer, checked_quantizer
 from tightfit.formats.shards import is_dtensor
 
 _ELEMENTS_AT_ONCE = 1 << 20  # bounds the memory of the chunks that are added up side by side
@@ -70,31 +74,59 @@ class Accumulator:
             raise TypeError("an Accumulator cannot sum a DTensor; pass its full_tensor()")
         terms = x.flatten() if dim is None or x.dim() == 0 else x.movedim(dim, -1)
         rows = terms.detach().reshape(terms.shape[:-1].numel(), terms.shape[-1])
-        total = accumulated_product(self, rows.T, rows.new_ones(rows.shape[1], 1)).view(
-            terms.shape[:-1]
-        )
+        ones = rows.new_ones(rows.shape[1], 1)
+        total = accumulated_product(self, rows.T, ones).view(terms.shape[:-1])
         return straight_through(terms.sum(-1), lambda _: total.clone())
 
 
 def accumulated_product(accumulator: Accumulator, left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right`."""
-    quantizer = Quantizer(accumulator.format, accumulator.rounding, accumulator.overflow)
+    quantizer = checked_quantizer(accumulator.format, accumulator.rounding, accumulator.overflow)
     dtype, terms = left.dtype, len(left)
     chunk = max(min(accumulator.chunk or terms, terms), 1)
 
     def in_chunks(side: Tensor) -> Tensor:
-        padded = F.pad(side.to(working_dtype(dtype)), (0, 0, 0, -terms % chunk))
-        return torch.unflatten(padded, 0, (-(-terms // chunk), chunk))
+        side = side.to(working_dtype(dtype))
+        if missing := -terms % chunk:
+            side = F.pad(side, (0, 0, 0, missing))
+        return torch.unflatten(side, 0, (-(-terms // chunk), chunk))
 
     left, right = in_chunks(left), in_chunks(right)
+    at_once = max(_ELEMENTS_AT_ONCE // max(left.size(2) * right.size(2), 1), 1)
+    add_up = _in_one_kernel if _has_a_kernel(quantizer, left, right) else _term_by_term
+    return add_up(quantizer, left, right, at_once).to(dtype)
+
+
+def _has_a_kernel(quantizer: Quantizer, left: Tensor, right: Tensor) -> bool:
+    for side in (left, right):
+        if dispatcher_has_work(side) or not operators.runs_on_numba(side):
+            return False
+        if side.dtype is not torch.float32 or side.numel() == 0:
+            return False
+    format = parse_format(quantizer.format)
+    return format is format.element and rounded_sums.is_supported(
+        format.element, quantizer.overflow
+    )
+
+
+def _in_one_kernel(quantizer: Quantizer, left: Tensor, right: Tensor, at_once: int) -> Tensor:
+    """It draws the seeds that `_term_by_term` would, and gives the same bits."""
+    (chunks, chunk, _), seeds = left.shape, None
+    how = parse_format(quantizer.format).element, quantizer.rounding, quantizer.overflow
+    with no_function_modes():
+        if quantizer.rounding == "stochastic":
+            seeds = torch.randint(SEEDS, (-(-chunks // at_once) * chunk + chunks,), device="cpu")
+        return rounded_sums.product(left, right, how, seeds, at_once)
+
+
+def _term_by_term(quantizer: Quantizer, left: Tensor, right: Tensor, at_once: int) -> Tensor:
     # Built from both sides, so that a subclass of either survives.
     total = left.new_zeros(left.shape[2], 1) + right.new_zeros(right.shape[2])
-    at_once = max(_ELEMENTS_AT_ONCE // max(total.numel(), 1), 1)
     for lefts, rights in zip(left.split(at_once), right.split(at_once), strict=True):
         partials = total.new_zeros(len(lefts), *total.shape)
-        for term in range(chunk):
+        for term in range(left.size(1)):
             partials += lefts[:, term, :, None] * rights[:, term, None, :]
             round_in_place(partials, quantizer)
         for partial in partials:
             round_in_place(total.add_(partial), quantizer)
-    return total.to(dtype)
+    return total

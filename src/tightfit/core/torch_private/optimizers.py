@@ -1,4 +1,4 @@
-"""Running an optimiser's own step on other tensors."""
+"""Running an optimiser's own step on other tensors, and giving tensors to a kernel of ours."""
 
 from __future__ import annotations
 
@@ -7,6 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def is_contiguous_cpu_memory(value: Any, dtype: torch.dtype) -> bool:
+    """Whether it is a plain tensor of this dtype, whose elements lie in order from its address."""
+    return (
+        type(value) in (Tensor, torch.nn.Parameter)
+        and value.dtype is dtype
+        and value.is_cpu
+        and value.layout is torch.strided
+        and value.is_contiguous()
+        and not (value.is_neg() or value._is_zerotensor())
+    )
 
 
 def optimizer_like(

@@ -1,15 +1,14 @@
 """The fused update in Numba. It gives the bits of `reference.py`.
 
 A group of elements is unpacked, advanced, rounded and packed in registers, so memory is passed
-over once. Unlike the other back ends, this one also takes formats with scales.
+over once. Unlike the other back ends, this one also takes scales, posits and short tables.
 """
 
 from __future__ import annotations
 
 import array
 import functools
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -17,26 +16,35 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
 from tightfit.formats.format import HALF_FORMATS, ScaledFormat
+from tightfit.formats.kernels.cpu import lane_formats
+from tightfit.formats.kernels.cpu.lanes import (
+    DOUBLE,
+    FLOAT,
+    INT,
+    Lanes,
+    LanesInMemory,
+    register_code,
+    run_code,
+)
 from tightfit.formats.kernels.cpu.launch import compile_loop, launch
 from tightfit.formats.kernels.cpu.scalars import address_of, pointer_to, stack_buffer
 from tightfit.formats.names import parse_format
-from tightfit.optim.kernels import eight_bit, lane_formats
+from tightfit.optim.kernels import eight_bit
 from tightfit.optim.kernels.lane_states import (
     ALL,
+    PAIRED_BITS,
     CodedState,
     FloatState,
     Noise,
     coded_state,
     state_for,
 )
-from tightfit.optim.kernels.lanes import DOUBLE, FLOAT, INT, Lanes, LanesInMemory
 from tightfit.optim.kernels.variant import EIGHT_BIT, Codec, Coefficients, Variant
 
-_LONGEST_GROUP = 256  # elements; a group holds whole blocks
+LONGEST_GROUP = 256  # elements; a group holds whole blocks
 _READ_ONLY = 2  # the first arrays: the weights and the gradient
 
 
@@ -45,8 +53,45 @@ def can_round(name: str) -> bool:
     if not isinstance(format, ScaledFormat):
         return lane_formats.is_supported(format)
     has_own_way = format.scale is not None or format.rule == "two_level" or format.rows > 1
-    fits_a_group = _LONGEST_GROUP % (format.block or 1) == 0
+    fits_a_group = LONGEST_GROUP % (format.block or 1) == 0
     return fits_a_group and not has_own_way and lane_formats.is_supported(format.element)
+
+
+def can_store(name: str) -> bool:
+    format = parse_format(name)
+    bits, has_mask = format.element.bits, format.element.nan_code is None
+    if not can_round(name) or not (bits >= 8 or bits == PAIRED_BITS):
+        return False
+    has_tensor_scale = isinstance(format, ScaledFormat) and format.block is None
+    return not (has_tensor_scale and (has_mask or bits < 8))
+
+
+def needs_whole_groups(name: str) -> bool:
+    """Whether a state's length must be a multiple of `LONGEST_GROUP`.
+
+    A short group is filled up with zero bytes. In a table those are no zeros, and what the kernel
+    makes of them would show in a mask, or in the spare half of a byte.
+    """
+    element = parse_format(name).element
+    return element.nan_code is None or element.bits < 8
+
+
+class Kernel:
+    """One variant with its coefficients, for any number of weights."""
+
+    def __init__(self, variant: Variant, coefficients: Coefficients, *dtypes: torch.dtype):
+        """The dtypes are those of the weights, the gradient and the target."""
+        self._loop = _update_loop(variant, *dtypes)
+        self._numbers = array.array("d", coefficients)
+
+    def run(self, addresses: list[int], seeds: Sequence[int], count: int) -> None:
+        """The addresses are of the weights, the gradient, the target and the states' tensors."""
+        if not all(addresses):
+            raise RuntimeError("a tensor has no memory behind it; its storage may have been freed")
+        words = array.array("q", [*addresses, *seeds])
+        first = words.buffer_info()[0]
+        first_seed = first + words.itemsize * len(addresses)
+        launch(self._loop, first, self._numbers.buffer_info()[0], first_seed, count, count)
 
 
 def update(
@@ -58,14 +103,9 @@ def update(
     states: Sequence[Sequence[Tensor]],
     seeds: Sequence[int],
 ) -> None:
-    loop = _update_loop(variant, weights.dtype, gradient.dtype, target.dtype)
+    kernel = Kernel(variant, coefficients, weights.dtype, gradient.dtype, target.dtype)
     tensors = [weights, gradient, target, *(tensor for state in states for tensor in state)]
-    addresses = array.array("q", map(Tensor.data_ptr, tensors))
-    if not all(addresses):
-        raise RuntimeError("a tensor has no memory behind it; its storage may have been freed")
-    numbers, words = array.array("d", coefficients), array.array("q", [*seeds, 0])
-    pointers = addresses.buffer_info()[0], numbers.buffer_info()[0], words.buffer_info()[0]
-    launch(loop, *pointers, weights.numel(), weights.numel())
+    kernel.run([tensor.data_ptr() for tensor in tensors], seeds, weights.numel())
 
 
 class _GroupUpdate:
@@ -89,6 +129,7 @@ class _GroupUpdate:
         return state_for(Codec(HALF_FORMATS.get(dtype), overflow="nonfinite"), self.real)
 
     def generate(self, builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
+        """`first` is the index of the group's first element, which is at `place` in the arrays."""
         addresses, numbers, seeds, place, first = arguments
 
         def entry(pointer: ir.Value, index: int) -> ir.Value:
@@ -170,21 +211,6 @@ def _size_of(element: ir.Type) -> int:
     return {FLOAT: 4, DOUBLE: 8}.get(element) or int(element.width) // 8
 
 
-_generators: dict[str, Callable[[ir.IRBuilder, Sequence[ir.Value]], None]] = {}
-
-
-@intrinsic(prefer_literal=True)
-def _update_group(
-    _: Any, key: Any, addresses: Any, numbers: Any, seeds: Any, place: Any, first: Any
-) -> Any:
-    """`first` is the index of the group's first element, which lies at `place` in the arrays."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _generators[key.literal_value](builder, arguments[1:])
-
-    return types.void(key, addresses, numbers, seeds, types.int64, types.int64), generate
-
-
 @numba.njit(inline="always")
 def _copy_bytes(target: int, source: int, count: int) -> None:
     for index in range(count):
@@ -194,9 +220,7 @@ def _copy_bytes(target: int, source: int, count: int) -> None:
 @functools.cache
 def _update_loop(variant: Variant, *dtypes: torch.dtype) -> int:
     group = _GroupUpdate(variant, *dtypes)
-    # Numba's cache tells loops apart by their closures, so the loop holds a name of its code.
-    key = hashlib.sha256(repr((variant, dtypes, group.formats)).encode()).hexdigest()[:16]
-    _generators[key] = group.generate
+    key = register_code(group.generate, (variant, dtypes, group.formats))
     length = group.length
     layouts = tuple((_size_of(element), shared_by) for element, shared_by in group.arrays)
 
@@ -219,7 +243,7 @@ def _update_loop(variant: Variant, *dtypes: torch.dtype) -> int:
                         _copy_bytes(free, real, -((first - count) // shared_by) * size)
                         padded[n], free = free, free + length * size
             arrays = padded if is_short else addresses
-            _update_group(key, arrays, numbers, seeds, 0 if is_short else first, first)
+            run_code(key, (arrays, numbers, seeds, 0 if is_short else first, first))
             if is_short:
                 for n in range(_READ_ONLY, len(layouts)):
                     size, shared_by = layouts[n]

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from tightfit.formats.format import POWER_RULES, Format, ScaledFormat
+from tightfit.formats.format import POWER_RULES, ComputedFormat, Element, ScaledFormat
+from tightfit.formats.kernels.cpu import lane_formats
+from tightfit.formats.kernels.cpu.lanes import BYTE, FLOAT, INT, Lanes, LanesInMemory
 from tightfit.formats.names import parse_format
-from tightfit.optim.kernels import eight_bit, lane_formats
-from tightfit.optim.kernels.lanes import BYTE, FLOAT, INT, Lanes, LanesInMemory
+from tightfit.optim.kernels import eight_bit
 from tightfit.optim.kernels.variant import EIGHT_BIT, Codec
 
 ALL = 0  # as the number of elements that share an entry
+PAIRED_BITS = 4  # two such codes share a byte
 
 
 class Array(NamedTuple):
@@ -91,14 +93,24 @@ class EightBitState(FloatState):
 
 
 class CodedState(FloatState):
-    """The codes of a format with no scale. A 16-bit weight is read and written as one too."""
+    """The codes of a format with no scale. A 16-bit weight is read and written as one too.
 
-    def __init__(self, codec: Codec, element: Format):
-        self.codec, self.element = codec, element
-        self.arrays = [Array(ir.IntType(8 * element.code_dtype.itemsize))]
+    If NaN has no code, the last array is a mask of the NaNs, which is written and never read.
+    """
+
+    def __init__(self, codec: Codec, element: Element, scales: Sequence[Array] = ()):
+        self.codec, self.element, self.is_paired = codec, element, element.bits == PAIRED_BITS
+        codes = (
+            Array(BYTE, 2) if self.is_paired else Array(ir.IntType(8 * element.code_dtype.itemsize))
+        )
+        self.arrays = [codes, *scales]
+        if element.nan_code is None:
+            self.arrays.append(Array(BYTE, shared_by=8))
 
     def _elements(self) -> Lanes:
-        return lane_formats.decoded(self.memory[0].load().cast("zext", INT), self.element)
+        stored = self.memory[0].load()
+        codes = stored.unpaired() if self.is_paired else stored.cast("zext", INT)
+        return lane_formats.decoded(codes, self.element)
 
     def read(self, times: object = 1) -> Lanes:
         return self._elements() * times
@@ -109,7 +121,12 @@ class CodedState(FloatState):
 
     def store(self, rounded: Lanes) -> None:
         codes = lane_formats.encoded(rounded, self.element)
-        self.memory[0].store(codes.cast("trunc", self.arrays[0].element))
+        if self.is_paired:
+            self.memory[0].store(codes.paired())
+        else:
+            self.memory[0].store(codes.cast("trunc", self.arrays[0].element))
+        if self.element.nan_code is None:
+            self.memory[-1].store(rounded.is_nan().as_mask())
 
     def write(self, noise: Noise) -> None:
         self.store(self.round(self.values, noise))
@@ -117,10 +134,10 @@ class CodedState(FloatState):
 
 class BlockScaledState(CodedState):
     def __init__(self, codec: Codec, format: ScaledFormat):
-        assert isinstance(format.element, Format)
-        super().__init__(codec, format.element)
         self.format, self.has_exponents = format, format.rule in POWER_RULES
-        self.arrays.append(Array(BYTE if self.has_exponents else FLOAT, format.block or ALL))
+        scales = Array(BYTE if self.has_exponents else FLOAT, format.block or ALL)
+        super().__init__(codec, format.element, [scales])
+        self.new_scales = 1  # their place among the arrays
 
     def read(self, times: object = 1) -> Lanes:
         elements, stored = self._elements(), self.memory[1].load()
@@ -149,7 +166,7 @@ class BlockScaledState(CodedState):
     def write(self, noise: Noise) -> None:
         self.store(self._rounded_elements(noise))
         stored = self.stored.cast("trunc", BYTE) if self.has_exponents else self.stored
-        self.memory[-1].store(stored)
+        self.memory[self.new_scales].store(stored)
 
 
 class TensorScaledState(BlockScaledState):
@@ -158,6 +175,7 @@ class TensorScaledState(BlockScaledState):
     def __init__(self, codec: Codec, format: ScaledFormat):
         super().__init__(codec, format)
         self.arrays += [Array(INT, ALL), Array(BYTE, ALL)]
+        self.new_scales = len(self.arrays) - 1
 
     def _maxima(self, values: Lanes) -> Lanes:
         self.unfloored = values
@@ -180,5 +198,5 @@ def coded_state(codec: Codec) -> CodedState:
     format = parse_format(codec.format)
     if isinstance(format, ScaledFormat):
         return (BlockScaledState if format.block else TensorScaledState)(codec, format)
-    assert isinstance(format, Format)
+    assert not isinstance(format, ComputedFormat)
     return CodedState(codec, format)

@@ -34,7 +34,8 @@ class SmallLayer:
         bias_shape = tensors[2].shape if tensors[2:] else None
         shapes = x.shape, weight.shape, bias_shape, self.shape_of_output(x, weight)
         bias = pairs[2] if pairs[2:] else PointPair(None, None, "bias")
-        forward, backward, _ = zip(pairs[0], pairs[1], bias, result, strict=True)
+        forward = [pair.forward for pair in (*pairs[:2], bias, result)]
+        backward = [pair.backward for pair in (*pairs[:2], bias, result)]
         self.forward = _Points(*map(CallPoint, forward))
         self.backward = _Points(*map(CallPoint, backward))
         prepare = partial(prepared_point, x.dtype)

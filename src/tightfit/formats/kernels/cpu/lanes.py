@@ -6,11 +6,14 @@ each result stored between. LLVM splits a vector into whatever registers the CPU
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
 BYTE, SHORT, INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
@@ -59,10 +62,13 @@ class Lanes:
     def __truediv__(self, other: object) -> Lanes:
         return self._binary("fdiv", other)
 
-    def __rshift__(self, places: int) -> Lanes:
+    def __rshift__(self, places: object) -> Lanes:
         return self._binary("lshr", places)
 
-    def __lshift__(self, places: int) -> Lanes:
+    def signed_shift_right(self, places: object) -> Lanes:
+        return self._binary("ashr", places)
+
+    def __lshift__(self, places: object) -> Lanes:
         return self._binary("shl", places)
 
     def __and__(self, other: object) -> Lanes:
@@ -142,6 +148,22 @@ class Lanes:
         """Repeats each lane, so that a block's scale reaches all of its elements."""
         return self.picked(lane * len(self) // length for lane in range(length))
 
+    def as_mask(self) -> Lanes:
+        """Of flags: a byte for each eight, with the first in its lowest bit."""
+        return Lanes(
+            self.builder, self.builder.bitcast(self.vector, ir.VectorType(BYTE, len(self) // 8))
+        )
+
+    def paired(self) -> Lanes:
+        """Of 4-bit integers: a byte for each two, with the first in its low half."""
+        low, high = (self.picked(range(first, len(self), 2)) for first in (0, 1))
+        return (low | (high << 4)).cast("trunc", BYTE)
+
+    def unpaired(self) -> Lanes:
+        """Undoes `paired`."""
+        twice = self.cast("zext", INT).spread_to(2 * len(self))
+        return (twice >> Lanes.of(self.builder, INT, [0, 4] * len(self))) & 0xF
+
     def largest(self) -> ir.Value:
         """Of integers."""
         return self._intrinsic("vector.reduce.smax", INT)
@@ -178,3 +200,27 @@ class LanesInMemory(NamedTuple):
         current = builder.load_atomic(pointer, "monotonic", align=4)
         with builder.if_then(builder.icmp_signed(">", value, current), likely=False):
             builder.atomic_rmw("max", pointer, value, "monotonic")
+
+
+_Writer = Callable[[ir.IRBuilder, Sequence[ir.Value]], None]
+_writers: dict[str, _Writer] = {}
+
+
+def register_code(write: _Writer, variant: object) -> str:
+    """A key for `run_code`. `variant` is all that decides which instructions are written.
+
+    Numba's cache tells loops apart by their closures, so a loop holds the key and not the function.
+    """
+    key = hashlib.sha256(repr(variant).encode()).hexdigest()[:16]
+    _writers[key] = write
+    return key
+
+
+@intrinsic(prefer_literal=True)
+def run_code(_: Any, key: Any, arguments: Any) -> Any:
+    """Within a Numba loop, stands for the registered instructions. `arguments` is a tuple."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _writers[key.literal_value](builder, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.void(key, arguments), generate

@@ -1,6 +1,6 @@
 """The usual float formats on `Lanes`, with the bits of `formats/kernels/reference.py`.
 
-The loops in `formats/` read a format at run time, and pass over memory once for each rounding.
+`element_loops.py` reads a format at run time, and passes over memory once for each rounding.
 Here its numbers are constants, and the values stay in registers, which is several times as fast.
 """
 
@@ -11,10 +11,12 @@ import math
 import torch
 from llvmlite import ir
 
-from tightfit.formats.format import POWER_RULES, Format, ScaledFormat
+from tightfit.formats.format import POWER_RULES, Element, Format, ScaledFormat
 from tightfit.formats.kernels.constants import has_usual_steps, power_rule
+from tightfit.formats.kernels.cpu import lane_tables
+from tightfit.formats.kernels.cpu.lanes import FLOAT, INT, Lanes
 from tightfit.formats.kernels.reference import HASH_MULTIPLIERS, RANDOM_BITS
-from tightfit.optim.kernels.lanes import FLOAT, INT, Lanes
+from tightfit.formats.tables import Table
 
 # Of a float32.
 _MANTISSA_BITS, _BIAS = 23, 127
@@ -24,6 +26,8 @@ _LAST_SCALE_EXPONENT = 254
 
 
 def is_supported(format: object) -> bool:
+    if isinstance(format, Table):
+        return lane_tables.is_supported(format)
     return isinstance(format, Format) and (has_usual_steps(format) or _is_a_short_float32(format))
 
 
@@ -43,8 +47,10 @@ def random_bits(indices: Lanes, seed: ir.Value) -> Lanes:
     return (bits ^ (bits >> 16)) >> (32 - RANDOM_BITS)
 
 
-def rounded(x: Lanes, format: Format, rounding: str, overflow: str, noise: Lanes) -> Lanes:
+def rounded(x: Lanes, format: Element, rounding: str, overflow: str, noise: Lanes) -> Lanes:
     """`overflow` is "saturate", or "nonfinite" for a format that has an infinity."""
+    if isinstance(format, Table):
+        return lane_tables.rounded(x, format, rounding, noise)
     magnitude = x.apply("fabs")
     outward = None  # where a directed rounding leads away from zero
     if rounding in ("up", "down"):
@@ -102,9 +108,10 @@ def _by_counting_steps(
     return whole * step.as_floats()
 
 
-def encoded(x: Lanes, format: Format) -> Lanes:
+def encoded(x: Lanes, format: Element) -> Lanes:
     """The codes of values of the format, as 32-bit integers."""
-    assert format.nan_code is not None
+    if isinstance(format, Table):
+        return lane_tables.encoded(x, format)
     dropped = _MANTISSA_BITS - format.mantissa_bits
     if _is_a_short_float32(format):
         return (x.bits() >> dropped).replaced(x.is_nan(), format.nan_code)
@@ -114,11 +121,13 @@ def encoded(x: Lanes, format: Format) -> Lanes:
     codes = codes.replaced(is_subnormal, (magnitude * (1 / format.value_of(1))).cast("fptosi", INT))
     if format.infinity_code is not None:
         codes = codes.at_most(format.infinity_code)
-    codes = codes.replaced(x.is_nan(), format.nan_code)
+    codes = codes.replaced(x.is_nan(), format.nan_code or 0)
     return codes | ((x.bits() & _SIGN) >> (32 - format.bits))
 
 
-def decoded(codes: Lanes, format: Format) -> Lanes:
+def decoded(codes: Lanes, format: Element) -> Lanes:
+    if isinstance(format, Table):
+        return lane_tables.decoded(codes, format)
     dropped = _MANTISSA_BITS - format.mantissa_bits
     if _is_a_short_float32(format):
         return (codes << dropped).as_floats()
