@@ -15,7 +15,7 @@ from benchmarks.optimizers import MakeOptimizer
 from benchmarks.workloads import llama
 from tightfit.lab.timing import time_ratio
 from tightfit.lab.workload import Workload
-from tightfit.storage.gauge import peak_of
+from tightfit.storage.gauge import gauge_for
 
 eight_bit_adamw = functools.partial(tightfit.AdamW, state_format="8bit")
 
@@ -32,19 +32,20 @@ class Training:
 
 
 def whole_run(start: Callable[[], Training], device: torch.device) -> tuple[Training, int]:
-    """The training after three iterations, and its peak since its model was made."""
-    made = []
+    """The training after three iterations, and their peak with the model."""
+    gc.collect()
+    gauge = gauge_for(device)
+    training = start()  # under `offload=`, the whole model is there only until this returns
 
     def train() -> None:
-        made.append(start())
         for _ in range(3):
-            made[0].iteration()
+            training.iteration()
 
-    gc.collect()
-    # The profiler would count state in mapped files. On a card, `fit` resets the allocator's peak.
-    is_cpu = device.type == "cpu"
-    peak = peak_of(train, device) if is_cpu else tightfit.measure(train, device).peak_bytes
-    return made[0], peak
+    if device.type != "cpu":  # where `fit` resets the peak that the gauge reads
+        return training, gauge.live() + tightfit.measure(train, device).peak_bytes
+    gauge.forget_peak()
+    train()
+    return training, gauge.take_peak()
 
 
 def run(device: torch.device, pairs: int) -> None:

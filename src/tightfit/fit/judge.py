@@ -19,7 +19,15 @@ from tightfit.fit.figures import Breakdown, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
-from tightfit.fit.refusal import IN_THE_UPDATE, Cause, Refusal, explain, overrun, weights_by_part
+from tightfit.fit.refusal import (
+    BETWEEN_STEPS,
+    IN_THE_UPDATE,
+    Cause,
+    Refusal,
+    explain,
+    overrun,
+    weights_by_part,
+)
 from tightfit.fit.residents import Residents
 from tightfit.fit.run_guard import RunGuard
 from tightfit.fit.tensors import gradient_bytes
@@ -27,6 +35,7 @@ from tightfit.fit.tensors import gradient_bytes
 # Added to a least budget, for what a later step holds of the one before: its loss, and the like.
 _MARGIN_SHARE = 1 / 1000
 _MARGIN_BYTES = 4096
+_RECOUNT_AT = 1.05  # times the bytes of the last breakdown between two steps
 
 
 class Judge:
@@ -44,13 +53,21 @@ class Judge:
         self._optimizers, self._residents = optimizers, residents
         self._heads, self._figures = heads, figures
         self._breakdown: Breakdown | None = None  # at the highest least peak that is not judged yet
+        self._counted_at = 0  # its total when its rows were counted
         self._other_models_bytes = 0  # as last counted
 
     def record_breakdown(self, when: str, is_in_own_loss: bool) -> None:
         """The guard has nothing left to evict. A refusal would say what is held just now."""
-        least = self._guard.peaks.least
-        if self._breakdown is None or self._breakdown.total < least:
+        least, last = self._guard.peaks.least, self._breakdown
+        if last is not None and last.total >= least:
+            return
+        # Another model's step raises it with each allocation, and none of the rows is its own.
+        is_alike = last is not None and last.when == when == BETWEEN_STEPS
+        if last is not None and is_alike and least < _RECOUNT_AT * self._counted_at:
+            last.total = least
+        else:
             self._breakdown = self._breakdown_now(least, when, is_in_own_loss)
+            self._counted_at = least
 
     def _breakdown_now(self, total: int, when: str, is_in_own_loss: bool = False) -> Breakdown:
         model, guard, gauge = self._model(), self._guard, self._guard.gauge

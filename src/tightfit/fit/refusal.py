@@ -18,6 +18,7 @@ from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.page import Role
 from tightfit.storage.places import HOST
 
+BETWEEN_STEPS = "between two steps"
 IN_THE_UPDATE = "in the update"
 OWN_LOSS_SETS_THE_LEAST = (
     "The least budget is set by a loss that computes the logits in its own autograd Function, as "

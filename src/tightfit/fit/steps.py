@@ -27,7 +27,7 @@ from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.paging import PagedWeights
 from tightfit.fit.paging_guard import PagingGuard
-from tightfit.fit.refusal import IN_THE_UPDATE, aftermath
+from tightfit.fit.refusal import BETWEEN_STEPS, IN_THE_UPDATE, aftermath
 from tightfit.fit.residents import Residents
 from tightfit.fit.run_guard import RunGuard
 from tightfit.fit.sharding import ShardedRanks
@@ -131,7 +131,7 @@ class StepTracker:
 
     def _when(self) -> str:
         if self.step is None:
-            return "between two steps" if self._update is _Update.NONE else IN_THE_UPDATE
+            return BETWEEN_STEPS if self._update is _Update.NONE else IN_THE_UPDATE
         if self.step.calls_open:
             return f"in the forward of {self.guard.module}"
         if self.is_in_backward:
