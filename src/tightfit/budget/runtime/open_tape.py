@@ -10,7 +10,6 @@ a step has shown which ones are, the tape may be told to record only those.
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -20,12 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Guard
-from tightfit.budget.guard.holdings import Held, Holding
+from tightfit.budget.guard.holdings import Held
 from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.instructions import only_reads
+from tightfit.budget.runtime.rebuildable import Rebuildable
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
-from tightfit.budget.runtime.values import NEVER, Call, Read, Value, rebuild, unobserved
+from tightfit.budget.runtime.values import NEVER, Call, Read, Value, unobserved
 from tightfit.core.nested import tensors_in, tensors_of
 from tightfit.core.torch_private.graph import inside_a_custom_function, inside_torchs_checkpoint
 from tightfit.core.torch_private.hooks import has_call_hooks
@@ -48,12 +48,7 @@ from tightfit.storage.compact import Compact, as_bits, as_lossy
 from tightfit.storage.paging.page import page_in
 from tightfit.storage.saved import Store, Stored
 
-_MOST_DROPS = 3  # of one tensor, after which it is parked, so that no chain is rebuilt on and on
-_MOST_CALLS = 256  # in one rebuild
 _MOST_SPAN = 2  # times its own bytes, that the copy of an input may take with its gaps
-# Shares of the room for a rebuild.
-_ONE_CALL = 1 / 3  # for one operator's tensors
-_ONE_CHAIN = 2 / 3  # for all that it brings back
 
 OperatorsByModule = Mapping[str, Set[Operator]]
 
@@ -279,7 +274,7 @@ class OpenTape(Recorder):
             return packed
         stored = beneath(tensor)
         if type(stored) is Held and (holding := stored.holding) and holding.source is None:
-            holding.source, value.holding = _Recipe(value, holding), weakref.ref(holding)
+            holding.source, value.holding = Rebuildable(value, holding), weakref.ref(holding)
             if value.is_checked:
                 value.sample = sample_of_storage(tensor)
         return stored
@@ -339,71 +334,3 @@ class _Packed:
     def load(self) -> Tensor:
         self._change_guard.check()
         return unobserved(lambda: self._view.over(self._codes.load()))
-
-
-class _Recipe:
-    """How a saved storage is made again, for the guard."""
-
-    __slots__ = ("_calls", "_chain_bytes", "_drops", "_holding", "_sources", "_value", "behind")
-
-    def __init__(self, value: Value, holding: Holding):
-        self._value, self._holding = value, weakref.ref(holding)
-        self._drops = 0
-        self.behind = 0  # the most bytes that a rebuild which starts from it brings back
-        # As of the last `price`: what a rebuild would run, bring back, and start from.
-        self._calls: list[Call] = []
-        self._chain_bytes = 0
-        self._sources: list[_Recipe] = []
-
-    def price(self, room: int) -> float:
-        """An operator that must run again anyway, for another tensor, adds nothing."""
-        holding = self._holding()
-        if holding is None or self._drops >= _MOST_DROPS:
-            return math.inf
-        calls: dict[Call, None] = {}  # as an ordered set
-        sources: list[_Recipe] = []
-        chain_bytes = self.behind + holding.nbytes
-        pending, seen = [self._value], {self._value}
-        while pending:
-            call = pending.pop().source
-            if type(call) is not Call or call in calls:
-                continue
-            if call.touched_bytes > _ONE_CALL * room or len(calls) > _MOST_CALLS:
-                return math.inf
-            calls[call] = None
-            for value in call.inputs:
-                if value in seen:
-                    continue
-                seen.add(value)
-                if value.memory is not None and value.memory.has_changed():
-                    return math.inf
-                saved = None if value.holding is None else value.holding()
-                if saved is not None and not saved.is_dropped:
-                    if isinstance(saved.source, _Recipe):
-                        sources.append(saved.source)
-                    continue
-                if saved is not None:
-                    chain_bytes += saved.nbytes
-                pending.append(value)
-        if chain_bytes > _ONE_CHAIN * room:
-            return math.inf
-        self._calls, self._chain_bytes, self._sources = list(calls), chain_bytes, sources
-        return sum(call.seconds for call in calls if not call.is_due)
-
-    def drop(self) -> bool:
-        holding, sample = self._holding(), self._value.sample
-        assert holding is not None
-        if holding.has_changed():
-            return False
-        if isinstance(sample, int) and sample != sample_of_storage(holding.any_view()):
-            return False  # as after a write through `.data`, which the backward must see
-        for call in self._calls:
-            call.is_due = True
-        for source in self._sources:
-            source.behind = max(source.behind, self._chain_bytes)
-        self._calls, self._sources = [], []
-        self._drops += 1
-        return True
-
-    def rebuild(self) -> None:
-        unobserved(lambda: rebuild(self._value))

@@ -1,0 +1,82 @@
+"""What the guard asks of a saved storage that a tape can make again: its price, and to do so."""
+
+from __future__ import annotations
+
+import math
+import weakref
+
+from tightfit.budget.guard.holdings import Holding
+from tightfit.budget.runtime.values import Call, Value, rebuild, unobserved
+from tightfit.replay.fingerprint import sample_of_storage
+
+_MOST_DROPS = 3  # of one tensor, after which it is parked, so that no chain is rebuilt on and on
+_MOST_CALLS = 256  # in one rebuild
+# Shares of the room for a rebuild.
+_ONE_CALL = 1 / 3  # for one operator's tensors
+_ONE_CHAIN = 2 / 3  # for all that it brings back
+
+
+class Rebuildable:
+    __slots__ = ("_calls", "_chain_bytes", "_drops", "_holding", "_sources", "_value", "behind")
+
+    def __init__(self, value: Value, holding: Holding):
+        self._value, self._holding = value, weakref.ref(holding)
+        self._drops = 0
+        self.behind = 0  # the most bytes that a rebuild which starts from it brings back
+        # As of the last `price`: what a rebuild would run, bring back, and start from.
+        self._calls: list[Call] = []
+        self._chain_bytes = 0
+        self._sources: list[Rebuildable] = []
+
+    def price(self, room: int) -> float:
+        """An operator that must run again anyway, for another tensor, adds nothing."""
+        holding = self._holding()
+        if holding is None or self._drops >= _MOST_DROPS:
+            return math.inf
+        calls: dict[Call, None] = {}  # as an ordered set
+        sources: list[Rebuildable] = []
+        chain_bytes = self.behind + holding.nbytes
+        pending, seen = [self._value], {self._value}
+        while pending:
+            call = pending.pop().source
+            if type(call) is not Call or call in calls:
+                continue
+            if call.touched_bytes > _ONE_CALL * room or len(calls) > _MOST_CALLS:
+                return math.inf
+            calls[call] = None
+            for value in call.inputs:
+                if value in seen:
+                    continue
+                seen.add(value)
+                if value.memory is not None and value.memory.has_changed():
+                    return math.inf
+                saved = None if value.holding is None else value.holding()
+                if saved is not None and not saved.is_dropped:
+                    if isinstance(saved.source, Rebuildable):
+                        sources.append(saved.source)
+                    continue
+                if saved is not None:
+                    chain_bytes += saved.nbytes
+                pending.append(value)
+        if chain_bytes > _ONE_CHAIN * room:
+            return math.inf
+        self._calls, self._chain_bytes, self._sources = list(calls), chain_bytes, sources
+        return sum(call.seconds for call in calls if not call.is_due)
+
+    def drop(self) -> bool:
+        holding, sample = self._holding(), self._value.sample
+        assert holding is not None
+        if holding.has_changed():
+            return False
+        if isinstance(sample, int) and sample != sample_of_storage(holding.any_view()):
+            return False  # as after a write through `.data`, which the backward must see
+        for call in self._calls:
+            call.is_due = True
+        for source in self._sources:
+            source.behind = max(source.behind, self._chain_bytes)
+        self._calls, self._sources = [], []
+        self._drops += 1
+        return True
+
+    def rebuild(self) -> None:
+        unobserved(lambda: rebuild(self._value))
