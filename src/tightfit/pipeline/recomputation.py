@@ -39,6 +39,8 @@ class _InPortal:
 class ScheduledRegion(Region):
     """Call `run`, and then `schedule` on its output, or on what has been made of that since."""
 
+    keeps_a_tail = False
+
     def __init__(self, function: Callable[..., Any], options: CheckpointOptions, name: str):
         super().__init__(function, options, function, name)
         self.portals: dict[int, Portal] = {}

@@ -27,7 +27,7 @@ class Audit:
 
     def __init__(self, ledger: Ledger, enough: int):
         """If the first `enough` saved tensors are right, the others need not be computed."""
-        self._ledger, self._enough = ledger, enough
+        self._ledger, self._entries, self._enough = ledger, ledger.entries, enough
         self._values: list[Fingerprint] = []
         self._differing_scratch: LedgerEntry | None = None
         on_device = ledger.on_device
@@ -39,19 +39,22 @@ class Audit:
         """Whether enough saved tensors are back and right, so that the rest need not run."""
 
     def add(self, tensor: Tensor) -> None:
-        ledger, position = self._ledger, self.count
-        self.count += 1
-        if position >= len(ledger.entries):
-            raise Mismatch(f"it saved more than the first forward's {position} tensors", None)
-        entry, form = ledger.entries[position], form_of(tensor)
-        if form is not entry.form and form != entry.form and ledger.check != "none":
+        position = self.count
+        self.count = count = position + 1
+        try:
+            entry, form = self._entries[position], form_of(tensor)
+        except IndexError:
+            what = f"it saved more than the first forward's {position} tensors"
+            raise Mismatch(what, None) from None
+        if form is not entry.form and form != entry.form and self._ledger.check != "none":
             self._compare_values()  # an earlier difference is nearer to the cause
             raise Mismatch(f"it saved {form} in place of {entry.form}", entry.module)
         self._values.append(None if entry.values is None else form.fingerprint(tensor, entry.whole))
         if self._device_keys:
             self._hold(position, tensor)
-        if self.count == self._enough or self.count == len(ledger.entries):
+        if count >= self._enough and count in (self._enough, len(self._entries)):
             self._compare_values()
+            ledger = self._ledger
             needs_outputs = self._differing_scratch is not None or ledger.on_device.needs_outputs
             self.is_settled = not (needs_outputs and ledger.is_closed)
 
@@ -60,7 +63,7 @@ class Audit:
             self._held.hold(key, tensor)
 
     def _compare_values(self) -> None:
-        entries = self._ledger.entries[: len(self._values)]
+        entries = self._entries[: len(self._values)]
         for position in differing([entry.values for entry in entries], self._values):
             self._differing_scratch = self._differing_scratch or entries[position]
             if not entries[position].may_be_scratch:
@@ -68,7 +71,7 @@ class Audit:
 
     def close(self, output: Any) -> None:
         """A difference in what may be scratch memory is forgiven if the outputs are the same."""
-        entries, expected = self._ledger.entries, self._ledger.outputs
+        entries, expected = self._entries, self._ledger.outputs
         if self.count < len(entries):
             self._compare_values()
             what = f"it saved {self.count} tensors, and the first forward {len(entries)}"
@@ -93,7 +96,7 @@ class Audit:
         taken = [*self._expected, *held.take(held.intact(), self._ledger.on_device.whole)]
         judge = functools.partial(
             _judge,
-            entries=self._ledger.entries,
+            entries=self._entries,
             keys=[keys for keys, _ in taken],
             differing_scratch=self._differing_scratch,
             outputs_count=outputs_count,

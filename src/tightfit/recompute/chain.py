@@ -37,6 +37,8 @@ class Link(Region):
     Otherwise it fills none, and may leave up to `spare` more snapshots on the way.
     """
 
+    keeps_a_tail = False
+
     def __init__(
         self,
         function: Callable[..., Any],

@@ -22,7 +22,7 @@ from tightfit.recompute.escapes import Escape
 from tightfit.recompute.tail import MOST_STATISTICS, Tail
 from tightfit.recompute.tips import Tips
 from tightfit.replay import watch
-from tightfit.replay.fingerprint import WHOLE_UP_TO, Fingerprint, fingerprint, form_of
+from tightfit.replay.fingerprint import NEAR_ZERO, Fingerprint, fingerprint, form_of
 from tightfit.replay.state import ReplayState
 
 # A saved result's position, its memory, the tensor that owns that, and whether it is an operand of
@@ -54,66 +54,71 @@ class Ledger:
         self._writes_at_last = 0
         self._writes_at_last_but_one = 0
 
-    def add(
-        self,
-        tensor: Tensor,
-        base: Tensor,
-        history: Node | None,
-        is_rewound: bool,
-        state: ReplayState,
-    ) -> None:
+    def add_result(self, tensor: Tensor, base: Tensor, history: Node, state: ReplayState) -> None:
         """Autograd is saving `tensor`, which is `base` or its view. `history` is the base's."""
-        form, position = form_of(tensor), len(self.entries)
-        may_be_scratch = not tensor.requires_grad and not watch.is_argument(tensor)
-        entry = LedgerEntry(form, watch.running_module(), may_be_scratch, self._reads_all)
+        position = len(self.entries)
+        form = self._add(tensor, state, self._reads_all, is_activation=True).form
+        number = node_number(history)
+        if self.checks_values and number >= state.start and (form.whole_at or is_plain(base)):
+            is_an_operand = base is tensor and number != next_node_number() - 1
+            memory = weakref.ref(base.untyped_storage())
+            self._results.append((position, memory, weakref.ref(base), is_an_operand))
+
+    def add_leaf(self, tensor: Tensor, base: Tensor, is_written: bool, state: ReplayState) -> None:
+        """The same, for a `base` with no history. The region may have made it even so."""
+        if is_written and state.writes.is_copied_buffer(tensor) and not tensor.requires_grad:
+            self._add(tensor, state, whole=None, is_activation=False)  # it is sure to be rewound
+            return
+        # What the running kernel is about to update cannot be read when the forward ends.
+        whole = self._reads_all or is_written
+        is_activation = type(base) is Tensor or not isinstance(base, nn.Parameter)
+        entry = self._add(tensor, state, whole, is_activation)
+        if is_activation and self.checks_values:
+            self._constants.append(weakref.ref(base))
+            if entry.may_be_scratch and watch.is_in_a_norm():
+                self._add_statistic(len(self.entries) - 1, tensor)
+
+    def _add(
+        self, tensor: Tensor, state: ReplayState, whole: bool | None, is_activation: bool
+    ) -> LedgerEntry:
+        """Reads its values `whole`, or a sample of them. With None it reads none."""
+        form, requires_grad = form_of(tensor), tensor.requires_grad
+        may_be_scratch = not (requires_grad or watch.is_argument(tensor))
+        entry = LedgerEntry(form, watch.running.module, may_be_scratch, bool(whole))
         self.entries.append(entry)
-        if self.checks_values and not is_rewound:
-            if form.is_small_on_cpu:
-                entry.values = form.fingerprint(tensor, False)
+        if self.checks_values and whole is not None:
+            if form.is_cpu or not is_on_accelerator(tensor):
+                entry.values = values = form.fingerprint(tensor, whole)
+                is_read = values is not None
+                if requires_grad and type(values) is int and values >= NEAR_ZERO:
+                    self._add_near_zero(tensor)
+                if may_be_scratch and is_read and form.is_large:
+                    self._whole_outputs = True  # they may have to vouch for it
             else:
-                # What the running kernel is about to update cannot be read when the forward ends.
-                entry.whole |= history is None and tensor in state.writes
-                if self._add_other(tensor, not isinstance(base, nn.Parameter), entry):
-                    self._add_tip(position, tensor, state.unchecked_writes)
-            if history is None:  # the region may have made it even so
-                self._constants.append(weakref.ref(base))
-                if may_be_scratch and watch.is_in_a_norm():
-                    self._add_statistic(position, tensor)
-            elif (number := node_number(history)) >= state.start and (
-                form.whole_at is not None or is_plain(base)
-            ):
-                is_an_operand = base is tensor and number != next_node_number() - 1
-                memory = weakref.ref(base.untyped_storage())
-                self._results.append((position, memory, weakref.ref(base), is_an_operand))
+                entry.may_be_scratch &= not is_weight(tensor)
+                self.on_device.add(len(self.entries) - 1, tensor, entry, is_activation)
+                is_read = True
+            if is_activation and form.is_large and is_read and not whole:
+                self._tips.add(len(self.entries) - 1, tensor)
+                self._has_large_activation = True
+                self._writes_at_last_but_one = self._writes_at_last
+                self._writes_at_last = state.unchecked_writes
         if not self._has_large_activation:
             self._writes_at_last = state.unchecked_writes
+        return entry
 
-    def _add_tip(self, position: int, tensor: Tensor, writes: int) -> None:
-        self._tips.add(position, tensor)
-        self._has_large_activation = True
-        self._writes_at_last_but_one, self._writes_at_last = self._writes_at_last, writes
+    def _add_near_zero(self, tensor: Tensor) -> None:
+        """A difference in what it multiplies would change its gradient, and nothing else."""
+        if not watch.is_a_bias(tensor):
+            self._tips.add_barrier()
 
     def _add_statistic(self, position: int, tensor: Tensor) -> None:
         """A norm's mean or variance. A scale of zero would hide a difference in it from outputs."""
         entry = self.entries[position]
         if entry.form.is_cpu:  # on an accelerator, each would take a launch to compare
             entry.may_be_scratch = False
-        if entry.form.nbytes <= WHOLE_UP_TO:
+        if not entry.form.is_large:
             self._latest_statistics.append((position, tensor))
-
-    def _add_other(self, tensor: Tensor, is_activation: bool, entry: LedgerEntry) -> bool:
-        """Returns whether it is an activation of which only a sample has been taken."""
-        form = entry.form
-        if not form.is_cpu and is_on_accelerator(tensor):
-            entry.may_be_scratch &= not is_weight(tensor)
-            self.on_device.add(len(self.entries) - 1, tensor, entry, is_activation)
-        else:
-            entry.values = form.fingerprint(tensor, entry.whole)
-            if entry.values is None:
-                return False
-            if form.nbytes > WHOLE_UP_TO:
-                self._whole_outputs |= entry.may_be_scratch  # they may have to vouch for it
-        return is_activation and not entry.whole and form.nbytes > WHOLE_UP_TO
 
     def is_current(self, writes: int) -> bool:
         """Whether no unchecked write has followed the last tensors."""

@@ -30,7 +30,6 @@ from tightfit.core.torch_private.modes import (
 )
 from tightfit.core.torch_private.modules import parametrizations_are_cached
 from tightfit.core.torch_private.tensors import base_of, version_of, versions_of
-from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import exact_copy, is_plain
 from tightfit.recompute import escapes
 from tightfit.recompute.arguments import Arguments, Input
@@ -38,6 +37,7 @@ from tightfit.recompute.audit import Audit
 from tightfit.recompute.entries import Mismatch
 from tightfit.recompute.explanation import Explainer
 from tightfit.recompute.ledger import Ledger
+from tightfit.recompute.older import OlderTensors
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.phase import is_first_forward, is_recomputing, phase
 from tightfit.recompute.refill import Refill
@@ -72,6 +72,9 @@ class _Unchecked:
 
 
 class Region:
+    keeps_a_tail = True
+    """False in a subclass that stores its inputs, or what its replay saves, in a way of its own."""
+
     def __init__(
         self, function: Callable[..., Any], options: CheckpointOptions, owner: Any, name: str
     ):
@@ -84,8 +87,7 @@ class Region:
             output_is_used=options.reentrant or not options.early_stop,
         )
         self.slots: list[weakref.ref[Slot]] = []
-        self._guards: list[WeaklyVersioned] = []
-        self._older: dict[int, WeaklyVersioned] = {}  # by slot, saved tensors that have no history
+        self._older = OlderTensors()
         self._stored: list[Stored] = []
         self._running_inputs: list[Tensor] | None = None
         self._has_finished = False
@@ -188,31 +190,24 @@ class Region:
         state = self._state
         if state.has_lazy_module:  # its first call initialises it, which cannot be repeated
             return beneath(tensor)
-        if watch.running_call() is None and anything_was_compiled():  # compiled code may be saving
+        if watch.running.call is None and anything_was_compiled():  # compiled code may be saving
             state.random.may_have_hidden_draws = True
         with no_function_modes():
             return self._drop(tensor)
 
     def _drop(self, tensor: Tensor) -> Stored:
         base = base_of(tensor)
-        history = base.grad_fn
-        # What the region made itself is made again, so a later change to it does no harm.
-        is_rewound = history is None and self._guard(tensor)
-        self._ledger.add(tensor, base, history, is_rewound, self._state)
+        history, state = base.grad_fn, self._state
+        if history is not None:  # it is made again, so a later change to it does no harm
+            self._ledger.add_result(tensor, base, history, state)
+        else:
+            is_written = tensor in state.writes
+            self._older.add(len(self.slots), base, may_change=is_written)
+            self._ledger.add_leaf(tensor, base, is_written, state)
         slot = Slot()
         slot.region = self
         self.slots.append(weakref.ref(slot))
         return slot
-
-    def _guard(self, tensor: Tensor) -> bool:
-        """For a saved tensor with no history. Returns whether a replay is sure to rewind it."""
-        writes = self._state.writes
-        guard = self._older[len(self.slots)] = WeaklyVersioned(tensor)
-        if writes.is_copied_buffer(tensor):
-            return not tensor.requires_grad
-        if tensor not in writes:
-            self._guards.append(guard)
-        return False
 
     def _check_repeatable(self) -> None:
         if not self.saved_anything:
@@ -264,7 +259,7 @@ class Region:
 
     def _may_keep_a_tail(self) -> bool:
         """Not if every replay runs to its end, or if inputs are stored in some cheaper way."""
-        stops_early = self._early_stop and not self.options.reentrant and type(self) is Region
+        stops_early = self._early_stop and not self.options.reentrant and self.keeps_a_tail
         if not self._state.wrote_only_small_buffers:  # a saved tensor may have changed since
             return False
         return stops_early and self.options.offload is None and current_store() is Kept
@@ -292,12 +287,16 @@ class Region:
 
         If it ran `whole`, it also returns the output, which has a graph of its own.
         """
-        self._check_unchanged()
+        self._state.check_unchanged()
+        intact = self._older.check()
+        for escape in self._ledger.escapes:
+            escape.check(self.name)
+        escapes.let_go_of_unused_memory()
         stops_at_once = not self._writes_after_saving
         refill = Refill(
             Audit(self._ledger, enough=self._fill_tails_slots()),
             self._hold,
-            intact={position for position, guard in self._older.items() if guard.is_intact()},
+            intact,
             slots=self.slots if fill_slots else None,
             may_stop=(stops_at_once and not whole) or self._running_inputs is not None,
             stops_at_once=stops_at_once,
@@ -325,14 +324,6 @@ class Region:
             if (slot := reference()) is not None:
                 slot[current_reader()] = stored
         return tail.start
-
-    def _check_unchanged(self) -> None:
-        self._state.check_unchanged()
-        for guard in self._guards:
-            guard.check()
-        for escape in self._ledger.escapes:
-            escape.check(self.name)
-        escapes.let_go_of_unused_memory()
 
     def _run_again(self, inputs: list[Tensor], refill: Refill) -> tuple[list[Tensor], Any]:
         audit, output = refill.audit, None

@@ -2,10 +2,13 @@
 
 If a replay differs in a few elements of one saved tensor, the difference flows through the operator
 that saved it, and into every result after that. A chain of layers therefore has one *tip*, its last
-saved tensor. A side branch has a tip of its own.
+saved tensor. A side branch has a tip of its own. So has whatever is multiplied by a scale that
+starts at zero, since no difference gets past that.
 """
 
 from __future__ import annotations
+
+from operator import itemgetter
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -13,26 +16,44 @@ from torch.autograd.graph import Node
 from tightfit.core.torch_private.graph import next_node_number, node_number
 from tightfit.core.versions import Versioned
 
-# By its position in the ledger: the number of the node that saved a tensor, and the tensor.
-_Tips = dict[int, tuple[int, Versioned]]
+# By the number of the node that saved them: each tensor, after its position in the ledger.
+_Tips = dict[int, tuple[tuple[int, Versioned], ...]]
+_node_of_edge = itemgetter(0)
 
 
 class Tips:
     def __init__(self) -> None:
         self._tips: _Tips = {}
         self._before_last_result: _Tips | None = None
+        self._barriers: set[int] = set()
 
     def add(self, position: int, tensor: Tensor) -> None:
         """Call this while autograd saves `tensor`."""
-        saver, history, earlier = next_node_number() - 1, tensor.grad_fn, self._tips
+        saver, history, tips = next_node_number() - 1, tensor.grad_fn, self._tips.copy()
         is_its_result = history is not None and node_number(history) == saver
-        self._before_last_result = earlier if is_its_result else None
-        if earlier and history is not None:
-            earlier = _not_behind(history, earlier, newest=saver)
-        self._tips = {**earlier, position: (saver, Versioned(tensor))}
+        self._before_last_result = self._tips if is_its_result else None
+        if tips and history is not None:
+            self._drop_those_behind(history, tips, newest=saver)
+        tips[saver] = *tips.get(saver, ()), (position, Versioned(tensor))
+        self._tips = tips
+
+    def add_barrier(self) -> None:
+        """The operator that is saving lets no difference through to its result."""
+        self._barriers.add(next_node_number() - 1)
+
+    def _drop_those_behind(self, history: Node, tips: _Tips, newest: int) -> None:
+        oldest, passed, nodes = min(tips), self._barriers.copy(), [history]
+        for node in nodes:  # grows as parents are found
+            if oldest <= (number := node_number(node)) <= newest and number not in passed:
+                tips.pop(number, None)
+                if not tips:  # as in a chain of layers
+                    return
+                passed.add(number)
+                if number > oldest:
+                    nodes += filter(None, map(_node_of_edge, node.next_functions))
 
     def intact(self) -> dict[int, Tensor]:
-        """The tips that have not been changed in place."""
+        """The tips that have not been changed in place, by position."""
         return _intact(self._tips)
 
     def intact_before_last_result(self) -> dict[int, Tensor] | None:
@@ -43,27 +64,11 @@ class Tips:
         if self._before_last_result is None:
             return None
         intact = _intact(self._before_last_result)
-        return intact if len(intact) == len(self._before_last_result) else None
+        return intact if len(intact) == sum(map(len, self._before_last_result.values())) else None
 
     def clear(self) -> None:
         self._tips, self._before_last_result = {}, None
 
 
 def _intact(tips: _Tips) -> dict[int, Tensor]:
-    return {position: tip.tensor for position, (_, tip) in tips.items() if not tip.has_changed()}
-
-
-def _not_behind(history: Node, tips: _Tips, newest: int) -> _Tips:
-    """The tips whose savers do not lead to the node `history`."""
-    unrelated = {saver for saver, _ in tips.values()}
-    oldest, visited, pending = min(unrelated), set(), [history]
-    while pending:
-        node = pending.pop()
-        if oldest <= (number := node_number(node)) <= newest and number not in visited:
-            visited.add(number)
-            unrelated.discard(number)
-            if not unrelated:  # as in a chain of layers
-                return {}
-            if number > oldest:
-                pending += [edge for edge, _ in node.next_functions if edge is not None]
-    return {position: tip for position, tip in tips.items() if tip[0] in unrelated}
+    return {at: tip.tensor for saved in tips.values() for at, tip in saved if not tip.has_changed()}

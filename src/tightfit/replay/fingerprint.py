@@ -35,6 +35,10 @@ from tightfit.replay.readings import read
 WHOLE_UP_TO = 1 << 16  # bytes; a sampled fingerprint reads a larger tensor only in part
 _LINE = 64  # bytes
 _SAMPLED_LINES = 31
+NEAR_ZERO = 1 << 40
+"""Added to a CPU's sampled fingerprint if all that it has read is below 2^-14 in magnitude."""
+# The bits of that magnitude in a word's upper half. In any other dtype only zeros count.
+_NEAR_ZERO_BELOW = {torch.float32: 0x3880_0000, torch.bfloat16: 0x3880_0000, torch.half: 0x400_0000}
 
 # On an accelerator it is a vector of int64 there, so that the host need not wait for it.
 Fingerprint = int | Tensor | None
@@ -53,10 +57,10 @@ class Form:
     device: torch.device
     is_cpu: bool = field(compare=False)
     nbytes: int = field(compare=False)
+    is_large: bool = field(compare=False)  # so that a sample does not read all of it
     # These take a fingerprint at an address, if the tensor's memory can be read in place.
     sample_at: Callable[[int], int] | None = field(default=None, compare=False)
     whole_at: Callable[[int], int] | None = field(default=None, compare=False)
-    is_small_on_cpu: bool = field(default=False, compare=False)  # so a sample reads all of it
 
     def __str__(self) -> str:
         return f"a {self.dtype} tensor of shape {tuple(self.shape or ())} on {self.device}"
@@ -77,7 +81,7 @@ def form_of(tensor: Tensor) -> Form:
             pass
     shape = None if tensor.is_nested else tensor.shape
     size = sum(part.nbytes for part in parts_of(tensor)[:1])
-    return Form(shape, tensor.dtype, tensor.device, tensor.is_cpu, size)
+    return Form(shape, tensor.dtype, tensor.device, tensor.is_cpu, size, size > WHOLE_UP_TO)
 
 
 @lru_cache(maxsize=1024)
@@ -88,12 +92,11 @@ def _strided_form(
     sample_at = whole_at = None
     if is_cpu and not str(dtype).startswith("torch.q"):  # quantized elements may share a byte
         if not size or fills_its_span(shape, strides):
-            sample_at = partial(_sampled_checksum, size)
+            sample_at = partial(_sampled_checksum, size, _NEAR_ZERO_BELOW.get(dtype, 1))
             whole_at = sample_at if size <= WHOLE_UP_TO else partial(_whole_checksum, size)
         elif size > WHOLE_UP_TO:
             sample_at = partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))
-    is_small = is_cpu and size <= WHOLE_UP_TO
-    return Form(shape, dtype, device, is_cpu, size, sample_at, whole_at, is_small)
+    return Form(shape, dtype, device, is_cpu, size, size > WHOLE_UP_TO, sample_at, whole_at)
 
 
 def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:
@@ -117,7 +120,7 @@ def sample_of_storage(tensor: Tensor) -> int | Tensor:
     storage = tensor.untyped_storage()
     if not tensor.is_cpu:
         return device_checksums.sample_of_storage(storage)
-    return _sampled_checksum(storage.nbytes(), storage.data_ptr())
+    return _sampled_checksum(storage.nbytes(), 0, storage.data_ptr())
 
 
 def checksum_of_storage(storage: torch.UntypedStorage) -> int | Tensor:
@@ -165,18 +168,28 @@ def _checksum(words: Any, bytes_: Any, start: int, stop: int) -> Any:
     return u32(_sum_of_mixed(words, start // 4, stop // 4) + tail)
 
 
-def _sample_bytes(size: int, address: int) -> int:
+@numba.njit(inline="always")
+def _are_below(limit: int, words: Any, start: int, stop: int) -> bool:
+    while start < stop and words[start] & 0x7FFF_FFFF < limit:
+        start += 1
+    return start == stop
+
+
+def _sample_bytes(size: int, limit: int, address: int) -> int:
     words = pointer_to(address, u32)
     if size <= WHOLE_UP_TO:
-        return int(_checksum(words, pointer_to(address, np.uint8), 0, size))
-    total = 0
+        total = int(_checksum(words, pointer_to(address, np.uint8), 0, size))
+        return total + NEAR_ZERO * (limit > 0 and _are_below(limit, words, 0, size // 4))
+    total, is_near_zero = 0, True
     # An odd spacing does not fall in step with rows whose length is a power of two.
     for line in range(0, size // _LINE, size // _LINE // _SAMPLED_LINES | 1):
-        total += int(_sum_of_mixed(words, line * (_LINE // 4), (line + 1) * (_LINE // 4)))
-    return total
+        start, stop = line * (_LINE // 4), (line + 1) * (_LINE // 4)
+        total += int(_sum_of_mixed(words, start, stop))
+        is_near_zero = is_near_zero and _are_below(limit, words, start, stop)
+    return total + NEAR_ZERO * is_near_zero
 
 
-_sampled_checksum: Callable[[int, int], int] = compiled(_sample_bytes, nogil=False)
+_sampled_checksum: Callable[[int, int, int], int] = compiled(_sample_bytes, nogil=False)
 
 
 def _offsets(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> Any:

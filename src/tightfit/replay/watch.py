@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from tightfit.core.module_calls import listen
@@ -77,9 +77,10 @@ class _Watch(threading.local):
     def __init__(self) -> None:
         self.is_on = False
         self.observers: list[Observer] = []
-        # Each running module, with the modes to put back if it runs unwatched.
-        self.modules: list[tuple[nn.Module, list[TorchFunctionMode] | None]] = []
+        self.module: nn.Module | None = None  # the innermost that is running
         self.call: Call | None = None  # the running torch function
+        # For each running module: its caller, and the modes to put back if it runs unwatched.
+        self.callers: list[tuple[nn.Module | None, list[TorchFunctionMode] | None]] = []
 
     def enter_module(self, module: nn.Module) -> None:
         if not self.is_on:
@@ -90,17 +91,18 @@ class _Watch(threading.local):
         if not module.training and isinstance(module, _MODE_SENSITIVE):
             modes = function_modes()
             set_function_modes(unwatched_modes())
-        self.modules.append((module, modes))
+        self.callers.append((self.module, modes))
+        self.module = module
 
     def leave_module(self, module: nn.Module) -> None:
-        running = self.modules
-        if running and running[-1][0] is module:
-            _, modes = running.pop()
+        if self.module is module:
+            self.module, modes = self.callers.pop()
             if modes is not None:
                 set_function_modes(modes)
 
 
-_watch = _Watch()
+running = _Watch()
+"""Its `module` and `call` tell what a watched forward is running."""
 
 
 class _Watcher(TorchFunctionMode):
@@ -110,26 +112,28 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         effects = effects_of(func)
         if effects is not NO_EFFECTS or (kwargs and not KEYWORDS_WITH_EFFECTS.isdisjoint(kwargs)):
+            if is_compiling():
+                return func(*args, **(kwargs or {}))
             with no_function_modes():
                 _announce(func, effects, args, kwargs or {})
             if kwargs and kwargs.get("create_graph"):
                 return adopting_new_nodes(func, args, kwargs)
-        _watch.call = func, args, kwargs
+        running.call = func, args, kwargs
         try:
             return func(*args, **kwargs) if kwargs else func(*args)
         finally:
-            _watch.call = None
+            running.call = None
 
 
 _WATCHER = _Watcher()
 
 
 def _announce(function: Any, effects: Effects, args: Any, kwargs: dict[str, Any]) -> None:
-    observers = _watch.observers
+    observers = running.observers
     if effects.bypasses_the_graph:
         for observer in observers:
             _announce_bypass(observer, function, args[0], kwargs)
@@ -170,7 +174,7 @@ def _announce_writes(observers: list[Observer], targets: Iterable[Any]) -> None:
 
 
 def announce_draw(generator: torch.Generator) -> None:
-    for observer in _watch.observers:
+    for observer in running.observers:
         observer.before_draw(generator)
 
 
@@ -181,7 +185,7 @@ class watching(Restoring):
         self._observer = observer
 
     def start(self) -> None:
-        _switch(self, [*_watch.observers, self._observer], [*unwatched_modes(), _WATCHER])
+        _switch(self, [*running.observers, self._observer], [*unwatched_modes(), _WATCHER])
 
 
 def enter_replay_modes(
@@ -197,10 +201,10 @@ def _switch(until: Restoring, observers: list[Observer], modes: list[TorchFuncti
     """Runs under just these modes. If the last is the watcher, `observers` hear what runs."""
     is_on = bool(modes) and modes[-1] is _WATCHER
     if is_on:
-        listen(_watch, until)
-    until.defer(vars(_watch).update, vars(_watch).copy())
+        listen(running, until)
+    until.defer(vars(running).update, vars(running).copy())
     until.defer(set_function_modes, function_modes())
-    _watch.is_on, _watch.observers, _watch.modules = is_on, observers, []
+    running.is_on, running.observers, running.module, running.callers = is_on, observers, None, []
     set_function_modes(modes)
 
 
@@ -209,24 +213,20 @@ def unwatched_modes() -> list[TorchFunctionMode]:
     return [mode for mode in function_modes() if mode is not _WATCHER]
 
 
-def running_module() -> nn.Module | None:
-    running = _watch.modules
-    return running[-1][0] if running else None
-
-
-def running_call() -> Call | None:
-    """The running torch function, with its arguments and keywords."""
-    return _watch.call
-
-
 def is_argument(tensor: Tensor) -> bool:
     """Whether the running torch function was handed this tensor, rather than making it."""
-    if (call := _watch.call) is None:
+    if (call := running.call) is None:
         return False
     _, args, kwargs = call
     return id(tensor) in map(id, (*args, *kwargs.values()) if kwargs else args)
 
 
 def is_in_a_norm() -> bool:
-    call = _watch.call
+    call = running.call
     return call is not None and call[0] in NORMS
+
+
+def is_a_bias(tensor: Tensor) -> bool:
+    """Whether the running function adds it. A layer norm saves its bias all the same."""
+    call = running.call
+    return call is not None and (call[2] or {}).get("bias") is tensor

@@ -47,7 +47,7 @@ class Draws(watch.Observer):
             self._states[module].append(state := RandomState())
             for generator in self._generators:
                 state.add(generator)
-        elif watch.running_module() is None and self._left.get(module):
+        elif watch.running.module is None and self._left.get(module):
             self._left[module].pop().rewind()  # within a part, the order is the forward's
 
     def before_draw(self, generator: torch.Generator) -> None:

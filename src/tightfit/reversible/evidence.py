@@ -72,7 +72,7 @@ class Sides(NamedTuple):
             return cls(())
         if not tensor.is_floating_point():  # a mask or an index records a choice
             return cls(None)
-        if (call := watch.running_call()) is None:  # a custom Function, or compiled code
+        if (call := watch.running.call) is None:  # a custom Function, or compiled code
             return cls((0,))
         function, args, kwargs = call
         kinks = _KINKS.get(getattr(function, "__name__", "").strip("_"))

@@ -66,6 +66,7 @@ def _forget(reference: weakref.ref[Joint]) -> None:
 
 
 class ReversibleRegion(Region):
+    keeps_a_tail = False
     after: Joint
     before: weakref.ref[Joint] | None = None
     is_reversed = False  # or else it is an ordinary checkpoint

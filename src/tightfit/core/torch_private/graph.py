@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -24,11 +25,8 @@ push_saved_tensor_hooks: Callable[..., None] = bind(
     "_C._autograd._push_saved_tensors_default_hooks"
 )
 pop_saved_tensor_hooks: Callable[[], None] = bind("_C._autograd._pop_saved_tensors_default_hooks")
-
-
-def node_number(node: Node) -> int:
-    """Nodes are numbered as they are made, and a backward runs ready ones from the highest down."""
-    return node._sequence_nr()
+node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
+"""Nodes are numbered as they are made, and a backward runs ready ones from the highest down."""
 
 
 def function_of(node: Node) -> type | None:
