@@ -49,11 +49,11 @@ def is_users_function(value: object) -> bool:
 
 def is_installed(function: types.FunctionType) -> bool:
     """Whether it is of a package from pip or its like, and not of the user's own project."""
-    return _is_in_a_package(function.__code__.co_filename)
+    return is_in_a_package(function.__code__.co_filename)
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_in_a_package(file: str) -> bool:
+def is_in_a_package(file: str) -> bool:
     return not _PACKAGE_FOLDERS.isdisjoint(PurePath(file).parts)
 
 

@@ -86,7 +86,7 @@ class Service(NamedTuple):
     value: Any
 
 
-class _GlobalsOf(NamedTuple):
+class GlobalsOf(NamedTuple):
     """The global variables that one function reads and assigns."""
 
     code: CodeNames
@@ -145,7 +145,7 @@ class Walk:
             kind = type(value)  # `isinstance` would ask the object, which may be a dead proxy
             if kind is types.FunctionType:
                 self._enter_function(location, value)
-            elif kind is _GlobalsOf:
+            elif kind is GlobalsOf:
                 self._enter_globals(location, value)
             elif issubclass(kind, type):
                 self._enter_class(location, value)
@@ -290,7 +290,7 @@ class Walk:
         self._new_assigned |= code.set_attributes
         if code.read_globals or code.set_globals:
             key = id(code.code), id(variables)
-            self._add_code(location, key, _GlobalsOf(code, variables))
+            self._add_code(location, key, GlobalsOf(code, variables))
         self._add(location, enumerate(function.__defaults__ or ()))
         self._add(location, (function.__kwdefaults__ or {}).items())
         # Decorators leave attributes on many functions. A distant one must name its own.
@@ -303,7 +303,7 @@ class Walk:
             else:
                 self._add_cell(location, name, cell)
 
-    def _enter_globals(self, location: Location, used: _GlobalsOf) -> None:
+    def _enter_globals(self, location: Location, used: GlobalsOf) -> None:
         self._add_entries(location.further(1), used.variables, used.code.read_globals)
         if used.code.set_globals:
             assigned = Variables(Globals(used.variables), used.code.set_globals)

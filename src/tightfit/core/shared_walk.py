@@ -3,20 +3,23 @@
 Most of a walk leads through classes, their methods and the globals that those name. That part is
 the same for each of a model's repeated blocks. So it is walked apart, as a `Reach`, which notes
 everything that it reads. The next block uses that result, if all of those reads give the same.
+So does the next step, if the code is an installed package's.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sized
 from operator import call, is_
 from typing import Any
 
-from tightfit.core.object_kinds import ATOMS
+from tightfit.core.object_kinds import ATOMS, is_in_a_package
 from tightfit.core.object_parts import Parts, value_in
-from tightfit.core.objects import ROOT, Found, Location, Walk
+from tightfit.core.objects import ROOT, Found, GlobalsOf, Location, Walk
 
 Wanted = Callable[[type], object]
 _CONSTANTS = ATOMS | {types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type}
@@ -26,8 +29,19 @@ def _objects_among(parts: Parts) -> list[object]:
     return [part for _, part in parts if type(part) not in ATOMS]
 
 
+def _is_never_freed(code: object) -> bool:
+    """Whether it is an installed package's own. A method is judged by its class, which is there."""
+    if type(code) is GlobalsOf:
+        return is_in_a_package(str(code.variables.get("__file__")))
+    if isinstance(code, type):
+        variables = getattr(sys.modules.get(code.__module__), "__dict__", {})
+        is_global = variables.get(code.__qualname__) is code
+        return is_global and is_in_a_package(str(variables.get("__file__")))
+    return True
+
+
 class Reach(Walk):
-    """What some code leads to. It holds all of that, so keep it for no longer than a step."""
+    """What some code leads to. It holds all of that, so only `keep` holds it beyond a step."""
 
     def __init__(
         self,
@@ -49,6 +63,14 @@ class Reach(Walk):
         self._holders: list[tuple[Callable[[Any], Parts], Any, list[object]]] = []
         self._add(ROOT, code.items())
         self._found: list[tuple[Location, Any]] = []
+        self._may_be_kept = all(map(_is_never_freed, code.values()))
+
+    def keep(self) -> None:
+        """Call this after the forward. If it is current, it holds nothing that could be freed."""
+        if self._may_be_kept:
+            self._may_be_kept = False  # it has had its one chance
+            if self.is_current():
+                _kept.append(self)
 
     def walk(self) -> Found:
         """Only the first call has anything to read."""
@@ -120,6 +142,7 @@ class Reach(Walk):
 
 
 _reaches = weakref.WeakValueDictionary[object, Reach]()
+_kept: deque[Reach] = deque(maxlen=16)
 
 
 class SharedWalk(Walk):
@@ -149,7 +172,8 @@ class SharedWalk(Walk):
             yield from super()._run()
 
     def _walk_the_code(self) -> Found:
-        key = self._wanted, tuple(self._code), self.names, self._assigned
+        methods = [code for code in self._code.values() if type(code) is types.FunctionType]
+        key = self._wanted, *self._code, *methods, self.names, self._assigned
         reach = self._known.get(key)
         if reach is None or not reach.is_current():
             reach = Reach(self._code, self.names, self._assigned, self._wanted)

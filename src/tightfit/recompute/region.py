@@ -15,14 +15,13 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private.backward import after_this_backward
 from tightfit.core.torch_private.compiler import anything_was_compiled, left_uncompiled
-from tightfit.core.torch_private.graph import early_stop_override
+from tightfit.core.torch_private.graph import early_stop_override, recording_gradients
 from tightfit.core.torch_private.modes import (
     no_dispatch_modes,
     no_function_modes,
@@ -327,7 +326,7 @@ class Region:
 
     def _run_again(self, inputs: list[Tensor], refill: Refill) -> tuple[list[Tensor], Any]:
         audit, output = refill.audit, None
-        with torch.inference_mode(False), torch.enable_grad():
+        with recording_gradients():
             with no_function_modes():
                 stand_ins = [i.rebuilt(t) for i, t in zip(self._inputs, inputs, strict=True)]
             args, kwargs = self._arguments.replaced(self._inputs, stand_ins).for_a_call()

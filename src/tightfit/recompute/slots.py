@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from operator import call
 from typing import Protocol
 
 from torch import Tensor
@@ -34,10 +35,12 @@ class Slot(dict[int, Stored]):
     region: _Region
 
     def load(self) -> Tensor:
-        reader = current_reader()
-        if reader not in self:
-            self.region.recompute()
-        tensor = self[reader].load()
+        if (stored := self.get(reader := backward_number())) is None:
+            reader = current_reader()
+            if reader not in self:
+                self.region.recompute()
+            stored = self[reader]
+        tensor = stored.load()
         if reader < 0:  # no backward will end and empty the other slots
             empty(self.region.slots, reader)
         elif backward_keeps_graph():  # otherwise autograd frees the slot in a moment
@@ -46,6 +49,5 @@ class Slot(dict[int, Stored]):
 
 
 def empty(slots: list[weakref.ref[Slot]], reader: int) -> None:
-    for reference in slots:
-        if (slot := reference()) is not None:
-            slot.pop(reader, None)
+    for slot in filter(None, map(call, slots)):  # those that are alive and hold anything
+        slot.pop(reader, None)

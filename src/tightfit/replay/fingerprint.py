@@ -33,6 +33,7 @@ from tightfit.replay import device_checksums
 from tightfit.replay.readings import read
 
 WHOLE_UP_TO = 1 << 16  # bytes; a sampled fingerprint reads a larger tensor only in part
+_CPU = torch.device("cpu")
 _LINE = 64  # bytes
 _SAMPLED_LINES = 31
 NEAR_ZERO = 1 << 40
@@ -76,7 +77,8 @@ def form_of(tensor: Tensor) -> Form:
     if type(tensor) in PLAIN_TYPES:
         try:
             tensor.data_ptr()
-            return _strided_form(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            device = _CPU if tensor.is_cpu else tensor.device  # a new object is slow to look up
+            return _strided_form(tensor.shape, tensor.stride(), tensor.dtype, device)
         except RuntimeError:  # sparse, nested, or a wrapper with no memory
             pass
     shape = None if tensor.is_nested else tensor.shape
@@ -92,7 +94,7 @@ def _strided_form(
     sample_at = whole_at = None
     if is_cpu and not str(dtype).startswith("torch.q"):  # quantized elements may share a byte
         if not size or fills_its_span(shape, strides):
-            sample_at = partial(_sampled_checksum, size, _NEAR_ZERO_BELOW.get(dtype, 1))
+            sample_at = partial(_sampled_checksum(), size, _NEAR_ZERO_BELOW.get(dtype, 1))
             whole_at = sample_at if size <= WHOLE_UP_TO else partial(_whole_checksum, size)
         elif size > WHOLE_UP_TO:
             sample_at = partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))
@@ -120,7 +122,7 @@ def sample_of_storage(tensor: Tensor) -> int | Tensor:
     storage = tensor.untyped_storage()
     if not tensor.is_cpu:
         return device_checksums.sample_of_storage(storage)
-    return _sampled_checksum(storage.nbytes(), 0, storage.data_ptr())
+    return _sampled_checksum()(storage.nbytes(), 0, storage.data_ptr())
 
 
 def checksum_of_storage(storage: torch.UntypedStorage) -> int | Tensor:
@@ -189,7 +191,13 @@ def _sample_bytes(size: int, limit: int, address: int) -> int:
     return total + NEAR_ZERO * is_near_zero
 
 
-_sampled_checksum: Callable[[int, int, int], int] = compiled(_sample_bytes, nogil=False)
+_sampler = compiled(_sample_bytes, nogil=False)
+
+
+@cache
+def _sampled_checksum() -> Callable[[int, int, int], int]:
+    """The machine code itself, since Numba would look at the arguments' types in every call."""
+    return _sampler.compile((types.int64,) * 3)  # type: ignore[no-any-return]
 
 
 def _offsets(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> Any:

@@ -85,7 +85,7 @@ def share_cudnns_choices_with_the_backward(user: object = None) -> None:
     replay could therefore take another kernel than the forward, and get other bits. With no `user`,
     it holds for every later backward under that flag.
     """
-    if torch.backends.cudnn.benchmark and accelerator_in_use() is not None:
+    if accelerator_in_use() is not None and torch.backends.cudnn.benchmark:
         if user is None:
             listen_to_backwards(_on_this_thread)
             _on_this_thread.while_benchmarking = True

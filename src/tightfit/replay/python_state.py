@@ -157,6 +157,8 @@ class PythonState:
         """Adds each container to `present`, and then undoes what the forward did to it."""
         if self._unchanged is not None and next_hook_number() == self._last_hook:
             present.containers.add_those_of(self._unchanged)
+            for reach in self._reaches:
+                reach.keep()
             return
         # In the forward's order, so that a container with two names gets the same location.
         walk = SharedWalk(_matters, changes_values=self._can_rewind)

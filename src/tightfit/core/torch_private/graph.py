@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from operator import methodcaller
 from typing import Any
 
@@ -27,6 +28,11 @@ push_saved_tensor_hooks: Callable[..., None] = bind(
 pop_saved_tensor_hooks: Callable[[], None] = bind("_C._autograd._pop_saved_tensors_default_hooks")
 node_number: Callable[[Node], int] = methodcaller("_sequence_nr")
 """Nodes are numbered as they are made, and a backward runs ready ones from the highest down."""
+
+
+def recording_gradients() -> AbstractContextManager[None]:
+    """`inference_mode(False)` and `enable_grad()` in one, without their Python."""
+    return _C._InferenceMode(False)  # type: ignore[no-any-return]
 
 
 def function_of(node: Node) -> type | None:
