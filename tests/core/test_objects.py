@@ -1,6 +1,8 @@
+import gc
 import logging
 import threading
 import types
+import weakref
 
 import pytest
 from torch import nn
@@ -72,6 +74,24 @@ def test_twins_share_the_walk_of_their_code_until_something_there_changes(what, 
     assert _shared_lists(Block())[0].reaches == first.reaches
     CHANGES[what](monkeypatch)
     assert ["new"] in _shared_lists(Block())[1]
+
+
+def _kept_reaches(module):
+    walk, _ = _shared_lists(module)
+    for reach in walk.reaches:
+        reach.keep()
+    return list(map(weakref.ref, walk.reaches))
+
+
+def test_only_the_walk_of_installed_code_outlives_a_step(monkeypatch):
+    block = pytest.importorskip("torchvision.models.resnet").BasicBlock
+    own, installed = _kept_reaches(Block()), _kept_reaches(block(1, 1))
+    gc.collect()
+    assert [reach() for reach in own] == [None] * len(own)
+    assert _shared_lists(block(1, 1))[0].reaches == [reach() for reach in installed] != []
+
+    monkeypatch.setattr(block, "forward", lambda self, kept=["new"]: kept)
+    assert ["new"] in _shared_lists(block(1, 1))[1]
 
 
 def test_a_walk_stops_short_of_all_of_an_installed_package():

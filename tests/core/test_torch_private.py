@@ -133,6 +133,15 @@ def test_a_storage_keeps_its_python_object():
     assert x[1:].untyped_storage().mark
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_gradients_can_be_recorded_within_any_mode(mode):
+    x = torch.zeros(1, requires_grad=True)
+    with mode():
+        with graph.recording_gradients():
+            assert (x * 2).grad_fn is not None
+        assert (x * 2).grad_fn is None
+
+
 def test_nodes_are_numbered_in_order():
     x = torch.zeros(1, requires_grad=True)
     before, start, after = x * 2, graph.next_node_number(), x * 2

@@ -119,6 +119,34 @@ def test_a_scale_of_zero_does_not_hide_a_changed_weight(pruned):
         y.square().sum().backward()
 
 
+def _zero_layer():
+    layer = nn.Linear(256, 256)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+SCALES = {
+    "a scale of zero": lambda: nn.Parameter(torch.zeros(256)).mul,
+    "a layer scale": lambda: nn.Parameter(torch.full((256,), 1e-6)).mul,
+    "a layer of zeros": _zero_layer,
+    "a gate": lambda: _zero_layer()(torch.ones(256)).mul,
+}
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_nor_does_one_hide_a_single_element(scale):
+    bumps, scaled = Unseen([0.0, 1e-3]), SCALES[scale]()
+
+    def block(x):
+        bump = torch.zeros(128, 256)
+        bump[77, 201] = next(bumps)
+        return (x + scaled(x + bump)).sin().sin()
+
+    with pytest.raises(CheckpointError, match="other values"):
+        tightfit.checkpoint(block, batch(128, 256) + 4).sum().backward()
+
+
 def test_an_output_that_was_changed_in_place_is_computed_again():
     def step(run, scale):
         torch.manual_seed(0)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from operator import call, is_
 from typing import Any
 
-from tightfit.core.object_kinds import ATOMS, is_in_a_package
+from tightfit.core.object_kinds import ATOMS, is_in_a_package, is_installed
 from tightfit.core.object_parts import Parts, value_in
 from tightfit.core.objects import ROOT, Found, GlobalsOf, Location, Walk
 
@@ -30,14 +30,14 @@ def _objects_among(parts: Parts) -> list[object]:
 
 
 def _is_never_freed(code: object) -> bool:
-    """Whether it is an installed package's own. A method is judged by its class, which is there."""
+    """Whether it is an installed package's own, and so lives as long as the process."""
     if type(code) is GlobalsOf:
         return is_in_a_package(str(code.variables.get("__file__")))
     if isinstance(code, type):
         variables = getattr(sys.modules.get(code.__module__), "__dict__", {})
         is_global = variables.get(code.__qualname__) is code
         return is_global and is_in_a_package(str(variables.get("__file__")))
-    return True
+    return type(code) is types.FunctionType and is_installed(code)
 
 
 class Reach(Walk):

@@ -95,7 +95,9 @@ def _strided_form(
     if is_cpu and not str(dtype).startswith("torch.q"):  # quantized elements may share a byte
         if not size or fills_its_span(shape, strides):
             sample_at = partial(_sampled_checksum(), size, _NEAR_ZERO_BELOW.get(dtype, 1))
-            whole_at = sample_at if size <= WHOLE_UP_TO else partial(_whole_checksum, size)
+            whole_at = partial(_whole_checksum, size)
+            if size <= WHOLE_UP_TO:
+                whole_at = partial(_sampled_checksum(), size, 0)
         elif size > WHOLE_UP_TO:
             sample_at = partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))
     return Form(shape, dtype, device, is_cpu, size, size > WHOLE_UP_TO, sample_at, whole_at)
@@ -178,6 +180,7 @@ def _are_below(limit: int, words: Any, start: int, stop: int) -> bool:
 
 
 def _sample_bytes(size: int, limit: int, address: int) -> int:
+    """A `limit` of 0 leaves out the test for `NEAR_ZERO`."""
     words = pointer_to(address, u32)
     if size <= WHOLE_UP_TO:
         total = int(_checksum(words, pointer_to(address, np.uint8), 0, size))
