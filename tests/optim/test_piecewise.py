@@ -158,6 +158,7 @@ def test_a_disk_that_fails_during_an_update_loses_no_state(tmp_path, monkeypatch
         (torch.optim.Adafactor, {}),
         (tightfit.AdamW, {"state_format": "8bit"}),
         (tightfit.AdamW, {"state_format": "bf16", "update": "stochastic"}),
+        (tightfit.AdamW, {"weight_format": "mxfp4", "update": "kahan"}),
     ],
     ids=str,
 )

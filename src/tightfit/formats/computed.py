@@ -74,7 +74,7 @@ def _first_call(format: ComputedFormat, function: Rounding, x: Tensor, axis: int
     """Runs without gradients, which any function can; and again with them, if it needs them."""
     watch, on_cpu = _FunctionWatch(), torch.get_rng_state()
     accelerator = None if x.is_cpu or x.is_meta else torch.get_device_module(x.device)
-    on_device = accelerator and accelerator.get_rng_state(x.device)
+    on_device = None if accelerator is None else accelerator.get_rng_state(x.device)
     with torch.no_grad(), watch:
         rounded = _call(format, function, x, axis)
     _has_backward[format] = watch.saw_one or _is_apply(function)

@@ -18,6 +18,7 @@ OVERFLOWS = ("saturate", "nonfinite", "infinity")
 POWER_RULES = ("floor", "ceil", "fit")  # the scale rules that give powers of two
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 HALF_FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+FLOAT32_PRECISION = 24  # significant bits
 
 Specials = Literal["ieee", "fn", "fnuz", "finite", "fixed"]
 ScaleRule = Literal["floor", "ceil", "fit", "absmax", "two_level"]
@@ -77,7 +78,8 @@ class Format:
 
     @functools.cached_property
     def max_code(self) -> int:
-        return self.sign_code - 1 - {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.specials, 0)
+        special_codes = {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.specials, 0)
+        return self.sign_code - 1 - special_codes
 
     @functools.cached_property
     def largest(self) -> float:
@@ -106,7 +108,9 @@ class Format:
     @functools.cached_property
     def code_dtype(self) -> torch.dtype:
         """The narrowest integer type that holds a code."""
-        return torch.uint8 if self.bits <= 8 else torch.int16 if self.bits <= 16 else torch.int32
+        if self.bits <= 8:
+            return torch.uint8
+        return torch.int16 if self.bits <= 16 else torch.int32
 
     def value_of(self, code: int) -> float:
         """The finite, positive value with this code."""
@@ -116,16 +120,18 @@ class Format:
 
     def code_below(self, magnitude: float) -> int:
         """The code of the largest value at or below `magnitude`, ignoring the format's range."""
-        exponent = (
-            max(math.frexp(magnitude)[1] - 1, self.min_exponent) if magnitude else self.min_exponent
-        )
+        exponent = self.min_exponent
+        if magnitude:
+            exponent = max(math.frexp(magnitude)[1] - 1, exponent)
         steps = math.floor(math.ldexp(magnitude, self.mantissa_bits - exponent))
         return ((exponent - self.min_exponent) << self.mantissa_bits) + steps
 
     def largest_in(self, dtype: torch.dtype, negative: bool = False) -> float:
         """Where rounding saturates: the largest magnitude in both this format and `dtype`."""
         limits = torch.finfo(dtype)
-        last_code = self.max_code + (negative and self.specials == "fixed")
+        last_code = self.max_code
+        if negative and self.specials == "fixed":
+            last_code += 1
         largest = self.value_of(min(self.code_below(limits.max), last_code))
         spacing = limits.eps * max(2.0 ** (math.frexp(largest)[1] - 1), limits.smallest_normal)
         return largest // spacing * spacing
@@ -180,7 +186,7 @@ class ScaledFormat:
     @property
     def precision(self) -> int:
         """A scale that is not a power of two gives a value all the bits of a float32."""
-        return self.element.precision if self.rule in POWER_RULES else 24
+        return self.element.precision if self.rule in POWER_RULES else FLOAT32_PRECISION
 
 
 AnyFormat = Element | ComputedFormat | ScaledFormat

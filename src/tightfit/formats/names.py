@@ -123,8 +123,9 @@ def _element(name: str) -> Element | None:
 
 def _scaled_format(name: str) -> ScaledFormat | None:
     if name.endswith("_scaled"):
-        element = _element(_ALIASES.get(name[:-7], name[:-7]))
-        return ScaledFormat(name, element, None, "fit") if element else None
+        base = name.removesuffix("_scaled")
+        element = _element(_ALIASES.get(base, base))
+        return ScaledFormat(name, element, block=None, rule="fit") if element else None
     if not (match := _BLOCKS.fullmatch(name)):
         return None
     base, named_rule = _ALIASES.get(match[1], match[1]), cast(ScaleRule | None, match[2])
@@ -144,12 +145,13 @@ def _scaled_format(name: str) -> ScaledFormat | None:
     elif base in _BLOCK_FORMATS:
         element_name, block, rule = _BLOCK_FORMATS[base]
     else:
-        element = _element(base) if length and named_rule in (None, "absmax") else None
-        return ScaledFormat(name, element, length, named_rule or "fit", rows) if element else None
+        if not length or named_rule not in (None, "absmax") or not (element := _element(base)):
+            return None
+        return ScaledFormat(name, element, block=length, rule=named_rule or "fit", rows=rows)
     if named_rule is not None and rule != "floor":
         return None
     element = _parse(element_name).element
-    return ScaledFormat(name, element, length or block, named_rule or rule, rows)
+    return ScaledFormat(name, element, block=length or block, rule=named_rule or rule, rows=rows)
 
 
 def known_names() -> list[str]:
@@ -203,7 +205,9 @@ def _float_format(
             name, "eXmY takes 1 to 8 exponent bits and 0 to 23 mantissa bits, and at least 2 in all"
         )
     kind = cast(Specials, specials or _OCP.get(widths, "ieee"))
-    usual_bias = (1 << (widths[0] - 1)) - (kind != "fnuz")
+    usual_bias = (1 << (widths[0] - 1)) - 1
+    if kind == "fnuz":
+        usual_bias += 1
     format = Format(name, *widths, int(bias or usual_bias), kind, subnormals=not nosub)
     if not -126 <= format.min_exponent <= 127 or format.max_exponent > 127:
         raise _out_of_range(name, "its normal values must lie within those of float32")

@@ -31,7 +31,9 @@ _cuda_kernels = TritonOrReference()
 
 
 def _kernels(x: Tensor) -> Any:
-    return backend if x.is_cpu else _cuda_kernels if x.is_cuda else reference
+    if x.is_cpu:
+        return backend
+    return _cuda_kernels if x.is_cuda else reference
 
 
 def runs_on_numba(x: Tensor) -> bool:

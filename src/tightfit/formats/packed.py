@@ -50,10 +50,11 @@ class Packed:
         sizes = tuple(self._blocks or ())  # a pickle of the first release may have None
         if (quick := self._unpack_if_prepared(format, sizes)) is not None:
             return quick
-        end_of_scales = 1
+        levels = 0  # of scales
         if isinstance(format, ScaledFormat):
-            end_of_scales += 2 if format.rule == "two_level" else 1
-        (codes, *scales), nan_mask = self._tensors[:end_of_scales], self._tensors[end_of_scales:]
+            levels = 2 if format.rule == "two_level" else 1
+        codes, *rest = self._tensors
+        scales, nan_mask = rest[:levels], rest[levels:]
         if format.element.bits < 8:
             codes = operators.unpack_bits(codes, format.element.bits, count)
         floats, blocks, across = None, sizes[:3], sizes[3:]

@@ -48,7 +48,7 @@ def _in_one_pass(
             tensors = integer_groups.encode(x, format)
         else:
             tensors = mx_blocks.round_blocks(x, format, rounding, seed, as_codes)
-    return tensors and (blocks, tensors)
+    return None if tensors is None else (blocks, tensors)
 
 
 def _rounded_copy(x: Tensor, quantizer: Quantizer, axis: int) -> Tensor:
@@ -78,7 +78,8 @@ def round_with_seed(
         return x
     x = dense(x).detach()
     if found := _in_one_pass(x, format, quantizer.rounding, seed, axis, as_codes=False):
-        return found[1][0]
+        _, (values, _) = found
+        return values
     return Rounder(x, quantizer, seed, axis).values(x)
 
 
@@ -140,7 +141,10 @@ def quantize(
     quantizer = checked_quantizer(format, rounding, overflow)
     if isinstance(parsed := parse_format(format), ComputedFormat):
         round_ = functools.partial(own_rounding, parsed, axis=axis)
-        x = map_shards(round_, x, True, is_random=False) if is_dtensor(x) else round_(x)
+        if is_dtensor(x):
+            x = map_shards(round_, x, is_elementwise=True, is_random=False)
+        else:
+            x = round_(x)
         quantizer = stored_as(quantizer)
     return straight_through(x, lambda x: _rounded_copy(x, quantizer, axis))
 

@@ -99,7 +99,7 @@ class Rounder:
     """
 
     __slots__ = (
-        *("_across", "_axis", "_how", "_quantizer", "_signs", "_stored_scales"),
+        *("_across", "_axis", "_how", "_overflow", "_quantizer", "_signs", "_stored_scales"),
         *("blocks", "format", "scales"),
     )
 
@@ -137,6 +137,7 @@ class Rounder:
             self._stored_scales, scales = choose_scales(maxima, format, wanted)
             self.scales = for_each_row(scales, self._across)
         name = format.element.name if isinstance(format, ComputedFormat) else format.name
+        self._overflow = overflow
         self._how = name, quantizer.rounding, overflow, seed, self.scales, self.blocks
 
     def _computed(self, x: Tensor) -> Tensor:
@@ -151,18 +152,20 @@ class Rounder:
 
     def in_place(self, x: Tensor) -> Tensor:
         computed = self._computed(x)
-        operators.round_in_place(x if computed is x else x.copy_(computed), *self._how)
+        if computed is not x:
+            x.copy_(computed)
+        operators.round_in_place(x, *self._how)
         return x
 
     def _may_give_nan(self, x: Tensor) -> bool:
         """A quick test on a CPU, so that most tensors need no mask to be computed."""
         if self._signs is not None:
             return bool(self._signs < 0)
-        return self._how[2] == "nonfinite" or not x.sum().isfinite()
+        return self._overflow == "nonfinite" or not x.sum().isfinite()
 
     def _nan_mask(self, x: Tensor) -> Tensor:
         """One bit for each element, set if it rounds to NaN."""
-        if self._how[2] == "nonfinite":  # only the rounding itself can tell what overflows
+        if self._overflow == "nonfinite":  # only the rounding itself can tell what overflows
             mask: Tensor = operators.nan_mask(operators.round_values(x, *self._how), False)
         else:  # under a scale, an infinity becomes NaN too
             mask = operators.nan_mask(x, self.scales is not None)

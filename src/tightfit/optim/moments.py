@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tightfit.formats.format import ComputedFormat, Format, ScaledFormat
+from tightfit.formats.format import FLOAT32_PRECISION, ComputedFormat, Format, ScaledFormat
 from tightfit.formats.names import parse_format
 from tightfit.optim.kernels.variant import EIGHT_BIT
 from tightfit.optim.state import format_of_codes
@@ -28,7 +28,7 @@ _Group = dict[str, Any]
 _HAS_RULES = "keeps_step_size"
 _NEAREST = ("nearest", "nearest_away", "kahan")
 _LEAST_PRECISION = 7  # bits. The noise makes steps 0.5% too large; with 6 bits 1.3%, with 4 bits 6%
-_FLOAT32_PRECISION = 24
+_MOST_BIAS = 0.25  # of an average that is rounded one way, as a share of its value
 _LEAST_SPAN = 2.0**30  # of a scaled format, for gradients that differ by a factor of 30,000
 _LEAST_EXPONENT = -60  # of an unscaled one, whose values must reach below eps squared
 
@@ -43,7 +43,7 @@ class Packing(NamedTuple):
 
 def as_written(group: _Group) -> Packing:
     update = group["update"]
-    return Packing(group["state_format"], "nearest" if update == "kahan" else update)
+    return Packing(group["state_format"], rounding="nearest" if update == "kahan" else update)
 
 
 def packing_of(group: _Group) -> Packing:
@@ -91,7 +91,7 @@ def _with_rules(group: _Group) -> Packing:
     if packing.format is None or packing.format == EIGHT_BIT:
         return packing
     format = parse_format(packing.format)
-    is_fine_enough = isinstance(format, Format) and format.precision == _FLOAT32_PRECISION
+    is_fine_enough = isinstance(format, Format) and format.precision == FLOAT32_PRECISION
     if group["update"] in _NEAREST and not (is_fine_enough or isinstance(format, ComputedFormat)):
         packing = packing._replace(rounding="stochastic", noise_from_step=True)
     if isinstance(format, ScaledFormat):
@@ -112,9 +112,9 @@ def _span(element: Format) -> float:
 
 
 def _stalls(group: _Group) -> bool:
-    """Whether rounding one way could hold an average a quarter off its value."""
+    """Whether rounding one way could hold an average too far off its value."""
     spacing = 2.0 ** (1 - parse_format(group["state_format"]).element.precision)
-    return 0 < 1 - _slowest_average(group) < 4 * spacing
+    return 0 < 1 - _slowest_average(group) < spacing / _MOST_BIAS
 
 
 def _fault(group: _Group) -> str | None:

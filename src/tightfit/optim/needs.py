@@ -15,6 +15,8 @@ from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.torch_private.tensors import shard_of
 from tightfit.core.views import is_paged, parts_of
 from tightfit.formats.shards import is_dtensor
+from tightfit.optim.kernels.cpu import needs_whole_groups
+from tightfit.optim.kernels.variant import EIGHT_BIT
 from tightfit.optim.optimizers import SGD, AdamW
 from tightfit.optim.pieces import can_be_cut
 from tightfit.optim.piecewise import elements_at_a_time
@@ -28,6 +30,7 @@ from tightfit.storage.paging.tensor import SMALL, page_of
 # Of paged pieces. One batch is coming, one is being updated, and on a card one is leaving.
 _BATCHES_ON_A_CPU, _BATCHES_ON_A_CARD = 2, 3
 _WHOLE_BLOCKS = 4096  # elements, in any format
+_SAMPLE_ROW = 64  # elements
 _PLAIN_DATA = int, float, str, type(None), torch.dtype, torch.device
 
 
@@ -97,7 +100,9 @@ def needs_of(optimizer: Optimizer, device: torch.device) -> Needs:
                     raise
                 except Exception:  # it needs a closure, sparse gradients, or the like
                     return unknown
-    return needs if is_known or existing <= needs.state else needs._replace(state=existing)
+    if not is_known and existing > needs.state:
+        return needs._replace(state=existing)
+    return needs
 
 
 def _holds_only_options(optimizer: Optimizer) -> bool:
@@ -129,26 +134,42 @@ def _scratch_for_the_rest(
     return bytes_for_each * (sum(counts) - max(counts))
 
 
+def _may_be_staged_later(group: dict[str, Any]) -> bool:
+    """Some states are staged only in a first step, after a NaN, or if their length is uneven."""
+    owed = group["weight_format"] if group["update"] == "kahan" else None
+    formats = group["state_format"], owed
+    return any(needs_whole_groups(name) for name in formats if name and name != EIGHT_BIT)
+
+
 def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> Needs:
     """For an optimiser whose needs grow in step with the number of elements."""
     device, largest = weights[0].device, max(weight.numel() for weight in weights)
     is_torchs, is_sharded = is_elementwise(optimizer), any(map(is_dtensor, group["params"]))
-    size = (
-        elements_at_a_time(optimizer, device, is_paged=False) if is_torchs else piece_size(device)
-    )
-    paged_size = elements_at_a_time(optimizer, device, is_paged=True) if is_torchs else size
+    size = paged_size = piece_size(device)
+    if is_torchs:
+        size = elements_at_a_time(optimizer, device, is_paged=False)
+        paged_size = elements_at_a_time(optimizer, device, is_paged=True)
     # The samples take room too.
     count = min(largest + -largest % _WHOLE_BLOCKS, paged_size - paged_size % _WHOLE_BLOCKS)
     # The fused kernels update only contiguous weights in place.
     is_strided = not (is_torchs or all(weight.is_contiguous() for weight in weights))
-    state, scratch = _measure(optimizer, group, weights[0], [(count // 64, 64)], is_strided)
+    rows = count // _SAMPLE_ROW
+    state, scratch = _measure(optimizer, group, weights[0], [(rows, _SAMPLE_ROW)], is_strided)
+    if not is_torchs and _may_be_staged_later(group):
+        uneven = [(rows + 1, _SAMPLE_ROW)]
+        scratch = max(scratch, _measure(optimizer, group, weights[0], uneven, is_strided)[1])
     state = [tensor for tensor in state if tensor.device == device]
     wide = [tensor for tensor in state if tensor.numel() > 1]
     scalars = bytes_on(device, [tensor for tensor in state if tensor.numel() == 1])
 
     def wide_bytes(elements: int) -> int:
-        lengths = ((-(-elements * tensor.numel() // count), tensor.itemsize) for tensor in wide)
-        return sum(allocated(length * itemsize, device) for length, itemsize in lengths)
+        total = 0
+        for tensor in wide:
+            held = elements
+            if tensor.numel() < count:  # codes narrower than a byte are packed eight at a time
+                held += -elements % 8
+            total += allocated(-(-held * tensor.numel() // count) * tensor.itemsize, device)
+        return total
 
     def state_of(chosen: Iterable[Tensor]) -> int:
         return scalars * len(weights) + sum(wide_bytes(weight.numel()) for weight in chosen)
@@ -186,8 +207,10 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
 
 def _by_shape(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> Needs:
     """For any other optimiser, which is tried on one weight of each shape."""
-    device, sizes, scratch = weights[0].device, dict[torch.Size, int](), 0
-    staying, with_one_weight = dict[torch.Size, int](), 0
+    device = weights[0].device
+    sizes: dict[torch.Size, int] = {}
+    staying: dict[torch.Size, int] = {}
+    scratch = with_one_weight = 0
     for shape in {weight.shape for weight in weights}:
         state, peak = _measure(optimizer, group, weights[0], [shape])
         sizes[shape], scratch = bytes_on(device, state), max(scratch, peak)

@@ -9,17 +9,13 @@ from torch import Tensor
 
 from tightfit.core.versions import Versioned
 from tightfit.core.views import is_paged, is_plain
-from tightfit.formats.layout import is_dense
+from tightfit.formats.layout import flat, is_dense
 from tightfit.optim.samples import is_per_element
 from tightfit.optim.spans import cuts_keep_the_bits
 from tightfit.storage.files import Finish
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import SMALL, fills_its_page
 from tightfit.storage.paging.windows import Window, blank_like
-
-
-def in_memory_order(dense: Tensor) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,))
 
 
 def _is_a_vector(tensor: Tensor) -> bool:
@@ -32,13 +28,13 @@ def can_be_cut(weight: Tensor, *others: Tensor) -> bool:
         return False
     if weight.is_cpu and not cuts_keep_the_bits():
         return False
-    return all(
-        other.shape == weight.shape
-        and (
-            other.stride() == weight.stride() or (other.is_contiguous() and weight.is_contiguous())
-        )
-        for other in others
-    )
+    return all(_have_one_order(weight, other) for other in others)
+
+
+def _have_one_order(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return first.stride() == second.stride() or (first.is_contiguous() and second.is_contiguous())
 
 
 class Piece:
@@ -73,7 +69,7 @@ class Piece:
             return vector.as_strided(tensor.shape, tensor.stride()) if self._is_whole else vector
         if self._is_whole:
             return tensor
-        return in_memory_order(tensor.detach())[self.span.start : self.span.stop]
+        return flat(tensor.detach())[self.span.start : self.span.stop]
 
     def open(self) -> tuple[Tensor, dict[str, Any]]:
         """The weight and the state for the twin. Each piece advances its own copy of a count."""
@@ -112,7 +108,7 @@ class Piece:
                 wide[name] = value
             elif value is not self._views.get(name):
                 self._part(wide[name]).copy_(value)
-        leaving = [self._window_on(whole).write(in_memory_order(part)) for whole, part in written]
+        leaving = [self._window_on(whole).write(flat(part)) for whole, part in written]
         if self.span.stop == self._weight.numel():
             self._state.update({name: wide.get(name, value) for name, value in state.items()})
         self._views, self._windows, self._gradient = {}, {}, None

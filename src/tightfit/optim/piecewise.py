@@ -77,7 +77,8 @@ class Piecewise:
             for group in optimizer.param_groups
             for batch in self._batches(optimizer, group, shared)
         ]
-        for _, first_batch in batches[:1]:
+        if batches:
+            _, first_batch = batches[0]
             for piece in first_batch:
                 piece.prefetch()
         leaving: list[Finish] = []
@@ -99,7 +100,9 @@ class Piecewise:
     ) -> Iterator[list[Piece]]:
         """Small weights go together, since each call of `step` has a cost of its own."""
         weights = [weight for weight in group["params"] if weight.grad is not None]
-        size = elements_at_a_time(optimizer, weights[0].device, bool(self.pager)) if weights else 0
+        if not weights:
+            return
+        size = elements_at_a_time(optimizer, weights[0].device, is_paged=bool(self.pager))
         batch: list[Piece] = []
         elements = 0
         for weight in weights:

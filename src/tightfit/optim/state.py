@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tightfit.formats.format import POWER_RULES, ComputedFormat, ScaledFormat
+from tightfit.formats.format import POWER_RULES, AnyFormat, ComputedFormat, ScaledFormat
 from tightfit.formats.names import cached_by_name, parse_format
 from tightfit.formats.packed import unpack_vector
 from tightfit.formats.quantize import pack_vector
@@ -22,22 +22,27 @@ from tightfit.optim.kernels.variant import EIGHT_BIT, Codec
 SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
 
 
+def _parsed(format: str | None) -> AnyFormat | None:
+    """None for plain floats and for "8bit", which is no number format."""
+    return None if format in (None, EIGHT_BIT) else parse_format(format)
+
+
 def alignment_of(format: str | None) -> int:
     """Pieces that start at multiples of this share no byte and no block."""
-    parsed = None if format in (None, EIGHT_BIT) else parse_format(format)
+    parsed = _parsed(format)
     return math.lcm(eight_bit.BLOCK, getattr(parsed, "block", None) or 1)
 
 
 @cached_by_name
 def has_tensor_scale(format: str | None) -> bool:
     """Whether packing a piece needs the largest magnitude of the whole tensor."""
-    parsed = None if format in (None, EIGHT_BIT) else parse_format(format)
+    parsed = _parsed(format)
     return isinstance(parsed, ScaledFormat) and (parsed.block is None or parsed.rule == "two_level")
 
 
 def needs_the_whole(format: str | None) -> bool:
     """Blocks of several rows need the tensor's shape, and a user's function may read all of it."""
-    parsed = None if format in (None, EIGHT_BIT) else parse_format(format)
+    parsed = _parsed(format)
     is_own = isinstance(parsed, ComputedFormat) or getattr(parsed, "scale", None) is not None
     return is_own or getattr(parsed, "rows", 1) > 1
 
@@ -161,7 +166,8 @@ class StateVector:
             value = torch.cat([F.pad(value, (0, -len(span) % alignment_of(format))), self.maximum])
         quantizer = checked_quantizer(format, self._codec.rounding)
         packed = pack_vector(value, quantizer, torch.tensor(seed, device="cpu"), may_wait=is_whole)
-        packed = part_of(packed, format, range(len(span))) if self.maximum is not None else packed
+        if self.maximum is not None:
+            packed = part_of(packed, format, range(len(span)))
         if is_whole:
             self._new = packed
         else:

@@ -153,9 +153,9 @@ class Weight:
         formats = format, self.packing.format, *(vars(t).get("format") for t in packed)
         if any(map(needs_the_whole, formats)):
             return [range(self.count)]
-        tensors = (
-            [self.elements] if self._parameter.grad is None else [self.elements, self.gradient()]
-        )
+        tensors = [self.elements]
+        if self._parameter.grad is not None:
+            tensors.append(self.gradient())
         row = 1 if all(t.is_contiguous() for t in tensors) else self.count // len(self.elements)
         return equal_spans(self.count, size, math.lcm(row, *map(alignment_of, formats)))
 
@@ -194,7 +194,9 @@ class Weight:
 
     def keep(self, name: str, held: Tensor | list[Tensor]) -> None:
         of_a_shard = name + self._shard
-        key, other = (of_a_shard, name) if isinstance(held, list) else (name, of_a_shard)
+        key, other = name, of_a_shard
+        if isinstance(held, list):
+            key, other = of_a_shard, name
         self.state[key] = guarded(held, self.packing.format, self.count)
         if other != key:
             self.state.pop(other, None)
@@ -220,7 +222,8 @@ class Weight:
         held = self.held(name)
         if format is None:
             if held is None:
-                self.keep(name, held := self._like_parameter(self._zeros((self.count,), real)))
+                held = self._like_parameter(self._zeros((self.count,), real))
+                self.keep(name, held)
             if isinstance(held, list) or held.is_conj():
                 return None
             floats = elements_of(held)
@@ -307,9 +310,11 @@ class Weight:
 
     def _like_parameter(self, vector: Tensor, is_random: bool = False) -> Tensor:
         local = vector.view_as(self.elements)
-        local = torch.view_as_complex(local) if self._parameter.dtype.is_complex else local
-        is_shard = is_dtensor(self._parameter)
-        return from_shard(local, self._parameter, is_random) if is_shard else local
+        if self._parameter.dtype.is_complex:
+            local = torch.view_as_complex(local)
+        if is_dtensor(self._parameter):
+            return from_shard(local, self._parameter, is_random)
+        return local
 
 
 class WeightSpan:

@@ -44,10 +44,11 @@ class _RoundedMatmul(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         left, right = ctx.saved_tensors
         for_left = for_right = None
-        if ctx.needs_input_grad[4]:
+        needs_left, needs_right = ctx.needs_input_grad[-2:]
+        if needs_left:
             right = rounded_at(ctx.operand_points[0], right).to(gradient.dtype)
             for_left = rounded_at(ctx.gradient_points[0], gradient) @ right.mT
-        if ctx.needs_input_grad[5]:
+        if needs_right:
             left = rounded_at(ctx.operand_points[1], left).to(gradient.dtype)
             for_right = left.mT @ rounded_at(ctx.gradient_points[1], gradient)
         return None, None, None, None, for_left, for_right
@@ -82,8 +83,10 @@ def rounded_attention(
     if attn_mask is None:
         weights = scores.softmax(-1)
     else:
-        is_flags = attn_mask.dtype is torch.bool
-        scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
+        if attn_mask.dtype is torch.bool:
+            scores = scores.masked_fill(~attn_mask, -math.inf)
+        else:
+            scores = scores + attn_mask
         sees_nothing = scores.isneginf().all(-1, keepdim=True)  # torch gives such a row zeros
         weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
     return matmul(F.dropout(weights, dropout_p), value)

@@ -46,15 +46,15 @@ def _multiply_in_turn(
     scope: Scope, function: Any, factors: list[Factor], output: str
 ) -> Tensor | None:
     found = {origins.origin_of(factor.tensor) for factor in factors}
-    if len(factors) < 2 or not (
-        found & {Origin.WEIGHT, Origin.GENERATED} or scope.recipe.attention
-    ):
+    has_weight = Origin.WEIGHT in found or Origin.GENERATED in found
+    if len(factors) < 2 or not (has_weight or scope.recipe.attention):
         return None
     left = factors[0]
     for number, right in enumerate(factors[1:], start=2):
         later = "".join(factor.axes for factor in factors[number:])
-        kept = "".join(dict.fromkeys(a for a in left.axes + right.axes if a in later + output))
-        kept = kept if number < len(factors) else output
+        kept = output
+        if number < len(factors):
+            kept = "".join(dict.fromkeys(a for a in left.axes + right.axes if a in later + output))
         product = _multiply(scope, function, left, right, kept)
         if product is None:
             product = torch.einsum(f"{left.axes},{right.axes}->{kept}", left.tensor, right.tensor)
@@ -144,8 +144,9 @@ def _as_linears(site: CallSite, x: Factor, weight: Factor, output: str) -> Tenso
     x, weight, batch, summed = _paired(x, _unexpanded(weight, x, output), output)
     tokens = "".join(axis for axis in x.axes if axis not in weight.axes)
     features = "".join(axis for axis in weight.axes if axis not in x.axes)
-    inputs = _merged(x, [*([batch] if batch else []), *tokens, summed])
-    matrices = _merged(weight, [*([batch] if batch else []), features, summed])
+    leading = [batch] if batch else []
+    inputs = _merged(x, [*leading, *tokens, summed])
+    matrices = _merged(weight, [*leading, features, summed])
     if not batch:
         product = linear(site, inputs, matrices)
     elif len(matrices):
@@ -154,7 +155,8 @@ def _as_linears(site: CallSite, x: Factor, weight: Factor, output: str) -> Tenso
     else:
         product = torch.einsum("b...i,boi->b...o", inputs, matrices)
     shape = *map(x.size, batch + tokens), *map(weight.size, features)
-    product = product if product.shape == shape else product.reshape(shape)
+    if product.shape != shape:
+        product = product.reshape(shape)
     # Contiguous, as torch's products are, since the caller may go on with `view`.
     return _arranged(Factor(product, batch + tokens + features), output).contiguous()
 
@@ -183,7 +185,9 @@ def _of_activations(
 def _unexpanded(weight: Factor, x: Factor, output: str) -> Factor:
     """One matrix that was expanded over the batch needs only one Linear."""
     tensor = weight.tensor
-    for place, axis in enumerate(weight.axes if tensor.layout is torch.strided else ""):
+    if tensor.layout is not torch.strided:
+        return weight
+    for place, axis in enumerate(weight.axes):
         is_shared = axis in output and axis in x.axes and x.size(axis) > 1
         if is_shared and tensor.stride(place) == 0:
             tensor = tensor.narrow(place, 0, 1)

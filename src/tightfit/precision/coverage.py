@@ -19,6 +19,7 @@ from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.graph import tensors_held_by
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.torch_private.modules import module_tables
+from tightfit.core.torch_private.operators import is_operator
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.precision import diagnostics, origins
 from tightfit.precision.origins import Origin
@@ -68,8 +69,7 @@ def is_product(function: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_foreign(function: Any) -> bool:
     """Whether it is another library's operator, which may do anything with a weight."""
-    is_operator = type(function).__module__.startswith("torch.") and "Op" in type(function).__name__
-    return is_operator and not str(function).startswith(("aten.", "tightfit."))
+    return is_operator(function) and not str(function).startswith(("aten.", "tightfit."))
 
 
 def has_scores(values: Iterable[object]) -> bool:

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from tightfit.precision.accumulation import Accumulator, accumulated_product
 
+_INPUT, _WEIGHT = range(2)  # among the results of a convolution's backward
+
 
 class Derivatives(Protocol):
     def batched_input(self, x: Tensor) -> Tensor: ...
@@ -85,9 +87,10 @@ class ConvolutionDerivatives:
         if settings.get("padding") == "same":  # an odd total puts one more at the end
             totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
             padding, self._extra = [t // 2 for t in totals], [t % 2 for t in totals]
+        elif settings.get("padding") == "valid":
+            padding = [0] * dimensions
         else:
-            is_valid = settings.get("padding") == "valid"
-            padding = [0] * dimensions if is_valid else for_each_dimension("padding", 0)
+            padding = for_each_dimension("padding", 0)
         self._settings = (
             *(for_each_dimension("stride", 1), padding, dilation, transposed),
             *(for_each_dimension("output_padding", 0), settings.get("groups", 1)),
@@ -104,7 +107,7 @@ class ConvolutionDerivatives:
         return F.pad(x, widths) if any(widths) else x
 
     def _backward(self, gradient: Tensor, x: Tensor, weight: Tensor, place: int) -> Tensor:
-        wanted = [place == 0, place == 1, False]
+        wanted = [place == _INPUT, place == _WEIGHT, False]
         backward = torch.ops.aten.convolution_backward
         result: Tensor = backward(gradient, x, weight, None, *self._settings, wanted)[place]
         return result
@@ -113,12 +116,12 @@ class ConvolutionDerivatives:
         channels, *sizes = self._input_shape[1 - len(self._weight_shape) :]
         sizes = [size + extra for size, extra in zip(sizes, self._extra, strict=True)]
         shape_only = gradient.new_zeros(1).expand(len(gradient), channels, *sizes)
-        result = self._padded(self._backward(gradient, shape_only, weight, 0), -1)
+        result = self._padded(self._backward(gradient, shape_only, weight, _INPUT), sign=-1)
         return result.view(self._input_shape)
 
     def of_weight(self, gradient: Tensor, x: Tensor) -> Tensor:
         shape_only = gradient.new_zeros(1).expand(self._weight_shape)
-        return self._backward(gradient, self._padded(x, 1), shape_only, 1)
+        return self._backward(gradient, self._padded(x, sign=1), shape_only, _WEIGHT)
 
     def of_bias(self, gradient: Tensor) -> Tensor:
         return self.batched_gradient(gradient).movedim(1, -1)

@@ -80,12 +80,15 @@ class Diagnostics:
             if (module, point) in self._sums:
                 format, sums = self._sums[module, point]
                 count, nonzero, overflowed, vanished, error, size = sums.tolist()
-                shares = (
-                    overflowed / count,
-                    vanished / max(nonzero, 1),
-                    (error / (size or 1)) ** 0.5,
+                row = Row(
+                    layer=self._names[module],
+                    point=point,
+                    format=format,
+                    overflow=overflowed / count,
+                    underflow=vanished / max(nonzero, 1),
+                    error=(error / (size or 1)) ** 0.5,
                 )
-                rows.append(Row(self._names[module], point, format, *shares))
+                rows.append(row)
         return rows
 
     @property

@@ -78,9 +78,11 @@ def _scale(scope: Scope, function: Any, x: Tensor, weight: Tensor, target: Tenso
         scope.check_backward(function, site)
         # The product may save an operand, which must then not be written over.
         tensors = {"input": x, "weight": weight}
-        tensors = {k: t.clone() if in_place and t is target else t for k, t in tensors.items()}
+        if in_place:
+            tensors["weight" if target is weight else "input"] = target.clone()
         result = SCALING.run(torch.mul, tensors, site, {})
-        result = target.copy_(result) if in_place else result
+        if in_place:
+            result = target.copy_(result)
     else:
         result = function(target, x if target is weight else weight)
     if not in_place:

@@ -108,27 +108,34 @@ def _wrap_all(model: nn.Module, assignment: Assignment) -> None:
     # Each module is wrapped, so that it also rounds when it is called or recomputed on its own.
     for name, module in model.named_modules():
         pending = assignment if module is model and assignment.depends_on_order else None
-        _wrap(
-            module,
-            _Emulated(recipes[module], name, module is model, pending, rounds_every_weight=True),
+        wrapper = _Emulated(
+            recipes[module],
+            name,
+            is_root=module is model,
+            pending=pending,
+            rounds_every_weight=True,
         )
+        _wrap(module, wrapper)
 
 
 def _places_in(
     model: nn.Module, assignment: Assignment, example: Callable[[], object] | None
 ) -> dict[QuantizerPlace, None]:
     """Where the model rounds to a format that is a module."""
-    if not any(map(has_modules, [assignment.recipe, *(x for _, x in assignment.overrides)])):
+    recipes = [assignment.recipe, *(recipe for _, recipe in assignment.overrides)]
+    if not any(map(has_modules, recipes)):
         return {}
     with own_modules.finding_places() as places:
         if example is None:
             for layer in model.modules():
                 visit_usual_points(layer)
             return places
-        for _ in range(2 if assignment.depends_on_order else 1):  # the first settles the order
-            places.clear()
+        if assignment.depends_on_order:  # a first run settles it
             with leaving_no_trace(model):
                 example()
+            places.clear()
+        with leaving_no_trace(model):
+            example()
     return places
 
 
@@ -139,7 +146,9 @@ def assign_recipes(model: nn.Module, recipes: Mapping[nn.Module, Recipe]) -> Non
     if recipes:
         for name, module in model.named_modules():
             recipe = recipes.get(module, NOTHING)
-            _wrap(module, _Emulated(recipe, name, module is model, rounds_every_weight=True))
+            _wrap(
+                module, _Emulated(recipe, name, is_root=module is model, rounds_every_weight=True)
+            )
     own_modules.put_in(instances)
 
 
@@ -182,13 +191,13 @@ def _wrap_again_where_lost(parts: Iterable[nn.Module]) -> None:
 
 
 def _parts_emulated_otherwise(model: nn.Module, recipes: dict[nn.Module, Recipe]) -> list[str]:
-    return [
-        name
-        for name, part in model.named_modules()
-        if name
-        and getattr(wrapper_of(part, "emulate"), "is_root", False)
-        and any(recipe_of(module) not in (None, recipes[module]) for module in part.modules())
-    ]
+    names = []
+    for name, part in model.named_modules():
+        if part is model or not getattr(wrapper_of(part, "emulate"), "is_root", False):
+            continue
+        if any(recipe_of(module) not in (None, recipes[module]) for module in part.modules()):
+            names.append(name)
+    return names
 
 
 @dataclass

@@ -90,7 +90,8 @@ def _product(equation: str, *operands: Tensor) -> Equation:
 
 
 def matmul(input: Tensor, other: Tensor) -> Equation:
-    rows, columns = ("i" if _dimensions(input) > 1 else ""), ("k" if _dimensions(other) > 1 else "")
+    rows = "i" if _dimensions(input) > 1 else ""
+    columns = "k" if _dimensions(other) > 1 else ""
     return _product(f"...{rows}j,...j{columns}->...{rows}{columns}", input, other)
 
 
@@ -112,7 +113,9 @@ def _inner(input: Tensor, other: Tensor) -> Equation:
 def summed_product(x: Tensor, y: Tensor, dim: int | Sequence[int] | None = -1) -> Equation:
     """`(x * y).sum(dim)`."""
     axes = _LETTERS[: max(x.dim(), y.dim())]
-    summed = axes[dim] if isinstance(dim, int) else [axes[each] for each in dim or ()] or axes
+    if isinstance(dim, int):
+        dim = [dim]
+    summed = [axes[each] for each in dim] if dim else list(axes)
     output = "".join(axis for axis in axes if axis not in summed)
     return einsum(f"{axes[len(axes) - x.dim() :]},{axes[len(axes) - y.dim() :]}->{output}", x, y)
 

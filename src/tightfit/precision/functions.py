@@ -77,7 +77,7 @@ def _handler_of(func: Any, rounds_every_weight: bool) -> _Handler | None:
 
 
 _DESCRIBING = {
-    *(vars(Tensor.__base__)[name].__get__ for name in ("shape", "dtype", "device", "ndim")),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.__len__),
     *(Tensor.is_contiguous, Tensor.is_floating_point),
 }
@@ -108,7 +108,7 @@ _HANDLERS: dict[Any, _Handler] = {
     F.multi_head_attention_forward: matmuls.multi_head_attention,
     **dict.fromkeys(_ADDING, residuals.add),
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), lossless.relu),
-    vars(Tensor.__base__)["data"].__get__: general.raw_access,
+    Tensor.data.__get__: general.raw_access,  # type: ignore[attr-defined]
     Tensor.data_ptr: general.raw_access,
     Tensor.__dlpack__: general.raw_access,
 }

@@ -37,7 +37,8 @@ def _fits_tf32(operands: list[PointPair], points: LayerPoints) -> bool:
     if points.again is not None:
         if points.again.hadamard is not None:
             return False
-        factors += points.again[:4]
+        again = points.again
+        factors += [again.gradient_for_input, again.weight, again.gradient_for_weight, again.input]
     return all(fits_tf32(point.quantizer.format) for point in factors if point is not None)
 
 
@@ -78,13 +79,16 @@ class Layer:
         needs_derivatives = points.again or accumulates or self._is_mostly_weight(x, weight)
         no_tf32 = None if x.is_cpu or _fits_tf32(pairs, points) else WithoutTF32()
         if not (needs_derivatives and self._suits(x, weight)):
-            return run_rounded(operator, operands, pairs, result, no_tf32, not points.again)
+            return run_rounded(
+                operator, operands, pairs, result, no_tf32, saves_operands=not points.again
+            )
 
         _refuse_own_functions(x, weight, accumulates)
         derivatives: Derivatives
         if self.kind == "linear":
             derivatives = linear = LinearDerivatives(x, weight, site.accumulator)
-            operator = linear.accumulated_output if accumulates else operator
+            if accumulates:
+                operator = linear.accumulated_output
         else:
             derivatives = ConvolutionDerivatives(x, weight, settings, self.kind == "transposed")
         if points.again is None:
@@ -92,8 +96,10 @@ class Layer:
             return run_rounded(operator, operands, pairs, result, no_tf32)
 
         if points.has_own_rounding:
-            x = operands[0] if follows_the_forward(recipe, "input") else x
-            weight = operands[1] if follows_the_forward(recipe, "weight") else weight
+            if follows_the_forward(recipe, "input"):
+                x = operands[0]
+            if follows_the_forward(recipe, "weight"):
+                weight = operands[1]
         how = derivatives, points.again, x, weight
         if points.rounds_only_factors and no_tf32 is None and all(map(has_no_extras, operands)):
             # No gradient is rounded on its way out, so the products' Function is all it takes.

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tightfit.core.torch_private.operators import COPYING_NODES, PADDING_NODES
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import View, is_plain
 from tightfit.formats.format import ScaledFormat
@@ -28,11 +29,6 @@ from tightfit.storage.saved import Store, Stored
 from tightfit.storage.shared_codes import shared
 
 _LAYOUTS = torch.preserve_format, torch.contiguous_format
-# These keep each element's value, up to a cast, and its place in row-major order.
-_COPYING_NODES = {"ToCopyBackward0", "CloneBackward0", "UnsafeViewBackward0", "ViewBackward0"}
-_PADDING_NODES = {"ConstantPadNdBackward0"} | {
-    f"{kind}Pad{n}DBackward0" for kind in ("Reflection", "Replication") for n in (1, 2, 3)
-}
 
 
 class Operand(NamedTuple):
@@ -79,7 +75,7 @@ class OperandStore:
         if not is_laid_out or base.storage_offset():
             return False
         if values.grad_fn is not None:
-            return _comes_from(values, base, through=_COPYING_NODES)
+            return _comes_from(values, base, through=COPYING_NODES)
         # A frozen weight has no history. Its cast has autocast's dtype, and a size that no other
         # frozen operand has.
         alike = [x for x in self.arguments if not x.requires_grad and x.numel() == base.numel()]
@@ -138,7 +134,8 @@ def _as_view_of(
     if not is_worth_packing(quantizer, saved.dtype):
         return beneath(saved)
     repeats = point.history is None and quantizer.rounding != "stochastic"
-    share = partial(shared, source, (quantizer, point.axis) if repeats else None)
+    how = (quantizer, point.axis) if repeats else None
+    share = partial(shared, source, how)
     codes = from_packed(rounder.packed(dense(source.detach()), may_wait=False), beneath, share)
     return _Unpacked(codes, View.of(saved), layout)
 
@@ -150,7 +147,7 @@ def _as_padded(operand: Operand, saved: Tensor, beneath: Store) -> Stored:
     if isinstance(format, ScaledFormat) or format.element.code_dtype.itemsize >= saved.itemsize:
         return beneath(saved)
     is_known = point.quantizer.overflow == "saturate" and saved.dtype == values.dtype
-    if saved.is_cpu or (is_known and _comes_from(values, saved, through=_PADDING_NODES)):
+    if saved.is_cpu or (is_known and _comes_from(values, saved, through=PADDING_NODES)):
         packed = pack_without_waiting(saved, format.name)
         if not saved.is_cpu or torch.equal(packed.unpack(), saved.detach()):
             return from_packed(packed, beneath, partial(shared, saved, None))

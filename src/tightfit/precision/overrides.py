@@ -55,14 +55,13 @@ class Assignment:
         layers = [module for module in ran if module in recipes]
         layers = layers or list(filter(is_product_layer, recipes))
         for selected, recipe in self.overrides:
-            if isinstance(selected, int) and not is_product_layer(layers[selected]):
-                recipes[layers[selected]] = recipe  # it owns the weight, as for a tied head
-                continue
-            parts = (
-                [_with_adapters(model, layers[selected])] if isinstance(selected, int) else selected
-            )
-            for part in parts:
-                recipes |= dict.fromkeys(part.modules(), recipe)
+            if not isinstance(selected, int):
+                modules = [module for part in selected for module in part.modules()]
+            elif is_product_layer(layers[selected]):
+                modules = list(_with_adapters(model, layers[selected]).modules())
+            else:
+                modules = [layers[selected]]  # it owns the weight, as for a tied head
+            recipes |= dict.fromkeys(modules, recipe)
         return recipes
 
 

@@ -76,7 +76,8 @@ class RoundingPoint:
         maximum = None if self.history is None else self.history.maximum_for(values)
         rounder = Rounder(values, self.quantizer, seed, self.axis, maximum)
         if self.observe is None:
-            return (rounder.in_place if in_place else rounder.values)(values), rounder
+            rounded = rounder.in_place(values) if in_place else rounder.values(values)
+            return rounded, rounder
         rounded = rounder.values(values)
         self.observe(values, rounded, rounder)
         return rounded, rounder
@@ -91,7 +92,9 @@ class RoundingPoint:
         if self.observe is not None or self.history is not None:
             return self.round_with_fixed_scales(x, seed, in_place)[0]
         if in_place:
-            return round_with_seed(dense(x), self.quantizer, seed, self.axis, True).detach()
+            return round_with_seed(
+                dense(x), self.quantizer, seed, self.axis, in_place=True
+            ).detach()
         return round_with_seed(x, self.quantizer, seed, self.axis)
 
 

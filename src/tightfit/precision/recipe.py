@@ -286,6 +286,7 @@ def _renamed(preset: Recipe, old: str, new: str) -> Recipe:
 def _for_products(
     forward: str,
     gradients: str,
+    *,
     gradient_rounding: str = "nearest",
     weights: str | None = None,
     backward: BackwardProducts | None = None,
@@ -310,14 +311,20 @@ PRESETS = {
         backward=BackwardProducts(),
     ),
     # Under the OCP's scale the largest gradients would saturate, which biases their rounding.
-    "mxfp4": _for_products("mxfp4", "mxfp4_fit", "stochastic", backward=BackwardProducts()),
+    "mxfp4": _for_products(
+        "mxfp4", "mxfp4_fit", gradient_rounding="stochastic", backward=BackwardProducts()
+    ),
     "nvfp4": _for_products(
-        "nvfp4", "nvfp4", "stochastic", "nvfp4_g16x16", BackwardProducts(hadamard=16)
+        "nvfp4",
+        "nvfp4",
+        gradient_rounding="stochastic",
+        weights="nvfp4_g16x16",
+        backward=BackwardProducts(hadamard=16),
     ),
 }
 _FIRST_PRESETS = {
     "hfp8": _for_products("e4m3", "e5m2"),
-    "nvfp4": _for_products("nvfp4", "nvfp4", "stochastic"),
+    "nvfp4": _for_products("nvfp4", "nvfp4", gradient_rounding="stochastic"),
 }
 
 

@@ -48,7 +48,9 @@ class _Cell(NamedTuple):
 
     def step(self, of_input: Tensor, state: State) -> State:
         hidden, *rest = self.gates(of_input, self.of_hidden(state[0]), state)
-        return hidden if self.projection is None else self.projection(hidden), *rest
+        if self.projection is not None:
+            hidden = self.projection(hidden)
+        return hidden, *rest
 
     def run(
         self, tokens: Tensor, batch_sizes: list[int], state: State, backwards: bool
@@ -114,14 +116,20 @@ def run_layers(gates: Gates, scope: Scope, function: Any, *args: Any) -> State |
     if not batch_sizes or _is_left_out(scope, function, weights[0]):
         return None
 
-    directions, first = (2 if both_ways else 1), ((hx,) if isinstance(hx, Tensor) else hx)
-    each, last = len(weights) // (layers * directions), []
+    directions = 2 if both_ways else 1
+    first = (hx,) if isinstance(hx, Tensor) else hx
+    each = len(weights) // (layers * directions)
+    last = []
     for layer in range(layers):
-        tokens, outputs = (F.dropout(tokens, dropout, training) if layer else tokens), []
+        if layer > 0:
+            tokens = F.dropout(tokens, dropout, training)
+        outputs = []
         for direction in range(directions):
             number = layer * directions + direction
-            own = list(weights[number * each : (number + 1) * each])
-            matrices, biases = (own[:2] + own[4:], own[2:4]) if has_biases else (own, [])
+            matrices, biases = list(weights[number * each : (number + 1) * each]), []
+            if has_biases:  # they come before any projection
+                of_input, of_hidden, input_bias, hidden_bias, *projection = matrices
+                matrices, biases = [of_input, of_hidden, *projection], [input_bias, hidden_bias]
             cell = _Cell(gates, *_products(scope, function, matrices, biases))
             state = tuple(part[number] for part in first)
             output, state = cell.run(tokens, batch_sizes, state, backwards=direction == 1)
@@ -130,8 +138,7 @@ def run_layers(gates: Gates, scope: Scope, function: Any, *args: Any) -> State |
         tokens = torch.cat(outputs, -1)
 
     output = tokens if is_packed else tokens.unflatten(0, x.shape[:2])
-    results = (
-        output.transpose(0, 1) if batch_first else output,
-        *map(torch.stack, zip(*last, strict=True)),
-    )
+    if batch_first:
+        output = output.transpose(0, 1)
+    results = output, *map(torch.stack, zip(*last, strict=True))
     return tuple(origins.mark_output(result, tensors_in(args)) for result in results)

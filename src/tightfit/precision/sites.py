@@ -97,8 +97,10 @@ class CallSite:
         else:
             forward, backward = recipe.activations, recipe.activation_gradients
         if recipe.products_only:
-            forward = forward if operand in ("input", "weight") else None
-            backward = backward if operand in ("output", "weight") else None
+            if operand not in ("input", "weight"):
+                forward = None
+            if operand not in ("output", "weight"):
+                backward = None
 
         pair = (
             self.point(forward, operand, axis),
@@ -146,8 +148,9 @@ class CallSite:
     @property
     def accumulator(self) -> Accumulator | None:
         accumulator = self.recipe.accumulator
-        is_random = accumulator is not None and accumulator.rounding == "stochastic"
-        return _to_nearest(accumulator) if is_random and not self.module.training else accumulator
+        if accumulator and accumulator.rounding == "stochastic" and not self.module.training:
+            return cast(Accumulator, _to_nearest(accumulator))
+        return accumulator
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""What the dispatcher knows of an operator."""
+"""What the dispatcher and autograd know of an operator, and quicker ways to call one."""
 
 from __future__ import annotations
 
@@ -11,6 +11,18 @@ from tightfit.core.torch_private.binding import bind
 
 _C: Any = torch._C
 _unsafe_view = bind("ops.aten._unsafe_view.default._op")
+
+# Autograd's nodes, by name. The first keep each value, up to a cast, and its row-major place.
+COPYING_NODES = {"ToCopyBackward0", "CloneBackward0", "UnsafeViewBackward0", "ViewBackward0"}
+PADDING_NODES = {"ConstantPadNdBackward0"} | {
+    f"{kind}Pad{n}DBackward0" for kind in ("Reflection", "Replication") for n in (1, 2, 3)
+}
+
+
+def is_operator(function: object) -> bool:
+    """Whether it is from `torch.ops` or `torch.library`, whose classes are private."""
+    kind = type(function)
+    return kind.__module__.startswith("torch.") and "Op" in kind.__name__
 
 
 def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:

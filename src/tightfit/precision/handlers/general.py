@@ -108,7 +108,8 @@ def sum_or_mean(mode: Scope, func: Any, args: Arguments, kwargs: dict[str, Any])
     if product is None:
         return plain
     terms = given["input"].numel() // max(plain.numel(), 1)
-    product = product / terms if origins.name_of_function(func) == "mean" else product
+    if origins.name_of_function(func) == "mean":
+        product = product / terms
     return origins.mark_output(product.reshape(plain.shape).to(plain.dtype), (x, weight))
 
 

@@ -65,9 +65,10 @@ def _are_attentions(mode: Scope, *operands: Tensor) -> bool:
 def baddbmm(mode: Scope, func: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
     given = dict(zip(("input", "batch1", "batch2"), args, strict=False)) | kwargs
     alpha, beta = given.pop("alpha", 1), given.pop("beta", 1)
-    is_usual = given.keys() == {"input", "batch1", "batch2"}
-    operands = (given["batch1"], given["batch2"]) if is_usual else ()
-    if not (operands and _are_attentions(mode, *operands)):
+    if given.keys() != {"input", "batch1", "batch2"}:
+        return other_call(mode, func, args, kwargs)
+    operands = given["batch1"], given["batch2"]
+    if not _are_attentions(mode, *operands):
         return other_call(mode, func, args, kwargs)
     if not _rounds_attention(mode, func):
         return coverage.note_inner_product(operands, with_weights(mode, func, args, kwargs))

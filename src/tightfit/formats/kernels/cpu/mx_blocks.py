@@ -37,6 +37,8 @@ from tightfit.formats.kernels.cpu.scalars import (
 )
 
 _INFINITY = 0xFF << 23
+# The places of the loop's arguments. The last three are those of `power_rule`.
+_GAVE_UP, _ELEMENT_LOOP, _TABLE, _PACKING_LOOP, _SCALES, _TINY, _CARRY, _OFFSET = range(8)
 
 
 def round_blocks(
@@ -59,19 +61,19 @@ def round_blocks(
     arguments = (ctypes.c_int64 * 8)(0, loop, table, packing, scales.data_ptr(), *rule)
     pointers = x.data_ptr(), out.data_ptr(), ctypes.addressof(arguments)
     launch(_loop(x.dtype, size), *pointers, 0 if seed is None else int(seed), count)
-    return None if arguments[0] else (out, scales)
+    return None if arguments[_GAVE_UP] else (out, scales)
 
 
 @functools.cache
 def _loop(dtype: torch.dtype, size: int) -> int:
     def mx_loop(source: Any, target: Any, arguments: Any, seed: int, start: int, stop: int) -> None:
-        element_loop, packing_loop = arguments[1], arguments[3]
-        stored = pointer_to(arguments[4], np.uint8)
-        tiny, carry, top_exponent = arguments[5], arguments[6], arguments[7]
+        element_loop, packing_loop = arguments[_ELEMENT_LOOP], arguments[_PACKING_LOOP]
+        stored = pointer_to(arguments[_SCALES], np.uint8)
+        tiny, carry, top_exponent = arguments[_TINY], arguments[_CARRY], arguments[_OFFSET]
         tile, codes = stack_buffer(np.int32), stack_buffer(np.uint8)
         table = stack_buffer(np.float64)
         for index in range(TABLE_LENGTH):
-            table[index] = pointer_to(arguments[2], np.float64)[index]
+            table[index] = pointer_to(arguments[_TABLE], np.float64)[index]
         scale_of = pointer_to(address_of(table) + SCALES_OFFSET, np.float32)
 
         for first in range(start, stop, TILE):
@@ -81,7 +83,7 @@ def _loop(dtype: torch.dtype, size: int) -> int:
             for block in range(count // size):
                 most = maximum_of(tile, block * size, size)
                 if most >= _INFINITY:
-                    arguments[0] = 1
+                    arguments[_GAVE_UP] = 1
                 carried = 0 if most <= tiny else most + carry
                 exponent = min(max((carried >> 23) - top_exponent, 0), 254)
                 stored[first // size + block] = exponent
