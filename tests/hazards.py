@@ -385,6 +385,16 @@ def attributes_of_saved_tensors(run):
 
 
 @hazard
+def attributes_of_saved_inputs(run):
+    """Those tensors are the region's arguments, and get an attribute after the forward"""
+    weight, x = nn.Parameter(torch.randn(8, 8)), batch()
+    weight.main_grad, given = torch.zeros(8, 8), x * 2
+    y = run(lambda *inputs: _ScaledProduct.apply(*inputs).sin(), given, weight)
+    given.scale = 0.25
+    return finish(y, x), weight.main_grad
+
+
+@hazard
 def container_changed_and_returned(run):
     """The region changes a dict that it is given, and returns it"""
     model, graph = mlp(), {"nodes": batch()}

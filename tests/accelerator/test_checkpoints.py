@@ -311,6 +311,18 @@ def test_one_other_token_in_a_side_branch_is_an_error(by_default):
         y.sum().backward()
 
 
+def test_one_other_element_in_a_small_side_branch_is_an_error(by_default):
+    bumps = Unseen([0.0, 1e-3])
+
+    def block(x):
+        bump = torch.zeros(32, 32).index_fill(0, torch.tensor([3]), next(bumps)) * torch.eye(32)
+        return (x + bump).sin(), x.cos().cos()
+
+    side, main = tightfit.checkpoint(block, batch(32, 32))
+    with pytest.raises(CheckpointError, match="other values"):
+        (side + main).sum().backward()
+
+
 @pytest.mark.parametrize("differs", [False, True])
 def test_a_replay_that_stops_before_its_tail_is_exact_or_an_error(device, differs):
     factors = Unseen([1.0, 1.001 if differs else 1.0])

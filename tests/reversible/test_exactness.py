@@ -287,6 +287,40 @@ def test_hidden_states_that_the_grid_would_round_away_are_refused(run, place):
             run(model, *(x * small if at == place else x for at, x in enumerate(hidden)))
 
 
+CAPTURES = [
+    pytest.param(lambda f, _: torch.compile(f, backend="aot_eager", fullgraph=True), id="compile"),
+    pytest.param(lambda f, x: torch.export.export(f, (x, x + 1)).module(), id="export"),
+    pytest.param(lambda f, x: torch.jit.trace(f, (x, x + 1)), id="trace", marks=needs_torchscript),
+    pytest.param(lambda f, _: torch.vmap(f), id="vmap"),
+    pytest.param(lambda f, _: lambda *hidden: torch.func.vjp(f, *hidden)[0], id="vjp"),
+]
+
+
+class _Inverse(nn.Module):
+    def __init__(self, coupling):
+        super().__init__()
+        self.coupling = coupling
+
+    def forward(self, y1, y2):
+        return self.coupling.inverse(y1, y2)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*(deprecated|trace to be incorrect)")
+@pytest.mark.parametrize("capture", CAPTURES)
+@torch.no_grad()
+def test_captured_couplings_refuse_the_same_hidden_states(capture):
+    coupling, x = tightfit.Coupling(mlp(), mlp()), torch.randn(4, 8)
+    for module, factor, message in (
+        (coupling, 1e-4, "too small for its grid"),
+        (_Inverse(coupling), 1e4, "beyond the exact range"),
+    ):
+        captured = capture(module, x)
+        torch.testing.assert_close(captured(x, -x), module(x, -x), rtol=0, atol=1e-3)
+        with pytest.raises(Exception, match=message):
+            captured(x, x * factor)
+
+
 def test_verify_compares_a_stack_with_its_loop():
     stack, x = ReversibleSequential(*couplings(3).blocks), batch()
     calls = Log()

@@ -40,6 +40,10 @@ class Identity:
         if inner or not follows_changes:
             self._attributes = {k: value for k, value in attributes.items() if k not in inner}
 
+    def original(self) -> Tensor | None:
+        """The tensor that this was taken from, while it lives."""
+        return self._original()
+
     def give_to(self, tensor: Tensor) -> Tensor:
         """The tensor with this class and these attributes. It may be changed, or aliased."""
         if type(tensor) is not self._class:

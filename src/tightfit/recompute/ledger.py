@@ -22,7 +22,8 @@ from tightfit.recompute.escapes import Escape
 from tightfit.recompute.tail import MOST_STATISTICS, Tail
 from tightfit.recompute.tips import Tips
 from tightfit.replay import watch
-from tightfit.replay.fingerprint import NEAR_ZERO, Fingerprint, fingerprint, form_of
+from tightfit.replay.device_checksums import ROW_BYTES
+from tightfit.replay.fingerprint import NEAR_ZERO, WHOLE_UP_TO, Fingerprint, fingerprint, form_of
 from tightfit.replay.state import ReplayState
 
 # A saved result's position, its memory, the tensor that owns that, and whether it is an operand of
@@ -89,16 +90,16 @@ class Ledger:
         if self.checks_values and whole is not None:
             if form.is_cpu or not is_on_accelerator(tensor):
                 entry.values = values = form.fingerprint(tensor, whole)
-                is_read = values is not None
+                is_sampled = values is not None and form.nbytes > WHOLE_UP_TO
                 if requires_grad and type(values) is int and values >= NEAR_ZERO:
                     self._add_near_zero(tensor)
-                if may_be_scratch and is_read and form.is_large:
+                if may_be_scratch and is_sampled:
                     self._whole_outputs = True  # they may have to vouch for it
             else:
                 entry.may_be_scratch &= not is_weight(tensor)
                 self.on_device.add(len(self.entries) - 1, tensor, entry, is_activation)
-                is_read = True
-            if is_activation and form.is_large and is_read and not whole:
+                is_sampled = form.nbytes > ROW_BYTES
+            if is_activation and is_sampled and not whole:
                 self._tips.add(len(self.entries) - 1, tensor)
                 self._has_large_activation = True
                 self._writes_at_last_but_one = self._writes_at_last
@@ -117,7 +118,7 @@ class Ledger:
         entry = self.entries[position]
         if entry.form.is_cpu:  # on an accelerator, each would take a launch to compare
             entry.may_be_scratch = False
-        if not entry.form.is_large:
+        if entry.form.nbytes <= WHOLE_UP_TO:
             self._latest_statistics.append((position, tensor))
 
     def is_current(self, writes: int) -> bool:

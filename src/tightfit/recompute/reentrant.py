@@ -108,7 +108,9 @@ def run_reentrant(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any])
     found = ancestry(made, inputs, start, with_structure=True)
     has_module_hooks = any(name == "BackwardHookFunctionBackward" for name, _ in found.structure)
     is_aliased = len(stand_alone(made, [*inputs, *found.leaves])) < len(made)
-    if found.older_results or has_module_hooks or is_aliased:
+    # Such a Function may read or set the input's attributes, and a replay gives it a stand-in.
+    keeps_an_input = not found.held_by_functions.isdisjoint(map(id, inputs))
+    if found.older_results or has_module_hooks or is_aliased or keeps_an_input:
         return output
     positions = {id(tensor): position for position, tensor in enumerate(returned)}
     backward = _Backward(region, [positions[id(tensor)] for tensor in made], found)

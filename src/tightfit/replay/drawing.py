@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightfit.core.torch_private.graph import is_of_torch_ops
+
 _ALWAYS = (
     *("rand", "bernoulli", "normal", "uniform", "multinomial", "poisson", "binomial", "cauchy"),
     *("exponential", "geometric", "log_normal", "standard_gamma", "sample_dirichlet", "rrelu"),
@@ -23,9 +25,8 @@ _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 
 @functools.lru_cache(maxsize=4096)
 def _always_draws(function: Any) -> bool:
-    is_extension = str(getattr(function, "__module__", "")).startswith("torch._ops")
     name = getattr(function, "__name__", "").lstrip("_")
-    return is_extension or (name.startswith(_ALWAYS) and name != "normalize")
+    return is_of_torch_ops(function) or (name.startswith(_ALWAYS) and name != "normalize")
 
 
 def may_draw(function: Any) -> bool:

@@ -58,7 +58,6 @@ class Form:
     device: torch.device
     is_cpu: bool = field(compare=False)
     nbytes: int = field(compare=False)
-    is_large: bool = field(compare=False)  # so that a sample does not read all of it
     # These take a fingerprint at an address, if the tensor's memory can be read in place.
     sample_at: Callable[[int], int] | None = field(default=None, compare=False)
     whole_at: Callable[[int], int] | None = field(default=None, compare=False)
@@ -83,7 +82,7 @@ def form_of(tensor: Tensor) -> Form:
             pass
     shape = None if tensor.is_nested else tensor.shape
     size = sum(part.nbytes for part in parts_of(tensor)[:1])
-    return Form(shape, tensor.dtype, tensor.device, tensor.is_cpu, size, size > WHOLE_UP_TO)
+    return Form(shape, tensor.dtype, tensor.device, tensor.is_cpu, size)
 
 
 @lru_cache(maxsize=1024)
@@ -100,7 +99,7 @@ def _strided_form(
                 whole_at = partial(_sampled_checksum(), size, 0)
         elif size > WHOLE_UP_TO:
             sample_at = partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))
-    return Form(shape, dtype, device, is_cpu, size, size > WHOLE_UP_TO, sample_at, whole_at)
+    return Form(shape, dtype, device, is_cpu, size, sample_at, whole_at)
 
 
 def fingerprint(tensor: Tensor, whole: bool) -> Fingerprint:

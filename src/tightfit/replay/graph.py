@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from tightfit.core.identity import Identity
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.torch_private.graph import (
     function_of,
@@ -100,11 +101,18 @@ class Ancestry:
     """Tensors with a history that were made before the walk's `start`."""
     structure: list[tuple[str, str]] = field(default_factory=list)
     """If asked for: each node's name, and a text of its settings and of where its edges lead."""
+    held_by_functions: set[int] = field(default_factory=set)
+    """With the `structure`: the ids of what the user's custom Functions keep for their backward."""
 
 
 def _is_a_users_function(node: Node) -> bool:
     function = function_of(node)
     return function is not None and not function.__module__.startswith("tightfit.")
+
+
+def _kept_on(context: Node) -> list[object]:
+    """Its attributes. `storage/saved.py` has put an `Identity` there for each saved tensor."""
+    return [leaf.original() if type(leaf) is Identity else leaf for leaf in leaves(vars(context))]
 
 
 def ancestry(
@@ -147,6 +155,8 @@ def ancestry(
             pending.extend(node.next_functions)
             if with_structure:
                 found.structure += _description(node)
+                if _is_a_users_function(node):
+                    found.held_by_functions.update(map(id, _kept_on(node)))
     return found
 
 

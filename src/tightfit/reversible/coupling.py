@@ -8,22 +8,46 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.devices import is_capturing_a_graph
-from tightfit.core.torch_private.modes import inside_functorch, is_tracing
 from tightfit.recompute.region import is_recomputing
 from tightfit.replay.readings import read
 from tightfit.reversible.arguments import Shared
+from tightfit.reversible.assertions import can_read_values, require
 from tightfit.reversible.branch import Branch
-from tightfit.reversible.chain import chain_for
-from tightfit.reversible.grid import is_in_range, refuse_coarse_rounding, rounding_losses, to_grid
+from tightfit.reversible.chain import Chain, chain_for
+from tightfit.reversible.grid import (
+    is_in_range,
+    refuse_coarse_rounding,
+    require_fine_rounding,
+    rounding_losses,
+    to_grid,
+)
 from tightfit.reversible.grid_loop import exact_range
 
 
-def _can_look() -> bool:
-    """Whether values can be read now, and have not been read in a first forward."""
-    if torch.compiler.is_compiling():
-        return False
-    return not (is_recomputing() or inside_functorch() or is_tracing() or is_capturing_a_graph())
+def _beyond_range(dtype: torch.dtype) -> str:
+    return (
+        f"a hidden state is beyond the exact range of ±{exact_range(dtype):g}, so the inputs "
+        "cannot be had back. Scale the hidden states down, use float64, or pass exact=False for an "
+        "inverse that is right to within rounding."
+    )
+
+
+def _check_rounding(given: list[Tensor], hidden: list[Tensor], chain: Chain | None) -> None:
+    if not can_read_values():
+        for x, on_grid in zip(given, hidden, strict=True):
+            require_fine_rounding(x, on_grid)
+    elif not is_recomputing() and (losses := rounding_losses(given, hidden)):
+        if chain is None:
+            refuse_coarse_rounding(read(losses))
+        else:
+            chain.check_rounding(losses)
+
+
+def _check_range(x: Tensor) -> None:
+    if not can_read_values():
+        require((x.detach().abs() < exact_range(x.dtype)).all(), _beyond_range(x.dtype))
+    elif not (is_recomputing() or is_in_range(x)):
+        raise ValueError(_beyond_range(x.dtype))
 
 
 class Coupling(nn.Module):
@@ -64,11 +88,8 @@ class Coupling(nn.Module):
         chain, hidden = chain_for(self), [self._prepared(x1), self._prepared(x2)]
         if chain is not None:
             chain.convert([x1, x2], hidden)
-        if self.exact and _can_look() and (losses := rounding_losses((x1, x2), hidden)):
-            if chain is None:
-                refuse_coarse_rounding(read(losses))
-            else:
-                chain.check_rounding(losses)
+        if self.exact:
+            _check_rounding([x1, x2], hidden, chain)
         run = Branch.run if chain is None else chain.run_branch
         for branch, shared in self._branches(Shared(args, kwargs)):
             hidden = run(branch, hidden, shared)
@@ -77,12 +98,9 @@ class Coupling(nn.Module):
     def inverse(self, y1: Tensor, y2: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The inputs, as rounded to the grid, provided that the branches repeat their outputs."""
         hidden = [self._prepared(y1), self._prepared(y2)]
-        if self.exact and _can_look() and not all(map(is_in_range, hidden)):
-            raise ValueError(
-                f"a hidden state is beyond the exact range of ±{exact_range(hidden[0].dtype):g}, "
-                "so the inputs cannot be had back. Scale the hidden states down, use float64, or "
-                "pass exact=False for an inverse that is right to within rounding."
-            )
+        if self.exact:
+            for y in hidden:
+                _check_range(y)
         for branch, shared in reversed(self._branches(Shared(args, kwargs))):
             hidden = branch.run(hidden, shared, sign=-1)
         return hidden[0], hidden[1]

@@ -15,6 +15,7 @@ from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_mod
 from tightfit.core.torch_private.tensors import version_of
 from tightfit.core.views import is_plain
 from tightfit.replay.fingerprint import Fingerprint, fingerprint
+from tightfit.reversible.assertions import require
 from tightfit.reversible.grid_loop import SPACING, SumChecks, add_in_loop, exact_range, loop_format
 
 _MOST_LOSS = 10  # thousandths, which inputs of about 0.002 lose
@@ -109,20 +110,32 @@ def rounding_losses(given: Sequence[Tensor], rounded: Sequence[Tensor]) -> list[
     with no_function_modes(), no_dispatch_modes():
         for x, on_grid in zip(given, rounded, strict=True):
             if x is not on_grid and is_plain(x):
-                size = x.detach().to(on_grid.dtype).abs().sum()
-                share = (on_grid.detach() - x.detach()).abs_().sum() / size
-                losses.append((1000 * share).nan_to_num_(0, 0).long().view(1))
+                losses.append(_thousandths_lost(x, on_grid).long().view(1))
     return losses
+
+
+def _thousandths_lost(x: Tensor, on_grid: Tensor) -> Tensor:
+    size = x.detach().to(on_grid.dtype).abs().sum()
+    return (1000 * (on_grid.detach() - x.detach()).abs_().sum() / size).nan_to_num(0, 0)
+
+
+def _too_small(loss: str) -> str:
+    return (
+        "an input of a Coupling is too small for its grid: rounding to multiples of 2^-14 changes "
+        f"it by {loss}. Scale the hidden states to about 0.01 or more, or pass exact=False."
+    )
 
 
 def refuse_coarse_rounding(losses: list[list[int]]) -> None:
     """Takes the values of `rounding_losses`."""
     if (worst := max((loss for (loss,) in losses), default=0)) >= _MOST_LOSS:
-        raise ValueError(
-            f"an input of a Coupling is too small for its grid: rounding to multiples of 2^-14 "
-            f"changes it by {worst / 1000:.0%}. Scale the hidden states to about 0.01 or more, or "
-            "pass exact=False."
-        )
+        raise ValueError(_too_small(f"{worst / 1000:.0%}"))
+
+
+def require_fine_rounding(x: Tensor, on_grid: Tensor) -> None:
+    """The same test, where values cannot be read."""
+    if x is not on_grid:
+        require(_thousandths_lost(x, on_grid) < _MOST_LOSS, _too_small("1% or more"))
 
 
 def to_grid(x: Tensor) -> Tensor:

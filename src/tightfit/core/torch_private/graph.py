@@ -101,6 +101,11 @@ def saved_tensor_hooks_are_allowed() -> bool:
     return bool(autograd._saved_tensors_hooks_is_enabled()) and not inside_functorch()
 
 
+def is_of_torch_ops(function: object) -> bool:
+    """Whether it is an operator as `torch.ops` holds them, and so may be an extension's."""
+    return str(getattr(function, "__module__", "")).startswith("torch._ops")
+
+
 def inside_torchs_checkpoint() -> bool:
     hooks = innermost_saved_tensor_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -32,6 +32,11 @@ def versions_of(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version_of, tensors))
 
 
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """An operator that raises unless this boolean is true. The host does not wait for it."""
+    torch._assert_async(condition, message)
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
