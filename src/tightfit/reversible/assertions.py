@@ -38,4 +38,4 @@ def _test(condition: Tensor, message: str) -> Tensor:
 @functools.cache
 def _scripted_test() -> Callable[[Tensor, str], Tensor]:
     """A trace keeps a branch only within a scripted function."""
-    return torch.jit.script(_test)  # type: ignore[no-any-return]
+    return torch.jit.script(_test)
