@@ -86,3 +86,98 @@ def test_a_frozen_encoder_keeps_torchs_fast_kernels():
             model(torch.randn(4, 32, 16)).log_softmax(-1)[..., 0].sum().backward()
         ends.append(model[1].weight.grad)
     assert_same_bits(*ends)
+
+
+def weights_after(model_class, step, budget, steps=5):
+    """From the third step on, the tape records only some operators."""
+    torch.manual_seed(0)
+    model = model_class()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    if budget:
+        tightfit.fit(model, budget)
+    for _ in range(steps):
+        step(model)
+        optimizer.step()
+        optimizer.zero_grad()
+    return tightfit.undo(model).state_dict()
+
+
+class WithHiddenStates(nn.ModuleList):
+    """Autograd saves neither the states that it returns nor the shift that it is given."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(64, 64) for _ in range(8))
+
+    def forward(self, x, shift):
+        states = []
+        for layer in self:
+            states.append(layer(x))
+            x = (x + states[-1] + shift).tanh()
+        return x, states
+
+
+CHANGES = {"in place": lambda x: x.div_(2), "a row of its data": lambda x: x.data[5].zero_()}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("target", ["results", "argument"])
+@pytest.mark.parametrize("budget", ["90%", "80%"])
+def test_the_loop_may_change_an_activation_that_autograd_has_not_saved(change, target, budget):
+    def loss_of(model):
+        shift = torch.randn(2048, 64, requires_grad=True) * 0.5
+        y, states = model(torch.randn(2048, 64), shift)
+        for tensor in states if target == "results" else [shift]:
+            CHANGES[change](tensor)
+        return y.square().mean() + sum(state.mean() for state in states)
+
+    def step(model):
+        loss_of(model).backward()
+
+    assert_same_bits(*(weights_after(WithHiddenStates, step, each) for each in (None, budget)))
+
+
+class CentredBlock(nn.Module):
+    """It reads statistics that are too large to be copied, and then has them moved."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(1280)
+
+    def forward(self, x):
+        centred = (x - self.norm.running_mean).tanh()
+        return (self.norm(x) / 2 + centred).softmax(-1) * 1000 + x
+
+
+def centred_network():
+    return nn.Sequential(nn.Linear(64, 1280), *[CentredBlock() for _ in range(6)])
+
+
+def test_a_batch_norm_may_move_statistics_that_a_dropped_tensor_was_made_from():
+    def step(model):
+        model(torch.randn(128, 64)).square().mean().backward()
+
+    assert_same_bits(*(weights_after(centred_network, step, each) for each in (None, "80%")))
+
+
+class Chunked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(64), nn.Linear(64, 192), nn.Linear(64, 64)
+
+    def forward(self, x):
+        first, second, _ = self.up(self.norm(x)).chunk(3, -1)
+        return (x + self.down((first + second).tanh())).tanh()
+
+
+def test_a_result_that_only_the_tape_holds_a_part_of_is_no_part_of_the_plain_peak():
+    peaks = []
+    for budget in ("1GiB", "70%"):
+        model = nn.Sequential(*[Chunked() for _ in range(8)])
+        optimizer, fit = torch.optim.SGD(model.parameters()), tightfit.fit(model, budget)
+        for _ in range(5):
+            model(torch.randn(1024, 64)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        peaks.append(fit.total_bytes)
+        tightfit.undo(model)
+    assert peaks[1] <= 0.7 * peaks[0]

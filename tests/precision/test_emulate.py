@@ -283,7 +283,7 @@ def test_checkpoints_are_exact_within_an_emulated_model(name, reentrant):
         pytest.skip("rounding magnifies the other order of sums")
 
     # Its product is in a custom Function, which only a recipe that rounds nothing accepts.
-    recipe = tightfit.Recipe() if name == "attributes_of_saved_tensors" else "bf8"
+    recipe = tightfit.Recipe() if name.startswith("attributes_of_saved") else "bf8"
 
     def step(run):
         def emulated(function, /, *args, **kwargs):

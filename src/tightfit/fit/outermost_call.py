@@ -97,6 +97,12 @@ class OutermostCall(Restoring):
             return self._guard.is_short_of(nbytes)
         return needs_tiles or self._guard.has_evicted
 
+    def run(self, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = self.run_module(self._interceptor, function, args, kwargs)
+        if self._tape is not None:
+            self._tape.copy_what_escapes()
+        return output
+
     @left_uncompiled
     def run_module(
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]

@@ -240,7 +240,7 @@ class FittedRun:
                 outermost = OutermostCall(tracker, step, interceptor, self.options)
                 _current.outermost, _current.run = outermost, self
                 with outermost:
-                    output = outermost.run_module(interceptor, function, args, kwargs)
+                    output = outermost.run(function, args, kwargs)
             guard.check_now()
         except BaseException as error:
             if not _returns_to_the_loop(

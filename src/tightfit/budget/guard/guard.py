@@ -164,8 +164,7 @@ class Guard:
                 self.largest_tensor, self._checks_to_skip = nbytes, 0
             if held.is_saved and not holding.is_saved:
                 self.on_saving(holding)
-            is_whole = not held.is_saved and held.tensor.nbytes >= holding.nbytes
-            holding.add(held, is_extra=is_whole and storage not in self.model_storages)
+            holding.add(held, is_extra=not held.is_saved and storage not in self.model_storages)
 
     def note_new_storage(self, holding: Holding, storage: torch.UntypedStorage) -> None:
         with self._lock:

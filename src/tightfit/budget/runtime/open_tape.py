@@ -22,14 +22,18 @@ from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held
 from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.follower import Use
-from tightfit.budget.runtime.instructions import only_reads
 from tightfit.budget.runtime.rebuildable import Rebuildable
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import NEVER, Call, Read, Value, unobserved
 from tightfit.core.nested import tensors_in, tensors_of
-from tightfit.core.torch_private.graph import inside_a_custom_function, inside_torchs_checkpoint
+from tightfit.core.torch_private.graph import (
+    inside_a_custom_function,
+    inside_torchs_checkpoint,
+    next_node_number,
+    node_number,
+)
 from tightfit.core.torch_private.hooks import has_call_hooks
-from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.torch_private.tensors import base_of, version_of
 from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import (
     View,
@@ -88,6 +92,9 @@ class OpenTape(Recorder):
         # What an audit finds must hold for later steps, and what is lossy must depend on no step.
         self._only = None if audits or lossy else only
         self._cut_at = 0  # the number of the last call before the latest cut
+        self._first_node = next_node_number()
+        # Results of operators that were not recorded, which a recorded one reads.
+        self._held_results: weakref.WeakSet[Value] = weakref.WeakSet()
         self._costs = assumed_costs(guard.gauge.device)
         self._checksums: weakref.WeakKeyDictionary[Value, Fingerprint] = weakref.WeakKeyDictionary()
         self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Read]]
@@ -102,7 +109,7 @@ class OpenTape(Recorder):
         """
         if self._only is None or self._guard.module in self._only or self._is_paused:
             return False
-        if not (only_reads(module) and self._guard.gauge.sees_each_allocation):
+        if not (self._guard.gauge.sees_each_allocation and self._has_no_write_to_see_in(module)):
             return False
         return not has_call_hooks(module) and self.pause()
 
@@ -150,7 +157,7 @@ class OpenTape(Recorder):
             return False  # its target would have to be copied
         if operator.reads_a_part and self._may_change(args[0]):
             return False  # all of it would have to be copied
-        if any(x.grad_fn is None and self._is_too_dear_to_copy(x) for x in inputs):
+        if any(map(self._is_too_dear_to_copy, inputs)):
             return False
         is_a_clone = operator.short_name == "clone"
         if is_a_clone and args[0].grad_fn is None and not self._value_of(args[0]):
@@ -164,9 +171,14 @@ class OpenTape(Recorder):
         # A paged tensor gives its values again, as a plain one of its device would.
         return operator.can_repeat(args, [_empty(t.device) if is_paged(t) else t for t in inputs])
 
+    def _is_a_result(self, tensor: Tensor) -> bool:
+        """Whether autograd knows it to have been made since the tape was opened."""
+        history = base_of(tensor).grad_fn
+        return history is not None and node_number(history) >= self._first_node
+
     def _may_change(self, tensor: Tensor) -> bool:
         """Whether the loop is free to change it before the backward, as to load the next batch."""
-        if not is_plain(tensor) or tensor.grad_fn is not None or is_weight(tensor):
+        if not is_plain(tensor) or self._is_a_result(tensor) or is_weight(tensor):
             return False
         storage = tensor.untyped_storage()
         if storage in self._guard.model_storages or self._value_of(tensor) is not None:
@@ -188,17 +200,26 @@ class OpenTape(Recorder):
         if is_plain(tensor) and is_weight(tensor):  # which FSDP may have gathered just now
             self._guard.model_storages.add(tensor.untyped_storage())
         if not self._may_change(tensor):
-            return super()._read_from_outside(tensor)
+            read = super()._read_from_outside(tensor)
+            if is_plain(tensor) and self._is_a_result(tensor):
+                self._held_results.add(read.value)
+            return read
         storage = tensor.untyped_storage()
         copies = self._copies.setdefault(storage, {})
         key = View.of(tensor), version_of(tensor)
         if key not in copies or not storage.resizable():  # NumPy's writes raise no version
             with self._guard.own_work():
                 copy = exact_copy(tensor)
-                # With its gaps, so that the guard leaves all of it out of the plain run's peak.
-                value = Value(None, guard=self._guard).hold(bytes_of(copy.untyped_storage()))
-                copies[key] = Read(value, View.of(copy))
+                copies[key] = Read(Value(None, guard=self._guard).hold(copy), View.of(copy))
         return copies[key]
+
+    def copy_what_escapes(self) -> None:
+        """As the call returns. The loop may change a result that autograd has not saved."""
+        self._settle_the_last()
+        for value in list(self._held_results):
+            if value.memory is not None and _may_be_changed_freely(value.memory):
+                with self._guard.own_work():
+                    value.hold_a_copy_of_its_memory()
 
     def cut(self) -> None:
         """No rebuild reaches back past this point, as the weights before it may be gone by then."""
@@ -302,6 +323,15 @@ class OpenTape(Recorder):
             weakref.finalize(storage, _stand_in, guard, weakref.ref(codes), storage.nbytes())
         self._guard.stand_in(codes, -codes.nbytes)
         return _Packed(tensor, codes)
+
+
+def _may_be_changed_freely(held: Held) -> bool:
+    if held.has_changed():
+        return False  # too late, and a rebuild will say so
+    if (holding := held.holding) is None:
+        return True  # so small that a copy costs less than finding out
+    is_saved = any(each.is_saved for each in holding.tensors())
+    return not (is_saved or holding.is_away) and holding.is_in_use()
 
 
 @functools.cache

@@ -12,12 +12,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held
 from tightfit.budget.runtime.batch_norm import batch_norm_again, moved_statistics
 from tightfit.budget.runtime.follower import Follower
+from tightfit.budget.runtime.instructions import only_reads
 from tightfit.budget.runtime.values import Blank, Call, Dropped, Read, Value
 from tightfit.core.torch_private.tensors import detach_below_autograd
 from tightfit.core.views import View, bytes_of, is_plain, is_weight, storage_id
@@ -63,6 +64,13 @@ class Recorder(Follower):
         self._take_versions()
         self._followed.clear()
         self._held.clear()
+
+    def _has_no_write_to_see_in(self, module: nn.Module) -> bool:
+        """A batch norm leaves its input alone, but moves statistics that a call may have read."""
+        if not only_reads(module):
+            return False
+        buffers = module.buffers(recurse=False) if self._held else ()
+        return not any(storage_id(buffer) in self._held for buffer in buffers)
 
     def _before_running(self, operator: Operator, args: Arguments) -> None:
         if (self._unversioned or self._written_without_grad) and torch.is_grad_enabled():

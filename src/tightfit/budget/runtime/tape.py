@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.budget.runtime.follower import Use
-from tightfit.budget.runtime.instructions import Program, Treatment, only_reads
+from tightfit.budget.runtime.instructions import Program, Treatment
 from tightfit.budget.runtime.packing import exact_packer
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
 from tightfit.budget.runtime.values import WRITTEN_ONCE_SAVED, Blank, Call, Dropped, Value
@@ -86,7 +86,7 @@ class Tape(Recorder):
             return False
         if has_call_hooks(module):  # they may open a dispatch mode that outlasts the pause
             return False
-        if only_reads(module):
+        if self._has_no_write_to_see_in(module):
             return True
         self._settle_the_last()  # which may free some
         return not self._followed  # while one of those is alive, each write to it must be seen

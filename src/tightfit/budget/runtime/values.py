@@ -74,6 +74,10 @@ class Value:
         self.checksum = None
         return self.hold(_copy_of_storage(tensor))
 
+    def hold_a_copy_of_its_memory(self) -> None:
+        assert self.memory is not None
+        self.hold(unobserved(lambda: _copy_of_storage(_held_memory(self))))
+
     def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
         self.saved += (weakref.ref(dropped),)
         if self.sample is None and self.is_checked and dropped.source is self:
