@@ -232,7 +232,8 @@ def test_ranks_share_a_folder_and_a_wandb_run_and_end_when_one_fails(tmp_path):
     assert output.count("parallel: 2 replicas") == 2
 
     (folder,) = tmp_path.glob("outputs/*/*")
-    assert sorted(path.name for path in folder.iterdir()) == ["0", "1", "multirun.yaml"]
+    names = sorted(path.name for path in folder.iterdir())
+    assert names == ["0", "1", "jobs.json", "multirun.yaml"]
     assert [summary_of(folder / job)["status"] for job in "01"] == ["finished", "failed"]
     (log,) = folder.glob("0/wandb/offline-run-*/*.wandb")
     assert sum(record.HasField("history") for record in wandb_records(log)) == 3
