@@ -20,6 +20,7 @@ from torch import nn
 import tightfit
 from tightfit.budget import planner
 from tightfit.budget.amounts import parse_budget
+from tightfit.budget.search import search
 
 STORED = Path(__file__).with_name("plan_version_1.json")
 
@@ -164,6 +165,20 @@ def test_min_is_the_least_budget():
     weight = torch.ones(1000, requires_grad=True)
     step_of(weight.sum)()
     assert tightfit.plan(weight.sum, "min").budget_bytes == peak_of(weight.sum)
+
+
+@pytest.mark.parametrize("lossy", [None, "int8"])
+def test_only_a_budget_near_the_least_pays_for_more_attempts_at_it(monkeypatch, lossy):
+    attempts, descend = [], search._descend
+    monkeypatch.setattr(search, "_LONG_FORWARD", 0)
+    monkeypatch.setattr(search, "_descend", lambda *given: attempts.append(1) or descend(*given))
+    _, forward = network(depth=3)
+    roomy = tightfit.plan(forward, "80%", lossy)
+    first_attempts = len(attempts)
+    least = tightfit.plan(forward, "min", lossy)
+    assert len(attempts) - first_attempts == 3 * first_attempts
+    for budget in (roomy.frontier[0].peak_bytes, least.budget_bytes):
+        assert peak_of(forward, tightfit.plan(forward, budget, lossy)) <= budget
 
 
 def test_the_function_can_tell_a_trial():

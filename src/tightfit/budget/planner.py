@@ -37,6 +37,7 @@ from tightfit.storage.meter import format_bytes, measurement_of, traced
 # Ranks that communicate within the step must all run it equally often, whatever each one finds.
 # Up to five runs come before the first measurement of a choice.
 _RUNS_WITH_OTHER_RANKS = 7
+_NEAR_THE_LEAST = 1.25  # times its peak; a larger budget gains nothing from a better least plan
 
 
 @interruptible
@@ -105,7 +106,7 @@ def plan(
             tape = Tape(program_of(problem, candidate.state), format)
             return measurement_of(traced(trial.step(tape)), problem.device).peak_bytes
 
-        candidates = _candidates(problem, repeatable, bar)
+        candidates = _candidates(problem, amount.in_bytes(plain.peak_bytes), repeatable, bar)
         room = max(amount.in_bytes(plain.peak_bytes), candidates[0].peak)
         if room >= plain.peak_bytes:
             # The plain step may be chosen, and its peak was only worked out. That misses tiles'
@@ -151,17 +152,26 @@ def plan(
     )
 
 
-def _candidates(problem: Problem, repeatable: bool, bar: Progress) -> list[search.Candidate]:
+def _candidates(
+    problem: Problem, limit: int, repeatable: bool, bar: Progress
+) -> list[search.Candidate]:
     if not problem.values:  # tiles alone may save memory
         return [search.Candidate(problem.plain_peak, 0, keeping_all(0))]
     advance = bar.stage("searching for the least budget", 0.3)
     priced = prices.estimated(problem)
     without_products = prices.estimated(problem, counts_products=False)
-    least = search.least(without_products, priced, problem.plain_peak, advance)
+    least = search.LeastSearch(without_products, priced, problem.plain_peak)
+    first = least.first(advance)
     if not repeatable:
         priced = prices.timed(problem, _seconds_of)
-    advance = bar.stage("searching for the fastest plans", 0.6)
-    return search.frontier(priced, problem.plain_peak, least, advance)
+    advance = bar.stage("searching for the fastest plans", 0.5)
+    found = search.frontier(priced, problem.plain_peak, first, advance)
+    if limit > _NEAR_THE_LEAST * found[0].peak or not least.is_worth_repeating:
+        return found
+    improved = least.improved(bar.stage("improving the least plan", 0.8))
+    better = search.with_least(found, priced, problem.plain_peak, improved)
+    # It may be a little higher, and much faster. What a roomy plan calls the least must still work.
+    return found if found[0].peak <= limit < better[0].peak else better
 
 
 def _choose(

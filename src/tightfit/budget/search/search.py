@@ -1,12 +1,14 @@
 """Finds the frontier: for each step peak, the fastest plan.
 
-The search is not told the budget, so a larger budget can never get a slower plan.
+The search is not told the budget, so a larger budget gets no slower plan.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +75,11 @@ class _Annealer:
     def add(self, state: State) -> None:
         self.run(state, limit=0, price=0.0, moves=0, heat=0.0)
 
+    def begin_with(self, state: State) -> Candidate:
+        """Adds the first plan, and returns it with its peak and time."""
+        self.add(state)
+        return self.frontier()[0]._replace(state=state)
+
     def frontier(self) -> list[Candidate]:
         """From the lowest peak up, each faster than the one before. A run reuses their states."""
         times = self._times[::-1]
@@ -82,36 +89,53 @@ class _Annealer:
         return list(map(Candidate, peaks, seconds, (self._states[n] for n in numbers)))
 
 
-def least(arrays: Arrays, priced: Arrays, plain_peak: int, advance: Advance = unseen) -> State:
-    """The plan with the lowest peak. Give it costs that never vary, so that the result repeats.
+class LeastSearch:
+    """Finds the plan with the lowest peak. Give it costs that never vary, so that this repeats.
 
     `arrays` leaves out the time of products, which would hold the search back; `priced` has it.
     It also searches without lossy storage, so that allowing that never raises the least budget.
     """
-    exact = arrays.values.copy()
-    exact["packed_bytes"][exact["packs_lossily"] > 0] = 0
-    choices = [exact]
-    if exact["packs_lossily"].any():
-        choices.append(arrays.values)
-    found: list[Candidate] = []
-    for values in choices:
-        problems = arrays._replace(values=values), priced._replace(values=values)
-        found.append(
-            _least(*problems, plain_peak, lambda x: advance((len(found) + x) / len(choices)))
-        )
-    return min(found, key=lambda c: c.peak).state
+
+    def __init__(self, arrays: Arrays, priced: Arrays, plain_peak: int):
+        self._arrays, self._priced, self._plain_peak = arrays, priced, plain_peak
+        exact = arrays.values.copy()
+        exact["packed_bytes"][exact["packs_lossily"] > 0] = 0
+        self._choices = [exact, arrays.values] if exact["packs_lossily"].any() else [exact]
+        self._first_attempts: list[Candidate] = []  # one for each choice
+
+    def first(self, advance: Advance = unseen) -> State:
+        for choice, own in enumerate(_parts(advance, len(self._choices))):
+            self._first_attempts.append(self._attempt(choice, seed=0, advance=own))
+        return min(self._first_attempts, key=lambda c: c.peak).state
+
+    @property
+    def is_worth_repeating(self) -> bool:
+        return bool(self._arrays.operators["seconds"].sum() > _LONG_FORWARD)
+
+    def improved(self, advance: Advance = unseen) -> State:
+        """After `first`. It takes six times as long, for a plan that is lower or faster."""
+        parts = enumerate(_parts(advance, len(self._choices)))
+        return min((self._best_attempt(*part) for part in parts), key=lambda c: c.peak).state
+
+    def _attempt(self, choice: int, seed: int, advance: Advance) -> Candidate:
+        arrays = self._arrays._replace(values=self._choices[choice])
+        annealer = _Annealer(arrays, self._plain_peak, _FORWARDS_FOR_THE_LEAST, seed)
+        return _descend(annealer, arrays, advance)
+
+    def _best_attempt(self, choice: int, advance: Advance) -> Candidate:
+        first, found = self._first_attempts[choice], []
+        priced = self._priced._replace(values=self._choices[choice])
+        for seed, own in enumerate(_parts(advance, _ATTEMPTS)):
+            lowest = self._attempt(choice, seed, own) if seed else first
+            annealer = _Annealer(priced, self._plain_peak, _FORWARDS_FOR_THE_LEAST, seed)
+            found.append(_speed_up(annealer, lowest.state))
+        return _best(found, per_second=_WORTHS_OF_A_FORWARD[-1] / annealer.forward)
 
 
-def _least(arrays: Arrays, priced: Arrays, plain_peak: int, advance: Advance) -> Candidate:
-    if arrays.operators["seconds"].sum() <= _LONG_FORWARD:
-        return _descend(_Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_LEAST), arrays, advance)
-    found: list[Candidate] = []
-    for seed in range(_ATTEMPTS):
-        annealer = _Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_LEAST, seed)
-        lowest = _descend(annealer, arrays, lambda x: advance((len(found) + x) / _ATTEMPTS))
-        annealer = _Annealer(priced, plain_peak, _FORWARDS_FOR_THE_LEAST, seed)
-        found.append(_speed_up(annealer, lowest.state))
-    return _best(found, per_second=_WORTHS_OF_A_FORWARD[-1] / annealer.forward)
+def _parts(advance: Advance, count: int) -> Iterator[Advance]:
+    """Divides a stage into equal parts."""
+    for number in range(count):
+        yield functools.partial(lambda before, done: advance((before + done) / count), number)
 
 
 def _best(candidates: list[Candidate], per_second: float) -> Candidate:
@@ -121,8 +145,7 @@ def _best(candidates: list[Candidate], per_second: float) -> Candidate:
 
 def _speed_up(annealer: _Annealer, state: State) -> Candidate:
     """The fastest plan that it finds with no higher peak."""
-    annealer.add(state)
-    fastest = annealer.frontier()[0]._replace(state=state)
+    fastest = annealer.begin_with(state)
     limit = fastest.peak
     price = annealer.forward / (_WORTH_WHILE_SPEEDING_UP * limit)
     for heat in _HEATS_FOR_SPEED:
@@ -160,8 +183,7 @@ def frontier(
     arrays: Arrays, plain_peak: int, least_state: State, advance: Advance = unseen
 ) -> list[Candidate]:
     annealer = _Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_FRONTIER)
-    annealer.add(least_state)
-    floor = annealer.frontier()[0]._replace(state=least_state)
+    floor = annealer.begin_with(least_state)
     for state in checkpointed_plans(arrays):
         annealer.add(state)
 
@@ -179,5 +201,16 @@ def frontier(
         )
         price = annealer.run(start.state, limit, price, annealer.moves // len(limits), _HEAT)
         price = min(max(price, lowest_price), highest_price)
-    found = annealer.frontier()
+    return _from_the_floor(floor, annealer.frontier())
+
+
+def with_least(
+    candidates: list[Candidate], arrays: Arrays, plain_peak: int, least_state: State
+) -> list[Candidate]:
+    """A frontier that now begins with another plan."""
+    floor = _Annealer(arrays, plain_peak, forwards=0).begin_with(least_state)
+    return _from_the_floor(floor, candidates)
+
+
+def _from_the_floor(floor: Candidate, found: list[Candidate]) -> list[Candidate]:
     return [floor, *(c for c in found if c.peak > floor.peak and c.seconds < floor.seconds)]
