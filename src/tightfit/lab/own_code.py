@@ -11,7 +11,6 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import site
 import sys
 import sysconfig
 import zlib
@@ -22,12 +21,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    str(Path(__file__).parents[1]),
-)
+from tightfit.core.object_kinds import is_in_a_package
+
+_PYTHON_AND_TIGHTFIT = sysconfig.get_path("stdlib"), Path(__file__).parents[1]
 
 
 class Definition(NamedTuple):
@@ -52,8 +48,9 @@ class Definition(NamedTuple):
 @functools.cache
 def is_users_file(path: str) -> bool:
     file = Path(path).resolve()
-    is_installed = any(file.is_relative_to(Path(folder).resolve()) for folder in _INSTALLED)
-    return file.suffix == ".py" and not is_installed
+    if file.suffix != ".py" or is_in_a_package(path):
+        return False
+    return not any(file.is_relative_to(Path(each).resolve()) for each in _PYTHON_AND_TIGHTFIT)
 
 
 def _is_users(module: object) -> bool:

@@ -2,12 +2,15 @@
 
 import sys
 
+import numpy as np
 import pytest
 import torch
 from run_files import assert_same_run, files_of, summary_of
 
 from tightfit.lab import load_model
 from tightfit.lab.errors import UsageError, say_once
+from tightfit.lab.own_code import is_users_file
+from tightfit.lab.state.encoding import Encoder
 
 RUN = (
     "model=custom model._target_=keeps.plain data=custom data._target_=keeps.points data.workers=0 "
@@ -288,3 +291,18 @@ def test_data_that_no_seed_decides_is_not_resumed(start):
     with pytest.raises(UsageError, match="other samples each time"):
         start("resume=run")
     assert summary_of(start("resume=run allow=unstored_state"))["status"] == "finished"
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">i8"])
+def test_an_array_that_no_tensor_can_hold_is_left_out_and_watched(dtype):
+    array, encoder = np.zeros(3, dtype), Encoder()
+    encoder.encode({"sums": array}, "mine")
+    before = encoder.fingerprints()
+    assert before == encoder.fingerprints()
+    array[1] = 1
+    assert before != encoder.fingerprints()
+
+
+def test_a_package_of_another_environment_is_not_the_users_code(tmp_path):
+    assert is_users_file(str(tmp_path / "mine.py"))
+    assert not is_users_file(str(tmp_path / "site-packages" / "theirs.py"))

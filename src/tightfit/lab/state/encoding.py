@@ -49,7 +49,8 @@ OF_EVERY_MODULE = MODULE_BOOKKEEPING - {"training"}
 _LEFT_ALONE = {KIND: "left alone"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _TORCHS_ATTRIBUTES = OF_EVERY_MODULE | {"state", "param_groups", "defaults", "_opt_called"}
-_NUMERIC_DTYPES = "biufc"  # NumPy's codes: bool, signed, unsigned, float and complex
+# NumPy's bools, integers, floats and complex numbers, as far as a tensor can hold them.
+_NUMERIC_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 _FINGERPRINT_DEPTH = 3  # objects within objects that cannot be encoded
 
 _Parents = tuple[int, ...]  # the ids of the objects around a value, by which a cycle shows
@@ -255,7 +256,7 @@ def _is_plain_key(key: object) -> bool:
 
 
 def is_numeric_array(value: object) -> bool:
-    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in _NUMERIC_DTYPES
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype in _NUMERIC_DTYPES
 
 
 def storages_in(shared: Mapping[str, object]) -> dict[int, str]:
