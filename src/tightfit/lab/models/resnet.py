@@ -40,7 +40,8 @@ class BasicBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         residual = F.relu(self.bn1(self.conv1(x)), inplace=True)
-        residual = self.bn2(self.conv2(residual))
+        residual = self.conv2(residual)  # in a line of its own, so that its input is freed
+        residual = self.bn2(residual)
         if self.added_channels:  # the shortcut takes every other pixel, and adds channels of zeros
             x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added_channels))
         residual += x
