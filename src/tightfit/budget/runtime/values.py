@@ -12,7 +12,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -44,6 +44,7 @@ NEVER = 100  # as a number of builds: the value is rebuilt each time that it is 
 WRITTEN_ONCE_SAVED = NEVER + 1  # the same, and the forward will write to it after saving it
 _NO_VERSION = -1  # which no tensor has
 _NUMBER = operator.attrgetter("number")
+_T = TypeVar("_T")
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
@@ -75,8 +76,7 @@ class Value:
         return self.hold(_copy_of_storage(tensor))
 
     def hold_a_copy_of_its_memory(self) -> None:
-        assert self.memory is not None
-        self.hold(unobserved(lambda: _copy_of_storage(_held_memory(self))))
+        unobserved(lambda: self.hold_a_copy(_held_memory(self)))
 
     def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
         self.saved += (weakref.ref(dropped),)
@@ -329,7 +329,7 @@ class Dropped(WeaklyVersioned):
         return _viewed(_rebuilt(source) if isinstance(source, Value) else source.load(), view)
 
 
-def unobserved(function: Callable[[], Tensor]) -> Tensor:
+def unobserved(function: Callable[[], _T]) -> _T:
     """Runs it where no mode, autocast or autograd sees its operators."""
     if not calls_are_intercepted():
         return function()
