@@ -1,6 +1,7 @@
 """Finds the frontier: for each step peak, the fastest plan.
 
-The search is not told the budget, so a larger budget gets no slower plan.
+The search is not told the budget, so a larger budget gets no slower plan. The planner only asks for
+more attempts at the least plan when the budget is near that.
 """
 
 from __future__ import annotations
@@ -113,7 +114,7 @@ class LeastSearch:
         return bool(self._arrays.operators["seconds"].sum() > _LONG_FORWARD)
 
     def improved(self, advance: Advance = unseen) -> State:
-        """After `first`. It takes six times as long, for a plan that is lower or faster."""
+        """After `first`. It takes about five times as long, for a plan that is lower or faster."""
         parts = enumerate(_parts(advance, len(self._choices)))
         return min((self._best_attempt(*part) for part in parts), key=lambda c: c.peak).state
 
