@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.compiler import set_stance
 
+from tightfit.core.module_calls import observe
 from tightfit.core.nested import tensors_in
 from tightfit.storage.saved import SavedBytes
 
@@ -30,16 +31,15 @@ def block_bytes(
     inputs, saved = Counter[nn.Module](), Counter[nn.Module]()
 
     def enter(module: nn.Module, args: tuple[Any, ...]) -> None:
-        inputs[module] = sum(tensor.nbytes for tensor in tensors_in(args))
-        saved[module] -= count.total
+        if module in uses:
+            inputs[module] = sum(tensor.nbytes for tensor in tensors_in(args))
+            saved[module] -= count.total
 
-    def leave(module: nn.Module, *_: object) -> None:
-        saved[module] += count.total
+    def leave(module: nn.Module, _: object) -> None:
+        if module in uses:
+            saved[module] += count.total
 
-    with ExitStack() as hooks, (count := SavedBytes()):
-        for module in uses:
-            hooks.enter_context(module.register_forward_pre_hook(enter))
-            hooks.enter_context(module.register_forward_hook(leave))
+    with set_stance("force_eager"), (count := SavedBytes()), observe(before=enter, after=leave):
         forward()
     return [
         BlockBytes(inputs[block[0]], sum(saved[module] // uses[module] for module in block))

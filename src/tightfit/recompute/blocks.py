@@ -6,11 +6,12 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
+from torch.compiler import set_stance
 
+from tightfit.core.module_calls import observe
 from tightfit.recompute.balance import balanced_lengths, block_bytes
 from tightfit.recompute.marking import mark
 from tightfit.recompute.options import CheckpointOptions, resolve_options
@@ -105,9 +106,7 @@ def _find_blocks(
 ) -> tuple[list[Block], nn.Sequential | None]:
     """The blocks in the order that they run, and the Sequential that runs them all, if one does."""
     calls: dict[nn.Module, None] = {}
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(lambda m, _: calls.setdefault(m)))
+    with set_stance("force_eager"), observe(before=lambda module, _: calls.setdefault(module)):
         trial_forward()
 
     named: Any = getattr(model, "blocks", None)

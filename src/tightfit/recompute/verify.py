@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.parameter import is_lazy
 
+from tightfit.core.module_calls import observe
 from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.hooks import without_gradient_hooks
 from tightfit.recompute.differences import MARGIN, Drawn, Output, PlainRuns, Results
@@ -132,8 +132,8 @@ def _run(
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     calls, trials = Counter[nn.Module](), open_trials()
 
-    def note_output(module: nn.Module, _: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or open_trials() > trials:  # `fit` may be planning
+    def note_output(module: nn.Module, output: Any) -> None:
+        if open_trials() > trials:  # `fit` may be planning
             return
         if module in names and not is_recomputing():
             calls[module] += 1
@@ -142,7 +142,7 @@ def _run(
                 name = f"output{f' {position}' if position else ''} of {names[module]}{call}"
                 results[name] = Output(fingerprint(tensor, whole=True))
 
-    with trial.run(), register_module_forward_hook(note_output), plan, torch.enable_grad():
+    with trial.run(), observe(after=note_output), plan, torch.enable_grad():
         loss = forward()
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise ValueError("loss_fn must return a loss: one number that needs a gradient")

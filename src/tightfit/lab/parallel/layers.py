@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import set_stance
 
+from tightfit.core.module_calls import observe
 from tightfit.lab.errors import UsageError
 from tightfit.lab.models.streams import TwoStreams
 from tightfit.lab.parts.model import logits_in
@@ -21,15 +22,15 @@ class _End(nn.Module):
     def __init__(self, model: nn.Module, method: Callable[[Any], Any], x: Any):
         super().__init__()
         self._method = method
-        with ExitStack() as hooks:
-            for name, child in model.named_children():
-                for part in child.modules():
-                    hook = part.register_forward_pre_hook(self._holding(name, child))
-                    hooks.enter_context(hook)
+        called: list[nn.Module] = []
+        with set_stance("force_eager"), observe(before=lambda module, _: called.append(module)):
             method(x)
-
-    def _holding(self, name: str, child: nn.Module) -> Callable[..., None]:
-        return lambda *_: self.add_module(name, child)
+        parts = {name: set(child.modules()) for name, child in model.named_children()}
+        # In the order of the calls, which is that of the weights in a stored optimiser's state.
+        for module in called:
+            for name, child in model.named_children():
+                if module in parts[name]:
+                    self.add_module(name, child)
 
     def forward(self, x: Any) -> Any:
         return self._method(x)
