@@ -1,7 +1,7 @@
 # A text file, or with `field` the texts in a file of records.
 name: text
 path: null # by default the help topics that come with Python
-encoding: utf-8 # UTF-16 with a byte order mark is read too
+encoding: utf-8 # or another of Python's names, such as cp1252 or utf-16
 context: 64 # characters in a window
 holdout: 0.1 # the share at the end that is for validation
 field: null # in a JSONL, CSV or Parquet file or a folder of them: the one that has the text

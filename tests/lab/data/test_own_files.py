@@ -50,8 +50,6 @@ def spelled(text):
         (CLEAN.replace("\n", "\r").encode(), "utf-8"),
         (CLEAN.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
         (("\ufeff" + CLEAN).encode("utf-16-be"), "utf-16"),
-        (("\ufeff" + CLEAN).encode("utf-16-le"), "utf-8"),
-        (("\ufeff" + CLEAN).encode("utf-16-be"), "utf-8"),
         (unicodedata.normalize("NFD", CLEAN).encode(), "utf-8"),
         (CLEAN.encode("cp1252"), "cp1252"),
         (CLEAN.encode("utf-16-le"), "utf-16-le"),
@@ -88,6 +86,15 @@ def test_loading_takes_under_three_times_the_file(tmp_path, monkeypatch, rare):
     # Snapshots store the checksum of the tokens as bytes, or else as 32-bit numbers.
     tokens = TextFile(path=str(path)).read().tokens.astype(np.int32 if rare else np.uint8)
     assert batches.checksum == zlib.crc32(tokens)
+
+
+@pytest.mark.parametrize("saved_as", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["\ufeff" + CLEAN, "\ufeff日本語", CLEAN, "plain"])
+def test_a_wider_encoding_is_not_guessed(tmp_path, text, saved_as):
+    with pytest.raises(
+        UsageError, match=r"text.txt .*utf-8.*as UTF-8, or set data.encoding.*utf-16"
+    ):
+        read(tmp_path, text.encode(saved_as))
 
 
 def test_the_byte_order_of_a_text_without_a_mark_is_not_guessed(tmp_path):

@@ -86,6 +86,8 @@ def test_every_kind_of_file_gives_the_same_text(tmp_path, name):
         ("a.jsonl", b'{"text": "\\ud83d"}', "record 1 of a.jsonl has .* half of a character"),
         ("a.json", b'[{"text": "a"},\n{"text": }]', "line 2 is not JSON"),
         ("a.json", b"[]", "it has no records"),
+        ("a.jsonl", '{"text": "a"}'.encode("utf-16-le"), "null characters .* utf-16-le"),
+        ("a.csv", "text\na".encode("utf-16-le"), "null characters .* utf-16-le"),
         ("a.csv", "text\né".encode("cp1252"), "not utf-8; set data.encoding"),
         ("a.csv", b"id;text\n1;a", "if ';' separates them, set data.delimiter"),
         ("a.csv", b"text\nyes, and no\n", "more cells than the first"),

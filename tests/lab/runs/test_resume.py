@@ -486,10 +486,21 @@ def test_an_earlier_releases_run_on_utf_16_goes_on(
     RunFolder(folder).write_config(snapshot["config"])
     monkeypatch.chdir(folder)
 
+    start(f"resume={folder}", stop_in=1)  # so that today's code has written the next snapshot
     start(f"resume={folder}")
     unbroken = json.loads((VERSION_1 / "unbroken_losses.json").read_text())
     assert [row["train/loss"] for row in rows_of(folder)] == pytest.approx(unbroken, abs=0.01)
     assert summary_of(start(f"evaluate={folder}", "scored"))["status"] == "finished"
+
+
+def test_a_new_run_keeps_to_the_encoding_that_it_names(start, tmp_path):
+    (text := tmp_path / "text.txt").write_text(content := "the quick brown fox jumps. " * 40)
+    folder = start(f"{GPT} data.path={text}", stop_in=2)
+    text.write_text(content, "utf-16")
+    with pytest.raises(UsageError, match=r"is not utf-8 .* set data\.encoding"):
+        start(f"resume={folder}")
+    start(f"resume={folder} data.encoding=utf-16")
+    assert summary_of(folder)["status"] == "finished"
 
 
 def test_a_run_folder_of_format_version_1_opens_whole(start, tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ class Encoding(NamedTuple):
     normalization: tuple[Tensor, Tensor] | None = None  # each channel's mean and deviation
     checksum: int | None = None  # of the run's data, if this should be the same data
     labels: list[str] | None = None  # of that data's classes
-    assumes_little_endian: bool = False  # of a text without a byte order mark
+    text_encoding: str | None = None  # in place of `data.encoding`, for a plain text file
 
 
 FROM_THE_DATA = Encoding()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import re
 import sys
@@ -17,8 +16,7 @@ from tightfit.lab.errors import UsageError
 
 _CHUNK_CHARACTERS = 2**20
 _BYTES_SHOWN = 12
-_SET_THE_ENCODING = "set data.encoding, such as cp1252, utf-16 or utf-16-le"
-_BYTE_ORDER_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+_SET_THE_ENCODING = "save it as UTF-8, or set data.encoding, such as cp1252, utf-16 or utf-16-le"
 RECORD_END = "\n\n"
 
 
@@ -54,14 +52,11 @@ def tokenize_records(
     return text._replace(ends=ends, training_records=None if validation is None else count)
 
 
-def tokenize(
-    source: str, file: BinaryIO, encoding: str, assumes_little_endian: bool = False
-) -> Text:
+def tokenize(source: str, file: BinaryIO, encoding: str) -> Text:
     """Reads the file twice: first to find its characters, and then to fill in their tokens."""
     if not file.seekable():  # a pipe
         file = io.BytesIO(file.read())
     try:
-        encoding = _with_byte_order(encoding, file, assumes_little_endian)
         with io.TextIOWrapper(file, encoding) as text:
             return _tokenize(source, text)
     except LookupError:
@@ -71,17 +66,6 @@ def tokenize(
         if isinstance(error, UnicodeDecodeError):  # its own position is within a chunk
             cause = f"it has the bytes {error.object[error.start :][:_BYTES_SHOWN]!r}"
         raise UsageError(f"{source} is not {encoding} ({cause}); {_SET_THE_ENCODING}") from None
-
-
-def _with_byte_order(encoding: str, file: BinaryIO, assumes_little_endian: bool) -> str:
-    file.seek(0)
-    has_mark = file.read(4).startswith(_BYTE_ORDER_MARKS)
-    name = codecs.lookup(encoding).name
-    if has_mark and name == "utf-8":  # in which no text can begin with those bytes
-        return "utf-16"
-    if not has_mark and name in ("utf-16", "utf-32") and assumes_little_endian:
-        return f"{name}-le"
-    return encoding
 
 
 def _tokenize(source: str, text: TextIO) -> Text:

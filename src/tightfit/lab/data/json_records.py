@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,21 @@ from fsspec.core import OpenFile
 from fsspec.implementations.local import LocalFileSystem
 
 
-def open_text(file: Path, encoding: str) -> Any:
-    """A context manager. It unpacks a compressed file, and leaves the line ends as they are."""
-    return OpenFile(LocalFileSystem(), str(file), "rt", "infer", encoding, newline="")
+@contextmanager
+def open_lines(file: Path, encoding: str) -> Iterator[Iterator[str]]:
+    """It unpacks a compressed file, and leaves the line ends as they are."""
+
+    def checked(lines: Iterable[str]) -> Iterator[str]:
+        for number, line in enumerate(lines, start=1):
+            if "\0" in line:  # as UTF-16 without a byte order mark has, if read as UTF-8
+                raise ValueError(
+                    f"line {number:,} has null characters when read as {encoding}; remove them, "
+                    "or set data.encoding, such as utf-16-le"
+                )
+            yield line.removeprefix("\ufeff")
+
+    with OpenFile(LocalFileSystem(), str(file), "rt", "infer", encoding, newline="") as text:
+        yield checked(text)
 
 
 class JsonRecords:
@@ -31,8 +44,7 @@ class JsonRecords:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for file in self._files:
-            with open_text(file, self._encoding) as text:
-                lines = (line.removeprefix("\ufeff") for line in text)
+            with open_lines(file, self._encoding) as lines:
                 is_json = ".json" in map(str.lower, file.suffixes[-2:])  # and not .jsonl
                 values = _whole(list(lines)) if is_json else _line_by_line(lines)
                 for number, value in enumerate(values, start=1):

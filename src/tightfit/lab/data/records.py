@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tightfit.core.names import suggestion
-from tightfit.lab.data.json_records import JsonRecords, open_text
+from tightfit.lab.data.json_records import JsonRecords, open_lines
 from tightfit.lab.errors import UsageError, first_line, optional_module
 from tightfit.lab.files import user_path
 
@@ -139,8 +139,7 @@ def _check_quotes(file: Path, delimiter: str, encoding: str) -> None:
     if len(delimiter) != 1:
         return
     longest = csv.field_size_limit(_LONGEST_CELL)
-    with open_text(file, encoding) as text:
-        lines = (line.removeprefix("\ufeff") for line in text)
+    with open_lines(file, encoding) as lines:
         rows = csv.reader(lines, delimiter=delimiter, strict=True)
         try:
             collections.deque(rows, maxlen=0)

@@ -60,7 +60,7 @@ class TextFile(Data):
     ) -> Batches:
         if encoding.processor is not None:
             raise UsageError("model: it reads images, but the data is text")
-        text = self.read(encoding.assumes_little_endian)
+        text = self.read(encoding.text_encoding)
         if encoding.characters is not None:
             text = in_known_characters(text, encoding.characters)
         return TextBatches(
@@ -110,7 +110,7 @@ class TextFile(Data):
                 validation = texts_in(split, self.field, f"the {held} split of {source}")
             return tokenize_records(source, texts_in(training, self.field, source), validation)
 
-    def read(self, assumes_little_endian: bool = False) -> Text:
+    def read(self, encoding: str | None = None) -> Text:
         if self._has_records():
             return self._read_records(str(self.path))
         for key in ("field", "delimiter", "subset", "train", "validation"):
@@ -122,7 +122,7 @@ class TextFile(Data):
         path = user_path(self.path)
         try:
             with path.open("rb") as file:
-                return tokenize(str(path), file, self.encoding, assumes_little_endian)
+                return tokenize(str(path), file, encoding or self.encoding)
         except OSError as error:
             advice = "; for a data set of records, set data.field" if path.is_dir() else ""
             raise UsageError(f"data.path: cannot read {path}: {error.strerror}{advice}") from None

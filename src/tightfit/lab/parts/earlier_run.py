@@ -12,7 +12,9 @@ from torch import nn
 
 from tightfit.lab.config import RunSettings
 from tightfit.lab.data.batches import FROM_THE_DATA, Batches, Encoding
+from tightfit.lab.data.text import TextFile
 from tightfit.lab.errors import UsageError
+from tightfit.lab.files import user_path
 from tightfit.lab.models import pretrained
 from tightfit.lab.models.lora import BaseWeights
 from tightfit.lab.parts.losses import CustomLoss
@@ -66,9 +68,11 @@ def encoding_for(settings: RunSettings, stored: Snapshot | None) -> Encoding:
     has_same_splits = all(before.get(key) == getattr(settings.data, key, None) for key in splits)
     if (is_resumed or is_same_path) and has_same_splits:
         encoding = encoding._replace(checksum=stored["data_checksum"], labels=stored["labels"])
-    if is_resumed or (is_same_path and settings.evaluate):
+    data, goes_on = settings.data, is_resumed or (is_same_path and settings.evaluate)
+    if goes_on and isinstance(data, TextFile) and data.path is not None:
         versions = Versions(rules=stored["rules_version"])
-        encoding = encoding._replace(assumes_little_endian=versions.assumes_little_endian)
+        as_read = versions.encoding_of(user_path(data.path), named=data.encoding)
+        encoding = encoding._replace(text_encoding=as_read)
     return encoding
 
 

@@ -7,8 +7,12 @@ says how.
 
 from __future__ import annotations
 
+import codecs
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+_BYTE_ORDER_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 _REFUSED_SINCE = {  # the version of the rules that each name of `allow=` came with
     "dropped_outputs": 2,
     "overwritten_rate": 2,
@@ -23,7 +27,7 @@ class Versions(NamedTuple):
     """A snapshot has these. Raise a default when a change would alter a stored run's next step."""
 
     recipes: int = 3
-    rules: int = 3
+    rules: int = 4
 
     def means_first_recipe(self, name: str) -> bool:
         """Whether a format's name stands for the recipe that it had in the first release."""
@@ -54,10 +58,23 @@ class Versions(NamedTuple):
         """Whether all targets count alike, whatever a loss's class weights or `ignore_index`."""
         return self.rules == 1
 
-    @property
-    def assumes_little_endian(self) -> bool:
-        """Whether `utf-16` and `utf-32` read a text that has no byte order mark."""
-        return self.rules == 1
+    def encoding_of(self, text: Path, named: str) -> str:
+        """What the run reads a text file as, if its config has `named` that encoding.
+
+        Earlier rules went by the byte order mark too, and did not record what they found.
+        """
+        if self.rules >= 4:
+            return named
+        with suppress(OSError, LookupError):  # the reader reports these
+            if text.is_file():  # looking into a pipe would use up its start
+                with text.open("rb") as file:
+                    has_mark = file.read(4).startswith(_BYTE_ORDER_MARKS)
+                name = codecs.lookup(named).name
+                if has_mark and name == "utf-8":
+                    return "utf-16"
+                if not has_mark and name in ("utf-16", "utf-32") and self.rules == 1:
+                    return f"{name}-le"
+        return named
 
     def only_warns_of(self, refusal: str) -> bool:
         return self.rules < _REFUSED_SINCE.get(refusal, 1)
