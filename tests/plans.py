@@ -15,6 +15,7 @@ from tightfit.budget.runtime.tape import Tape
 from tightfit.budget.runtime.values import NEVER
 from tightfit.core.module_calls import listen
 from tightfit.storage.gauge import gauge_for
+from tightfit.storage.live_timeline import LiveTimeline
 from tightfit.storage.places import place_for
 from tightfit.storage.saved import storing
 
@@ -113,7 +114,7 @@ class _Evicting(Guard):
     """At each control point it evicts all that it can."""
 
     def __init__(self, drops):
-        super().__init__(gauge_for(torch.device("cpu")), place_for(None))
+        super().__init__(LiveTimeline(gauge_for(torch.device("cpu"))), place_for(None))
         self._room = 2**40 if drops else 0
 
     def limit(self, wanted):

@@ -7,7 +7,7 @@ import torch
 
 import tightfit
 from tightfit.core.devices import clock
-from tightfit.storage.gauge import peak_of
+from tightfit.storage.live_timeline import peak_of
 
 _STEPS, _ROWS, _MEDIAN_LENGTH, _LONGEST = 60, 4, 96, 512
 # As (vocabulary, width, layers).

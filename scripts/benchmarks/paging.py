@@ -11,7 +11,7 @@ import tightfit
 from benchmarks.total import Training
 from tightfit.lab.timing import time_ratio
 from tightfit.lab.workload import Workload
-from tightfit.storage.gauge import gauge_for
+from tightfit.storage.live_timeline import watching
 
 _TOKENS = 1024
 _MOST_PAIRS = 5  # an iteration takes seconds
@@ -48,15 +48,14 @@ def _trained(
 ) -> tuple[Training, int, tightfit.Fit | None]:
     """After three iterations, with their peak since `fit` returned."""
     gc.collect()
-    gauge = gauge_for(device)
-    gauge.resets_its_peak = True
+    timeline = watching(device)
     work = _llama(device, has_adapters)
     fit = tightfit.fit(work.model, **fitting) if fitting else None
-    gauge.forget_peak()
+    timeline.take_peaks()
     training = Training(work, functools.partial(torch.optim.AdamW, lr=1e-4))
     for _ in range(3):
         training.iteration()
-    return training, gauge.take_peak(), fit
+    return training, timeline.peak, fit
 
 
 def run(device: torch.device, pairs: int) -> None:

@@ -15,7 +15,7 @@ from benchmarks.optimizers import MakeOptimizer
 from benchmarks.workloads import llama
 from tightfit.lab.timing import time_ratio
 from tightfit.lab.workload import Workload
-from tightfit.storage.gauge import gauge_for
+from tightfit.storage.live_timeline import watching
 
 eight_bit_adamw = functools.partial(tightfit.AdamW, state_format="8bit")
 
@@ -34,18 +34,12 @@ class Training:
 def whole_run(start: Callable[[], Training], device: torch.device) -> tuple[Training, int]:
     """The training after three iterations, and their peak with the model."""
     gc.collect()
-    gauge = gauge_for(device)
-    training = start()  # under `offload=`, the whole model is there only until this returns
-
-    def train() -> None:
-        for _ in range(3):
-            training.iteration()
-
-    if device.type != "cpu":  # where `fit` resets the peak that the gauge reads
-        return training, gauge.live() + tightfit.measure(train, device).peak_bytes
-    gauge.forget_peak()
-    train()
-    return training, gauge.take_peak()
+    timeline = watching(device)
+    training = start()
+    timeline.take_peaks()  # under `offload=`, the whole model has been there only until now
+    for _ in range(3):
+        training.iteration()
+    return training, timeline.peak
 
 
 def run(device: torch.device, pairs: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import tightfit
 from gpu_check.journal import Journal
-from tightfit.storage.gauge import peak_of
+from tightfit.storage.live_timeline import peak_of
 from tightfit.storage.meter import format_bytes
 
 _SHARE = 0.6  # of the plain run's peak

@@ -19,7 +19,7 @@ from gpu_check.capped import capped
 from gpu_check.journal import Journal
 from tightfit.lab.timing import seconds
 from tightfit.lab.workload import Workload
-from tightfit.storage.gauge import gauge_for
+from tightfit.storage.live_timeline import watching
 from tightfit.storage.meter import format_bytes
 
 _SHARE = 0.8  # of the weights' bytes
@@ -31,20 +31,19 @@ def _trained(
 ) -> tuple[list[Tensor], dict[str, str], int]:
     """Its weights, its row of the report, and its peak. The model is made on the CPU."""
     gc.collect()
-    gauge = gauge_for(device)
-    gauge.resets_its_peak = True
+    timeline = watching(device)
     torch.manual_seed(0)
     width, rows = (64, 8) if device.type == "cpu" else (1024, 1024)
     layers = ((nn.Linear(width, 4 * width), nn.Linear(4 * width, width)) for _ in range(_DEPTH))
     model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(width), a, nn.GELU(), b) for a, b in layers))
     prepare(model)
-    gauge.forget_peak()
+    timeline.take_peaks()
     x = torch.randn(rows, width).to(device)
     training = Training(Workload(model, lambda: F.mse_loss(model(x), x), []))
     for _ in range(2):
         training.iteration()
     took = seconds(training.iteration, device=device)
-    peak = gauge.take_peak()
+    peak = timeline.peak
     local = (getattr(weight, "to_local", weight.detach)() for weight in model.parameters())
     row = {"Iteration": f"{1000 * took:.0f} ms", "Peak": format_bytes(peak)}
     return [weight.detach().to("cpu", copy=True) for weight in local], row, peak

@@ -10,6 +10,7 @@ from steps import counts_of
 
 import tightfit
 from tightfit.storage import meter, places, system
+from tightfit.storage.live_timeline import watching
 
 pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("by_default")]
 
@@ -165,3 +166,14 @@ def test_a_plan_keeps_its_budget_on_a_larger_batch():
             loss.backward()
 
         assert peak_of(step) <= plan.budget_bytes
+
+
+def test_a_timeline_sees_a_runs_peak_though_fit_resets_the_devices_record(device):
+    timeline = watching(device)
+    with simulated_device.watching() as use:
+        model = torch.nn.Linear(256, 256)
+        tightfit.fit(model, "1GiB")
+        torch.empty(2**24)  # freed at once, and before `fit` looks
+        model(torch.randn(8, 256)).sum().backward()
+    assert timeline.peak == pytest.approx(use.peak, rel=0.001)
+    assert use.peak > 2**26

@@ -10,14 +10,14 @@ from torch import nn
 import tightfit
 from tightfit.core.nested import tensors_in
 from tightfit.fit.paging import page_the_state, state_of
-from tightfit.optim.needs import bytes_on, needs_of
+from tightfit.optim.needs import needs_of
 from tightfit.optim.piecewise import Piecewise
 from tightfit.optim.samples import is_elementwise
 from tightfit.storage.files import SpillFile
-from tightfit.storage.paging.page import Role
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import adopt
 from tightfit.storage.places import Folder
+from tightfit.storage.timeline import Role, bytes_on
 
 CPU = torch.device("cpu")
 OPTIMIZERS = [

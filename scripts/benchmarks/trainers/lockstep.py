@@ -17,9 +17,9 @@ import tightfit
 from benchmarks.trainers.stacks import STACKS, Job
 from tightfit.core.devices import clock
 from tightfit.core.views import bytes_of
-from tightfit.fit.tensors import storages_on, tensors_held_by
+from tightfit.fit.tensors import tensors_held_by
 from tightfit.lab.timing import keep_freed_memory
-from tightfit.storage.gauge import gauge_for
+from tightfit.storage.live_timeline import watching
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _SLOW_IMPORTS = ["tightfit.api", "trl.trainer.sft_trainer", "sentence_transformers", "lightning"]
@@ -60,13 +60,11 @@ def _train(pipe: Connection, name: str, job: Job, fitting: dict[str, Any]) -> No
     device, stack = torch.device(job.device), STACKS[name]
     model = stack.model(job)
     train = stack.trainer(model, job)
-    gauge = gauge_for(device)
-    gauge.resets_its_peak = True
-    gauge.include(storages_on(device, tensors_held_by(model)))
+    timeline = watching(device, tensors_held_by(model))
     if fitting:
         tightfit.fit(model, **fitting)
-    gauge.forget_peak()
-    start, peak = 0.0, 0
+    timeline.take_peaks()
+    start = 0.0
 
     def wait_for_a_turn(message: Measured | None) -> None:
         nonlocal start
@@ -75,10 +73,8 @@ def _train(pipe: Connection, name: str, job: Job, fitting: dict[str, Any]) -> No
         start = clock([device])
 
     def after_an_update(*_: object) -> None:
-        nonlocal peak
         if not tightfit.is_trial():  # `fit` tries a copy of the optimiser on samples
-            peak = max(peak, gauge.take_peak())
-            wait_for_a_turn(Measured(clock([device]) - start, peak))
+            wait_for_a_turn(Measured(clock([device]) - start, timeline.peak))
 
     wait_for_a_turn(None)
     with register_optimizer_step_post_hook(after_an_update):

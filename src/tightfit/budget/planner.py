@@ -215,7 +215,7 @@ def _study(trial: TiledTrial, format: str | None, bar: Progress) -> tuple[Proble
     It probes twice, because a first run also fills caches, which takes other time and memory.
     """
     first = trial.survey(lambda: Probe(format, bar.stage("running the step", 0.25)))
-    second = Probe(format, bar.stage("timing the step", 0.33), first.marks.latest)
+    second = Probe(format, bar.stage("timing the step", 0.33), first.timeline.now)
     problem, plain_peak = trial.problem(second)
 
     threads, latency = torch.get_num_threads(), measured_costs(problem.device).latency

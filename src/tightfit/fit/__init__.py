@@ -6,7 +6,7 @@ forward's operators can compute again, or parks it on the host or on disk. This 
 guard on at the right times, tells it the limit, and checks the result.
 
 A *step* is the calls of the model and their backward. An *update* is `optimizer.step()`. The *plain
-run* is the same loop without tightfit. Each stretch of time has four `Peaks`, in bytes:
+run* is the same loop without tightfit. The guard's timeline has four `Peaks`, in bytes:
 
     real       what the device did hold
     least      what it held with nothing left to evict, so the least budget that would work
@@ -26,7 +26,8 @@ One iteration goes so:
 4. The loop's optimiser updates the weights. `Optimizers` has found it, has counted its state in
    advance, and has it work in pieces.
 
-`RunFigures` keeps the numbers, and `report.py` prints them. The other files each serve one case:
+`RunFigures` keeps the highest numbers that the timeline has shown, and `report.py` prints them. The
+other files each serve one case:
 
     paging.py, paging_guard.py, resuming.py   `offload=`: weights, gradients and state leave too
     compiling.py                              `torch.compile`

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tightfit.storage.homes import Traffic
-from tightfit.storage.paging.page import Role
+from tightfit.storage.timeline import Fate, Role
 
 
 class Fates(NamedTuple):
@@ -17,6 +17,12 @@ class Fates(NamedTuple):
     kept: int = 0
     recomputed: int = 0
     parked: int = 0
+
+    @staticmethod
+    def of(counts: Counter[Fate]) -> Fates:
+        return Fates(
+            kept=counts[Fate.KEPT], recomputed=counts[Fate.RECOMPUTED], parked=counts[Fate.PARKED]
+        )
 
     @staticmethod
     def total(each: Collection[Fates]) -> Fates:

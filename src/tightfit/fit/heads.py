@@ -200,25 +200,25 @@ class _LiveLedger(GuardedLedger):
     def __init__(self, guard: Guard, heads: Heads):
         super().__init__(guard)
         self._heads = heads
-        self.own = guard.own_work  # type: ignore[method-assign]
+        self.own = guard.timeline.own  # type: ignore[method-assign]
 
     def note_plain_allocation(self, owner: object, nbytes: int, device: torch.device) -> None:
         # These two have real memory of that size, which is counted already.
         if device == self._guard.gauge.device and not isinstance(owner, (Tensor, Product)):
-            self._guard.stand_in(owner, nbytes)
+            self._guard.timeline.stand_in(owner, nbytes)
 
     def note_extra_allocation(self, owner: object, nbytes: int, device: torch.device) -> None:
         if device == self._guard.gauge.device:
-            self._guard.stand_in(owner, -nbytes)
+            self._guard.timeline.stand_in(owner, -nbytes)
 
     def note_plain_scratch(self, nbytes: int, device: torch.device) -> None:
         if device == self._guard.gauge.device:
-            self._guard.stand_in(set(), nbytes)  # an owner that dies at once
+            self._guard.timeline.stand_in(set(), nbytes)  # an owner that dies at once
 
     def note_plain_owner(self, owner: object, logits: Tensor) -> None:
         if logits.device != self._guard.gauge.device:
             return
         storage = logits.untyped_storage()
         self._heads.logits.add(storage)
-        self._guard.stand_in(storage, -storage.nbytes())
-        self._guard.stand_in(owner, storage.nbytes())
+        self._guard.timeline.stand_in(storage, -storage.nbytes())
+        self._guard.timeline.stand_in(owner, storage.nbytes())

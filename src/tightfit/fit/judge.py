@@ -12,9 +12,7 @@ from collections import Counter
 from torch import nn
 
 from tightfit.budget.amounts import BudgetError
-from tightfit.budget.guard.guard import Peaks
 from tightfit.core.cpu_allocator import NO_ALARM
-from tightfit.core.views import is_paged
 from tightfit.fit.figures import Breakdown, RunFigures
 from tightfit.fit.heads import Heads
 from tightfit.fit.optimizers import Optimizers
@@ -30,7 +28,8 @@ from tightfit.fit.refusal import (
 )
 from tightfit.fit.residents import Residents
 from tightfit.fit.run_guard import RunGuard
-from tightfit.fit.tensors import gradient_bytes
+from tightfit.storage.live_timeline import Peaks
+from tightfit.storage.timeline import Fate, Role
 
 # Added to a least budget, for what a later step holds of the one before: its loss, and the like.
 _MARGIN_SHARE = 1 / 1000
@@ -58,7 +57,7 @@ class Judge:
 
     def record_breakdown(self, when: str, is_in_own_loss: bool) -> None:
         """The guard has nothing left to evict. A refusal would say what is held just now."""
-        least, last = self._guard.peaks.least, self._breakdown
+        least, last = self._guard.timeline.peaks.least, self._breakdown
         if last is not None and last.total >= least:
             return
         # Another model's step raises it with each allocation, and none of the rows is its own.
@@ -71,8 +70,7 @@ class Judge:
 
     def _breakdown_now(self, total: int, when: str, is_in_own_loss: bool = False) -> Breakdown:
         model, guard, gauge = self._model(), self._guard, self._guard.gauge
-        weights = [] if model is None else model.parameters()
-        gradients = [w.grad for w in weights if w.grad is not None and not is_paged(w.grad)]
+        self._residents.hold_gradients([] if model is None else model.parameters())
         in_use = Counter[str]()
         for holding in guard.live_holdings():
             if holding.is_saved and not (holding.is_away or gauge.has_missed(holding.storage)):
@@ -80,7 +78,7 @@ class Judge:
         return Breakdown(
             total=total,
             when=when,
-            gradients=gradient_bytes(gradients, gauge.device),
+            gradients=guard.timeline.bytes_of(Role.GRADIENT, Fate.KEPT),
             pages=0 if when == IN_THE_UPDATE else gauge.live() - guard.unpaged_bytes(),
             logits=sum(storage.nbytes() for storage in self._heads.logits),
             in_use=in_use,

@@ -20,14 +20,14 @@ from torch.optim.optimizer import (
 from tightfit.core.nested import tensors_in
 from tightfit.core.views import is_paged
 from tightfit.fit.paging import page_the_state, state_of
-from tightfit.fit.tensors import storages_on
-from tightfit.optim.needs import Needs, bytes_on, needs_of
+from tightfit.optim.needs import Needs, needs_of
 from tightfit.optim.piecewise import Piecewise
 from tightfit.optim.samples import is_elementwise
 from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import bring_back, page_of
+from tightfit.storage.timeline import storages_on
 
 # One for each optimiser, though several fitted models may share it.
 _pieces: weakref.WeakKeyDictionary[Optimizer, Piecewise] = weakref.WeakKeyDictionary()
@@ -91,11 +91,11 @@ def _listen_to_all_optimizers() -> None:
     register_optimizer_step_post_hook(_after_update)
 
 
-class StateBytes(NamedTuple):
-    unpaged: int = 0
-    paged: int = 0
-    future: int = 0  # that the next update will make
-    future_on_device: int = 0  # the part of that which will not be paged
+class FutureState(NamedTuple):
+    """The bytes of state that the next update will make."""
+
+    total: int = 0
+    on_device: int = 0  # the part that will not be paged
 
 
 class Optimizers:
@@ -111,9 +111,9 @@ class Optimizers:
         self._all: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # Those of other models, each with how many weights it had when that was found.
         self._others: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self.needs, self.state = Needs(), StateBytes()
+        self.needs, self.future_state = Needs(), FutureState()
         self.is_paged = self.may_gain_state = False
-        # `needs` and `state` are cached. Each holds for as long as its key stays equal.
+        # `needs` and `future_state` are cached. Each holds for as long as its key stays equal.
         self._needs_key: object = None
         self._state_key: object = None
 
@@ -173,7 +173,7 @@ class Optimizers:
         see. All of the state would then pile up on the device before the update ended.
         """
         assert self._pager is not None
-        if self.needs.is_predicted and not self.state.future:
+        if self.needs.is_predicted and not self.future_state.total:
             return
         for optimizer in self:
             # `state` is in the order of making. Its newest entry may be in use, and all but the two
@@ -188,7 +188,7 @@ class Optimizers:
     def count_again(
         self, device: torch.device, trained: int, make_room: Callable[[], object]
     ) -> bool:
-        """Brings `needs` and `state` up to date. Returns whether anything had changed.
+        """Brings `needs` and `future_state` up to date. Returns whether anything had changed.
 
         `trained` is how many of the model's weights need a gradient. It calls `make_room` before
         it tries the optimisers on samples.
@@ -208,16 +208,11 @@ class Optimizers:
 
     def count_state(self, device: torch.device, after_a_backward: bool = False) -> None:
         self.is_paged = self._pager is not None and self._pager.place.takes_from(device)
-        paged = bytes_on(device, filter(is_paged, self.state_tensors()))
-        unpaged = bytes_on(device, self.state_tensors()) - paged
         stateless = self._stateless_share(device, after_a_backward)
         self.may_gain_state = stateless > 0 or not after_a_backward
         on_the_device = self.needs.state_that_stays if self.is_paged else self.needs.state
-        self.state = StateBytes(
-            unpaged=unpaged,
-            paged=paged,
-            future=int(stateless * self.needs.state),
-            future_on_device=int(stateless * on_the_device),
+        self.future_state = FutureState(
+            total=int(stateless * self.needs.state), on_device=int(stateless * on_the_device)
         )
 
     def _stateless_share(self, device: torch.device, after_a_backward: bool) -> float:

@@ -24,10 +24,11 @@ from tightfit.storage.homes import Home, home_behind
 from tightfit.storage.mappings import Mapping, private_mappings
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging import overrides
-from tightfit.storage.paging.page import Role, page_in
+from tightfit.storage.paging.page import page_in
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import adopt, bring_back, can_be_paged, page_of
 from tightfit.storage.places import Folder
+from tightfit.storage.timeline import Role
 
 
 class PagedWeights:
@@ -112,7 +113,7 @@ def page_the_state(pager: Pager, state: Iterable[Tensor]) -> None:
     for tensor in state:
         if pager.place.takes_from(tensor.device) and tensor.grad_fn is None:
             adopt(pager, tensor, Role.STATE)
-            if (page := page_of(tensor)) is not None and page.role is Role.COPY:
+            if (page := page_of(tensor)) is not None and page.role is Role.SCRATCH:
                 page.role = Role.STATE
 
 

@@ -10,17 +10,19 @@ from tightfit.fit.figures import RunFigures
 from tightfit.fit.options import Options
 from tightfit.fit.run_guard import RESERVE, RunGuard
 from tightfit.storage.gauge import Gauge
-from tightfit.storage.paging.page import Role
+from tightfit.storage.live_timeline import LiveTimeline
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.phases import LoopPhase
+from tightfit.storage.timeline import Role
 
 
 class PagingGuard(RunGuard):
     pages: PageAccount
 
     def __init__(self, gauge: Gauge, pager: Pager, options: Options, figures: RunFigures):
-        super().__init__(gauge, pager.place, options, figures)
-        self._pager, self._lock = pager, pager.lock  # each calls the other
+        # The pager and the guard call each other, so they share a lock.
+        super().__init__(LiveTimeline(gauge, pager.lock), pager.place, options, figures)
+        self._pager = pager
         self._rise_between_steps = 0  # on an accelerator, in bytes
         self._is_updating = False
         self.pages = PageAccount(self, pager)
@@ -64,9 +66,9 @@ class PagingGuard(RunGuard):
 
     def _note_updating(self, is_updating: bool) -> None:
         """An update's pieces are no part of the plain run."""
-        self.observe()
+        self.timeline.mark()
         if is_updating != self._is_updating:
-            self._own_work += 1 if is_updating else -1
+            self.timeline.own_depth += 1 if is_updating else -1
         self._is_updating = is_updating
 
     # Making room.

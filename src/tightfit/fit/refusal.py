@@ -13,10 +13,10 @@ from torch import nn
 from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL
 from tightfit.fit.figures import Breakdown, RunFigures
 from tightfit.fit.options import Options
-from tightfit.optim.needs import Needs, bytes_on
+from tightfit.optim.needs import Needs
 from tightfit.storage.meter import format_bytes
-from tightfit.storage.paging.page import Role
 from tightfit.storage.places import HOST
+from tightfit.storage.timeline import Role, bytes_on
 
 BETWEEN_STEPS = "between two steps"
 IN_THE_UPDATE = "in the update"

@@ -10,8 +10,8 @@ from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.options import Options
 from tightfit.fit.refusal import OWN_LOSS_SETS_THE_LEAST
 from tightfit.storage.meter import format_bytes
-from tightfit.storage.paging.page import Role
 from tightfit.storage.places import HOST
+from tightfit.storage.timeline import Role
 
 
 class _Row(NamedTuple):

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from itertools import filterfalse
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from tightfit.budget.guard.guard import Peaks
 from tightfit.core.views import is_paged, is_plain, is_weight
 from tightfit.fit.figures import RunFigures
 from tightfit.fit.optimizers import Optimizers
 from tightfit.fit.paging import check_room
 from tightfit.fit.run_guard import RunGuard
-from tightfit.fit.tensors import gradient_bytes, storages_on, tensors_held_by
-from tightfit.optim.needs import bytes_on
+from tightfit.fit.tensors import gradient_bytes, tensors_held_by
 from tightfit.storage.gauge import allocated
-from tightfit.storage.paging.page import Role
+from tightfit.storage.live_timeline import Peaks
+from tightfit.storage.timeline import Fate, Role, storages_on
 
 _SAMPLES = 32  # tensors of a weight's size, that trying an optimiser on three weights may take
 
@@ -27,7 +25,7 @@ class Residents:
 
     def __init__(self, guard: RunGuard, optimizers: Optimizers, figures: RunFigures):
         self._guard, self._optimizers, self._figures = guard, optimizers, figures
-        self._device = guard.gauge.device
+        self._timeline, self._device = guard.timeline, guard.gauge.device
         self._older_bytes = 0  # that count in this step only
         self._older_batches: set[int] = set()  # the identities of their storages
 
@@ -39,14 +37,21 @@ class Residents:
         storages = storages_on(self._device, held)
         if self._guard.pages is not None:
             storages |= self._guard.pages.memories()
-        self._guard.observe()
+        self._timeline.mark()
         self._guard.model_storages |= storages_on(self._device, weights)
         self._guard.gauge.include(storages)
-        self._figures.weights = bytes_on(self._device, weights)
-        self._figures.unpaged_weights = bytes_on(self._device, filterfalse(is_paged, weights))
-        self._figures.largest_weight = max(
-            (bytes_on(self._device, [w]) for w in weights), default=0
-        )
+        timeline = self._timeline
+        timeline.hold(Role.WEIGHT, weights, self._device)
+        self._figures.weights = timeline.bytes_of(Role.WEIGHT)
+        self._figures.unpaged_weights = timeline.bytes_of(Role.WEIGHT, Fate.KEPT)
+        sizes = (span.nbytes for span in timeline.held(Role.WEIGHT))
+        self._figures.largest_weight = max(sizes, default=0)
+
+    def hold_gradients(self, weights: Iterable[Tensor]) -> int:
+        """Puts those that exist now on the timeline, and returns their bytes."""
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        self._timeline.hold(Role.GRADIENT, gradients, self._device)
+        return self._timeline.bytes_of(Role.GRADIENT)
 
     def begin_step(self, older_bucket_bytes: int) -> None:
         """DDP's first buckets may be older than the count, so that the gauge has missed them."""
@@ -65,7 +70,7 @@ class Residents:
 
     def _add_older(self, nbytes: int) -> None:
         if nbytes:
-            self._guard.observe()
+            self._timeline.mark()
             self._guard.gauge.add(nbytes)
             self._older_bytes += nbytes
             self._guard.make_room(0)
@@ -94,10 +99,11 @@ class Residents:
             self._note_state()
 
     def _note_state(self) -> None:
-        state, guard = self._optimizers.state, self._guard
-        guard.future_state, guard.future_state_on_device = state.future, state.future_on_device
-        self._figures.state = state.unpaged + state.paged + state.future
-        self._figures.unpaged_state = state.unpaged + state.future_on_device
+        future, guard, timeline = self._optimizers.future_state, self._guard, self._timeline
+        guard.future_state, guard.future_state_on_device = future.total, future.on_device
+        timeline.hold(Role.STATE, self._optimizers.state_tensors(), self._device)
+        self._figures.state = timeline.bytes_of(Role.STATE) + future.total
+        self._figures.unpaged_state = timeline.bytes_of(Role.STATE, Fate.KEPT) + future.on_device
 
     def update_bytes(self) -> int:
         """What an update would now take, with all that is held."""
@@ -110,7 +116,7 @@ class Residents:
     def plain_peak(self, peaks: Peaks) -> int:
         """Of the step that has just ended and its update, once all the state has been made."""
         guard = self._guard
-        held = guard.plain_now()
+        held = guard.timeline.plain_now()
         return max(peaks.plain, held + self._optimizers.needs.plain_scratch) + guard.future_state
 
     def note_what_is_paged(self) -> None:

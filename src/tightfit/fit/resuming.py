@@ -24,9 +24,9 @@ from tightfit.fit.paging import page_the_state, state_of
 from tightfit.storage.homes import home_behind
 from tightfit.storage.mappings import private_mappings
 from tightfit.storage.paging.operators import away_copy
-from tightfit.storage.paging.page import Role
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import SMALL, adopt, fills_its_page, page_of
+from tightfit.storage.timeline import Role
 
 _pagers: weakref.WeakKeyDictionary[Pager, int] = weakref.WeakKeyDictionary()  # with their process
 

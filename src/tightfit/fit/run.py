@@ -47,13 +47,14 @@ from tightfit.fit.resuming import keep_resumes_within_the_budget, leave_resumes_
 from tightfit.fit.sharding import ShardedRanks, refuse_other_sharding
 from tightfit.fit.steps import OpenStep, StepTracker
 from tightfit.fit.surroundings import Surroundings
-from tightfit.fit.tensors import main_device, storages_on, tensors_held_by
+from tightfit.fit.tensors import main_device, tensors_held_by
 from tightfit.recompute.region import is_recomputing
 from tightfit.storage.gauge import Gauge, gauge_for, is_out_of_memory
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.paging.compiled import call_with_plain_weights
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.saved import savings_are_on, storing
+from tightfit.storage.timeline import storages_on
 from tightfit.wrapping import Forward, wrap_forward
 
 

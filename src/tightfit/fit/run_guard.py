@@ -9,7 +9,7 @@ so much room that it skips some.
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
@@ -19,9 +19,10 @@ from tightfit.budget.guard.pages import PageAccount
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.fit.figures import Fates, RunFigures
 from tightfit.fit.options import Options
-from tightfit.storage.gauge import Gauge
 from tightfit.storage.homes import Traffic
+from tightfit.storage.live_timeline import LiveTimeline
 from tightfit.storage.places import Place
+from tightfit.storage.timeline import Fate, Role
 
 # Left free for what the count cannot foresee, such as the scratch of a kernel's other threads.
 _SLACK_SHARE = 1 / 200
@@ -61,8 +62,8 @@ class RunGuard(Guard):
 
     pages: PageAccount | None = None  # see `paging_guard.py`
 
-    def __init__(self, gauge: Gauge, place: Place, options: Options, figures: RunFigures):
-        super().__init__(gauge, place)
+    def __init__(self, timeline: LiveTimeline, place: Place, options: Options, figures: RunFigures):
+        super().__init__(timeline, place)
         self._budget, self._figures = options.budget, figures
         self.owner: Callable[[], GuardOwner | None] = lambda: None
         self.is_in_step = False
@@ -76,16 +77,13 @@ class RunGuard(Guard):
         # As the step began.
         self._kind: Hashable = None
         self._size = 1
+        self._began = 0  # a moment of the timeline
         self.at_start = 0  # the count, without pages
         self.plain_at_start = 0  # what the plain run held
         self._away_state = 0  # the optimiser's state that was paged out
         self._gradients_to_come = 0  # that will stay on the device
 
-        # In this step. The counters are of bytes, by module.
-        self.saved: Counter[str] = Counter()
-        self._dropped: Counter[str] = Counter()
-        self._parked: Counter[str] = Counter()
-        self._evicted: set[int] = set()  # the holdings' numbers, so that each counts once
+        # In this step.
         self._has_checked = False
         self._measures_rises = False
 
@@ -102,12 +100,13 @@ class RunGuard(Guard):
         self.is_in_step = True
         self.has_evicted = self._has_checked = False
         self.largest_tensor = self.later_gradients = 0
-        for counts in (self.saved, self._dropped, self._parked, self._evicted, self.rebuilt):
-            counts.clear()
+        self.rebuilt.clear()
+        self.timeline.forget_the_freed()
+        self._began = self.timeline.now
 
     def measure_rises(self) -> None:
         """For a step that does something new. An accelerator's rises are measured until it ends."""
-        self.observe()
+        self.timeline.mark()
         self.gauge.forget_peak()
         self._measures_rises = self.gauge.resets_its_peak = True
 
@@ -126,21 +125,21 @@ class RunGuard(Guard):
     # What became of the saved tensors.
 
     def fates(self) -> dict[str, Fates]:
-        found = {}
-        for name, saved in self.saved.items():
-            dropped, parked = self._dropped[name], self._parked[name]
-            kept = max(saved - dropped - parked, 0)
-            found[name] = Fates(kept=kept, recomputed=dropped, parked=parked)
-        return found
+        """In this step, by module."""
+        found: defaultdict[str, Counter[Fate]] = defaultdict(Counter)
+        for span in self.timeline.spans:
+            if span.role is Role.ACTIVATION and span.made >= self._began:
+                found[span.module][span.fate] += span.nbytes
+        return {name: Fates.of(counts) for name, counts in found.items()}
 
     def on_saving(self, holding: Holding) -> None:
-        self.saved[holding.module] += holding.nbytes
+        holding.span = self.timeline.follow(
+            holding, Role.ACTIVATION, holding.nbytes, holding.module
+        )
 
     def on_eviction(self, holding: Holding) -> None:
-        if holding.is_saved and holding.number not in self._evicted:
-            self._evicted.add(holding.number)
-            counts = self._dropped if holding.is_dropped else self._parked
-            counts[holding.module] += holding.nbytes
+        if holding.span is not None and holding.span.fate is Fate.KEPT:
+            holding.span.fate = Fate.RECOMPUTED if holding.is_dropped else Fate.PARKED
 
     def on_least_peak_raised(self) -> None:
         if (owner := self.owner()) is not None:
@@ -201,10 +200,10 @@ class RunGuard(Guard):
 
     def _plain_peak_so_far(self, wanted: int) -> int:
         """A share is of a peak that has not come yet. But that is no lower than this."""
-        now = self.plain_now() + wanted
-        if self._own_work:  # which the plain run does not do
+        now = self.timeline.plain_now() + wanted
+        if self.timeline.own_depth:  # which the plain run does not do
             now = 0
-        return max(self.peaks.plain, now) + self.future_state
+        return max(self.timeline.peaks.plain, now) + self.future_state
 
     def room(self) -> int:
         """For all that a step adds, if no weight has to leave."""
@@ -215,7 +214,7 @@ class RunGuard(Guard):
 
     def is_short_of(self, nbytes: int) -> bool:
         """Whether so many more bytes would have to be made room for."""
-        all_kept = self.gauge.live() + self.absent.total - self._away_state
+        all_kept = self.gauge.live() + self.timeline.absent.total - self._away_state
         return all_kept + nbytes > min(self.limit(0), self.ceiling)
 
     # The reserve, on an accelerator.

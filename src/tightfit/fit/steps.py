@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from tightfit.budget.amounts import BudgetError
-from tightfit.budget.guard.guard import Peaks
 from tightfit.budget.runtime.open_tape import TapeFindings
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.graph import function_of, inside_a_custom_function
@@ -33,6 +32,7 @@ from tightfit.fit.run_guard import RunGuard
 from tightfit.fit.sharding import ShardedRanks
 from tightfit.fit.tensors import gradient_bytes
 from tightfit.storage.gauge import Gauge
+from tightfit.storage.live_timeline import LiveTimeline, Peaks
 from tightfit.storage.places import place_for
 
 
@@ -84,7 +84,7 @@ class StepTracker:
         if paged is not None and paged.pager.place.takes_from(gauge.device):
             self.guard = PagingGuard(gauge, paged.pager, options, self.figures)
         else:
-            self.guard = RunGuard(gauge, place_for(None), options, self.figures)
+            self.guard = RunGuard(LiveTimeline(gauge), place_for(None), options, self.figures)
         self.guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
         self.heads = Heads(options.reorder)
         self.findings = TapeFindings()
@@ -282,8 +282,8 @@ class StepTracker:
             self.end(has_trained=False)
             return
         # A graph is alive. It may be waiting for its backward, or be kept for good.
-        self.guard.observe()
-        if self.figures.training_steps and self.guard.peaks.real > self.guard.budget_bytes():
+        peak = self.guard.timeline.peak
+        if self.figures.training_steps and peak > self.guard.budget_bytes():
             try:
                 with self._refusing_together():
                     self._judge.check(self.guard.take_peaks())
@@ -304,39 +304,38 @@ class StepTracker:
         self.residents.note_what_is_paged()
         self._known_calls |= step.new_calls
         if step.has_begun_backward:
-            with_gradient = [weight for weight in step.weights if weight.grad is not None]
-            figures.gradients = max(figures.gradients, gradient_bytes(with_gradient, self.device))
-        self._learn_what_to_record(step)
+            figures.gradients = max(figures.gradients, self.residents.hold_gradients(step.weights))
+        fates = guard.fates()
+        self._learn_what_to_record(step, Fates.total(fates.values()))
         if regions:  # they hide what their blocks save, so its peaks say nothing
             figures.regions = max(figures.regions, len(regions))
             return
-        if guard.saved.total() >= sum(Fates.total(figures.fates.values())):
-            figures.fates = guard.fates()
+        if sum(map(sum, fates.values())) >= sum(map(sum, figures.fates.values())):
+            figures.fates = fates
         record = PastStep(
             size=step.size,
             plain=peaks.plain - guard.plain_at_start,
             all_kept=peaks.all_kept - guard.plain_at_start,
             gradients=gradient_bytes(step.without_gradient, self.device),
-            opaque_blocks=self._opaque_blocks(),
+            opaque_blocks=self._opaque_blocks(fates),
         )
         self._adviser.add(step.kind, record)
 
-    def _learn_what_to_record(self, step: OpenStep) -> None:
+    def _learn_what_to_record(self, step: OpenStep, fates: Fates) -> None:
         """A first step evicts more than later ones will, so it teaches nothing."""
         if not (step.advice.needs_tape and step.has_begun_backward) or step.new_calls:
             return
-        fates = Fates.total(self.guard.fates().values())
         if step.advice.to_record is None:
             self._adviser.add_rebuilds(step.kind, step.size, step.room, self.guard.rebuilt, fates)
         else:
             self._adviser.judge_rebuilds(step.kind, step.size, fates)
 
-    def _opaque_blocks(self) -> dict[str, int]:
+    def _opaque_blocks(self, saved: dict[str, Fates]) -> dict[str, int]:
         """The blocks that a tape cannot repeat, with the bytes that each has saved.
 
         Under `lossy=` there are none, since a checkpoint would replace the lossy storage.
         """
-        opaque, saved = self.findings.opaque_modules, self.guard.saved
+        opaque = self.findings.opaque_modules
         if not opaque or self._options.lossy is not None:
             return {}
         found = {}
@@ -344,7 +343,7 @@ class StepTracker:
             if _within(block, self.findings.communicating):
                 continue  # ranks that replay unlike blocks would wait for each other for good
             if _within(block, opaque) and (names := _within(block, saved)):
-                found[block] = sum(saved[name] for name in names)
+                found[block] = sum(sum(saved[name]) for name in names)
         return found
 
     def out_of_memory(self) -> BudgetError:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.views import parts_of
 from tightfit.optim.needs import local_part
 from tightfit.storage.gauge import allocated
 
@@ -45,11 +44,6 @@ def _attributes_of(owner: object, depth: int) -> Iterator[Tensor]:
             yield value
         elif not isinstance(value, nn.Module):
             yield from _attributes_of(value, depth - 1)
-
-
-def storages_on(device: torch.device, tensors: Iterable[Tensor]) -> set[torch.UntypedStorage]:
-    parts = (part for tensor in tensors for part in parts_of(tensor) if part.device == device)
-    return {part.untyped_storage() for part in parts}
 
 
 def gradient_bytes(weights: Sequence[Tensor], device: torch.device) -> int:

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tightfit.core.nested import leaves, tensors_in
-from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.torch_private.tensors import shard_of
-from tightfit.core.views import is_paged, parts_of
 from tightfit.formats.shards import is_dtensor
 from tightfit.optim.kernels.cpu import needs_whole_groups
 from tightfit.optim.kernels.variant import EIGHT_BIT
@@ -24,8 +22,10 @@ from tightfit.optim.samples import SampleWeights, is_elementwise
 from tightfit.optim.spans import piece_size
 from tightfit.optim.weights import Weight
 from tightfit.replay.trial import Trial
-from tightfit.storage.gauge import allocated, peak_of
+from tightfit.storage.gauge import allocated
+from tightfit.storage.live_timeline import peak_of
 from tightfit.storage.paging.tensor import SMALL, page_of
+from tightfit.storage.timeline import bytes_on
 
 # Of paged pieces. One batch is coming, one is being updated, and on a card one is leaving.
 _BATCHES_ON_A_CPU, _BATCHES_ON_A_CARD = 2, 3
@@ -37,13 +37,6 @@ _PLAIN_DATA = int, float, str, type(None), torch.dtype, torch.device
 def local_part(weight: Tensor) -> Tensor:
     """What this rank holds of it."""
     return shard_of(weight) if is_dtensor(weight) else weight
-
-
-def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
-    """Each storage counts once and whole, even while it is paged out."""
-    parts = (part for t in tensors for part in ([t] if is_paged(t) else parts_of(t)))
-    storages = {storage_of(part) for part in parts if part.device == device}
-    return sum(allocated(storage.nbytes(), device) for storage in storages)
 
 
 def resident_state_bytes(optimizer: Optimizer, device: torch.device) -> int:

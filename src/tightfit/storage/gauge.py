@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -175,6 +175,9 @@ class _Counters(NamedTuple):
     record: int  # the most that has been live since the peak was last reset
 
 
+_accelerator_gauges: weakref.WeakSet[_AcceleratorGauge] = weakref.WeakSet()
+
+
 class _AcceleratorGauge(Gauge):
     """It reads the allocator's counters, which the host keeps, so it never waits for the device."""
 
@@ -185,9 +188,12 @@ class _AcceleratorGauge(Gauge):
                 f"tightfit cannot keep a budget on {device}, whose allocator counts no peak. "
                 "tightfit.checkpoint_modules saves memory without one"
             )
+        self._index = self._module.current_device() if device.index is None else device.index
         self._last = self._read()
         self._others = self._last.live  # the bytes that are not the run's
+        self._untaken_peak = 0
         self._read_at, self._whole = -math.inf, 0
+        _accelerator_gauges.add(self)
 
     def _read(self) -> _Counters:
         statistics = self._module.memory_stats_as_nested_dict(self.device)
@@ -200,17 +206,28 @@ class _AcceleratorGauge(Gauge):
         return self._read().live - self._others
 
     def take_peak(self) -> int:
-        last, now = self._last, self._read()
-        peak = now.record if now.record > last.record else now.live
-        self._last = now
+        self._note(self._read())
+        peak, self._untaken_peak = self._untaken_peak, 0
         if self.resets_its_peak:
-            self._module.reset_peak_memory_stats(self.device)
-            self._last = _Counters(now.live, now.live)
+            self._reset(self._last)
         return peak - self._others
 
     def forget_peak(self) -> None:
+        self._reset(self._read())
+        self._untaken_peak = 0
+
+    def _note(self, now: _Counters) -> None:
+        peak = now.record if now.record > self._last.record else now.live
+        self._untaken_peak, self._last = max(self._untaken_peak, peak), now
+
+    def _reset(self, now: _Counters) -> None:
+        """The device has one record for all gauges, so the others note it first."""
+        for gauge in list(_accelerator_gauges):
+            if gauge._index == self._index:
+                if gauge is not self:
+                    gauge._note(now)
+                gauge._last = _Counters(now.live, now.live)
         self._module.reset_peak_memory_stats(self.device)
-        self._last = self._read()
 
     def include(self, storages: Storages) -> None:
         own = sum(allocated(storage.nbytes(), self.device) for storage in set(storages))
@@ -236,14 +253,6 @@ class _AcceleratorGauge(Gauge):
 def gauge_for(device: torch.device, is_for_this_thread: bool = False) -> Gauge:
     """A CPU's can leave out what other threads allocate, as `measure` does."""
     return _CpuGauge(is_for_this_thread) if device.type == "cpu" else _AcceleratorGauge(device)
-
-
-def peak_of(function: Callable[[], object], device: torch.device) -> int:
-    """The most bytes that `function` adds. Unlike `measure`, this works under a profiler."""
-    gauge = gauge_for(device)
-    gauge.forget_peak()
-    function()
-    return gauge.take_peak()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
 
@@ -25,9 +23,7 @@ from tightfit.core.torch_private.profiler import (
     profiler_events,
     profiler_is_running,
 )
-
-Trace = list[Allocation | Range]
-"""Events in the order of time. A moment in a trace is the number of an event."""
+from tightfit.storage.traced_timeline import MemoryBlock, Trace, TracedTimeline, blocks_of
 
 OUTSIDE = "(backward, and outside modules)"
 _MARK = "tightfit.module:"
@@ -95,40 +91,6 @@ def measure(step: Callable[[], object], device: torch.device | str | None = None
         return measurement_of(traced(step), device)
 
 
-@dataclass(slots=True)
-class MemoryBlock:
-    """One allocation, which is held from the event `made` until the event `freed`."""
-
-    size: int
-    made: int
-    freed: int
-
-
-def blocks_of(trace: Trace) -> dict[torch.device, list[MemoryBlock]]:
-    """Matches each free to its allocation. Freeing a block older than the trace does not count."""
-    blocks: dict[torch.device, list[MemoryBlock]] = defaultdict(list)
-    by_address: dict[tuple[torch.device, int], MemoryBlock] = {}
-    for number, event in enumerate(trace):
-        if isinstance(event, Range):
-            continue
-        if event.size > 0:
-            block = MemoryBlock(size=event.size, made=number, freed=len(trace))
-            by_address[event.device, event.address] = block
-            blocks[event.device].append(block)
-        elif (event.device, event.address) in by_address:
-            by_address.pop((event.device, event.address)).freed = number
-    return blocks
-
-
-def bytes_over_time(blocks: Sequence[MemoryBlock], trace: Trace) -> NDArray[np.int64]:
-    """How many bytes these blocks hold after each event of the trace."""
-    changes = [0] * (len(trace) + 1)
-    for block in blocks:
-        changes[block.made] += block.size
-        changes[block.freed] -= block.size
-    return np.cumsum(changes[:-1], dtype=np.int64)
-
-
 def measurement_of(trace: Trace, device: torch.device | str | None) -> Measurement:
     wanted = None if device is None else torch.device(device)
     found = [
@@ -141,15 +103,17 @@ def measurement_of(trace: Trace, device: torch.device | str | None) -> Measureme
 
 
 def _peak(trace: Trace, blocks: list[MemoryBlock], device: torch.device) -> Measurement:
-    moment = int(bytes_over_time(blocks, trace).argmax())
-    held = {block.made: block.size for block in blocks if block.made <= moment < block.freed}
+    timeline = TracedTimeline()
+    timeline.read(trace, blocks)
+    peak_event = timeline.peak_event(timeline.now)
+    held = {block.made: block.size for block in timeline.blocks_at(peak_event)}
     by_module, module = Counter[str](), OUTSIDE
-    for number, event in enumerate(trace[: moment + 1]):
+    for number, event in enumerate(trace[: peak_event + 1]):
         if number in held:
             by_module[module] += held[number]
         elif isinstance(event, Range) and event.name.startswith(_MARK):
             module = event.name.removeprefix(_MARK)
-    return Measurement(by_module.total(), device, dict(by_module.most_common()))
+    return Measurement(timeline.peak, device, dict(by_module.most_common()))
 
 
 @functools.cache

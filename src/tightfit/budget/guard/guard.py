@@ -12,18 +12,14 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from tightfit.budget.guard.balance import Amount, Balance
 from tightfit.budget.guard.evictions import Evictions
 from tightfit.budget.guard.holdings import Held, Holding, as_saved
 from tightfit.budget.guard.parked import ParkedHoldings
@@ -31,7 +27,8 @@ from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.views import bytes_of, is_plain, is_weight
 from tightfit.replay.operators import Operator
-from tightfit.storage.gauge import Gauge, is_out_of_memory
+from tightfit.storage.gauge import is_out_of_memory
+from tightfit.storage.live_timeline import LiveTimeline, Peaks
 from tightfit.storage.paging.page import page_in
 from tightfit.storage.places import Place
 from tightfit.storage.saved import Kept, Store, Stored
@@ -45,34 +42,11 @@ _SHARE_AFTER_A_FAILURE = 0.9  # of the bytes that the device has refused
 _NO_MEMORY = "tightfit can't allocate memory: the system has no more, and nothing is left to park"
 
 
-@dataclass
-class Peaks:
-    """The most bytes at any moment of a stretch of time."""
-
-    real: int = 0  # that the device did hold
-    least: int = 0  # at a moment when nothing was left to evict; 0 if there was none
-    all_kept: int = 0  # had nothing been evicted
-    plain: int = 0  # had tightfit done nothing at all
-
-    @property
-    def has_run_out_of_evictions(self) -> bool:
-        return self.least > 0
-
-    def __or__(self, other: Peaks) -> Peaks:
-        """The peaks of both stretches together: the higher of each pair."""
-        return Peaks(**{name: max(own, vars(other)[name]) for name, own in vars(self).items()})
-
-    def without(self, nbytes: int) -> Peaks:
-        """Each peak, lower by so many bytes that are not to count."""
-        return Peaks(**{name: max(peak - nbytes, 0) for name, peak in vars(self).items()})
-
-
 class Guard:
     """A subclass says what the limit is."""
 
-    def __init__(self, gauge: Gauge, place: Place):
-        self.gauge, self.place = gauge, place
-        self.peaks = Peaks()
+    def __init__(self, timeline: LiveTimeline, place: Place):
+        self.timeline, self.gauge, self.place = timeline, timeline.gauge, place
         self.module = ""  # the name of the one that is running, or whose tensor was last read
         self.was_read = self.has_evicted = False
         # The operators whose results have been made again, by module.
@@ -80,8 +54,6 @@ class Guard:
         self.largest_tensor = 0  # in bytes
         self.later_gradients = 0  # in bytes; they come after whatever is saved now has been read
         self.announced = 0  # the bytes of a result that is about to be made
-        self.absent = Balance()  # what a step which keeps everything would now hold on top
-        self.stood_in = Balance()  # and what the plain step would hold on top of that
         # The plain run holds these whether a tape does or not.
         self.model_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.ceiling = NO_ALARM  # it falls when the device refuses an allocation
@@ -89,16 +61,16 @@ class Guard:
         self._evictions = Evictions()
         self._numbers = 0  # of holdings so far
         self._parked_holdings = ParkedHoldings()
-        self._lock = threading.RLock()
+        self._lock = timeline.lock
         self._is_evicting = self._is_stopped = False
-        self._own_work = 0  # how deep within `own_work`
         # For an accelerator's control points.
         self._is_exhausted = False  # the last could not make the room that it wanted
         self._count = self._spare_bytes = 0  # as `make_room` left them
         self._checks_to_skip = self.count_at_last_check = 0
         self.has_skipped_checks = False  # since that check
         self._failure: BaseException | None = None  # that the next control point raises
-        gauge.listen(self._before_allocating)
+        timeline.listener = weakref.ref(self)
+        self.gauge.listen(self._before_allocating)
 
     # For a subclass.
 
@@ -193,7 +165,7 @@ class Guard:
             self.was_read, self.module = True, holding.module
             if holding.is_dropped:
                 assert holding.source is not None
-                with self.own_work():
+                with self.timeline.own():
                     holding.source.rebuild()
             elif holding.parked is not None or holding.arrive is not None:
                 self._unpark(holding)
@@ -207,7 +179,7 @@ class Guard:
             return holding.any_view()
 
     def _unpark(self, holding: Holding) -> None:
-        with self._lock, self.own_work(), no_function_modes(), no_subclass_dispatch():
+        with self._lock, self.timeline.own(), no_function_modes(), no_subclass_dispatch():
             if holding.parked is not None:
                 self.control_point(holding.nbytes)
                 self._start_unparking(holding)
@@ -239,52 +211,14 @@ class Guard:
 
     # Counting.
 
-    def observe(self) -> None:
-        """Adds the time since the last call to the peaks."""
-        with self._lock:
-            self._observe()
-
-    def _observe(self) -> None:
-        peak, peaks = self.gauge.take_peak(), self.peaks
-        peaks.real = max(peaks.real, peak)
+    def after_a_stretch(self, peak: int) -> None:
         self.on_peak(peak)
         if self._is_exhausted:
             self._note_least(peak)
-        absent, stood_in = self.absent.settle(), self.stood_in.settle()
-        if not self._own_work:
-            peaks.all_kept = max(peaks.all_kept, peak + absent)
-            peaks.plain = max(peaks.plain, peak + absent + stood_in)
-
-    def plain_now(self) -> int:
-        self.observe()
-        return self._plain_now()
-
-    def _plain_now(self) -> int:
-        return self.gauge.live() + self.absent.total + self.stood_in.total
 
     def take_peaks(self) -> Peaks:
-        self.observe()
-        peaks, self.peaks, self._is_exhausted = self.peaks, Peaks(), False
+        peaks, self._is_exhausted = self.timeline.take_peaks(), False
         return peaks
-
-    def stand_in(self, owner: object, nbytes: int) -> Amount:
-        """The plain step holds so many bytes more, or fewer, for as long as `owner` lives."""
-        self.observe()
-        amount = self.stood_in.add(owner, nbytes)
-        if nbytes > 0:  # it may be gone before the next look
-            self.peaks.plain = max(self.peaks.plain, self._plain_now())
-        return amount
-
-    @contextmanager
-    def own_work(self) -> Iterator[None]:
-        """What is allocated and freed within is no part of the plain step."""
-        self.observe()
-        self._own_work += 1
-        try:
-            yield
-        finally:
-            self.observe()
-            self._own_work -= 1
 
     # Making room.
 
@@ -299,7 +233,7 @@ class Guard:
             self._checks_to_skip -= 1
             self.has_skipped_checks = True
         else:
-            self.observe()
+            self.timeline.mark()
             reserve = self.reserve()
             self.make_room(wanted + reserve)
             if self.gauge.resets_its_peak:  # or what was evicted would hide the next peak
@@ -348,7 +282,7 @@ class Guard:
     def _make_room(self, wanted: int, is_needed: bool) -> bool:
         is_exact = self.gauge.sees_each_allocation and wanted < EVERYTHING
         limit = min(self.limit(wanted if is_exact else 0), self.ceiling)
-        limit = max(limit, self.peaks.least)  # there is no use in staying lower than that
+        limit = max(limit, self.timeline.peaks.least)  # there is no use in staying lower than that
         excess = self.gauge.live() + wanted - limit
         if excess > 0:
             with no_function_modes(), no_subclass_dispatch():
@@ -361,7 +295,7 @@ class Guard:
         self._count = limit + excess - wanted
         self._spare_bytes = -excess
         self._checks_to_skip = 0
-        self.gauge.set_alarm(max(limit, self.peaks.least))
+        self.gauge.set_alarm(max(limit, self.timeline.peaks.least))
         return excess <= 0
 
     def _evict(self, target: int, limit: int) -> int:
@@ -386,8 +320,8 @@ class Guard:
         return True
 
     def _note_least(self, nbytes: int) -> None:
-        if nbytes > self.peaks.least:
-            self.peaks.least = nbytes
+        if nbytes > self.timeline.peaks.least:
+            self.timeline.peaks.least = nbytes
             self.on_least_peak_raised()
 
     def _before_allocating(self, nbytes: int, has_failed: bool) -> str | None:

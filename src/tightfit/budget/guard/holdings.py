@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
-from tightfit.budget.guard.balance import Amount
 from tightfit.core.torch_private.tensors import detach_below_autograd, users_of
 from tightfit.core.versions import Versioned
 from tightfit.core.views import View, bytes_of
+from tightfit.storage.balance import Amount
 from tightfit.storage.files import Finish
 from tightfit.storage.places import Parked
 from tightfit.storage.saved import is_saved_as_output
+from tightfit.storage.timeline import Span
 
 if TYPE_CHECKING:
     from tightfit.budget.guard.guard import Guard
@@ -94,6 +95,7 @@ class Holding:
         "parked",
         "pins",
         "source",
+        "span",
         "storage",
     )
 
@@ -105,6 +107,7 @@ class Holding:
         self._tensors: list[weakref.ref[Held]] = []
         self.is_saved = False  # so the plain step holds it too
         self.is_extra = False  # only a tape holds it
+        self.span: Span | None = None  # on a run's timeline, once it is saved
         self.source: Rebuilder | None = None
         self.parked: Parked | None = None
         self.arrive: Finish | None = None  # while its bytes are on their way back
@@ -198,11 +201,11 @@ class Holding:
         else:
             absent = -self.nbytes if self.is_extra else 0
         if self._absent is not None or absent:
-            self.guard.observe()
+            self.guard.timeline.mark()
             if self._absent is None:
-                self._absent = self.guard.absent.add(self, absent)
+                self._absent = self.guard.timeline.absent.add(self, absent)
             else:
-                self.guard.absent.change(self._absent, absent)
+                self.guard.timeline.absent.change(self._absent, absent)
 
 
 class Pin:

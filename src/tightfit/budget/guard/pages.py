@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from tightfit.budget.guard.allowance import ParkingAllowance
-from tightfit.budget.guard.balance import Amount, Balance
 from tightfit.budget.guard.evictions import BEFORE_PARKING
 from tightfit.budget.guard.guard import Guard
-from tightfit.storage.paging.page import Page, Role
+from tightfit.storage.balance import Amount, Balance
+from tightfit.storage.paging.page import Page
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.places import Folder
 from tightfit.storage.system import HeapGrowth
+from tightfit.storage.timeline import Role
 
 # Round figures, for an NVMe disk and for PCIe 4. Only their ratio to the kernels' speed matters.
 _FOLDER_BYTES_PER_SECOND = 4e9
@@ -90,12 +91,12 @@ class PageAccount:
 
     def note(self, page: Page, takes_room: bool) -> None:
         guard = self._guard
-        guard.observe()
+        guard.timeline.mark()
         if page not in self._amounts:
-            self._amounts[page] = self._resident.add(page, 0), guard.absent.add(page, 0)
+            self._amounts[page] = self._resident.add(page, 0), guard.timeline.absent.add(page, 0)
         resident, absent = self._amounts[page]
         self._resident.change(resident, page.nbytes if takes_room else 0)
-        guard.absent.change(absent, 0 if takes_room else page.nbytes)
+        guard.timeline.absent.change(absent, 0 if takes_room else page.nbytes)
 
     def allocate(self, nbytes: int) -> Tensor:
         self.make_room(nbytes)

@@ -25,6 +25,7 @@ from tightfit.core.views import is_plain
 from tightfit.replay.graph import ancestry
 from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge, allocated, gauge_for
+from tightfit.storage.live_timeline import LiveTimeline
 from tightfit.storage.meter import format_bytes
 from tightfit.storage.places import HostMemory, UnpinnedMemory
 from tightfit.storage.saved import Kept, Store, Stored, storing
@@ -69,7 +70,8 @@ class StepGuard(Guard):
     """The step's graph keeps it alive."""
 
     def __init__(self, leaves: list[weakref.ref[Tensor]], planned: Planned):
-        super().__init__(_likely_gauge(), UnpinnedMemory() if is_trial() else HostMemory())
+        place = UnpinnedMemory() if is_trial() else HostMemory()
+        super().__init__(LiveTimeline(_likely_gauge()), place)
         self._leaves, self._planned, self._budget = leaves, planned, planned.budget
         self.cursor: Cursor | None = None
         self.is_in_forward = self.has_ended = self.has_strayed = False
@@ -115,7 +117,7 @@ class StepGuard(Guard):
     def _move_to(self, device: torch.device) -> None:
         """A stored plan does not know its device, so the first guess may be wrong."""
         if not self.holds_anything() or (self.gauge.device.type == "cpu" != device.type):
-            self.gauge = gauge_for(device, is_for_this_thread=True)
+            self.gauge = self.timeline.gauge = gauge_for(device, is_for_this_thread=True)
             self._enrols_late = False
             self.gauge.listen(self._before_allocating)
             self.gauge.set_alarm(self._budget)
@@ -160,7 +162,7 @@ class StepGuard(Guard):
         return False
 
     def on_least_peak_raised(self) -> None:
-        self._note_needed(self.peaks.least)
+        self._note_needed(self.timeline.peaks.least)
 
     def on_peak(self, peak: int) -> None:
         if peak > self._budget + self._new_gradients and not self.gauge.sees_each_allocation:
@@ -184,7 +186,7 @@ class StepGuard(Guard):
             with storing(self.save) if saves else nullcontext():
                 yield
             self.raise_any_failure()
-            self.observe()
+            self.timeline.mark()
         finally:
             self._count_new_gradients()
             self._roots, self._awaiting_gradients = [], []

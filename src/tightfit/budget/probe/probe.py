@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,6 @@ from tightfit.budget.probe.records import (
     ValueRecord,
     Work,
 )
-from tightfit.budget.probe.timeline import Marks
 from tightfit.budget.progress import Advance, unseen
 from tightfit.budget.runtime.batch_norm import batch_norm_again, moved_statistics
 from tightfit.budget.runtime.follower import Follower, Use
@@ -35,7 +34,7 @@ from tightfit.core.module_calls import listen
 from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.versions import describe
-from tightfit.core.views import byte_range, bytes_of, is_plain
+from tightfit.core.views import byte_range, bytes_of, is_plain, is_weight
 from tightfit.formats.format import DTYPES
 from tightfit.replay import watch
 from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing, fingerprint
@@ -52,6 +51,8 @@ from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.meter import name_modules
 from tightfit.storage.offload import UNPINNED, offload
 from tightfit.storage.saved import Kept, Store, Stored, is_saved_as_output
+from tightfit.storage.timeline import Role
+from tightfit.storage.traced_timeline import TracedTimeline
 
 _T = TypeVar("_T")
 OUTSIDE_MODULES = "(outside modules)"
@@ -80,9 +81,8 @@ class Probe(Follower, watch.Observer):
     def __init__(self, lossy: str | None, advance: Advance = unseen, expected_marks: int = 0):
         super().__init__(lossy)
         self._advance, self._expected_marks = advance, expected_marks
-        self.marks = Marks()
+        self.timeline = TracedTimeline()
         self.operators: list[OperatorRecord] = []
-        self.storages: list[StorageRecord] = []
         self.saves: list[SaveRecord] = []
         self.calls: list[CallRecord] = []
         self._running: list[tuple[nn.Module, CallRecord]] = []
@@ -94,6 +94,10 @@ class Probe(Follower, watch.Observer):
         self._names: dict[nn.Module, str] = {}
         self._saved_inputs: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._devices: set[torch.device] = set()  # all that the step has used so far
+
+    @property
+    def storages(self) -> list[StorageRecord]:
+        return cast("list[StorageRecord]", self.timeline.spans)
 
     def start(self) -> None:
         self.defer(self._end_the_forward)
@@ -132,7 +136,7 @@ class Probe(Follower, watch.Observer):
         while self._running:
             self._end_a_call()
         self._watches.clear()
-        self.forward_end = self.marks.add()
+        self.forward_end = self.timeline.mark()
         self.backward_seconds -= self._now()
 
     def follow(self, step: Callable[[], None]) -> None:
@@ -140,9 +144,9 @@ class Probe(Follower, watch.Observer):
         try:
             step()
             self.backward_seconds += self._now()
-            self.marks.add()
+            self.timeline.mark()
         finally:
-            self.marks.is_closed = True
+            self.timeline.is_closed = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._running and operator_of(func).is_ignored:
@@ -154,14 +158,14 @@ class Probe(Follower, watch.Observer):
         if (device := kwargs.get("device")) is not None:
             self._devices.add(torch.device(device))
         written = list(filter(is_plain, operator.written_tensors(args, kwargs)))
-        with self.marks.own():
+        with self.timeline.own():
             record = self._before(operator, args, kwargs, written)
         kind = operator.name, _kind_of(args), _kind_of(list(kwargs.values()))
         run = functools.partial(operator.call, *args, **kwargs)
-        result, record.work = self._timed(kind, self.marks.add(), run)
+        result, record.work = self._timed(kind, self.timeline.mark(), run)
         self.forward_seconds += record.work.seconds
         record.start, record.elements = record.work.mark, elements_of(result)
-        with self.marks.own() as record.end:
+        with self.timeline.own() as record.end:
             self._after(record, args, result, written)
         for reader in record.inputs:
             reader.readers.append(record)
@@ -170,7 +174,7 @@ class Probe(Follower, watch.Observer):
         return result
 
     def _show_progress(self) -> None:
-        marks = self.marks.latest
+        marks = self.timeline.now
         self._advance(marks / (self._expected_marks or marks + _USUAL_MARKS))
 
     def _running_name(self) -> str | None:
@@ -185,7 +189,7 @@ class Probe(Follower, watch.Observer):
 
     def _timed_aside(self, kind: Hashable, run: Callable[[], _T]) -> tuple[_T, Work]:
         """Times work that a plan may add, and that is no part of the plain step."""
-        with self.marks.own() as mark:
+        with self.timeline.own() as mark:
             return self._timed(kind, mark, run)
 
     def _before(
@@ -226,7 +230,7 @@ class Probe(Follower, watch.Observer):
             elif id(output.untyped_storage()) in self._values:  # a view that the schema hides
                 continue
             else:
-                value = ValueRecord(self._new_storage(output, is_outside=False), record, position)
+                value = ValueRecord(self._new_storage(output, Role.ACTIVATION), record, position)
             self._values[id(output.untyped_storage())] = value
             record.outputs.append(value)
             record.touched_bytes += output.nbytes
@@ -288,10 +292,16 @@ class Probe(Follower, watch.Observer):
             self.packings[kind] = PackingRecord(packed.nbytes, is_lossy, packing, unpacking)
         return self.packings[kind]
 
-    def _new_storage(self, tensor: Tensor, is_outside: bool) -> StorageRecord:
-        storage, name = tensor.untyped_storage(), self._running_name() or OUTSIDE_MODULES
-        record = StorageRecord(storage.nbytes(), tensor.device, name, is_outside)
-        self.storages.append(record)
+    def _new_storage(self, tensor: Tensor, role: Role) -> StorageRecord:
+        storage = tensor.untyped_storage()
+        record = StorageRecord(
+            role=role,
+            nbytes=storage.nbytes(),
+            made=self.timeline.now,
+            module=self._running_name() or OUTSIDE_MODULES,
+            device=tensor.device,
+        )
+        self.timeline.spans.append(record)
         self._watch(storage, record)
         return record
 
@@ -302,12 +312,13 @@ class Probe(Follower, watch.Observer):
     def _freed(self, key: int, record: StorageRecord | None, _: object) -> None:
         self._values.pop(key, None)
         if record is not None:
-            record.freed = self.marks.latest
+            record.freed = self.timeline.now
 
     def _value_of(self, tensor: Tensor) -> ValueRecord:
         key = id(tensor.untyped_storage())
         if key not in self._values:
-            self._values[key] = ValueRecord(self._new_storage(tensor, is_outside=True))
+            role = Role.WEIGHT if is_weight(tensor) else Role.BATCH
+            self._values[key] = ValueRecord(self._new_storage(tensor, role))
         return self._values[key]
 
     def _checked(self, tensor: Tensor) -> ValueRecord:
@@ -327,11 +338,11 @@ class Probe(Follower, watch.Observer):
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
         if not is_plain(tensor):
             return beneath(tensor)
-        with self.marks.own():
+        with self.timeline.own():
             value = self._checked(tensor)
             value.is_saved = True
             save = SaveRecord(value, use, len(byte_range(tensor)), self._running_name())
-            value.storage.saves.append(save)
+            value.storage.readers.append(save)
             self.saves.append(save)
             if value.storage.is_outside:
                 return _Observed(beneath(tensor), save, self)
@@ -340,7 +351,7 @@ class Probe(Follower, watch.Observer):
     def load(self, stored: Stored, save: SaveRecord) -> Tensor:
         start = self._now()
         self._show_progress()
-        with no_function_modes(), no_dispatch_modes(), self.marks.own() as mark:
+        with no_function_modes(), no_dispatch_modes(), self.timeline.own() as mark:
             tensor = stored.load()
             if self.forward_end is None:  # a backward within the forward, as in a gradient penalty
                 save.value.storage.must_stay = True
@@ -355,9 +366,9 @@ class Probe(Follower, watch.Observer):
 
     def release(self, save: SaveRecord) -> None:
         if self.forward_end is None:  # a branch that never reaches the loss has saved it
-            save.released, save.value.storage.must_stay = self.marks.latest, True
+            save.released, save.value.storage.must_stay = self.timeline.now, True
         else:
-            save.released = self.marks.add()
+            save.released = self.timeline.mark()
 
     # As an observer of the forward.
 
@@ -387,7 +398,7 @@ class Probe(Follower, watch.Observer):
 def _save_instead(earlier: ValueRecord, value: ValueRecord) -> None:
     """A saved tensor's storage has been written. The backward reads what it now holds."""
     earlier.is_saved, earlier.was_saved, value.is_saved = False, True, True
-    for save in value.storage.saves:
+    for save in value.storage.readers:
         if save.use is not Use.SHAPE:
             save.value, save.use = value, Use.EXACT
 

@@ -1,4 +1,4 @@
-"""What a probe finds out about a step. A moment within the step is the number of a mark."""
+"""What a probe finds out about a step. A mark is a moment of its timeline."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from tightfit.budget.runtime.follower import Use
 from tightfit.replay.fingerprint import Fingerprint
 from tightfit.replay.operators import Operator
+from tightfit.storage.timeline import Reader, Role, Span
 
 
 @dataclass(eq=False)
@@ -31,15 +32,18 @@ class PackingRecord:
     unpack: Work
 
 
-@dataclass(eq=False)
-class StorageRecord:
-    nbytes: int
+@dataclass(eq=False, kw_only=True)
+class StorageRecord(Span):
+    """The probe holds no saved tensor, so it is `freed` when the forward lets go of it."""
+
     device: torch.device
-    module: str
-    is_outside: bool  # it was there before the step
-    freed: int | None = None  # when the forward let go of it
+    readers: list[SaveRecord] = field(default_factory=list)
     must_stay: bool = False  # after saving it, the forward itself loads, releases or replaces it
-    saves: list[SaveRecord] = field(default_factory=list)
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it was there before the step."""
+        return self.role is not Role.ACTIVATION
 
 
 @dataclass(eq=False)
@@ -82,15 +86,11 @@ class OperatorRecord:
 
 
 @dataclass(eq=False)
-class SaveRecord:
-    """One tensor that autograd saves, with the marks at which it loads and releases that."""
-
+class SaveRecord(Reader):
     value: ValueRecord
     use: Use
     nbytes: int  # of the blank that stands in for it, if the backward reads only its shape
     module: str | None
-    loaded: int | None = None
-    released: int | None = None
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tightfit.budget.probe.probe import Probe
 from tightfit.budget.probe.step_trial import StepTrial
-from tightfit.budget.search.problem import Problem, build_problem
+from tightfit.budget.search.problem import Problem, build_problem, plain_peak_of
 from tightfit.logits.ledger import OpenLedger, TileLedger
 from tightfit.logits.sites import LogitsPlan
 from tightfit.logits.survey import Survey
@@ -58,9 +58,10 @@ class TiledTrial(StepTrial):
         step = self.step(probe, ledger)
         trace = traced(lambda: probe.follow(step))
         plain_trace = ledger.plain_events(trace)  # which also closes the ledger
+        # The timeline keeps the trace that it reads last, and the search needs the tiled step's.
+        plain_peak = plain_peak_of(probe, plain_trace) if self.logits.sites else None
         problem = build_problem(probe, trace)
-        plain = build_problem(probe, plain_trace) if self.logits.sites else problem
-        return problem, plain.plain_peak
+        return problem, problem.plain_peak if plain_peak is None else plain_peak
 
     def run_until(self, runs: int) -> None:
         """Runs the step in the least memory, until it has run so many times in all."""

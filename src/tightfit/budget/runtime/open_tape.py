@@ -208,7 +208,7 @@ class OpenTape(Recorder):
         copies = self._copies.setdefault(storage, {})
         key = View.of(tensor), version_of(tensor)
         if key not in copies or not storage.resizable():  # NumPy's writes raise no version
-            with self._guard.own_work():
+            with self._guard.timeline.own():
                 copy = exact_copy(tensor)
                 copies[key] = Read(Value(None, guard=self._guard).hold(copy), View.of(copy))
         return copies[key]
@@ -218,7 +218,7 @@ class OpenTape(Recorder):
         self._settle_the_last()
         for value in list(self._held_results):
             if value.memory is not None and _may_be_changed_freely(value.memory):
-                with self._guard.own_work():
+                with self._guard.timeline.own():
                     value.hold_a_copy_of_its_memory()
 
     def cut(self) -> None:
@@ -274,7 +274,7 @@ class OpenTape(Recorder):
         if mask.dtype in DTYPES and (value := self._follow(mask, None, NEVER)) is not None:
             value.source, value.maker, value.module = as_bits(mask), operator, self._guard.module
             assert isinstance(value.source, Compact)
-            self._guard.stand_in(value.source, -value.source.nbytes)
+            self._guard.timeline.stand_in(value.source, -value.source.nbytes)
 
     def _audit(self, tensor: Tensor) -> None:
         """Stops following a tensor that something unseen has written to since it was made."""
@@ -321,7 +321,7 @@ class OpenTape(Recorder):
             # Once the tensor is freed, the plain step holds that much more than this one.
             storage, guard = tensor.untyped_storage(), self._guard
             weakref.finalize(storage, _stand_in, guard, weakref.ref(codes), storage.nbytes())
-        self._guard.stand_in(codes, -codes.nbytes)
+        self._guard.timeline.stand_in(codes, -codes.nbytes)
         return _Packed(tensor, codes)
 
 
@@ -341,7 +341,7 @@ def _empty(device: torch.device) -> Tensor:
 
 def _stand_in(guard: Guard, reference: weakref.ref[Compact], nbytes: int) -> None:
     if (codes := reference()) is not None:
-        guard.stand_in(codes, nbytes)
+        guard.timeline.stand_in(codes, nbytes)
 
 
 def _is_a_weights_copy(value: Value) -> bool:

@@ -11,7 +11,8 @@ from tightfit.budget.runtime.follower import Use
 from tightfit.budget.search.problem import Problem, can_repeat
 from tightfit.budget.search.simulate import State, keeping_all, simulate
 from tightfit.logits.sites import LogitsPlan
-from tightfit.storage.meter import MemoryBlock, format_bytes
+from tightfit.storage.meter import format_bytes
+from tightfit.storage.traced_timeline import MemoryBlock
 
 _MOST_PARTS = 4
 _WORTH_NAMING, _WORTH_ADVICE = 0.05, 0.2  # shares of the peak
@@ -76,7 +77,7 @@ class _Moment:
         if self._is_rebuilding:
             self._event = timeline.starts[self._mark]
         else:
-            self._event = timeline.peak_after(self._mark)
+            self._event = timeline.peak_event(self._mark)
         self.blocks = timeline.blocks_at(self._event)
 
         self._makers = {operator.start: operator for operator in problem.operators}
@@ -107,7 +108,7 @@ class _Moment:
         return f"{node.name} in {module}" if module else node.name
 
     def part_of(self, block: MemoryBlock) -> _Holder:
-        if (maker := self._makers.get(self._problem.timeline.mark_at(block.made))) is not None:
+        if (maker := self._makers.get(self._problem.timeline.moment_of(block.made))) is not None:
             if any(value.storage.nbytes <= block.size for value in maker.outputs):
                 return self._output_of(maker, block.size)
             return _Holder(f"the scratch memory of {_name_of(maker)}")

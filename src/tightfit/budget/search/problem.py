@@ -21,7 +21,6 @@ from tightfit.budget.probe.records import (
     StorageRecord,
     ValueRecord,
 )
-from tightfit.budget.probe.timeline import Timeline
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.recorder import SMALL
 from tightfit.budget.search.simulate import (
@@ -37,7 +36,8 @@ from tightfit.budget.search.simulate import (
 )
 from tightfit.budget.search.twins import NO_TWIN, later_twins
 from tightfit.storage.gauge import allocated
-from tightfit.storage.meter import Trace
+from tightfit.storage.timeline import Span
+from tightfit.storage.traced_timeline import Trace, TracedTimeline, blocks_of
 
 # The smallest storages are simply kept, up to this share of all that is saved.
 _IGNORED_SHARE = 0.004
@@ -55,7 +55,7 @@ class Problem:
     saved: list[StorageRecord]  # all that the step makes and saves
     plain_peak: int
     device: torch.device
-    timeline: Timeline
+    timeline: TracedTimeline
 
 
 def _main_device(probe: Probe) -> torch.device:
@@ -66,18 +66,29 @@ def _main_device(probe: Probe) -> torch.device:
     return max(made, key=lambda d: (d.type != "cpu", made[d]), default=torch.device("cpu"))
 
 
+def plain_peak_of(probe: Probe, trace: Trace) -> int:
+    """Reads the trace into the probe's timeline, and adds what the plain step would have saved."""
+    device = _main_device(probe)
+    probe.timeline.read(trace, blocks_of(trace)[device])
+    return int((probe.timeline.highest + _held_for_readers(probe, _freed_on(device, probe))).max())
+
+
+def _freed_on(device: torch.device, probe: Probe) -> list[StorageRecord]:
+    """The storages that the forward both makes and lets go of."""
+    made = (storage for storage in probe.storages if not storage.is_outside)
+    return [s for s in made if s.freed is not None and s.device == device]
+
+
 def build_problem(probe: Probe, trace: Trace) -> Problem:
     assert probe.forward_end is not None
-    device = _main_device(probe)
-    timeline = Timeline(trace, probe.marks, device)
-    made = [s for s in probe.storages if not s.is_outside]
-    freed = [s for s in made if s.freed is not None and s.device == device]
+    plain_peak = plain_peak_of(probe, trace)
+    device, timeline = _main_device(probe), probe.timeline
+    freed = _freed_on(device, probe)
     small = _smallest(freed)
     treatable = {s for s in freed if s.nbytes > small and not s.must_stay}
 
-    # The probe held no saved tensor. Add back what the plain step holds, and what every plan does.
-    plain_peak = int((timeline.highest + _held_for_the_backward(probe, freed)).max())
-    always_held = _held_for_the_backward(probe, [s for s in freed if s not in treatable])
+    # The probe held no saved tensor. Add back those that every plan holds.
+    always_held = _held_for_readers(probe, [s for s in freed if s not in treatable])
     at_start, highest = timeline.at_start + always_held, timeline.highest + always_held
 
     _rule_out_lost_inputs(probe.operators, treatable, small)
@@ -100,27 +111,28 @@ def build_problem(probe: Probe, trace: Trace) -> Problem:
         operators=probe.operators,
         saves=probe.saves,
         calls=probe.calls,
-        saved=[storage for storage in made if storage.saves],
+        saved=[s for s in probe.storages if s.readers and not s.is_outside],
         plain_peak=plain_peak,
         device=device,
         timeline=timeline,
     )
 
 
-def _held_for_the_backward(probe: Probe, storages: list[StorageRecord]) -> NDArray[np.int64]:
+def _held_for_readers(probe: Probe, storages: list[StorageRecord]) -> NDArray[np.int64]:
     """For each stretch: the bytes of those that the forward has let go of, and autograd has not."""
     assert probe.forward_end is not None
-    end = probe.marks.latest
-    changes = np.zeros(end + 2, dtype=np.int64)
+    timeline, waiting = probe.timeline, []
     for storage in storages:
         assert storage.freed is not None
-        last = max((end if s.released is None else s.released for s in storage.saves), default=0)
-        if last > storage.freed:
+        releases = (timeline.now if r.released is None else r.released for r in storage.readers)
+        if (last := max(releases, default=0)) > storage.freed:
             # A release in the backward starts a stretch, and one in the forward lies within one.
             stop = last + 1 if last < probe.forward_end else last
-            changes[storage.freed + 1] += _allocated(storage)
-            changes[stop] -= _allocated(storage)
-    return changes.cumsum()[:-1]
+            nbytes = _allocated(storage)
+            waiting.append(
+                Span(role=storage.role, nbytes=nbytes, made=storage.freed + 1, freed=stop)
+            )
+    return timeline.bytes_over_time(waiting)
 
 
 def _allocated(storage: StorageRecord) -> int:
@@ -129,7 +141,7 @@ def _allocated(storage: StorageRecord) -> int:
 
 def _smallest(storages: list[StorageRecord]) -> int:
     """The size up to which storages are not worth planning for."""
-    sizes, counts = np.unique([0, *(s.nbytes for s in storages if s.saves)], return_counts=True)
+    sizes, counts = np.unique([0, *(s.nbytes for s in storages if s.readers)], return_counts=True)
     totals = (sizes * counts).cumsum()
     return int(sizes[totals <= totals[-1] * _IGNORED_SHARE][-1])
 
@@ -165,7 +177,7 @@ def _rule_out_lost_inputs(
                 operator.is_repeatable &= bool(has_way_back or is_copied)
 
 
-def _value_rows(probe: Probe, values: list[ValueRecord], timeline: Timeline) -> NDArray[Any]:
+def _value_rows(probe: Probe, values: list[ValueRecord], timeline: TracedTimeline) -> NDArray[Any]:
     rows = np.zeros(len(values), VALUE)
     numbers = {operator: number for number, operator in enumerate(probe.operators)}
     starts = [operator.start for operator in probe.operators]
@@ -195,7 +207,10 @@ def _value_rows(probe: Probe, values: list[ValueRecord], timeline: Timeline) -> 
 
 
 def _operator_rows(
-    probe: Probe, numbers: dict[ValueRecord, int], timeline: Timeline, highest: NDArray[np.int64]
+    probe: Probe,
+    numbers: dict[ValueRecord, int],
+    timeline: TracedTimeline,
+    highest: NDArray[np.int64],
 ) -> tuple[NDArray[Any], NDArray[np.int64]]:
     rows = np.zeros(len(probe.operators), OPERATOR)
     inputs: list[int] = []

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 import tightfit
-from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.profiler import profiler_is_running
 from tightfit.lab.data.batches import Batch
 from tightfit.replay.trial import Trial
@@ -109,8 +108,3 @@ def measure_scratch(
     peak = tightfit.measure(update, device).peak_bytes
     new_state = state_bytes() - before
     return max(0, peak - new_state)
-
-
-def bytes_in(value: Any, local: Callable[[Tensor], Tensor]) -> int:
-    """A tensor that occurs twice, such as a tied weight, counts once."""
-    return sum(local(tensor).nbytes for tensor in tensors_in(value) if not tensor.is_sparse)

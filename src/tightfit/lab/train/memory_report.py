@@ -6,13 +6,24 @@ with the gradients while they exist. Under torchrun, each figure is that of its 
 
 from __future__ import annotations
 
+from torch import Tensor
+
 import tightfit
+from tightfit.core.nested import tensors_in
 from tightfit.lab.runs.folder import Row
-from tightfit.lab.train.memory import StepMemory, bytes_in
+from tightfit.lab.train.memory import StepMemory
 from tightfit.lab.train.trainer import Trainer
+from tightfit.optim.needs import local_part
 from tightfit.precision.sites import HISTORY
+from tightfit.storage.timeline import Role, Timeline
 
 NO_CKPT_KEYS = "memory/no_ckpt_step_peak_bytes", "memory/no_ckpt_is_estimated"
+_PARTS = {
+    "weight": Role.WEIGHT,
+    "gradient": Role.GRADIENT,
+    "optimizer": Role.STATE,
+    "scratch": Role.SCRATCH,
+}
 
 
 class MemoryReport:
@@ -42,44 +53,69 @@ class MemoryReport:
         trainer = self._trainer
         if trainer.fit is not None:
             return trainer.ranks.highest(trainer.fit.total_bytes or 0)
-        return trainer.ranks.highest(self._total_of(self._parts(), self._step))
+        return trainer.ranks.highest(self._iteration(self._step).peak)
 
     def summary(self) -> Row:
         """The total and its parts, and what they would be without the savings."""
-        trainer, parts = self._trainer, self._parts()
-        figures = {f"memory/{name}_bytes": trainer.ranks.highest(x) for name, x in parts.items()}
+        trainer, timeline = self._trainer, self._iteration(self._step)
+        figures = {
+            f"memory/{name}_bytes": trainer.ranks.highest(timeline.bytes_of(role))
+            for name, role in _PARTS.items()
+        }
         figures["memory/total_bytes"] = self.total_bytes()
         if trainer.settings.parallel.spreads_weights:  # no device could have run the plain step
             return figures
-        figures |= self._plain_figures(parts)
+        figures |= self._plain_figures()
         if trainer.fit is not None:
             figures |= self._figures_of_fit(trainer.fit)
         return figures
 
-    def _parts(self) -> dict[str, int]:
-        """On this rank. The weights include the loss's own, and all buffers."""
-        trainer, local = self._trainer, self._trainer.engine.local
-        weights = [*trainer.model.parameters(), *trainer.objective.weights_of_loss()]
-        stored = trainer.model.state_dict(keep_vars=True)  # it lacks non-persistent buffers
-        return {
-            "weight": bytes_in([stored, weights, list(trainer.objective.buffers())], local),
-            "gradient": bytes_in([weight for weight in weights if weight.requires_grad], local),
-            "optimizer": trainer.optimizer_bytes(),
-            "scratch": trainer.scratch.bytes,
-        }
+    def _iteration(self, step: StepMemory, is_plain: bool = False) -> Timeline:
+        """This rank's, from the measured `step` to the middle of the update.
 
-    def _plain_figures(self, parts: dict[str, int]) -> Row:
+        A plain one is without what the precision does to the weights and the optimiser's state.
+        """
+        trainer, timeline = self._trainer, Timeline()
+        weights = [*trainer.model.parameters(), *trainer.objective.weights_of_loss()]
+        trained = map(local_part, tensors_in([w for w in weights if w.requires_grad]))
+        gradient_bytes = sum(weight.nbytes for weight in trained)
+        timeline.hold(Role.WEIGHT, weights + self._buffers(with_histories=not is_plain), None)
+        timeline.add(Role.BATCH, self._batch_bytes)
+
+        moments, scratch_bytes = trainer.settings.optim.moments, trainer.scratch.bytes
+        if is_plain and trainer.precision.optimizer_formats and moments is not None:
+            timeline.add(Role.STATE, moments * gradient_bytes)  # the real state is packed
+            scratch_bytes = 0
+        else:
+            timeline.hold(Role.STATE, trainer.resident_state(), None)
+
+        if trainer.engine.keeps_gradients or trainer.settings.train.accumulate > 1:
+            timeline.add(Role.GRADIENT, gradient_bytes)
+            in_the_step = timeline.add(Role.ACTIVATION, step.peak_bytes)
+        else:
+            in_the_step = timeline.add(Role.ACTIVATION, step.with_new_gradients)
+
+        in_the_step.freed = timeline.mark()
+        if not timeline.held(Role.GRADIENT):
+            timeline.add(Role.GRADIENT, gradient_bytes)
+        timeline.add(Role.SCRATCH, scratch_bytes)
+        return timeline
+
+    def _buffers(self, with_histories: bool) -> list[Tensor]:
+        """With the loss's own, and whatever else the model stores."""
+        model, objective = self._trainer.model, self._trainer.objective
+        found = tensors_in([model.state_dict(keep_vars=True), list(objective.buffers())])
+        if with_histories:
+            return found
+        histories = {id(x) for name, x in model.named_buffers() if HISTORY in name.split(".")}
+        return [tensor for tensor in found if id(tensor) not in histories]
+
+    def _plain_figures(self) -> Row:
         trainer = self._trainer
         plain = trainer.plain or self._step
-        buffers = trainer.model.named_buffers()
-        histories = [x for name, x in buffers if HISTORY in name.split(".")]  # of the precision
-        parts = parts | {"weight": parts["weight"] - bytes_in(histories, trainer.engine.local)}
-        moments = trainer.settings.optim.moments
-        if trainer.precision.optimizer_formats and moments is not None:  # the state is packed
-            parts = parts | {"optimizer": moments * parts["gradient"], "scratch": 0}
         figures: Row = {
             "memory/plain_step_peak_bytes": plain.peak_bytes,
-            "memory/plain_total_bytes": self._total_of(parts, plain),
+            "memory/plain_total_bytes": self._iteration(plain, is_plain=True).peak,
         }
         if plain.is_estimated:
             figures["memory/plain_is_estimated"] = True
@@ -96,12 +132,3 @@ class MemoryReport:
         if not (precision.changes_the_step or precision.optimizer_formats):
             figures["memory/plain_total_bytes"] = fit.plain_bytes
         return figures
-
-    def _total_of(self, parts: dict[str, int], step: StepMemory) -> int:
-        trainer = self._trainer
-        in_the_step = step.with_new_gradients
-        if trainer.engine.keeps_gradients or trainer.settings.train.accumulate > 1:
-            in_the_step = parts["gradient"] + step.peak_bytes
-        in_the_update = parts["gradient"] + parts["scratch"]
-        always = parts["weight"] + parts["optimizer"] + self._batch_bytes
-        return always + max(in_the_step, in_the_update)

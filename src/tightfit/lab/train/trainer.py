@@ -14,6 +14,7 @@ from torch import Tensor
 
 import tightfit
 from tightfit.core.devices import clock
+from tightfit.core.nested import tensors_in
 from tightfit.lab.ckpt.auto import Total
 from tightfit.lab.ckpt.strategy import Plain, Target
 from tightfit.lab.config import RunSettings
@@ -33,13 +34,13 @@ from tightfit.lab.train.memory import (
     MOST_ACTIVATION_BYTES,
     Scratch,
     StepMemory,
-    bytes_in,
     measure_baseline,
     measure_scratch,
 )
-from tightfit.optim.needs import resident_state_bytes
 from tightfit.replay.trial import Trial, leaving_no_trace
 from tightfit.storage.gauge import gauge_for
+from tightfit.storage.paging.tensor import page_of
+from tightfit.storage.timeline import bytes_on
 
 _ROOM_FOR_A_BASELINE = 8  # the memory that it needs, as a multiple of its activations
 
@@ -174,9 +175,12 @@ class Trainer(Evaluator):
 
     def optimizer_bytes(self) -> int:
         """Of its state on this rank's device."""
-        if self.fit is not None and not self.settings.parallel.spreads_weights:
-            return resident_state_bytes(self.optimizer, self.device)  # some may be offloaded
-        return bytes_in(list(self.optimizer.state.values()), self.engine.local)
+        return bytes_on(None, self.resident_state())
+
+    def resident_state(self) -> list[Tensor]:
+        """The optimiser's tensors, but for those that `ckpt=fit` has offloaded just now."""
+        state = tensors_in(list(self.optimizer.state.values()))
+        return [x for x in state if (page := page_of(x)) is None or page.takes_room]
 
     @property
     def _measured_device(self) -> str:

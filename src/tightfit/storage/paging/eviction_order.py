@@ -7,8 +7,9 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from tightfit.storage.paging.page import Page, Role
+from tightfit.storage.paging.page import Page
 from tightfit.storage.paging.phases import LoopPhase
+from tightfit.storage.timeline import Role
 
 _Queue = OrderedDict[int, weakref.ref[Page]]  # by the page's identity; the first leaves first
 

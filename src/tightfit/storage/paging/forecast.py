@@ -5,8 +5,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable, Iterator
 
-from tightfit.storage.paging.page import Page, Role
+from tightfit.storage.paging.page import Page
 from tightfit.storage.paging.phases import LoopPhase
+from tightfit.storage.timeline import Role
 
 _MOST_AHEAD = 32  # pages
 

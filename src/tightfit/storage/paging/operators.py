@@ -16,7 +16,7 @@ from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.views import UNDECLARED_VIEWS, View, bytes_of, is_paged, is_plain
 from tightfit.storage.homes import Home, home_behind
 from tightfit.storage.mappings import private_mappings
-from tightfit.storage.paging.page import Page, Role
+from tightfit.storage.paging.page import Page
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import (
     adopt,
@@ -28,6 +28,7 @@ from tightfit.storage.paging.tensor import (
     set_data,
     view_of,
 )
+from tightfit.storage.timeline import Role
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -140,7 +141,7 @@ def _run(operator: _Operator, args: Arguments, kwargs: Keywords) -> Any:
     if pager.pages_results or _is_kept_for_long(operator, first, pager):
         for tensor in tensors_of([result]):
             if tensor.device == page.device and not any(tensor is each for each in args):
-                adopt(pager, tensor, Role.COPY)
+                adopt(pager, tensor, Role.SCRATCH)
     return result
 
 

@@ -8,7 +8,6 @@ Callers hold the pager's lock. Any allocation here may make the guard evict othe
 
 from __future__ import annotations
 
-import enum
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
@@ -22,6 +21,7 @@ from tightfit.core.views import bytes_of
 from tightfit.storage.files import Finish, cannot_offload
 from tightfit.storage.homes import Home, HostHome
 from tightfit.storage.places import ANOTHER_FOLDER
+from tightfit.storage.timeline import Role
 
 if TYPE_CHECKING:
     from tightfit.storage.paging.pager import Pager
@@ -40,13 +40,6 @@ def page_in(memory: UntypedStorage) -> Page | None:
     """The page whose memory this is."""
     page = _by_memory[memory]() if memory in _by_memory else None
     return page if page is not None and page.memory is memory else None
-
-
-class Role(enum.Enum):
-    WEIGHT = enum.auto()
-    GRADIENT = enum.auto()
-    STATE = enum.auto()
-    COPY = enum.auto()  # autocast's of a weight, or an optimiser's intermediate result
 
 
 class Page:

@@ -17,9 +17,10 @@ from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.storage.paging.eviction_order import EvictionOrder
 from tightfit.storage.paging.forecast import Forecast
-from tightfit.storage.paging.page import Page, Role
+from tightfit.storage.paging.page import Page
 from tightfit.storage.paging.phases import LoopPhase
 from tightfit.storage.places import Place
+from tightfit.storage.timeline import Role
 
 
 class Account(Protocol):
@@ -178,7 +179,7 @@ class Pager:
         self._order.note(page, self.phase)
         self._repeats = self._repeats + 1 if page is self._latest() else 0
         self._latest = weakref.ref(page)
-        if page.role is Role.COPY or not self._forecast.note_use(page):
+        if page.role is Role.SCRATCH or not self._forecast.note_use(page):
             return
         is_updated = self.phase is LoopPhase.UPDATE and page.role is Role.WEIGHT
         if is_updated and not self.pins and (listener := self.before_updating_a_weight()):

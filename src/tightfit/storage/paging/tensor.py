@@ -34,8 +34,9 @@ from tightfit.core.torch_private.subclasses import (
 from tightfit.core.views import CACHE_LINE, PagedTensor, View, bytes_of, is_paged
 from tightfit.formats.layout import is_dense
 from tightfit.storage.homes import Home
-from tightfit.storage.paging.page import Page, Role, page_in
+from tightfit.storage.paging.page import Page, page_in
 from tightfit.storage.paging.pager import Pager
+from tightfit.storage.timeline import Role
 
 SMALL = 4096  # bytes; a tensor of this size or less stays on the device
 _NO_ADDRESS = (

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from tightfit.core.views import View
 from tightfit.storage.files import Finish
-from tightfit.storage.paging.page import Page, Role, apply
+from tightfit.storage.paging.page import Page, apply
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import page_of, view_of
+from tightfit.storage.timeline import Role
 
 
 class Window:
