@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from tightfit.budget.search.moves import differs, drop, move
+from tightfit.budget.search.native import compiled
 from tightfit.budget.search.simulate import BUILDS, simulate
-from tightfit.formats.kernels.cpu.compiler import compiled
 
 BIN_WIDTH = 0.004  # peaks within this ratio share a bin, which holds the fastest plan
 BINS = 1500
@@ -67,6 +65,7 @@ def _drop_the_unneeded(state: Any, values: Any) -> None:
 @compiled
 def anneal(
     state: Any,
+    proposal: Any,
     limit: int,
     price: float,
     heat: float,
@@ -79,14 +78,13 @@ def anneal(
 
     A byte over the limit costs `price` seconds. That rises while the plan is over and falls while
     it is not, so the search stays near the limit. A move may cost about `heat` seconds at first,
-    and nothing at the end. Returns the last price.
+    and nothing at the end. `proposal` is room for another state. Returns the last price.
     """
     values = arrays[0]
     seconds, over = _tried(state, limit, math.inf, bins, arrays)
     if seconds == math.inf:
         return price
     _drop_the_unneeded(state, values)
-    proposal = np.empty_like(state)
     for number in range(moves):
         price *= 1 + _PRICE_STEP if over else 1 - _PRICE_STEP
         _copy(proposal, state)

@@ -10,8 +10,8 @@ from __future__ import annotations
 from typing import Any
 
 from tightfit.budget.runtime.values import NEVER
+from tightfit.budget.search.native import compiled
 from tightfit.budget.search.simulate import BUILDS, MASKED, PACKED
-from tightfit.formats.kernels.cpu.compiler import compiled
 
 _FARTHEST = 24  # values; most moves reach only a few
 _IN_TWINS_TOO = 0.5  # the chance that a move is repeated in other blocks

@@ -71,7 +71,8 @@ class _Annealer:
     def run(self, start: State, limit: float, price: float, moves: int, heat: float) -> float:
         """Returns the price of a byte at which it has ended."""
         settings = int(limit), price, heat * self._usual_operator, moves
-        return float(anneal(start.copy(), *settings, self._random, self._bins, tuple(self._arrays)))
+        states = start.copy(), np.empty_like(start)
+        return float(anneal(*states, *settings, self._random, self._bins, tuple(self._arrays)))
 
     def add(self, state: State) -> None:
         self.run(state, limit=0, price=0.0, moves=0, heat=0.0)

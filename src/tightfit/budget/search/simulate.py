@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.values import NEVER
-from tightfit.formats.kernels.cpu.compiler import compiled
+from tightfit.budget.search.native import compiled
 
 State = NDArray[np.int8]
 BUILDS, PACKED, MASKED = range(3)
