@@ -14,7 +14,7 @@ import tightfit
 from tightfit.formats.format import ROUNDINGS
 from tightfit.formats.names import parse_format
 from tightfit.formats.packed import unpack_vector
-from tightfit.optim import fused, spans
+from tightfit.optim import fused, repeated, spans
 from tightfit.optim.kernels import cpu, reference
 from tightfit.optim.kernels.variant import Codec, Coefficients, Variant
 
@@ -54,6 +54,11 @@ def each_rounding():
         slow({"state_format": "mxfp8", "amsgrad": True, "weight_format": "int8"}, torch.float32),
         slow({"momentum": 0.5, "state_format": "e4m3fnuz", "weight_format": "q1.6"}, torch.float32),
         slow({"momentum": 0, "weight_format": "mxfp8", "update": "kahan"}, torch.float32),
+        ({"weight_format": "nvfp4", "update": "stochastic"}, torch.float32),
+        slow({"weight_format": "nvfp4", "state_format": "fp16_scaled"}, torch.bfloat16),
+        slow({"weight_format": "nvfp4_g256", "state_format": "8bit"}, torch.float16),
+        slow({"weight_format": "fp16_scaled", "update": "stochastic"}, torch.bfloat16),
+        slow({"weight_format": "e4m3_scaled", "update": "kahan"}, torch.float32),
         *each_rounding(),
     ],
     ids=str,
@@ -66,6 +71,52 @@ def test_the_kernel_rounds_as_the_formats_own_kernels_do(options, dtype):
         mock.patch.object(fused, "_can_store", return_value=False),
     ):
         assert_same_bits(in_place, updated(options, dtype))
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({"weight_format": "nvfp4", "update": "kahan"}, torch.float32),
+        slow({"weight_format": "nvfp4", "update": "kahan"}, torch.bfloat16),
+        slow({"weight_format": "e2m1_scaled", "update": "kahan"}, torch.float32),
+        slow({"state_format": "nvfp4", "amsgrad": True}, torch.float32),
+        slow({"state_format": "posit8_scaled", "momentum": 0.5}, torch.bfloat16),
+        *(slow({"weight_format": "nvfp4", "update": up}, torch.float32) for up in ROUNDINGS),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("size", [0, 1e-42, 1e-36, 1, 3e37])
+def test_the_kernel_finds_a_tensors_scale_as_the_formats_do(options, dtype, size):
+    count = 2**15 + 256  # enough for threads
+
+    def five_steps():
+        torch.manual_seed(0)
+        spread = torch.logspace(-8, 0, count) * size
+        weight = nn.Parameter((torch.randn(count) * spread).to(dtype))
+        kind = tightfit.SGD if "momentum" in options else tightfit.AdamW
+        optimizer, ends = kind([weight], lr=min(size, 1) / 8, **options), []
+        for step in range(5):
+            weight.grad = (torch.randn(count) * spread.flip(0) * 3.0**-step).to(dtype)
+            if step == 4:
+                weight.grad[5], weight.grad[700] = math.nan, math.inf
+            optimizer.step()
+            ends.append(weight.detach().clone())
+            for held in optimizer.state[weight].values():
+                if isinstance(held, list):  # as values, since a NaN has several codes
+                    ends.append(unpack_vector(held, held[0].format, count, torch.float32))
+                    ends += [scales.clone() for scales in held[1:]]
+        return ends
+
+    with mock.patch.object(
+        fused.WeightSpan, "read", autospec=True, side_effect=fused.WeightSpan.read
+    ) as staged_read:
+        in_kernel = five_steps()
+    assert staged_read.call_count <= 1  # a state with a mask starts staged
+    with (
+        mock.patch.object(fused, "_can_round", return_value=False),
+        mock.patch.object(fused, "_can_store", return_value=False),
+    ):
+        assert_same_bits(in_kernel, five_steps())
 
 
 @pytest.mark.parametrize(
@@ -123,13 +174,19 @@ def test_the_kernel_rounds_to_a_table_at_each_edge_as_the_formats_do(format, upd
         ),
         slow({"weight_format": "mxfp4", "update": "kahan"}, torch.float32),
         slow({"state_format": "int8", "amsgrad": True}, torch.float32),
+        ({"weight_format": "nvfp4", "update": "kahan"}, torch.float32),
+        slow({"weight_format": "nvfp4", "state_format": "fp16_scaled"}, torch.bfloat16),
+        slow({"state_format": "fp16_scaled", "update": "stochastic"}, torch.float16),
+        slow({"state_format": "nvfp4", "amsgrad": True}, torch.float32),
     ],
     ids=str,
 )
-def test_a_repeated_step_gives_each_weight_the_bits_of_its_own(options, dtype):
+@pytest.mark.parametrize("largest", [512, slow(2**16)])
+def test_a_repeated_step_gives_each_weight_the_bits_of_its_own(options, dtype, largest):
     def four_steps():
         torch.manual_seed(0)
-        tensors = [torch.randn(shape) for shape in (256, (16, 16), 5, 512, 256, 0, 256)]
+        shapes = 256, (16, 16), 5, largest, 256, 0, 256
+        tensors = [torch.randn(shape) * 10 ** torch.randn(()) for shape in shapes]
         weights = [nn.Parameter(x.to(dtype)) for x in (*tensors, torch.randn(16, 16).T)]
         optimizer = (tightfit.SGD if "momentum" in options else tightfit.AdamW)(weights, **options)
         for step in range(4):
@@ -147,10 +204,38 @@ def test_a_repeated_step_gives_each_weight_the_bits_of_its_own(options, dtype):
         fused.FusedStep, "run", autospec=True, side_effect=fused.FusedStep.run
     )
     with own_step as run:
-        repeated = four_steps()
+        together = four_steps()
     assert run.call_count < 31 - 5
     with mock.patch.object(fused.FusedStep, "repeated", return_value=None):
-        assert_same_bits(repeated, four_steps())
+        assert_same_bits(together, four_steps())
+
+
+@pytest.mark.parametrize("most_waiting", [200, 10**6])
+def test_unlike_weights_that_wait_together_draw_their_seeds_in_order(most_waiting):
+    def three_steps(are_together):
+        torch.manual_seed(0)
+        dtypes = [torch.bfloat16, torch.float32] * 6
+        weights = [nn.Parameter(torch.randn(70).to(dtype)) for dtype in dtypes]
+        groups = weights if are_together else [{"params": [weight]} for weight in weights]
+        optimizer = tightfit.AdamW(groups, state_format="bf16", update="stochastic")
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            optimizer.step()
+        return weights, optimizer.state_dict()["state"], torch.get_rng_state()
+
+    with mock.patch.object(repeated, "_MOST_WAITING", most_waiting):
+        assert_same_bits(three_steps(are_together=True), three_steps(are_together=False))
+
+
+@pytest.mark.parametrize(("update", "copies"), [("stochastic", 0), ("kahan", 1)])
+def test_a_scale_for_the_whole_weight_takes_at_most_one_copy_of_it(update, copies):
+    weights = [nn.Parameter(torch.randn(4096)) for _ in range(3)]
+    optimizer = tightfit.AdamW(weights, weight_format="nvfp4", update=update)
+    for weight in weights:
+        weight.grad = torch.randn(4096)
+    optimizer.step()
+    assert tightfit.measure(optimizer.step).peak_bytes < (copies + 0.02) * weights[0].nbytes
 
 
 @pytest.mark.parametrize("count", [1, 63, 64, 1024 + 65])
@@ -171,9 +256,12 @@ def test_a_kernel_writes_nothing_past_the_end(count):
 
 
 @pytest.mark.parametrize("format", [None, "bf16"])
-def test_a_state_of_another_size_is_refused(format):
-    weight = nn.Parameter(torch.ones(64))
-    optimizer, weight.grad = tightfit.AdamW([weight], state_format=format), torch.ones(64)
+@pytest.mark.parametrize("weights_before", [0, 2])
+def test_a_state_of_another_size_is_refused(format, weights_before):
+    weights = [nn.Parameter(torch.ones(64)) for _ in range(weights_before + 1)]
+    optimizer = tightfit.AdamW(weights, state_format=format)
+    for weight in weights:
+        weight.grad = torch.ones(64)
     optimizer.step()
     weight.data = torch.ones(256)
     weight.grad = torch.ones(256)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +19,12 @@ from tightfit.formats.kernels.fallback import TritonOrReference
 from tightfit.formats.names import cached_by_name, parse_format
 from tightfit.formats.scales import tensor_maximum
 from tightfit.optim.kernels import cpu, reference
+from tightfit.optim.kernels.lane_states import NOTES_BYTES
+from tightfit.optim.kernels.lane_update import LONGEST_GROUP
 from tightfit.optim.kernels.variant import EIGHT_BIT, FLOATS, Codec, Coefficients, Rule, Variant
 from tightfit.optim.moments import OWED
 from tightfit.optim.repeated import RepeatedStep
-from tightfit.optim.state import NanMask, has_tensor_scale, needs_a_mask, part_of
+from tightfit.optim.state import add_mask_if_needed, has_tensor_scale, needs_a_mask, part_of
 from tightfit.optim.weights import Weight, WeightSpan
 
 _cuda_kernels = TritonOrReference(reference, "tightfit.optim.kernels.triton")
@@ -69,8 +72,9 @@ class FusedStep:
         for use, codec in (self._codecs | weight.roundings).items():
             weight.draw_seed(use, codec)
 
+        self._scaled = [name for name, c in self._codecs.items() if has_tensor_scale(c.format)]
         self._in_place: dict[str, list[Tensor]] = {}  # the states that are not staged
-        self._masks: dict[str, NanMask] = {}
+        self._masks: dict[str, np.ndarray] = {}
         for name, codec in self._codecs.items():
             self._try_in_place(name, codec)
         self._rounds_weights = self._real is weight.dtype and all(
@@ -81,7 +85,7 @@ class FusedStep:
 
     def _knows_rounding(self, codec: Codec) -> bool:
         assert codec.format is not None
-        if self._real is torch.float64 or has_tensor_scale(codec.format):
+        if self._real is torch.float64:
             return False
         return _can_round(codec.format, self._kernels is cpu)
 
@@ -90,7 +94,7 @@ class FusedStep:
             return True
         if self._real is torch.float64:
             return False
-        has_whole_groups = self._weight.count % cpu.LONGEST_GROUP == 0
+        has_whole_groups = self._weight.count % LONGEST_GROUP == 0
         return _can_store(codec.format, self._kernels is cpu, has_whole_groups)
 
     def _try_in_place(self, name: str, codec: Codec) -> bool:
@@ -100,8 +104,10 @@ class FusedStep:
         if tensors is None:
             return False
         if needs_a_mask(codec.format):
-            self._masks[name] = NanMask(self._weight.count)
-            tensors.append(torch.from_numpy(self._masks[name].bits))
+            self._masks[name] = np.zeros(self._weight.count // 8, np.uint8)
+            tensors.append(torch.from_numpy(self._masks[name]))
+        if has_tensor_scale(codec.format):
+            tensors.append(torch.from_numpy(np.zeros(NOTES_BYTES, np.uint8)))
         self._in_place[name] = tensors
         return True
 
@@ -111,16 +117,18 @@ class FusedStep:
         return is_in_place and not self._weight.is_strided
 
     def repeated(self) -> RepeatedStep | None:
-        """For other weights like this one, if all that it takes is one call of the CPU's kernel."""
+        """For other weights like this one, if the CPU's kernels do all of it in place."""
         weight, codecs = self._weight, self._codecs
         if self._kernels is not cpu or not self._is_whole() or not weight.is_plain:
             return None
-        if any(has_tensor_scale(codec.format) for codec in codecs.values()):
-            return None
-        variant = self._variant(codecs, "weights", rounds=True)
-        states = codecs if variant.owed is None else {**codecs, OWED: variant.owed}
+        variants = [self._variant(codecs, "weights", rounds=True)]
+        if self._scaled:  # these moments come first, so the survey can take the same addresses
+            scaled = {name: codecs[name] for name in self._scaled}
+            variants.insert(0, self._variant(scaled, "nothing", rounds=False))
+        owed, dtypes = variants[-1].owed, [weight.elements.dtype] * 3
+        states = codecs if owed is None else {**codecs, OWED: owed}
         return RepeatedStep(
-            cpu.Kernel(variant, self._update.coefficients, *[weight.elements.dtype] * 3),
+            cpu.Kernel(variants, self._update.coefficients, *dtypes),
             formats={name: codec.format for name, codec in states.items()},
             real=self._real,
             seeds=[weight.seed_of_all(use) for use in codecs | weight.roundings],
@@ -130,25 +138,19 @@ class FusedStep:
     def run(self) -> None:
         weight = self._weight
         spans = [range(weight.count)] if self._is_whole() else weight.spans()
-        scaled = [name for name, codec in self._codecs.items() if has_tensor_scale(codec.format)]
-        in_place = [self._in_place[name] for name in scaled if name in self._in_place]
-        for tensors in in_place:  # room for the maximum, and for the new scale
-            tensors += [tensors[1].new_zeros(1, dtype=torch.float32), tensors[1].clone()]
-        if in_place or (scaled and len(spans) > 1):
+        if any(name in self._in_place or len(spans) > 1 for name in self._scaled):
             for span in spans:
-                self._survey(WeightSpan(weight, span), scaled)
+                self._survey(WeightSpan(weight, span))
         for span in spans:
             self._advance(WeightSpan(weight, span))
-        for _, scale, _, new_scale in in_place:
-            scale.copy_(new_scale)
         for name, mask in self._masks.items():
-            mask.add_if_needed(weight.held(name))
+            add_mask_if_needed(weight.held(name), mask)
         weight.finish()
 
-    def _survey(self, piece: WeightSpan, names: list[str]) -> None:
-        """Finds the largest magnitude that each of these moments is about to get."""
-        values = piece.values.contiguous()
-        for name, staged in self._launch(piece, names, "nothing", values, values).items():
+    def _survey(self, piece: WeightSpan) -> None:
+        """Finds the largest magnitude that each moment with a tensor scale is about to get."""
+        values = (piece.elements if self._rounds_weights else piece.values).contiguous()
+        for name, staged in self._launch(piece, self._scaled, "nothing", values, values).items():
             self._weight.vector(name).raise_maximum(tensor_maximum(staged))
 
     def _advance(self, piece: WeightSpan) -> None:
@@ -216,5 +218,5 @@ class FusedStep:
         if len(span) == self._weight.count:
             return tensors
         if has_tensor_scale(codec.format):
-            return [tensors[0][span.start : span.stop], *tensors[1:]]
+            return [*part_of(tensors[:-1], codec.format, span), tensors[-1]]
         return part_of(tensors, codec.format, span)

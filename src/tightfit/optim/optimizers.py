@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,7 +19,7 @@ from tightfit.optim.fused import FusedStep, Update
 from tightfit.optim.kernels.variant import EIGHT_BIT, Coefficients
 from tightfit.optim.moments import OWED, Packing, go_on_as_stored, packing_of
 from tightfit.optim.packed_state import guarded
-from tightfit.optim.repeated import RepeatedStep, likeness
+from tightfit.optim.repeated import RepeatedStep, WaitingWeights
 from tightfit.optim.state import format_of_codes
 from tightfit.optim.weights import (
     Weight,
@@ -100,28 +101,17 @@ class _LowPrecision(torch.optim.Optimizer):
         return not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
 
     def _update(
-        self, parameter: Tensor, state: dict[str, Any], group: _Group, packing: Packing
+        self, group: _Group, packing: Packing, parameter: Tensor, state: dict[str, Any]
     ) -> RepeatedStep | None:
-        weight = Weight(parameter, state, group, packing, self._may_draw(parameter, group))
-        has_eight_bits = packing.format == EIGHT_BIT and float(group.get("momentum", 0)) > 0
-        needs_noise = has_eight_bits or packing.noise_from_step or not weight.may_draw
-        if "betas" in group or needs_noise:
-            state["step"] = state.get("step", 0) + 1
-        step = FusedStep(weight, self._update_of(weight, group))
-        step.run()
-        return step.repeated()
-
-    def _update_group(self, group: _Group, packing: Packing, parameters: list[Tensor]) -> None:
-        repeats: dict[object, RepeatedStep | None] = {}
-        for parameter in parameters:
-            state, gradient = self.state[parameter], parameter.grad
-            assert gradient is not None
-            key = likeness(parameter, state)
-            repeat = repeats.get(key)
-            if repeat is not None and repeat.try_on(parameter, gradient, state):
-                continue
-            with updating_in_memory(parameter, state):
-                repeats[key] = self._update(parameter, state, group, packing) or repeat
+        with updating_in_memory(parameter, state):
+            weight = Weight(parameter, state, group, packing, self._may_draw(parameter, group))
+            has_eight_bits = packing.format == EIGHT_BIT and float(group.get("momentum", 0)) > 0
+            needs_noise = has_eight_bits or packing.noise_from_step or not weight.may_draw
+            if "betas" in group or needs_noise:
+                state["step"] = state.get("step", 0) + 1
+            step = FusedStep(weight, self._update_of(weight, group))
+            step.run()
+            return step.repeated()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -138,7 +128,10 @@ class _LowPrecision(torch.optim.Optimizer):
                 check_weight(parameter)
                 check_gradient(parameter)
         for group, packing, parameters in work:
-            self._update_group(group, packing, parameters)
+            waiting = WaitingWeights(functools.partial(self._update, group, packing))
+            for parameter in parameters:
+                waiting.add(parameter, self.state[parameter])
+            waiting.update()
         return loss
 
     def state_dict(self) -> dict[str, Any]:

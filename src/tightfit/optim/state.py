@@ -53,15 +53,10 @@ def needs_a_mask(format: str | None) -> bool:
     return format not in (None, EIGHT_BIT) and parse_format(format).element.nan_code is None
 
 
-class NanMask:
-    """Where a CPU's kernel marks the NaNs of a state that `needs_a_mask`."""
-
-    def __init__(self, count: int):
-        self.bits = np.zeros(count // 8, np.uint8)  # torch takes longer to make and search one
-
-    def add_if_needed(self, packed: list[Tensor]) -> None:
-        if np.count_nonzero(self.bits):
-            packed.append(torch.tensor(self.bits, device="cpu"))
+def add_mask_if_needed(packed: list[Tensor], mask: np.ndarray) -> None:
+    """In `mask`, a CPU's kernel has marked the NaNs of a state that `needs_a_mask`."""
+    if np.count_nonzero(mask):  # torch takes longer to make and search one
+        packed.append(torch.tensor(mask, device="cpu"))
 
 
 def _extents(format: str | None, count: int) -> list[int | None]:
@@ -94,11 +89,12 @@ def part_of(tensors: list[Tensor], format: str | None, span: range) -> list[Tens
 def layout_of(format: str, count: int, is_square: bool) -> list[tuple[tuple[int], torch.dtype]]:
     """The shape and dtype of each tensor, for a format that the fused kernels write."""
     if format == EIGHT_BIT:
-        dtypes = torch.uint8 if is_square else torch.int8, torch.float32
+        dtypes = [torch.uint8 if is_square else torch.int8, torch.float32]
     else:
         parsed = parse_format(format)
-        has_exponents = getattr(parsed, "rule", None) in POWER_RULES
-        dtypes = parsed.element.code_dtype, torch.uint8 if has_exponents else torch.float32
+        has_bytes = getattr(parsed, "rule", None) in (*POWER_RULES, "two_level")
+        scales = torch.uint8 if has_bytes else torch.float32
+        dtypes = [parsed.element.code_dtype, scales, torch.float32]
     lengths = (1 if length is None else length for length in _extents(format, count))
     return [((length,), dtype) for length, dtype in zip(lengths, dtypes, strict=False)]
 

@@ -25,6 +25,9 @@ class Array(NamedTuple):
     shared_by: int = 1  # elements
 
 
+NOTES, NOTES_BYTES = Array(INT, ALL), 8  # see `TensorScaledState`
+
+
 class Noise(NamedTuple):
     indices: Lanes  # of the group's elements
     seed: ir.Value
@@ -49,9 +52,9 @@ class FloatState:
     def write(self, noise: Noise) -> None:
         self.memory[0].store(self.values)
 
-    def survey(self) -> None:
-        """In place of `write`, in the pass that only looks for maxima."""
-        self.memory[0].store(self.values)
+    def survey(self, values: Lanes) -> None:
+        """In place of `take` and `write`, in a pass that only looks for maxima."""
+        self.memory[0].store(values)
 
 
 class EightBitState(FloatState):
@@ -95,7 +98,7 @@ class EightBitState(FloatState):
 class CodedState(FloatState):
     """The codes of a format with no scale. A 16-bit weight is read and written as one too.
 
-    If NaN has no code, the last array is a mask of the NaNs, which is written and never read.
+    If NaN has no code, a mask of the NaNs follows the scales. It is written and never read.
     """
 
     def __init__(self, codec: Codec, element: Element, scales: Sequence[Array] = ()):
@@ -103,7 +106,7 @@ class CodedState(FloatState):
         codes = (
             Array(BYTE, 2) if self.is_paired else Array(ir.IntType(8 * element.code_dtype.itemsize))
         )
-        self.arrays = [codes, *scales]
+        self.arrays, self.mask = [codes, *scales], 1 + len(scales)
         if element.nan_code is None:
             self.arrays.append(Array(BYTE, shared_by=8))
 
@@ -126,35 +129,42 @@ class CodedState(FloatState):
         else:
             self.memory[0].store(codes.cast("trunc", self.arrays[0].element))
         if self.element.nan_code is None:
-            self.memory[-1].store(rounded.is_nan().as_mask())
+            self.memory[self.mask].store(rounded.is_nan().as_mask())
 
     def write(self, noise: Noise) -> None:
         self.store(self.round(self.values, noise))
 
 
-class BlockScaledState(CodedState):
-    def __init__(self, codec: Codec, format: ScaledFormat):
-        self.format, self.has_exponents = format, format.rule in POWER_RULES
-        scales = Array(BYTE if self.has_exponents else FLOAT, format.block or ALL)
-        super().__init__(codec, format.element, [scales])
-        self.new_scales = 1  # their place among the arrays
+class ScaledState(CodedState):
+    """Its kinds differ in how they choose, store and load the scales."""
 
-    def read(self, times: object = 1) -> Lanes:
-        elements, stored = self._elements(), self.memory[1].load()
-        stored = stored.cast("zext", INT) if self.has_exponents else stored
-        scales = lane_formats.scale_values(stored, self.format).spread_to(len(elements))
-        return lane_formats.multiplied(elements, scales) * times
+    def __init__(self, codec: Codec, format: ScaledFormat, scales: Sequence[Array]):
+        super().__init__(codec, format.element, scales)
+        self.format = format
+
+    def _load_scales(self) -> Lanes:
+        raise NotImplementedError
+
+    def _choose_scales(self, maxima: Lanes) -> Lanes:
+        raise NotImplementedError
+
+    def _store_scales(self) -> None:
+        raise NotImplementedError
 
     def _maxima(self, values: Lanes) -> Lanes:
         assert self.format.block is not None
         return lane_formats.finite_magnitudes(values).block_maxima(self.format.block)
 
+    def read(self, times: object = 1) -> Lanes:
+        elements = self._elements()
+        scales = self._load_scales().spread_to(len(elements))
+        return lane_formats.multiplied(elements, scales) * times
+
     def take(self, values: Lanes) -> None:
         maxima = self._maxima(values)
         if self.codec.floor:
             values = values.at_least((maxima.as_floats() * self.codec.floor).spread_to(len(values)))
-        self.values, self.stored = values, lane_formats.stored_scales(maxima, self.format)
-        self.scales = lane_formats.scale_values(self.stored, self.format).spread_to(len(values))
+        self.values, self.scales = values, self._choose_scales(maxima).spread_to(len(values))
 
     def _rounded_elements(self, noise: Noise) -> Lanes:
         return super().round(lane_formats.divided(self.values, self.scales), noise)
@@ -165,24 +175,102 @@ class BlockScaledState(CodedState):
 
     def write(self, noise: Noise) -> None:
         self.store(self._rounded_elements(noise))
-        stored = self.stored.cast("trunc", BYTE) if self.has_exponents else self.stored
-        self.memory[self.new_scales].store(stored)
+        self._store_scales()
 
 
-class TensorScaledState(BlockScaledState):
-    """After the codes and the old scale come the maximum that a survey finds, and the new scale."""
-
+class BlockScaledState(ScaledState):
     def __init__(self, codec: Codec, format: ScaledFormat):
-        super().__init__(codec, format)
-        self.arrays += [Array(INT, ALL), Array(BYTE, ALL)]
-        self.new_scales = len(self.arrays) - 1
+        assert format.block is not None
+        self.has_exponents = format.rule in POWER_RULES
+        super().__init__(
+            codec, format, [Array(BYTE if self.has_exponents else FLOAT, format.block)]
+        )
+
+    def _load_scales(self) -> Lanes:
+        stored = self.memory[1].load()
+        stored = stored.cast("zext", INT) if self.has_exponents else stored
+        return lane_formats.scale_values(stored, self.format)
+
+    def _choose_scales(self, maxima: Lanes) -> Lanes:
+        self.stored = lane_formats.stored_scales(maxima, self.format)
+        return lane_formats.scale_values(self.stored, self.format)
+
+    def _store_scales(self) -> None:
+        self.memory[1].store(self.stored.cast("trunc", BYTE) if self.has_exponents else self.stored)
+
+
+class TensorScaledState(ScaledState):
+    """Has a scale for the whole tensor, so a pass must `survey` the values before one rounds them.
+
+    The last array is the survey's *notes*, which start as zeros: the bits of the maximum, and a
+    copy of the old scale. Groups that come later still need that, once one has stored the new one.
+    """
+
+    def __init__(self, codec: Codec, format: ScaledFormat, scales: Sequence[Array]):
+        super().__init__(codec, format, scales)
+        self.arrays.append(NOTES)
+        self.reads_the_copy = False
+
+    @property
+    def _maximum(self) -> LanesInMemory:
+        return self.memory[-1]
+
+    @property
+    def _scale(self) -> LanesInMemory:
+        return self.memory[self.mask - 1]
+
+    @property
+    def _copy(self) -> LanesInMemory:
+        builder, notes = self._maximum.builder, self._maximum.address
+        return self._scale._replace(address=builder.add(notes, notes.type(NOTES_BYTES // 2)))
+
+    def _old_scale(self) -> Lanes:
+        return (self._copy if self.reads_the_copy else self._scale).load()
+
+    def raise_maximum(self, values: Lanes) -> None:
+        self._maximum.raise_to(lane_formats.finite_magnitudes(values).largest())
+
+    def survey(self, values: Lanes) -> None:
+        self.raise_maximum(values)
+        self._copy.share(self._scale.load())
+
+
+class OneScaleState(TensorScaledState):
+    def __init__(self, codec: Codec, format: ScaledFormat):
+        super().__init__(codec, format, [Array(BYTE, ALL)])
 
     def _maxima(self, values: Lanes) -> Lanes:
-        self.unfloored = values
-        return self.memory[2].load()
+        return self._maximum.load()
 
-    def survey(self) -> None:
-        self.memory[2].raise_to(lane_formats.finite_magnitudes(self.unfloored).largest())
+    def _load_scales(self) -> Lanes:
+        return lane_formats.scale_values(self._old_scale().cast("zext", INT), self.format)
+
+    def _choose_scales(self, maxima: Lanes) -> Lanes:
+        self.exponent = lane_formats.stored_scales(maxima, self.format)
+        return lane_formats.scale_values(self.exponent, self.format)
+
+    def _store_scales(self) -> None:
+        self._scale.share(self.exponent.cast("trunc", BYTE))
+
+
+class TwoLevelState(TensorScaledState):
+    def __init__(self, codec: Codec, format: ScaledFormat):
+        assert format.block is not None
+        super().__init__(codec, format, [Array(BYTE, format.block), Array(FLOAT, ALL)])
+        self.e4m3 = parse_format("e4m3").element
+
+    def _load_scales(self) -> Lanes:
+        relative = lane_formats.decoded(self.memory[1].load().cast("zext", INT), self.e4m3)
+        return relative * self._old_scale().spread_to(len(relative))
+
+    def _choose_scales(self, maxima: Lanes) -> Lanes:
+        maximum = self._maximum.load()
+        self.relative, self.overall = lane_formats.two_level_scales(maxima, maximum, self.format)
+        return self.relative * self.overall.spread_to(len(maxima))
+
+    def _store_scales(self) -> None:
+        self.memory[1].store(lane_formats.encoded(self.relative, self.e4m3).cast("trunc", BYTE))
+        self._scale.share(self.overall)
 
 
 def state_for(codec: Codec, real: ir.Type, is_square: bool = False) -> FloatState:
@@ -197,6 +285,15 @@ def coded_state(codec: Codec) -> CodedState:
     assert codec.format is not None
     format = parse_format(codec.format)
     if isinstance(format, ScaledFormat):
-        return (BlockScaledState if format.block else TensorScaledState)(codec, format)
+        if format.rule == "two_level":
+            return TwoLevelState(codec, format)
+        return (BlockScaledState if format.block else OneScaleState)(codec, format)
     assert not isinstance(format, ComputedFormat)
     return CodedState(codec, format)
+
+
+def rounding_to(codec: Codec) -> CodedState:
+    """A state that is never stored. Of its arrays it needs only the notes, if it has any."""
+    state = coded_state(codec)
+    state.arrays = [array for array in state.arrays if array is NOTES]
+    return state

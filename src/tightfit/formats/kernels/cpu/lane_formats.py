@@ -12,10 +12,17 @@ import torch
 from llvmlite import ir
 
 from tightfit.formats.format import POWER_RULES, Element, Format, ScaledFormat
-from tightfit.formats.kernels.constants import has_usual_steps, power_rule
+from tightfit.formats.kernels.constants import (
+    E4M3_LARGEST,
+    E4M3_SMALLEST,
+    LEAST_TENSOR_SCALE,
+    has_usual_steps,
+    power_rule,
+)
 from tightfit.formats.kernels.cpu import lane_tables
 from tightfit.formats.kernels.cpu.lanes import FLOAT, INT, Lanes
 from tightfit.formats.kernels.reference import HASH_MULTIPLIERS, RANDOM_BITS
+from tightfit.formats.names import parse_format
 from tightfit.formats.tables import Table
 
 # Of a float32.
@@ -60,8 +67,10 @@ def rounded(x: Lanes, format: Element, rounding: str, overflow: str, noise: Lane
 
     largest = format.largest_in(torch.float32)
     if overflow == "saturate":
-        most_negative = -format.largest_in(torch.float32, negative=True)
-        result = result.apply("copysign", x).at_most(largest).at_least(most_negative)
+        most_negative = format.largest_in(torch.float32, negative=True)
+        result = result.at_most(most_negative).apply("copysign", x)
+        if most_negative > largest:  # as in two's complement
+            result = result.at_most(largest)
         return result if format.has_negative_zero else result + 0.0  # -0 plus 0 is 0
     beyond = result.like(math.inf)
     if rounding in ("truncate", "up", "down"):
@@ -169,11 +178,20 @@ def scale_values(stored: Lanes, format: ScaledFormat) -> Lanes:
     return (stored << _MANTISSA_BITS).at_least(1 << (_MANTISSA_BITS - 1)).as_floats()
 
 
+def two_level_scales(maxima: Lanes, maximum: Lanes, format: ScaledFormat) -> tuple[Lanes, Lanes]:
+    """From the bits of the blocks' maxima and the tensor's: their scales in E4M3, and its own."""
+    largest = format.element.full_scale
+    overall = (maximum.as_floats() * (1 / (largest * E4M3_LARGEST))).at_least(LEAST_TENSOR_SCALE)
+    relative = maxima.as_floats() * (1 / largest) / overall.spread_to(len(maxima))
+    relative, no_noise = relative.at_least(E4M3_SMALLEST), maxima.like(0)
+    return rounded(relative, parse_format("e4m3").element, "nearest", "saturate", no_noise), overall
+
+
 def divided(x: Lanes, scales: Lanes) -> Lanes:
     """An infinity becomes NaN, and a value other than 0 keeps at least the last bit."""
     magnitude = x.apply("fabs")
-    quotient = (magnitude / scales).apply("fabs").bits().at_least(magnitude.bits().at_most(1))
-    return quotient.as_floats().replaced(magnitude.equals(math.inf), math.nan).apply("copysign", x)
+    quotient = (magnitude / scales).at_least(magnitude.at_most(2.0**-149))
+    return quotient.replaced(magnitude.equals(math.inf), math.nan).apply("copysign", x)
 
 
 def multiplied(x: Lanes, scales: Lanes) -> Lanes:

@@ -193,6 +193,12 @@ class LanesInMemory(NamedTuple):
     def store(self, lanes: Lanes) -> None:
         self.builder.store(lanes.vector, self._pointer(), align=1)
 
+    def share(self, lane: Lanes) -> None:
+        """Stores one number that all threads agree on. Storing it again would make them wait."""
+        is_same = self.builder.extract_element(self.load().equals(lane).vector, INT(0))
+        with self.builder.if_then(self.builder.not_(is_same), likely=False):
+            self.store(lane)
+
     def raise_to(self, value: ir.Value) -> None:
         """For one integer that all threads share."""
         builder = self.builder

@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 
 from tightfit.formats.kernels.cpu.compiler import compiled
 
-_THREADED_FROM = 1 << 15  # elements; below this, waking a thread costs more than it saves
+THREADED_FROM = 1 << 15  # elements; below this, waking a thread costs more than it saves
 _ALIGNMENT = 64  # threads start at multiples of this, so no two write to one byte or cache line
 
 _loops: list[Any] = []  # keeps the machine code alive
@@ -78,7 +78,7 @@ def launch(loop: int, source: int, target: int, extra: int, number: int, count: 
     """Runs a compiled loop over the elements 0 to `count`."""
     if count and not (source and target):
         raise RuntimeError("a tensor has no memory behind it; its storage may have been freed")
-    threads = 1 if count < _THREADED_FROM else torch.get_num_threads()
+    threads = 1 if count < THREADED_FROM else torch.get_num_threads()
     # Numba's fallback pool aborts the process when two threads use it at once.
     if threads == 1 or not _launching.acquire(blocking=False):
         _run_serial(loop, source, target, extra, number, count)
