@@ -52,7 +52,7 @@ def test_a_sweep_gives_a_folder_and_a_wandb_run_for_each_job(tmp_path):
         for row, logged in zip(rows, history, strict=True):
             assert row.items() <= logged.items()
         final = as_dict(item for record in records for item in record.summary.update)
-        assert json.loads(summary.read_text()).items() - final.items() == {("format_version", 1)}
+        assert json.loads(summary.read_text()).items() - final.items() == {("format_version", 2)}
     assert len(runs) == 4
     assert set(runs.values()) == {(c, p) for c in ("none", "sequential") for p in (None, "bf8")}
 

@@ -95,14 +95,15 @@ def interrupted_in(number):
     """Ctrl-C arrives in that step of the process."""
     from tightfit.lab.train.trainer import Trainer
 
-    steps, step = itertools.count(1), Trainer.step
+    method = "step" if hasattr(Trainer, "step") else "update"  # the releases have the first
+    steps, step = itertools.count(1), getattr(Trainer, method)
 
     def counted(*arguments):
         if next(steps) == number:
             signal.raise_signal(signal.SIGINT)
         return step(*arguments)
 
-    with mock.patch.object(Trainer, "step", counted), contextlib.suppress(SystemExit):
+    with mock.patch.object(Trainer, method, counted), contextlib.suppress(SystemExit):
         yield
 
 
@@ -166,8 +167,28 @@ def stopped_runs(checkout, scratch):
         yield f"unbroken/{name}/metrics.jsonl", (scratch / name / "metrics.jsonl").read_bytes()
 
 
+def sharded_runs(checkout, scratch):
+    """As `stopped_runs`, under FSDP on two ranks."""
+    from release import on_two_ranks, second_programs
+
+    runs = second_programs.SHARDED_RUNS
+    starts = [f"{second_programs.QUICK} {line} hydra.run.dir={name}" for name, line in runs.items()]
+    on_two_ranks.train(checkout, scratch, starts, stop_after=second_programs.STOPPED_AFTER)
+    for name in runs:
+        for path in sorted(path for path in (scratch / name).iterdir() if path.is_file()):
+            yield f"runs/{name}/{path.name}", path.read_bytes()
+    on_two_ranks.train(checkout, scratch, [f"{start}-unbroken" for start in starts])
+    for name in runs:
+        metrics = scratch / f"{name}-unbroken" / "metrics.jsonl"
+        yield f"unbroken/{name}/metrics.jsonl", metrics.read_bytes()
+
+
 def second_release(checkout, scratch):
-    fixtures = itertools.chain(second_library_fixtures(scratch), stopped_runs(checkout, scratch))
+    fixtures = itertools.chain(
+        second_library_fixtures(scratch),
+        stopped_runs(checkout, scratch),
+        sharded_runs(checkout, scratch),
+    )
     return ((f"second/{name}", content) for name, content in fixtures)
 
 

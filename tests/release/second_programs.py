@@ -115,6 +115,14 @@ RUNS = {
     f"+callbacks.rate._target_={_HERE}.SetsRate train.snapshot_best=false",
     "unshifted": f"{_GPT} data=custom data._target_={_HERE}.copies data.workers=0 optim.lr=0.03",
 }
+_SHARDED = f"{_OWN} data._target_={_HERE}.points parallel=fsdp train.snapshot_best=false"
+_UNEVEN = f"{_SHARDED} model._target_={_HERE}.Uneven"
+SHARDED_RUNS = {  # on two ranks
+    "sharded_adamw": f"{_UNEVEN} optim=adamw optim.lr=0.1 optim.decay_vectors=false",
+    "sharded_packed": f"{_UNEVEN} optim=custom optim._target_=tightfit.AdamW optim.lr=0.1 "
+    "+optim.state_format=bf16",
+    "sharded_factored": f"{_SHARDED} optim=custom optim._target_={_HERE}.Factored optim.lr=0.1",
+}
 STOPPED_AFTER = 3
 
 
@@ -212,3 +220,32 @@ class SetsRate:
 
     def before_step(self, step):
         step.optimizer.param_groups[0]["lr"] = 0.0
+
+
+class Uneven(nn.Sequential):
+    """Two ranks get 3 and 2 of the first layer's rows, and 1 and none of the second's."""
+
+    def __init__(self, classes):
+        super().__init__(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1), nn.Linear(1, classes))
+
+
+class Factored(torch.optim.Optimizer):
+    """Under FSDP, the ranks share out a matrix's `rows`, and each has all its `columns`."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        self.state["updates"] = self.state.get("updates", 0) + 1
+        for group in self.param_groups:
+            for weight in group["params"]:
+                state, squares = self.state[weight], weight.grad.square()
+                by_row = squares.sum(1, keepdim=True) if weight.dim() > 1 else squares
+                if not state:
+                    state["rows"] = torch.zeros_like(by_row)
+                    state["columns"] = weight.new_zeros(1, *weight.shape[1:])
+                state["rows"].add_(by_row)
+                state["columns"].add_(squares.sum(0, keepdim=True))
+                scale = (state["rows"] + state["columns"] + 1e-8).sqrt()
+                weight.sub_(weight.grad / scale, alpha=group["lr"] / self.state["updates"])

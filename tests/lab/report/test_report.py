@@ -112,7 +112,7 @@ def test_runs_without_a_result_are_counted_and_not_averaged(report, tmp_path, ca
     write_run(tmp_path / "6", lr=8)
     (tmp_path / "6" / "summary.json").write_text('{"status": "fin')
     write_run(tmp_path / "7", lr=9)
-    (tmp_path / "7" / "summary.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "7" / "summary.json").write_text(json.dumps({"format_version": 3}))
     table, rows, _ = report()
     assert table[1:] == [
         ["0.5", "1 finished, 1 diverged, 1 failed, 1 running", "90.0", "40.0 ± 0.0", "110 ± 14"],
@@ -122,7 +122,7 @@ def test_runs_without_a_result_are_counted_and_not_averaged(report, tmp_path, ca
     assert [row["diverged"] for row in rows] == ["1", "0", "1"]
     errors = capsys.readouterr().err
     assert "summary.json is damaged" in errors
-    assert "format version 2" in errors
+    assert "format version 3" in errors
 
 
 def test_a_setting_that_was_not_on_the_command_line_is_a_column_too(report, tmp_path):

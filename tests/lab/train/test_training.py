@@ -160,7 +160,7 @@ def test_the_run_folder(run):
     summary = summary_of(folder)
     assert [row["step"] for row in rows] == [2, 4, 5]
     assert {key: summary[key] for key in ("format_version", "status", "steps", "parameters")} == {
-        "format_version": 1, "status": "finished", "steps": 5, "parameters": 20_586,
+        "format_version": 2, "status": "finished", "steps": 5, "parameters": 20_586,
     }  # fmt: skip
     for key in ("train/loss", "val/loss", "val/accuracy", "memory/step_peak_bytes"):
         assert summary[key] == rows[-1][key] > 0

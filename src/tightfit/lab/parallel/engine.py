@@ -15,6 +15,9 @@ from tightfit.lab.parallel.ranks import Ranks
 from tightfit.lab.parts.losses import are_classes
 from tightfit.lab.parts.objective import Objective
 
+Gathered = dict[str, dict[str, Any]]
+"""By name: a `whole` tensor, and the dimension that it is `split_along`, or None for replicas."""
+
 
 def pieces_of(batch: Batch, count: int) -> list[Batch]:
     """The largest pieces come first. Views would share a version counter, so it copies."""
@@ -167,6 +170,10 @@ class Engine:
         """The part of a tensor that this rank holds."""
         return tensor
 
-    def from_local(self, local: Any, weight: Tensor) -> Any:
-        """Undoes `local`, for an entry in the optimiser's state of `weight`."""
-        return local
+    def gather_state(self, tensors: Mapping[str, Tensor]) -> Gathered:
+        """Makes the optimiser's sharded tensors whole. Only the first rank gets them."""
+        return {}
+
+    def shard_state(self, gathered: Gathered) -> dict[str, Tensor]:
+        """Undoes `gather_state`. Every rank passes all that was gathered."""
+        return {}

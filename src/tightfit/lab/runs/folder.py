@@ -21,7 +21,7 @@ from tightfit.lab.runs.origin import Config, RunOrigin, fingerprint_of
 from tightfit.lab.runs.upgrade import upgrade_config, upgrade_snapshot
 from tightfit.lab.schema import keys_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in version 1, each rank of FSDP stored its shards of the optimiser's state
 CONFIG, ORIGIN, METRICS, SUMMARY, SNAPSHOT, BEST, PLAN, ENVIRONMENT = _FILES = (
     "config.yaml",
     "origin.json",

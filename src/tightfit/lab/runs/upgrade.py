@@ -101,12 +101,50 @@ def upgrade_snapshot(snapshot: dict[str, Any]) -> dict[str, Any]:
         "normalization": None,
         "base_weights": {},
         "best": {},
+        "gathered": {},
         "inputs": {"data": {"basic": snapshot["data_checksum"]}, "code": {}},
     }
+    if snapshot["format_version"] == 1 and snapshot["config"]["parallel"]["name"] == "fsdp":
+        later["gathered"] = _gather_shards(snapshot)
     return _with_defaults(snapshot, later) | {
         "config": upgrade_config(snapshot["config"]),
         "ranks": [_upgrade_rank(rank) for rank in snapshot["ranks"]],
     }
+
+
+def _gather_shards(snapshot: dict[str, Any]) -> dict[str, Any]:
+    """Joins the ranks' parts of each tensor of the optimiser, and puts its name in their place."""
+    import torch  # here, so that a report need not wait for it
+
+    states = [rank.get("optimizer", {}).get("state", {}) for rank in snapshot["ranks"]]
+    row_counts = {len(x) for x in snapshot["model"].values() if torch.is_tensor(x) and x.dim()}
+    gathered: dict[str, Any] = {}
+    for index, entries in states[0].items():
+        if not (isinstance(index, int) and isinstance(entries, dict)):  # the user's may hold more
+            continue
+        for key, first in entries.items():
+            parts = [state.get(index, {}).get(key) for state in states]
+            if not all(torch.is_tensor(x) and x.dim() for x in parts):
+                continue
+            name = str(len(gathered))
+            if _are_replicas(parts, row_counts):
+                gathered[name] = {"whole": first, "split_along": None}
+            elif all(x.shape[1:] == first.shape[1:] for x in parts):
+                gathered[name] = {"whole": torch.cat(parts), "split_along": 0}
+            else:
+                continue  # they are each rank's own
+            for state in states:
+                state[index][key] = {"tightfit.kind": "shared", "name": name}
+    return gathered
+
+
+def _are_replicas(parts: list[Any], row_counts: set[int]) -> bool:
+    """Version 1 did not record it. Shards are equal too if they hold one value, such as zero."""
+    first, *others = parts
+    if not others or not all(first.equal(x) for x in others):
+        return False
+    is_one_value = bool((first == first.flatten()[:1]).all())
+    return not (is_one_value and len(first) * len(parts) in row_counts)
 
 
 def _upgrade_rank(rank: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tightfit.core.nested import map_leaves
+from tightfit.core.nested import map_leaves, tensors_in
+from tightfit.formats.shards import is_dtensor
+from tightfit.lab.parallel.engine import Gathered
 from tightfit.lab.state.attributes import attributes_of, restore_attributes, restore_buffers
 from tightfit.lab.state.decoding import Decoder, load_in_place
 from tightfit.lab.state.encoding import Encoder
@@ -28,7 +30,8 @@ from tightfit.replay.generators import (
 RankState = dict[str, Any]
 
 
-def capture(trainer: Trainer) -> RankState:
+def capture(trainer: Trainer) -> tuple[RankState, Gathered]:
+    """Under FSDP, the second holds the tensors of the optimiser that the ranks share out."""
     state = trainer.changes.capture()
     state |= {
         # The weights' `state_dict` lacks the scale histories, and the other ranks' statistics.
@@ -45,12 +48,13 @@ def capture(trainer: Trainer) -> RankState:
         state["unstored"].append("data (it gives other samples each time, even when seeded)")
     with trainer.drawing_alike():
         state["shared_random"] = _random_states(trainer)
+    gathered: Gathered = {}
     if trainer.ranks.is_first or trainer.engine.shares_out_optimizer:
-        state["optimizer"] = _optimizer_state(trainer)
-    return state
+        state["optimizer"], gathered = _optimizer_state(trainer)
+    return state, gathered
 
 
-def restore(trainer: Trainer, state: RankState) -> None:
+def restore(trainer: Trainer, state: RankState, gathered: Gathered) -> None:
     restore_model(trainer.model, state, trainer.device)
     if state["frozen"] is not None:  # a callback may have changed which weights are trained
         frozen = set(state["frozen"])
@@ -61,7 +65,7 @@ def restore(trainer: Trainer, state: RankState) -> None:
     vars(trainer.scratch).update(state["scratch"])
     trainer.restore_loss(state["loss"])
     trainer.changes.restore(state, trainer.device)
-    _restore_optimizer(trainer, state["optimizer"])
+    _restore_optimizer(trainer, state["optimizer"], gathered)
     with trainer.drawing_alike():
         _set_random_states(trainer, state["shared_random"])
     _set_random_states(trainer, state["random"])
@@ -101,28 +105,32 @@ def restore_for_forward(evaluator: Evaluator, state: RankState) -> None:
     evaluator.restore_loss(state["loss"])
 
 
-def _optimizer_state(trainer: Trainer) -> Any:
-    """Under FSDP, this rank's shards of it."""
+def _optimizer_state(trainer: Trainer) -> tuple[Any, Gathered]:
+    """Its `state_dict`, with a name in place of each sharded tensor; and those tensors, whole."""
+    state = trainer.optimizer.state_dict()
+    found = {id(x): x for x in tensors_in(state) if is_dtensor(x) and x.dim()}
+    sharded = {str(number): x for number, x in enumerate(found.values())}
 
     def on_cpu(leaf: Any) -> Any:
-        return trainer.engine.local(leaf).cpu() if isinstance(leaf, Tensor) else leaf
+        if isinstance(leaf, Tensor) and id(leaf) not in found:
+            return trainer.engine.local(leaf).cpu()
+        return leaf
 
-    return Encoder().encode(map_leaves(trainer.optimizer.state_dict(), on_cpu), "optim")
+    encoded = Encoder(shared=sharded).encode(map_leaves(state, on_cpu), "optim")
+    return encoded, trainer.engine.gather_state(sharded)
 
 
-def _restore_optimizer(trainer: Trainer, stored: Any) -> None:
+def _restore_optimizer(trainer: Trainer, stored: Any, gathered: Gathered) -> None:
     optimizer = trainer.optimizer
     live = {"param_groups": optimizer.state_dict()["param_groups"]}  # which may hold functions
-    state = Decoder(trainer.device).decode(stored, live, "optim")
+    sharded = trainer.engine.shard_state(gathered)
+    state = Decoder(trainer.device, shared=sharded).decode(stored, live, "optim")
 
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     by_weight = {}
     for index, entries in state.get("state", {}).items():
         if isinstance(index, int) and isinstance(entries, dict):  # the user's may hold more
-            weight = weights[index]
-            for name, value in entries.items():
-                entries[name] = trainer.engine.from_local(value, weight)
-            by_weight[weight] = dict(entries)
+            by_weight[weights[index]] = dict(entries)
     load_in_place(optimizer, state)
 
     # Torch's load casts every tensor to its weight's dtype, which would spoil state in few bits.

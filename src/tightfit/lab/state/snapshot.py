@@ -30,12 +30,12 @@ def take_snapshot(trainer: Trainer, validation: RankState | None, best: Row) -> 
 
     `validation` is `Validator.latest`, and `best` the best score so far.
     """
-    state = capture(trainer)
+    state, gathered = capture(trainer)
     state["validation"] = validation
     if problem := lost_state(state["unstored"]):
         say_once(f"warning: resuming this run will be refused, because {problem}")
     plan = None if trainer.plan is None else trainer.plan.state_dict()
-    return _with_weights(trainer, state) | {"plan": plan, "best": best}
+    return _with_weights(trainer, state) | {"plan": plan, "best": best, "gathered": gathered}
 
 
 def take_weights(trainer: Trainer, validation: RankState) -> Snapshot:
@@ -77,7 +77,7 @@ def load_snapshot(trainer: Trainer, snapshot: Snapshot) -> int:
     trainer.engine.load_state_dict(snapshot["model"])
     # Replicas share one state of the optimiser, which only the first rank has stored.
     state = snapshot["ranks"][0] | snapshot["ranks"][trainer.ranks.index]
-    restore(trainer, state)
+    restore(trainer, state, snapshot["gathered"])
     if not any(rank["unstored"] for rank in snapshot["ranks"]):
         problem = lost_state(trainer.changes.changed_aliases(state))
         trainer.allowed.raise_if(problem, unless="unstored_state")
