@@ -1,5 +1,6 @@
 """The fused update: its back ends agree, and so do a state in place, a staged one, and pieces."""
 
+import copy
 import math
 from unittest import mock
 
@@ -117,6 +118,60 @@ def test_the_kernel_finds_a_tensors_scale_as_the_formats_do(options, dtype, size
         mock.patch.object(fused, "_can_store", return_value=False),
     ):
         assert_same_bits(in_kernel, five_steps())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_format": "nvfp4", "update": "kahan"},
+        slow({"weight_format": "nf4", "update": "kahan"}),
+        slow({"weight_format": "posit16_g8", "update": "kahan"}),
+        slow({"weight_format": "mxfp4", "update": "kahan", "eps": 0}),  # the filling becomes NaN
+        slow({"state_format": "posit8_scaled", "amsgrad": True}),
+        slow({"state_format": "int4_g2", "amsgrad": True, "update": "stochastic"}),
+    ],
+    ids=str,
+)
+def test_a_short_last_group_leaves_the_bytes_that_packing_does(options):
+    def four_steps():
+        torch.manual_seed(0)
+        weights = [nn.Parameter(torch.randn(count) / 64) for count in (1, 7, 10, 65, 100, 301)]
+        optimizer, ends = tightfit.AdamW(weights, **options), []
+        for step in range(4):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight) / 64
+            if step == 3:
+                weights[3].grad[-1] = math.nan
+            optimizer.step()
+            ends.append(copy.deepcopy((weights, optimizer.state_dict()["state"])))
+        return ends
+
+    with mock.patch.object(
+        fused.WeightSpan, "read", autospec=True, side_effect=fused.WeightSpan.read
+    ) as staged_read:
+        in_kernel = four_steps()
+    assert staged_read.call_count == 6  # in the first step
+    with mock.patch.object(fused, "_can_store", return_value=False):
+        assert_same_bits(in_kernel, four_steps())
+
+
+@pytest.mark.slow
+def test_a_table_without_zero_keeps_its_scale_in_a_short_group():
+    tightfit.register_format("odd_numbers", range(-15, 16, 2))
+
+    def three_steps():
+        torch.manual_seed(0)
+        weights = [nn.Parameter(-torch.rand(count)) for count in (256, 256, 10)]
+        optimizer = tightfit.SGD(weights, weight_format="odd_numbers_scaled", update="kahan")
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            optimizer.step()
+        return weights, optimizer.state_dict()["state"]
+
+    in_kernel = three_steps()
+    with mock.patch.object(fused, "_can_store", return_value=False):
+        assert_same_bits(in_kernel, three_steps())
 
 
 @pytest.mark.parametrize(
@@ -280,7 +335,7 @@ def test_a_state_of_another_size_is_refused(format, weights_before):
         slow({"state_format": "e5m6_g128", "weight_format": "int8"}, False),
         slow({"state_format": "8bit", "amsgrad": True}, False),
         slow({"state_format": "int4_g48", "momentum": 0.9}, True),
-        slow({"state_format": "nvfp4", "update": "stochastic", "momentum": 0.9}, True),
+        slow({"state_format": "nvfp4", "update": "stochastic", "momentum": 0.9}, False),
     ],
     ids=str,
 )

@@ -169,6 +169,8 @@ def test_state_and_scratch_are_predicted_before_the_first_update(kind, options, 
     assert torch.equal(torch.get_rng_state(), random_state)
     run(optimizer, range(1))
     assert needs.state == bytes_on(CPU, tensors_in(dict(optimizer.state)))
+    weights[0].grad[0, 0] = torch.nan  # a state with no code for it is then staged
+    optimizer.step()
     plain = tightfit.measure(optimizer.step).peak_bytes
     assert needs.plain_scratch == pytest.approx(plain, rel=0.3, abs=10_000)
     if not is_elementwise(optimizer):

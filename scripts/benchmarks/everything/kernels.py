@@ -14,7 +14,11 @@ from benchmarks.optimizers import SETTINGS, label_of, stepped, torchs_fused
 from tightfit.formats.format import ROUNDINGS
 
 _TENSORS = {"1K elements": (16, 64), "4M elements": (4096, 1024)}
-_WEIGHTS = {"200 weights of 256": (200, 16), "8 weights of 1M": (8, 1024)}  # a count and a side
+_WEIGHTS = {  # a count and a side
+    "200 weights of 100": (200, 10),  # which fill no whole group of the kernel's
+    "200 weights of 256": (200, 16),
+    "8 weights of 1M": (8, 1024),
+}
 _LINEARS = {"width 32": 32, "width 256": 256}
 
 

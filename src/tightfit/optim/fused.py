@@ -104,7 +104,7 @@ class FusedStep:
         if tensors is None:
             return False
         if needs_a_mask(codec.format):
-            self._masks[name] = np.zeros(self._weight.count // 8, np.uint8)
+            self._masks[name] = np.zeros(-(-self._weight.count // 8), np.uint8)
             tensors.append(torch.from_numpy(self._masks[name]))
         if has_tensor_scale(codec.format):
             tensors.append(torch.from_numpy(np.zeros(NOTES_BYTES, np.uint8)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +14,12 @@ from torch.optim import Optimizer
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.torch_private.tensors import shard_of
 from tightfit.formats.shards import is_dtensor
-from tightfit.optim.kernels.cpu import needs_whole_groups
-from tightfit.optim.kernels.variant import EIGHT_BIT
 from tightfit.optim.optimizers import SGD, AdamW
 from tightfit.optim.pieces import can_be_cut
 from tightfit.optim.piecewise import elements_at_a_time
 from tightfit.optim.samples import SampleWeights, is_elementwise
 from tightfit.optim.spans import piece_size
+from tightfit.optim.state import needs_a_mask
 from tightfit.optim.weights import Weight
 from tightfit.replay.trial import Trial
 from tightfit.storage.gauge import allocated
@@ -110,9 +110,10 @@ def _measure(
     weight: Tensor,
     shapes: Sequence[Sequence[int]],
     is_transposed: bool = False,
+    gradient: float = 1.0,
 ) -> tuple[list[Tensor], int]:
     """The first sample's state, and the scratch of an update of them all."""
-    sample = SampleWeights(optimizer, group, weight, shapes, is_transposed)
+    sample = SampleWeights(optimizer, group, weight, shapes, is_transposed, gradient)
     sample.step()
     return tensors_in(sample.state), peak_of(sample.step, weight.device)
 
@@ -128,10 +129,9 @@ def _scratch_for_the_rest(
 
 
 def _may_be_staged_later(group: dict[str, Any]) -> bool:
-    """Some states are staged only in a first step, after a NaN, or if their length is uneven."""
+    """Some states are staged only in a first step, or after a NaN."""
     owed = group["weight_format"] if group["update"] == "kahan" else None
-    formats = group["state_format"], owed
-    return any(needs_whole_groups(name) for name in formats if name and name != EIGHT_BIT)
+    return needs_a_mask(group["state_format"]) or needs_a_mask(owed)
 
 
 def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> Needs:
@@ -146,11 +146,10 @@ def _scaled_up(optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor
     count = min(largest + -largest % _WHOLE_BLOCKS, paged_size - paged_size % _WHOLE_BLOCKS)
     # The fused kernels update only contiguous weights in place.
     is_strided = not (is_torchs or all(weight.is_contiguous() for weight in weights))
-    rows = count // _SAMPLE_ROW
-    state, scratch = _measure(optimizer, group, weights[0], [(rows, _SAMPLE_ROW)], is_strided)
+    sample = optimizer, group, weights[0], [(count // _SAMPLE_ROW, _SAMPLE_ROW)], is_strided
+    state, scratch = _measure(*sample)
     if not is_torchs and _may_be_staged_later(group):
-        uneven = [(rows + 1, _SAMPLE_ROW)]
-        scratch = max(scratch, _measure(optimizer, group, weights[0], uneven, is_strided)[1])
+        scratch = max(scratch, _measure(*sample, gradient=math.nan)[1])
     state = [tensor for tensor in state if tensor.device == device]
     wide = [tensor for tensor in state if tensor.numel() > 1]
     scalars = bytes_on(device, [tensor for tensor in state if tensor.numel() == 1])

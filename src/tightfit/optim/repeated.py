@@ -133,7 +133,7 @@ class RepeatedStep:
         for name, format in self._formats.items():
             addresses += itertools.islice(columns, 1 if format is None else len(states[0][name]))
             if needs_a_mask(format):
-                masks[name] = cpu.Zeros(counts // 8)
+                masks[name] = cpu.Zeros(-(-counts // 8))
                 addresses.append(masks[name].addresses)
             if has_tensor_scale(format):
                 notes[name] = cpu.Zeros.for_notes(len(counts))

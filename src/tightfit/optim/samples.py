@@ -40,11 +40,12 @@ class SampleWeights:
         weight: Tensor,
         shapes: Sequence[Sequence[int]],
         is_transposed: bool = False,
+        gradient: float = 1.0,
     ):
         ones = [torch.ones(tuple(s), dtype=weight.dtype, device=weight.device) for s in shapes]
         self.weights = [(each.mT if is_transposed else each).requires_grad_() for each in ones]
         for each in self.weights:
-            each.grad = torch.ones_like(each)
+            each.grad = torch.full_like(each, gradient)
         # Adagrad makes its state as it is built, and not in its first step.
         known = optimizer.state.get(weight, {}) if type(optimizer) is torch.optim.Adagrad else {}
         state = {

@@ -24,8 +24,8 @@ from tightfit.formats.kernels.cpu.compiler import compiled
 from tightfit.formats.kernels.cpu.lanes import register_code, run_code
 from tightfit.formats.kernels.cpu.launch import THREADED_FROM, call_loop, compile_loop, launch
 from tightfit.formats.kernels.cpu.scalars import address_of, pointer_to, stack_buffer
-from tightfit.formats.names import parse_format
-from tightfit.optim.kernels.lane_states import ALL, NOTES_BYTES, PAIRED_BITS
+from tightfit.formats.names import cached_by_name, parse_format
+from tightfit.optim.kernels.lane_states import ALL, NOTES_BYTES, PAIRED_BITS, code_of_zero
 from tightfit.optim.kernels.lane_update import LONGEST_GROUP, GroupUpdate, Pass, size_of
 from tightfit.optim.kernels.variant import Coefficients, Variant
 
@@ -48,14 +48,13 @@ def can_store(name: str) -> bool:
     return can_round(name) and (bits >= 8 or bits == PAIRED_BITS)
 
 
+@cached_by_name
 def needs_whole_groups(name: str) -> bool:
     """Whether a state's length must be a multiple of `LONGEST_GROUP`.
 
-    A short group is filled up with zero bytes. In a table those are no zeros, and what the kernel
-    makes of them would show in a mask, or in the spare half of a byte.
+    A short group is filled up with zeros, which a table may lack.
     """
-    element = parse_format(name).element
-    return element.nan_code is None or element.bits < 8
+    return code_of_zero(parse_format(name).element) is None
 
 
 class Zeros:
@@ -140,9 +139,20 @@ def update(
 
 
 @numba.njit(inline="always")
-def _copy_bytes(target: int, source: int, count: int) -> None:
-    for index in range(count):
-        pointer_to(target, np.uint8)[index] = pointer_to(source, np.uint8)[index]
+def _copy_bits(target: int, source: int, count: int) -> None:
+    """The lowest bits of a byte come first. The target keeps its others."""
+    new, old, whole = pointer_to(source, np.uint8), pointer_to(target, np.uint8), count // 8
+    for index in range(whole):
+        old[index] = new[index]
+    if count % 8:
+        copied = (1 << count % 8) - 1
+        old[whole] = new[whole] & copied | old[whole] & ~copied
+
+
+@numba.njit(inline="always")
+def _bits_of(count: int, size: int, shared_by: int, is_split: bool) -> int:
+    """What `count` elements take of an array whose entries have `size` bytes."""
+    return 8 * size * count // shared_by if is_split else 8 * size * -(-count // shared_by)
 
 
 @functools.cache
@@ -156,7 +166,7 @@ def _update_loop(group: GroupUpdate, pass_: Pass, dtypes: Sequence[torch.dtype])
     generate = functools.partial(group.generate, pass_)
     key = register_code(generate, (group.variant, pass_, dtypes, group.formats))
     length = group.length_in(pass_)
-    layouts = tuple((size_of(element), shared_by) for element, shared_by in group.arrays)
+    layouts = tuple((size_of(element), *rest) for element, *rest in group.arrays)
 
     def update_loop(
         addresses: Any, numbers: Any, seeds: Any, count: int, start: int, stop: int
@@ -168,22 +178,23 @@ def _update_loop(group: GroupUpdate, pass_: Pass, dtypes: Sequence[torch.dtype])
             if is_short:  # it runs on copies, filled up with zeros, which change no maximum
                 free = address_of(spare)
                 for n in range(len(layouts)):
-                    size, shared_by = layouts[n]
+                    size, shared_by, is_split, blank = layouts[n]
                     padded[n] = addresses[n]
                     if shared_by != ALL:
                         real = addresses[n] + first // shared_by * size
-                        for index in range(length * size):
-                            pointer_to(free, np.uint8)[index] = 0
-                        _copy_bytes(free, real, -((first - count) // shared_by) * size)
+                        for index in range(length * size // 2):
+                            pointer_to(free, np.uint16)[index] = blank
+                        _copy_bits(free, real, _bits_of(count - first, size, shared_by, is_split))
                         padded[n], free = free, free + length * size
             arrays = padded if is_short else addresses
             run_code(key, (arrays, numbers, seeds, 0 if is_short else first, first))
             if is_short:
                 for n in range(_READ_ONLY, len(layouts)):
-                    size, shared_by = layouts[n]
+                    size, shared_by, is_split, _ = layouts[n]
                     if shared_by != ALL:
                         real = addresses[n] + first // shared_by * size
-                        _copy_bytes(real, padded[n], -((first - count) // shared_by) * size)
+                        bits = _bits_of(count - first, size, shared_by, is_split)
+                        _copy_bits(real, padded[n], bits)
 
     real_type = types.float64 if dtypes[0] is torch.float64 else types.float32
     return compile_loop(update_loop, key, types.int64, real_type, types.int64)

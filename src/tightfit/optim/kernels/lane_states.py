@@ -11,6 +11,7 @@ from tightfit.formats.format import POWER_RULES, ComputedFormat, Element, Scaled
 from tightfit.formats.kernels.cpu import lane_formats
 from tightfit.formats.kernels.cpu.lanes import BYTE, FLOAT, INT, Lanes, LanesInMemory
 from tightfit.formats.names import parse_format
+from tightfit.formats.tables import Table
 from tightfit.optim.kernels import eight_bit
 from tightfit.optim.kernels.variant import EIGHT_BIT, Codec
 
@@ -23,6 +24,8 @@ class Array(NamedTuple):
 
     element: ir.Type
     shared_by: int = 1  # elements
+    is_split: bool = False  # each of them has its own bits of an entry
+    blank: int = 0  # two bytes, which fill up a short group so that it reads as zeros
 
 
 NOTES, NOTES_BYTES = Array(INT, ALL), 8  # see `TensorScaledState`
@@ -31,6 +34,12 @@ NOTES, NOTES_BYTES = Array(INT, ALL), 8  # see `TensorScaledState`
 class Noise(NamedTuple):
     indices: Lanes  # of the group's elements
     seed: ir.Value
+
+
+def code_of_zero(element: Element) -> int | None:
+    if not isinstance(element, Table):
+        return 0
+    return element.values.index(0) if 0 in element.values else None
 
 
 class FloatState:
@@ -103,12 +112,14 @@ class CodedState(FloatState):
 
     def __init__(self, codec: Codec, element: Element, scales: Sequence[Array] = ()):
         self.codec, self.element, self.is_paired = codec, element, element.bits == PAIRED_BITS
-        codes = (
-            Array(BYTE, 2) if self.is_paired else Array(ir.IntType(8 * element.code_dtype.itemsize))
-        )
+        zero, kind = code_of_zero(element) or 0, ir.IntType(8 * element.code_dtype.itemsize)
+        if self.is_paired:
+            codes = Array(BYTE, shared_by=2, is_split=True, blank=zero * 0x1111)
+        else:
+            codes = Array(kind, blank=zero * 0x0101 if kind == BYTE else zero)
         self.arrays, self.mask = [codes, *scales], 1 + len(scales)
         if element.nan_code is None:
-            self.arrays.append(Array(BYTE, shared_by=8))
+            self.arrays.append(Array(BYTE, shared_by=8, is_split=True))
 
     def _elements(self) -> Lanes:
         stored = self.memory[0].load()

@@ -110,7 +110,7 @@ class GroupUpdate:
         """Points each state at the group that starts at element `place` of its arrays."""
         for state in self.states:
             memory = []
-            for element, shared_by in state.arrays:
+            for element, shared_by, *_ in state.arrays:
                 address, lanes = addresses.pop(0), 1
                 if shared_by != ALL:
                     entries = builder.udiv(place, place.type(shared_by))
