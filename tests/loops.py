@@ -340,6 +340,50 @@ def a_librarys_own_kernels(fit):
     return train(model, lambda _: size_of(model(rows())))
 
 
+_library = torch.library.Library("tightfit_tests", "FRAGMENT")
+_library.define("mix(Tensor x, Tensor weight, float noise) -> Tensor")
+
+
+@torch.library.impl("tightfit_tests::mix", "default", lib=_library)
+def _mix(x, weight, noise):
+    """Autocast has no rule for it, and so casts its product. It does not declare that it draws."""
+    result = (x @ weight).float()
+    return result + noise * torch.randn_like(result) if noise else result
+
+
+torch.library.register_autograd(
+    "tightfit_tests::mix",
+    lambda ctx, gradient: (gradient @ ctx.saved_tensors[0].T, None, None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+    lib=_library,
+)
+
+
+class MixingBlock(Block):
+    noise = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frozen", torch.randn(WIDTH, 3 * WIDTH) / WIDTH**0.5)
+
+    def forward(self, x):
+        normed = self.norm(x)
+        wide = torch.ops.tightfit_tests.mix(normed, self.frozen, self.noise) + self.up(normed)
+        return x + self.down(F.silu(wide).tanh())
+
+
+@loop(0.25)
+def a_librarys_operator_that_begins_to_draw(fit):
+    model = fit(Encoder(24, MixingBlock))
+
+    def loss_of(step):
+        for block in model.blocks:
+            block.noise = 0.1 * (step >= 3)
+        return size_of(model(rows(1024)))
+
+    return train(model, loss_of, steps=6)
+
+
 class Surprising(Block):
     """When told to, it changes one element behind autograd's back, and takes another course."""
 

@@ -9,8 +9,9 @@ from twin import assert_exact, observe
 
 import tightfit
 from tightfit.budget.guard.guard import EVERYTHING, Guard
+from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.budget.runtime.instructions import Instruction, Program, Treatment
-from tightfit.budget.runtime.open_tape import OpenTape, TapeFindings
+from tightfit.budget.runtime.open_tape import OpenTape
 from tightfit.budget.runtime.tape import Tape
 from tightfit.budget.runtime.values import NEVER
 from tightfit.core.module_calls import listen

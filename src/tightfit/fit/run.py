@@ -326,6 +326,10 @@ class FittedRun:
         # A region around one of FSDP's units would run its hooks again.
         parts = list(self._interceptors)
         tracker.blocks = [part.name for part in parts if part.is_block and not part.is_fsdp_unit]
+        prefixes = tuple(f"{block}." for block in tracker.blocks)
+        tracker.findings.within_blocks = {
+            p.name for p in parts if f"{p.name}.".startswith(prefixes)
+        }
         tracker.findings.opaque_modules |= {part.name for part in parts if part.is_compiled}
         tracker.residents.include_older_memory(model)
         self._interceptors.is_stale = False

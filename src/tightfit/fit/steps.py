@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from tightfit.budget.amounts import BudgetError
-from tightfit.budget.runtime.open_tape import TapeFindings
+from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.graph import function_of, inside_a_custom_function
 from tightfit.core.views import is_paged

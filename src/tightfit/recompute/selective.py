@@ -22,6 +22,7 @@ from tightfit.core.torch_private.tensors import detach_below_autograd
 from tightfit.core.versions import Versioned
 from tightfit.core.views import UNDECLARED_VIEWS, storage_id
 from tightfit.replay.generators import default_generators, get_state, set_state
+from tightfit.replay.operators import operator_of
 
 
 def operator_name(operator: Any) -> str:
@@ -82,7 +83,7 @@ class Keeping(UncompiledDispatchMode):
         for written in tensors_in([given.get(schema.arguments[at]) for at in schema.written]):
             if (result := self._by_storage.get(storage_id(written))) is not None:
                 result.watched = []  # a version counter need not show it
-        value = func(*args, **(kwargs or {}))
+        value = schema.call(*args, **(kwargs or {}))
         if self.is_kept(func) and (kwargs or {}).get("generator") is None:
             draws = torch.Tag.nondeterministic_seeded in func.tags
             states = list(map(get_state, default_generators())) if draws else None
@@ -119,4 +120,4 @@ class Reusing(UncompiledDispatchMode):
                 ):
                     set_state(generator, state)
                 return _detached(result.value)
-        return func(*args, **(kwargs or {}))
+        return operator_of(func).call(*args, **(kwargs or {}))

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.backends import cudnn
 
 from tightfit.core.nested import tensors_of
-from tightfit.core.torch_private.operators import schema_of
+from tightfit.core.torch_private.autocast import with_its_autocast
+from tightfit.core.torch_private.operators import is_a_custom_op, schema_of
 from tightfit.core.views import UNDECLARED_VIEWS, is_plain
 from tightfit.replay.generators import default_generator_of
 from tightfit.replay.kernel_settings import current_settings, thread_settings
@@ -108,7 +109,7 @@ class Operator:
         is_inplace_view = torch.Tag.inplace_view in tags and name not in _NEW_MEMORY
         self.only_changes_shape = only_changes_shape = is_inplace_view or name == "set_"
         self.comes_and_goes = only_changes_shape or name in _COPIES
-        self._arguments = schema.arguments
+        self._arguments, self._may_autocast_within = schema.arguments, schema.may_autocast_within
         self.written = [] if only_changes_shape else schema.written
         self.is_view = schema.returns_views or name in UNDECLARED_VIEWS
         self.is_ignored = self.is_view or space == "profiler"  # it makes and changes no memory
@@ -127,6 +128,14 @@ class Operator:
             and name not in _NOT_REPEATABLE | _NEW_MEMORY
             and name.rstrip("_") not in _ATOMIC
             and torch.Tag.nondeterministic_bitwise not in tags
+        )
+        self.communicates = "c10d" in space
+        # It declares no write and no draw. The state of a `custom_op` is left to a checkpoint,
+        # which can rewind that.
+        self.is_a_librarys_function = (
+            not (self.is_torchs or self.communicates or space == "higher_order")
+            and not (self.written or self.is_random or torch.Tag.nondeterministic_bitwise in tags)
+            and not is_a_custom_op(overload)
         )
         # A gradient penalty runs backward kernels in the forward. Those of convolutions, attention,
         # pooling and embeddings add with atomics.
@@ -153,7 +162,7 @@ class Operator:
         """The function that repeats, in the backward, a call that is made now."""
         if self.short_name == _FUSED_LSTM and torch.is_grad_enabled():
             return torch.enable_grad()(self.call)
-        return self.call
+        return with_its_autocast(self.overload) if self._may_autocast_within else self.call
 
     def argument(self, position: int, args: Arguments, kwargs: Keywords) -> Any:
         return args[position] if position < len(args) else kwargs.get(self._arguments[position])
@@ -209,6 +218,9 @@ class Operator:
     def multiplications(self, args: Arguments, output: Tensor) -> int:
         """Counted only for products, whose time does not follow from the bytes that they touch."""
         name = self.short_name
+        if self.is_a_librarys_function:  # most are products, of quantised weights or for attention
+            first = next(iter(tensors_of(args)), output)
+            return output.numel() * (first.shape[-1] if first.dim() else 1)
         if name in ("mm", "bmm", "addmm", "baddbmm"):
             right = args[1 if name in ("mm", "bmm") else 2]
             return output.numel() * int(right.shape[-2])

@@ -12,7 +12,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held
 from tightfit.budget.probe.costs import assumed_costs
+from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.rebuildable import Rebuildable
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
@@ -48,30 +48,15 @@ from tightfit.formats.format import DTYPES
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
+from tightfit.replay.random_state import RandomState
 from tightfit.storage.compact import Compact, as_bits, as_lossy
 from tightfit.storage.paging.page import page_in
 from tightfit.storage.saved import Store, Stored
 
 _MOST_SPAN = 2  # times its own bytes, that the copy of an input may take with its gaps
+_STATELESS = Tensor, int, float, str, type(None), torch.dtype, torch.device
 
 OperatorsByModule = Mapping[str, Set[Operator]]
-
-
-@dataclass
-class TapeFindings:
-    """What the tapes of a run have found out. Modules go by their names."""
-
-    # Operators whose output a custom kernel then changes in place, which no tape can see.
-    overwritten: set[tuple[str, Operator]] = field(default_factory=set)
-    opaque_modules: set[str] = field(default_factory=set)  # they run kernels that are not torch's
-    communicating: set[str] = field(default_factory=set)  # with other ranks
-
-    def note_foreign(self, operator: Operator, module: str) -> None:
-        namespace = operator.name.partition("::")[0]
-        if "c10d" in namespace:
-            self.communicating.add(module)
-        else:
-            self.opaque_modules.add(module)
 
 
 class OpenTape(Recorder):
@@ -131,8 +116,13 @@ class OpenTape(Recorder):
             call = self._new_call(operator, args, kwargs, inputs)
         if written:
             self._before_writes(written)
+        # A library need not declare that its operator draws.
+        generators = None if call is None or operator.is_torchs else RandomState()
         result = self._call(operator, args, kwargs)
-        if not operator.is_torchs:
+        if generators is not None and generators.advanced():
+            call = None
+        might_have_been_recorded = operator.is_a_librarys_function and not may_record
+        if call is None and not (operator.is_torchs or might_have_been_recorded):
             self._findings.note_foreign(operator, self._guard.module)
         if call is not None:
             self._complete(call, operator, args, kwargs, result)
@@ -169,7 +159,15 @@ class OpenTape(Recorder):
         if overwritten and (self._guard.module, operator) in overwritten:
             return False
         # A paged tensor gives its values again, as a plain one of its device would.
-        return operator.can_repeat(args, [_empty(t.device) if is_paged(t) else t for t in inputs])
+        inputs = [_empty(t.device) if is_paged(t) else t for t in inputs]
+        if operator.is_torchs:
+            return operator.can_repeat(args, inputs)
+        if self._lossy:
+            return False  # what is lossy must not depend on whether another thread has drawn
+        if _has_state((*args, *kwargs.values())):
+            return False
+        may_repeat = self._findings.may_repeat_foreign(operator, self._guard.module)
+        return may_repeat and all(map(is_plain, inputs))
 
     def _is_a_result(self, tensor: Tensor) -> bool:
         """Whether autograd knows it to have been made since the tape was opened."""
@@ -323,6 +321,13 @@ class OpenTape(Recorder):
             weakref.finalize(storage, _stand_in, guard, weakref.ref(codes), storage.nbytes())
         self._guard.timeline.stand_in(codes, -codes.nbytes)
         return _Packed(tensor, codes)
+
+
+def _has_state(argument: object) -> bool:
+    """Such as a generator, or an object of the library's own class."""
+    if isinstance(argument, (list, tuple)):
+        return any(map(_has_state, argument))
+    return not isinstance(argument, _STATELESS)
 
 
 def _may_be_changed_freely(held: Held) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tightfit.core.torch_private.autocast import watch_autocast
 from tightfit.core.torch_private.binding import bind
 from tightfit.core.torch_private.compiler import left_uncompiled
 
@@ -32,6 +33,10 @@ class UncompiledDispatchMode(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        watch_autocast()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

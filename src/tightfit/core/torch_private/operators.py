@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tightfit.core.torch_private.autocast import may_autocast_within, with_its_autocast
 from tightfit.core.torch_private.binding import bind
 
 _C: Any = torch._C
 _unsafe_view = bind("ops.aten._unsafe_view.default._op")
+_find_custom_op = bind("_library.custom_ops._maybe_get_opdef")
 
 # Autograd's nodes, by name. The first keep each value, up to a cast, and its row-major place.
 COPYING_NODES = {"ToCopyBackward0", "CloneBackward0", "UnsafeViewBackward0", "ViewBackward0"}
@@ -45,10 +47,11 @@ def makes_new_tensors(operator: Any) -> bool:
 
 class Schema(NamedTuple):
     name: str  # as "aten::add.Tensor"
-    call: Callable[..., Any]
+    call: Callable[..., Any]  # for `__torch_dispatch__`
     arguments: list[str]
     written: list[int]  # positions in `arguments`
     returns_views: bool
+    may_autocast_within: bool = False
 
 
 def schema_of(operator: Any) -> Schema:
@@ -56,13 +59,24 @@ def schema_of(operator: Any) -> Schema:
     if not isinstance(operator, torch._ops.OpOverload):
         return Schema(f"higher_order::{operator.name()}", operator, [], [], False)
     schema = operator._schema
+    arguments, may_autocast = schema.arguments, may_autocast_within(operator)
+
+    def call_with_autocast(*args: Any, **kwargs: Any) -> Any:
+        return with_its_autocast(operator)(*args, **kwargs)
+
     return Schema(
-        operator.name(),
-        operator._op,
-        [argument.name for argument in schema.arguments],
-        [at for at, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write],
-        any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
+        name=operator.name(),
+        call=call_with_autocast if may_autocast else operator._op,
+        arguments=[argument.name for argument in arguments],
+        written=[at for at, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write],
+        returns_views=any(r.alias_info and not r.alias_info.is_write for r in schema.returns),
+        may_autocast_within=may_autocast,
     )
+
+
+def is_a_custom_op(operator: Any) -> bool:
+    """Whether `torch.library.custom_op` has made it from a Python function."""
+    return _find_custom_op(operator) is not None
 
 
 def is_composite(operator: Any) -> bool:

@@ -1,0 +1,28 @@
+"""What the tapes of a run have found out about its operators. Modules go by their names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tightfit.replay.operators import Operator
+
+
+@dataclass
+class TapeFindings:
+    # Operators whose output a custom kernel then changes in place, which no tape can see.
+    overwritten: set[tuple[str, Operator]] = field(default_factory=set)
+    opaque_modules: set[str] = field(default_factory=set)  # they run kernels that no tape repeats
+    communicating: set[str] = field(default_factory=set)  # with other ranks
+    within_blocks: set[str] = field(default_factory=set)  # of those that may be checkpointed
+
+    def may_repeat_foreign(self, operator: Operator, module: str) -> bool:
+        """A library's operator is repeated only where a checkpoint would otherwise repeat it."""
+        is_candidate = operator.is_a_librarys_function and module in self.within_blocks
+        return is_candidate and module not in self.opaque_modules
+
+    def note_foreign(self, operator: Operator, module: str) -> None:
+        """For one that is not repeated."""
+        if operator.communicates:
+            self.communicating.add(module)
+        else:
+            self.opaque_modules.add(module)

@@ -1,0 +1,108 @@
+"""Operators whose kernels call others: a library's own, and a few of torch's."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from bits import assert_same_bits
+from loops import WIDTH, Block, Encoder, MixingBlock, cube, rows, size_of, train
+from torch import nn
+
+import tightfit
+
+
+def block_with(function):
+    """`function` takes the block and its input, and gives something to add."""
+
+    class Adding(MixingBlock):
+        def __init__(self):
+            super().__init__()
+            self.bilinear = nn.Bilinear(WIDTH, 16, 16)
+            self.square = nn.Parameter(torch.eye(32) + torch.randn(32, 32) / 32)
+
+        def forward(self, x):
+            return Block.forward(self, x + function(self, x.tanh()).float().sin().mean())
+
+    return Adding
+
+
+CALLS = {
+    "a library's": lambda self, x: torch.ops.tightfit_tests.mix(x, self.frozen, 0.0),
+    "bilinear": lambda self, x: self.bilinear(x, x[:, :16]),
+    "pinv": lambda self, x: torch.linalg.pinv(self.square.detach()),
+    "affine_grid": lambda self, x: F.affine_grid(self.square[None, :2, :3], (1, 1, 9, 9), False),
+    # Autocast's rules for these switch it off for the operators within them.
+    "pinverse": lambda self, x: torch.pinverse(self.square),
+    "cdist": lambda self, x: torch.cdist(x[:40], x[40:80]),
+}
+
+
+@pytest.mark.parametrize("saving", ["fit", "offload", "plan", "keep"])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_kernel_gets_the_autocast_of_the_plain_run(name, saving, tmp_path):
+    def weights_after(saving):
+        torch.manual_seed(0)
+        model, x, context = Encoder(3, block_with(CALLS[name])), rows(128), contextlib.nullcontext()
+
+        def forward():
+            with torch.autocast("cpu"):
+                return size_of(model(x))
+
+        def loss_of(_):
+            with context:
+                return forward()
+
+        if saving == "plan":
+            context = tightfit.plan(forward, "min")
+        elif saving == "keep":
+            options = tightfit.CheckpointOptions(keep=["addmm"])
+            tightfit.checkpoint_modules(model, type(model.blocks[0]), options)
+        elif saving is not None:
+            tightfit.fit(model, "min", offload=tmp_path if saving == "offload" else None)
+        return {key: x.clone() for key, x in train(model, loss_of).state_dict().items()}
+
+    assert_same_bits(weights_after(saving), weights_after(None))
+
+
+def test_a_librarys_operator_is_repeated_without_its_block():
+    model = Encoder(24, MixingBlock)
+    fit = tightfit.fit(model, "25%")
+    with torch.profiler.profile() as trace:
+        train(model, lambda _: size_of(model(rows(1024))), steps=4)
+    callers = [
+        e.cpu_parent.name
+        for e in trace.events()
+        if e.name == "tightfit_tests::mix" and e.cpu_parent
+    ]
+    assert any("Backward" in name for name in callers)
+    assert "checkpointed" not in str(fit)
+
+
+counted = []
+
+
+@torch.library.custom_op("tightfit_tests::counting", mutates_args=())
+def counting(x: torch.Tensor) -> torch.Tensor:
+    counted.append(len(counted))
+    return x + len(counted) / 100
+
+
+counting.register_autograd(lambda _, gradient: gradient)
+
+
+class CountingBlock(Block):
+    def forward(self, x):
+        return x + self.down(cube(counting(self.up(self.norm(x))).tanh()))
+
+
+def test_a_custom_op_with_state_of_its_own_is_left_to_a_checkpoint():
+    def weights_after(budget):
+        torch.manual_seed(0)
+        counted.clear()
+        model = Encoder(8, CountingBlock)
+        if budget:
+            tightfit.fit(model, budget)
+        return train(model, lambda _: size_of(model(rows()))).state_dict(), len(counted)
+
+    assert_same_bits(weights_after("45%"), weights_after(None))
