@@ -66,10 +66,12 @@ class _WrappedForward:
         return self.__wrapped__.__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = self.__wrapped__
-        for wrapper in self.wrappers.values():
-            forward = functools.partial(_call_wrapper, wrapper, self.__self__, forward)
-        return forward(*args, **kwargs)
+        module = self.__self__
+        forward = self.own or type(module).forward.__get__(module)
+        *inner, outermost = self.wrappers.values() or [_plain_call]
+        for wrapper in inner:
+            forward = functools.partial(_call_wrapper, wrapper, module, forward)
+        return outermost(module, forward, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         carried = self._carried_wrappers()
@@ -85,6 +87,10 @@ class _WrappedForward:
     def _carried_wrappers(self) -> dict[str, Wrapper]:
         """A budget belongs to one run, and not to a copy such as an average of the weights."""
         return {name: wrapper for name, wrapper in self.wrappers.items() if name != "fit"}
+
+
+def _plain_call(_: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
 
 
 def _call_wrapper(

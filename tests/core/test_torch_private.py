@@ -289,11 +289,12 @@ def test_modules():
 
 def test_profiler_events():
     with torch.profiler.profile(profile_memory=True) as trace:
-        torch.empty(10)
+        with torch.profiler.record_function("mine"):
+            torch.empty(10)
         assert profiler.profiler_is_running()
     events = sorted(profiler.profiler_events(trace), key=lambda event: event.time)
     assert [event.size for event in events if isinstance(event, profiler.Allocation)] == [40, -40]
-    assert "aten::empty" in [event.name for event in events if isinstance(event, profiler.Range)]
+    assert [event.name for event in events if isinstance(event, profiler.Range)] == ["mine"]
 
 
 def test_each_backward_has_a_number():

@@ -51,6 +51,7 @@ class Interceptor:
         "is_compiled",
         "is_fsdp_unit",
         "listener",
+        "may_call_a_head",
         "module",
         "name",
         "replaced_call",
@@ -62,6 +63,7 @@ class Interceptor:
         self.replaced_call: Forward | None = vars(module).get(CALL_OVERRIDE)
         self.is_compiled = compiled_attribute(module) is not None  # in any way, when it was made
         self.is_block, self.is_fsdp_unit = False, is_fsdp_unit(module)
+        self.may_call_a_head = True  # until the model's heads have been looked for
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiled = self.replaced_call if self.is_compiled else None

@@ -34,7 +34,6 @@ from tightfit.storage.timeline import Fate, Role
 # Added to a least budget, for what a later step holds of the one before: its loss, and the like.
 _MARGIN_SHARE = 1 / 1000
 _MARGIN_BYTES = 4096
-_RECOUNT_AT = 1.05  # times the bytes of the last breakdown between two steps
 
 
 class Judge:
@@ -52,7 +51,6 @@ class Judge:
         self._optimizers, self._residents = optimizers, residents
         self._heads, self._figures = heads, figures
         self._breakdown: Breakdown | None = None  # at the highest least peak that is not judged yet
-        self._counted_at = 0  # its total when its rows were counted
         self._other_models_bytes = 0  # as last counted
 
     def record_breakdown(self, when: str, is_in_own_loss: bool) -> None:
@@ -62,11 +60,10 @@ class Judge:
             return
         # Another model's step raises it with each allocation, and none of the rows is its own.
         is_alike = last is not None and last.when == when == BETWEEN_STEPS
-        if last is not None and is_alike and least < _RECOUNT_AT * self._counted_at:
+        if last is not None and is_alike and not self._guard.timeline.has_lost_any(Role.GRADIENT):
             last.total = least
         else:
             self._breakdown = self._breakdown_now(least, when, is_in_own_loss)
-            self._counted_at = least
 
     def _breakdown_now(self, total: int, when: str, is_in_own_loss: bool = False) -> Breakdown:
         model, guard, gauge = self._model(), self._guard, self._guard.gauge

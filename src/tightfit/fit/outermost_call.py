@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import nn
 
 from tightfit.budget.runtime.open_tape import OpenTape
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.plain_formulas import PlainFormulas
+from tightfit.core.frames import with_room_for_frames
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.core.torch_private.graph import (
@@ -42,6 +42,7 @@ class OutermostCall(Restoring):
         self._formulas: PlainFormulas | None = None  # keeps torch to its usual derivatives
         self._regions: frozenset[str] = frozenset()
         self._tape: OpenTape | None = None
+        self._has_nothing_to_evict = self._pager is None and not torch.is_grad_enabled()
 
     def start(self) -> None:
         step = self._step
@@ -97,6 +98,7 @@ class OutermostCall(Restoring):
             return self._guard.is_short_of(nbytes)
         return needs_tiles or self._guard.has_evicted
 
+    @with_room_for_frames
     def run(self, function: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         output = self.run_module(self._interceptor, function, args, kwargs)
         if self._tape is not None:
@@ -108,16 +110,42 @@ class OutermostCall(Restoring):
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Runs the outermost module or any within it, and tells the open contexts which it is."""
-        guard, module = self._guard, interceptor.module()
-        assert module is not None
+        guard, tiling = self._guard, self._tiling
+        if tiling is not None and not (tiling.is_on or interceptor.may_call_a_head):
+            tiling = None  # it stays off
         outer, guard.module = guard.module, interceptor.name
+        try:
+            if self._has_nothing_to_evict and tiling is None and not interceptor.is_compiled:
+                return function(*args, **kwargs)
+            return self._run_in_contexts(interceptor, tiling, function, args, kwargs)
+        finally:
+            guard.module = outer or interceptor.name
+
+    @left_uncompiled
+    def _run_in_contexts(
+        self,
+        interceptor: Interceptor,
+        tiling: LiveTiling | None,
+        function: Forward,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        guard, tape, module = self._guard, self._tape, interceptor.module()
+        assert module is not None
         pins = [] if self._pager is None else self._pager.pins
         outer_pins = len(pins)
-        self._enter(interceptor, module)
-        paused = None
+        if tiling is not None:
+            tiling.enter_module(module)
+        if self._formulas is not None:
+            self._formulas.enter_module(module, interceptor.is_compiled)
+        if interceptor.is_fsdp_unit and tape is not None:
+            tape.cut()
+        guard.later_gradients += self._tracker.lookups.note_call(interceptor.name)
+        if inside_torchs_checkpoint():
+            self._tracker.figures.has_own_checkpoints = True
+        is_paused = False
         try:
-            if self._tape is not None and self._tape.pause_in(module):
-                paused = self._tape
+            is_paused = tape is not None and tape.pause_in(module)
             if interceptor.name in self._regions and not is_first_forward():
                 return run_as_a_region(guard, module, interceptor.name, function, args, kwargs)
             if interceptor.is_block and interceptor.is_compiled and not is_first_forward():
@@ -127,27 +155,12 @@ class OutermostCall(Restoring):
                     return function(*args, **kwargs)
             return function(*args, **kwargs)
         finally:
-            if paused is not None:
-                paused.resume()
-            guard.module = outer or interceptor.name
+            if tape is not None and is_paused:
+                tape.resume()
             del pins[outer_pins:]  # pages whose addresses this module took may leave again
-            self._leave(interceptor, module)
-
-    def _enter(self, interceptor: Interceptor, module: nn.Module) -> None:
-        if self._tiling is not None:
-            self._tiling.enter_module(module)
-        if self._formulas is not None:
-            self._formulas.enter_module(module, interceptor.is_compiled)
-        if interceptor.is_fsdp_unit and self._tape is not None:
-            self._tape.cut()
-        self._guard.later_gradients += self._tracker.lookups.note_call(interceptor.name)
-        if inside_torchs_checkpoint():
-            self._tracker.figures.has_own_checkpoints = True
-
-    def _leave(self, interceptor: Interceptor, module: nn.Module) -> None:
-        if interceptor.is_fsdp_unit and self._tape is not None:
-            self._tape.cut()
-        if self._tiling is not None:
-            self._tiling.leave_module(module)
-        if self._formulas is not None:
-            self._formulas.leave_module(module)
+            if interceptor.is_fsdp_unit and tape is not None:
+                tape.cut()
+            if tiling is not None:
+                tiling.leave_module(module)
+            if self._formulas is not None:
+                self._formulas.leave_module(module)

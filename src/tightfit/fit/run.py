@@ -323,8 +323,10 @@ class FittedRun:
         around.optimizers.clear()
         tracker.heads.look_for_them_in(model)
         tracker.lookups.look_for_tables_in(model)
-        # A region around one of FSDP's units would run its hooks again.
         parts = list(self._interceptors)
+        for part in parts:
+            part.may_call_a_head = part.module() in tracker.heads.owners
+        # A region around one of FSDP's units would run its hooks again.
         tracker.blocks = [part.name for part in parts if part.is_block and not part.is_fsdp_unit]
         prefixes = tuple(f"{block}." for block in tracker.blocks)
         tracker.findings.within_blocks = {

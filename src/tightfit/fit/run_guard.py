@@ -28,6 +28,7 @@ from tightfit.storage.timeline import Fate, Role
 _SLACK_SHARE = 1 / 200
 _SLACK_BYTES = 2**19
 _MOST_SLACK_SHARE = 1 / 20
+_HEADROOM = 1 / 20  # of the count
 RESERVE = 1.25  # times the largest known rise
 # Times all that the step has allocated, while no rise is known. It is a generous guess, since one
 # operator, such as a head, can make many times its input. Too much only slows that one step.
@@ -211,6 +212,11 @@ class RunGuard(Guard):
 
     def room_to_rebuild(self, limit: int) -> int:
         return limit - self.at_start - self._gradients_to_come
+
+    def headroom(self, count: int) -> int:
+        """Between steps it may be another model's memory, whose every allocation would wait."""
+        may_get_more_to_evict = self.is_in_step or self.holdings or self.pages is not None
+        return 0 if may_get_more_to_evict or self.gauge.is_near_capacity else int(_HEADROOM * count)
 
     def is_short_of(self, nbytes: int) -> bool:
         """Whether so many more bytes would have to be made room for."""

@@ -9,7 +9,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.runtime.findings import TapeFindings
@@ -161,8 +163,11 @@ class StepTracker:
 
         if self._paged is not None:
             self._paged.follow(model.parameters())
-        weights = [w for w in model.parameters() if w.requires_grad and not nn.parameter.is_lazy(w)]
-        self._trained_weights = len(weights)
+        weights = []
+        # Any other step ends with its call. Generating makes one for each token.
+        if torch.is_grad_enabled() or guard.holdings or self.older_gradient_copies:
+            weights = [w for w in model.parameters() if w.requires_grad and not is_lazy(w)]
+            self._trained_weights = len(weights)
         self.residents.follow_the_optimizers(model, self._trained_weights)
         bucket_bytes = gradient_bytes(weights, self.device) if self.older_gradient_copies else 0
         self.residents.begin_step(self.older_gradient_copies * bucket_bytes)

@@ -61,7 +61,7 @@ class Tiling(Restoring):
         self._owners = {site[:2] for site in plan.sites}
         self._kinds = {site.module for site in plan.sites}
         self._running: list[nn.Module] = []
-        self._mode, self._is_on = _HeadMode(), False
+        self._mode, self.is_on = _HeadMode(), False
 
     def start(self) -> None:
         if self._plan.sites or self._looks_here():
@@ -71,7 +71,7 @@ class Tiling(Restoring):
             self._switch(self._looks_here())
 
     def _stop(self) -> None:
-        self._mode.tiling, self._is_on = None, True
+        self._mode.tiling, self.is_on = None, True
         self._running.clear()
         self._switch(False)
 
@@ -85,8 +85,8 @@ class Tiling(Restoring):
         self._switch(self._looks_here())
 
     def _switch(self, is_on: bool) -> None:
-        if is_on != self._is_on:
-            self._is_on = is_on
+        if is_on != self.is_on:
+            self.is_on = is_on
             switch_mode(self._mode, is_on)
 
     def _kind(self) -> str:

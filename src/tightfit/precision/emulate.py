@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from tightfit.core.frames import with_room_for_frames
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private.compiler import is_exporting, left_uncompiled
@@ -213,9 +214,9 @@ class _Emulated:
     def __call__(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if is_exporting():
-            raise RuntimeError("an emulated model cannot be exported; call tightfit.undo first")
         if is_compiling():
+            if is_exporting():
+                raise RuntimeError("an emulated model cannot be exported; call tightfit.undo first")
             return torch.compiler.disable(self.__call__)(module, forward, args, kwargs)
         if inside_functorch():
             raise RuntimeError("an emulated model cannot run within torch.func; use torch.autograd")
@@ -312,6 +313,7 @@ class _Emulated:
 
 
 @interruptible
+@with_room_for_frames
 def _run_outermost(forward: Callable[[], Any]) -> Any:
     """Starts sharing codes, and cleans up for all the modules within, even after an interrupt."""
     with Restoring() as restoring:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import warnings
 from collections import Counter
@@ -150,13 +151,7 @@ def _events_of(step: Callable[[], object]) -> Trace:
         # The profiler drops a device's allocations and frees that lie outside any range.
         with record_function("tightfit.step"):
             step()
-    # Most events are operators, which nothing here reads. Holding them all takes seconds.
-    events = (event for event in profiler_events(trace) if not _is_an_operator(event))
-    return sorted(events, key=lambda event: event.time)
-
-
-def _is_an_operator(event: Allocation | Range) -> bool:
-    return isinstance(event, Range) and event.name.startswith("aten::")
+    return sorted(profiler_events(trace), key=operator.attrgetter("time"))
 
 
 def name_modules(module: nn.Module, names: dict[nn.Module, str]) -> None:

@@ -89,6 +89,10 @@ class Timeline:
             span.freed = self.now
         self._by_storage[role] = spans
 
+    def has_lost_any(self, role: Role) -> bool:
+        """Whether a storage that `hold` was last given has been freed since."""
+        return any(storage() is None for storage in self._by_storage.get(role, ()))
+
     def held(self, role: Role) -> list[Span]:
         return [span for span in self.spans if span.role is role and span.freed is None]
 

@@ -89,6 +89,10 @@ class Guard:
         """The bytes that the backward is sure to have for computing a dropped tensor again."""
         return 0
 
+    def headroom(self, count: int) -> int:
+        """With nothing left to evict: by how much the count may grow until the next alarm."""
+        return 0
+
     def free_something_else(self) -> bool:
         """A last resort. Returns whether it has freed anything."""
         return False
@@ -291,11 +295,12 @@ class Guard:
                     excess = self.gauge.live() + wanted - limit
                 if excess > 0 and is_needed and is_exact:
                     self._note_least(limit + excess)
-        self._is_exhausted = excess > 0 and not self.gauge.sees_each_allocation
+        headroom = self.headroom(limit + excess) if excess > 0 and is_needed else 0
+        self._is_exhausted = excess > 0 and (headroom > 0 or not self.gauge.sees_each_allocation)
         self._count = limit + excess - wanted
         self._spare_bytes = -excess
         self._checks_to_skip = 0
-        self.gauge.set_alarm(max(limit, self.timeline.peaks.least))
+        self.gauge.set_alarm(max(limit, self.timeline.peaks.least) + headroom)
         return excess <= 0
 
     def _evict(self, target: int, limit: int) -> int:

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch.autograd.graph import Node
 
+from tightfit.core.frames import with_room_for_frames
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private.binding import bind
 from tightfit.core.torch_private.compiler import left_uncompiled
@@ -95,6 +96,7 @@ def _wrap_the_engine() -> None:
     run = autograd._engine_run_backward
 
     @left_uncompiled
+    @with_room_for_frames
     def run_backward(
         roots: Any, gradients: Any, keeps: bool, creates: bool, inputs: Any, *rest: Any, **kw: Any
     ) -> Any:

@@ -32,14 +32,19 @@ class Range(NamedTuple):
 
 
 def profiler_events(trace: torch.profiler.profile) -> Iterator[Allocation | Range]:
-    """The raw events of a finished trace, in no order. Only these show kernels' scratch memory."""
+    """The raw events of a finished trace, in no order. Only these show kernels' scratch memory.
+
+    Most are torch's operators, which are left out.
+    """
     profiler: Any = trace.profiler
+    allocation = _C._profiler._EventType.Allocation
     pending = list(profiler.kineto_results.experimental_event_tree())
     while pending:
         node = pending.pop()
-        pending.extend(node.children)
-        if node.tag == _C._profiler._EventType.Allocation:
+        if node.tag == allocation:
             block = node.extra_fields
             yield Allocation(node.start_time_ns, block.device, block.ptr, block.alloc_size)
-        else:
-            yield Range(node.start_time_ns, node.name)
+            continue
+        pending += node.children
+        if not (name := node.name).startswith("aten::"):
+            yield Range(node.start_time_ns, name)
