@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 import tightfit
 from tightfit.lab.timing import time_ratio
-from tightfit.optim.needs import resident_state_bytes
+from tightfit.optim.needs import resident_state
+from tightfit.storage.timeline import bytes_on
 
 MakeOptimizer = Callable[[Iterable[Tensor]], Optimizer]
 _COUNT, _SIDE = 16, 1024
@@ -87,7 +88,7 @@ def run(device: torch.device, pairs: int) -> None:
         weights = optimizer.param_groups[0]["params"]
         ratio = time_ratio(optimizer.step, baseline.step, pairs, device)
         scratch = tightfit.measure(optimizer.step, device).peak_bytes
-        state = resident_state_bytes(optimizer, device) / (_COUNT * _SIDE**2)
+        state = bytes_on(device, resident_state(optimizer)) / (_COUNT * _SIDE**2)
         print(
             f"  {label:44}time {ratio:5.2f}x  "
             f"scratch {scratch / sum(weight.nbytes for weight in weights):6.1%} of the weights  "

@@ -39,10 +39,10 @@ def local_part(weight: Tensor) -> Tensor:
     return shard_of(weight) if is_dtensor(weight) else weight
 
 
-def resident_state_bytes(optimizer: Optimizer, device: torch.device) -> int:
-    """Of the state that is not paged out just now."""
+def resident_state(optimizer: Optimizer) -> list[Tensor]:
+    """The tensors of its state that are not paged out just now."""
     state = tensors_in(list(optimizer.state.values()))
-    return bytes_on(device, (t for t in state if (page := page_of(t)) is None or page.takes_room))
+    return [tensor for tensor in state if (page := page_of(tensor)) is None or page.takes_room]
 
 
 class Needs(NamedTuple):

@@ -13,7 +13,7 @@ from tightfit.core.nested import tensors_in
 from tightfit.lab.runs.folder import Row
 from tightfit.lab.train.memory import StepMemory
 from tightfit.lab.train.trainer import Trainer
-from tightfit.optim.needs import local_part
+from tightfit.optim.needs import local_part, resident_state
 from tightfit.precision.sites import HISTORY
 from tightfit.storage.timeline import Role, Timeline
 
@@ -87,7 +87,7 @@ class MemoryReport:
             timeline.add(Role.STATE, moments * gradient_bytes)  # the real state is packed
             scratch_bytes = 0
         else:
-            timeline.hold(Role.STATE, trainer.resident_state(), None)
+            timeline.hold(Role.STATE, resident_state(trainer.optimizer), None)
 
         if trainer.engine.keeps_gradients or trainer.settings.train.accumulate > 1:
             timeline.add(Role.GRADIENT, gradient_bytes)

@@ -14,7 +14,6 @@ from torch import Tensor
 
 import tightfit
 from tightfit.core.devices import clock
-from tightfit.core.nested import tensors_in
 from tightfit.lab.ckpt.auto import Total
 from tightfit.lab.ckpt.strategy import Plain, Target
 from tightfit.lab.config import RunSettings
@@ -37,9 +36,9 @@ from tightfit.lab.train.memory import (
     measure_baseline,
     measure_scratch,
 )
+from tightfit.optim.needs import resident_state
 from tightfit.replay.trial import Trial, leaving_no_trace
 from tightfit.storage.gauge import gauge_for
-from tightfit.storage.paging.tensor import page_of
 from tightfit.storage.timeline import bytes_on
 
 _ROOM_FOR_A_BASELINE = 8  # the memory that it needs, as a multiple of its activations
@@ -175,12 +174,7 @@ class Trainer(Evaluator):
 
     def optimizer_bytes(self) -> int:
         """Of its state on this rank's device."""
-        return bytes_on(None, self.resident_state())
-
-    def resident_state(self) -> list[Tensor]:
-        """The optimiser's tensors, but for those that `ckpt=fit` has offloaded just now."""
-        state = tensors_in(list(self.optimizer.state.values()))
-        return [x for x in state if (page := page_of(x)) is None or page.takes_room]
+        return bytes_on(None, resident_state(self.optimizer))
 
     @property
     def _measured_device(self) -> str:
