@@ -11,6 +11,24 @@ from torch import nn
 
 import tightfit
 
+_library = torch.library.Library("tightfit_tests", "FRAGMENT")
+_own_generator = torch.Generator()
+
+
+def operator(schema, key="CompositeExplicitAutograd"):
+    def define(function):
+        _library.define(function.__name__ + schema)
+        _library.impl(function.__name__, function, key)
+        return getattr(torch.ops.tightfit_tests, function.__name__)
+
+    return define
+
+
+@operator("(Tensor x, Tensor weight) -> Tensor", "CompositeImplicitAutograd")
+def mix_in_float32(x, weight):
+    with torch.autocast("cpu", enabled=False):
+        return torch.ops.tightfit_tests.mix(x.float(), weight, 0.0)
+
 
 def block_with(function):
     """`function` takes the block and its input, and gives something to add."""
@@ -29,6 +47,7 @@ def block_with(function):
 
 CALLS = {
     "a library's": lambda self, x: torch.ops.tightfit_tests.mix(x, self.frozen, 0.0),
+    "a library's, within another": lambda self, x: mix_in_float32(x, self.frozen),
     "bilinear": lambda self, x: self.bilinear(x, x[:, :16]),
     "pinv": lambda self, x: torch.linalg.pinv(self.square.detach()),
     "affine_grid": lambda self, x: F.affine_grid(self.square[None, :2, :3], (1, 1, 9, 9), False),
@@ -106,3 +125,87 @@ def test_a_custom_op_with_state_of_its_own_is_left_to_a_checkpoint():
         return train(model, lambda _: size_of(model(rows()))).state_dict(), len(counted)
 
     assert_same_bits(weights_after("45%"), weights_after(None))
+
+
+@operator("(Tensor x, Tensor sums) -> Tensor")
+def tally(x, sums):
+    sums.add_(x.mean())
+    return x * 2
+
+
+@operator("(Tensor x, Tensor sums) -> Tensor")
+def jitter(x, sums):
+    """It changes one element, by a generator that nothing else can see."""
+    result = x * 2
+    result[301, 7] += torch.rand((), generator=_own_generator)
+    return result
+
+
+@operator("(Tensor x) -> (Tensor, Tensor)")
+def with_a_workspace(x):
+    return x * 2, torch.rand(x.shape, generator=_own_generator)
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, *args):
+        result = function(*args)
+        if isinstance(result, tuple):
+            result, workspace = result
+            ctx.save_for_backward(workspace)
+        ctx.count = len(args)
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        assert all(workspace.shape == gradient.shape for workspace in ctx.saved_tensors)
+        return None, 2 * gradient, *[None] * (ctx.count - 1)
+
+
+def state_after(call, budget):
+    class Calling(Block):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sums", torch.zeros(2048))
+
+        def forward(self, x):
+            return x + self.down(call(self, self.up(self.norm(x))).sin())
+
+    torch.manual_seed(0)
+    model = Encoder(16, Calling)
+    if budget:
+        tightfit.fit(model, budget)
+    return train(model, lambda _: size_of(model(rows(512)))).state_dict()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda self, x: Doubling.apply(tally, x, self.sums),
+        lambda self, x: Doubling.apply(with_a_workspace, x),
+    ],
+    ids=["an undeclared write", "a workspace"],
+)
+def test_what_a_schema_leaves_out_changes_nothing(call):
+    assert_same_bits(state_after(call, "35%"), state_after(call, None))
+
+
+def test_an_operator_that_does_not_repeat_itself_is_named():
+    with pytest.raises(tightfit.CheckpointError, match="tightfit_tests::jitter"):
+        state_after(lambda self, x: Doubling.apply(jitter, x, self.sums), "35%")
+
+
+def test_a_watched_operator_can_still_be_compiled_under_autocast():
+    state_after(lambda self, x: x, "50%")
+    layer, x = nn.Bilinear(8, 8, 4), torch.randn(3, 8)
+    with torch.autocast("cpu"):
+        assert torch.compile(layer, backend="eager", fullgraph=True)(x, x).shape == (3, 4)
+
+
+def test_forwards_with_no_backward_do_not_pile_up():
+    model = Encoder(8)
+    fit = tightfit.fit(model, "1GiB")
+    for _ in range(100):
+        output = model(rows(16))
+    assert output.grad_fn is not None
+    assert len(fit._run.tracker.guard.timeline.spans) < 1500

@@ -80,3 +80,15 @@ def test_a_refusal_holds_no_tensor_of_a_backward_that_ran_out():
     with pytest.raises(tightfit.BudgetError, match="ran out of memory") as _held:
         RunsOut.apply(model(torch.ones(SMALL, 32))).sum().backward()
     assert references[0]() is None
+
+
+def test_the_table_has_gradients_that_were_cleared_soon_after_the_peak():
+    model = torch.nn.Linear(512, 512)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    tightfit.fit(model, "5MiB")
+    model(torch.ones(1, 512)).sum().backward()
+    optimizer.step()
+    [torch.ones(4096) for _ in range(600)]
+    optimizer.zero_grad()
+    with pytest.raises(tightfit.BudgetError, match=r"1\.0 MiB  gradients"):
+        model(torch.ones(1, 512)).sum().backward()

@@ -27,13 +27,14 @@ from tightfit.fit.refusal import (
     weights_by_part,
 )
 from tightfit.fit.residents import Residents
-from tightfit.fit.run_guard import RunGuard
+from tightfit.fit.run_guard import HEADROOM, RunGuard
 from tightfit.storage.live_timeline import Peaks
 from tightfit.storage.timeline import Fate, Role
 
 # Added to a least budget, for what a later step holds of the one before: its loss, and the like.
 _MARGIN_SHARE = 1 / 1000
 _MARGIN_BYTES = 4096
+_RECOUNT_AT = 1 + 2 * HEADROOM
 
 
 class Judge:
@@ -51,6 +52,7 @@ class Judge:
         self._optimizers, self._residents = optimizers, residents
         self._heads, self._figures = heads, figures
         self._breakdown: Breakdown | None = None  # at the highest least peak that is not judged yet
+        self._rows_held_at = 0  # its total when its rows were last known to be true
         self._other_models_bytes = 0  # as last counted
 
     def record_breakdown(self, when: str, is_in_own_loss: bool) -> None:
@@ -60,7 +62,11 @@ class Judge:
             return
         # Another model's step raises it with each allocation, and none of the rows is its own.
         is_alike = last is not None and last.when == when == BETWEEN_STEPS
-        if last is not None and is_alike and not self._guard.timeline.has_lost_any(Role.GRADIENT):
+        has_other_gradients = self._guard.timeline.has_lost_any(Role.GRADIENT)
+        if not (is_alike and has_other_gradients):
+            self._rows_held_at = least
+        # A peak within the guard's headroom is heard of late, when the gradients may have gone.
+        if last is not None and is_alike and least <= _RECOUNT_AT * self._rows_held_at:
             last.total = least
         else:
             self._breakdown = self._breakdown_now(least, when, is_in_own_loss)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tightfit.core.nested import tensors_in
+from tightfit.core.torch_private.autocast import watch_operators
 from tightfit.core.torch_private.hooks import hooks_on, remove_gradient_hook
 from tightfit.core.torch_private.subclasses import storage_of
 from tightfit.core.torch_private.tensors import users_of
@@ -36,6 +37,7 @@ class PagedWeights:
 
     def __init__(self, pager: Pager):
         overrides.register()
+        watch_operators()
         self.pager = pager
         self._staying: set[int] = set()  # the identities of weights that are not to be paged
 

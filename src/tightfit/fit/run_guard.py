@@ -28,7 +28,8 @@ from tightfit.storage.timeline import Fate, Role
 _SLACK_SHARE = 1 / 200
 _SLACK_BYTES = 2**19
 _MOST_SLACK_SHARE = 1 / 20
-_HEADROOM = 1 / 20  # of the count
+HEADROOM = 1 / 20  # of the count
+_SPANS_IN_A_SMALL_STEP = 1000
 RESERVE = 1.25  # times the largest known rise
 # Times all that the step has allocated, while no rise is known. It is a generous guess, since one
 # operator, such as a head, can make many times its input. Too much only slows that one step.
@@ -69,6 +70,7 @@ class RunGuard(Guard):
         self.owner: Callable[[], GuardOwner | None] = lambda: None
         self.is_in_step = False
         self._place_has_failed = False
+        self._spans_left = 0  # when the dead were last forgotten
         self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
 
         # The optimiser's state that the first update is yet to make, in bytes.
@@ -102,8 +104,17 @@ class RunGuard(Guard):
         self.has_evicted = self._has_checked = False
         self.largest_tensor = self.later_gradients = 0
         self.rebuilt.clear()
-        self.timeline.forget_the_freed()
         self._began = self.timeline.now
+
+    def forget_the_dead(self) -> None:
+        super().forget_the_dead()
+        self.timeline.forget_the_freed()
+        self._spans_left = len(self.timeline.spans)
+
+    def note_call(self) -> None:
+        """A step has no end if the loop makes graph after graph, and runs no backward."""
+        if len(self.timeline.spans) > 2 * self._spans_left + _SPANS_IN_A_SMALL_STEP:
+            self.forget_the_dead()
 
     def measure_rises(self) -> None:
         """For a step that does something new. An accelerator's rises are measured until it ends."""
@@ -216,7 +227,7 @@ class RunGuard(Guard):
     def headroom(self, count: int) -> int:
         """Between steps it may be another model's memory, whose every allocation would wait."""
         may_get_more_to_evict = self.is_in_step or self.holdings or self.pages is not None
-        return 0 if may_get_more_to_evict or self.gauge.is_near_capacity else int(_HEADROOM * count)
+        return 0 if may_get_more_to_evict or self.gauge.is_near_capacity else int(HEADROOM * count)
 
     def is_short_of(self, nbytes: int) -> bool:
         """Whether so many more bytes would have to be made room for."""

@@ -197,6 +197,7 @@ class StepTracker:
     def note_call(self, kind: Hashable, batch: list[Tensor]) -> None:
         """For each outermost call. A step may have several before its backward."""
         assert self.step is not None
+        self.guard.note_call()
         self.residents.count_batch(batch)
         if (self.step.kind, kind) not in self._known_calls:
             self.step.new_calls.add((self.step.kind, kind))

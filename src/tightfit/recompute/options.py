@@ -24,8 +24,8 @@ class CheckpointError(torch.utils.checkpoint.CheckpointError):
     """A region cannot be recomputed exactly. The message names the cause.
 
     Example:
-        >>> import torch, tightfit
-        >>> factors = iter([2.0, 3.0])  # the replay will get another factor
+        >>> import itertools, torch, tightfit
+        >>> factors = map(float, itertools.count(2))  # a replay will get another factor
         >>> x = torch.ones(3, requires_grad=True)
         >>> tightfit.checkpoint(lambda x: (x * next(factors)).sin(), x).sum().backward()
         Traceback (most recent call last):

@@ -49,7 +49,7 @@ class _Lifetime(weakref.ref[object]):
 
 
 class LiveTimeline(Timeline):
-    """It reads the gauge as each stretch ends. A run has no end, so it keeps only the peaks."""
+    """It reads the gauge as each stretch ends, and keeps only the peaks of those readings."""
 
     def __init__(self, gauge: Gauge, lock: AbstractContextManager[object] | None = None):
         super().__init__()

@@ -26,7 +26,7 @@ class Role(enum.Enum):
     WEIGHT = enum.auto()  # or a buffer
     GRADIENT = enum.auto()
     STATE = enum.auto()  # of an optimiser
-    BATCH = enum.auto()
+    INPUT = enum.auto()  # such as the batch
     ACTIVATION = enum.auto()
     SCRATCH = enum.auto()  # such as autocast's copy of a weight, or an optimiser's temporary
 

@@ -63,8 +63,8 @@ class Guard:
         self._parked_holdings = ParkedHoldings()
         self._lock = timeline.lock
         self._is_evicting = self._is_stopped = False
+        self._is_exhausted = False  # nothing was left to evict, and no alarm tells of each rise
         # For an accelerator's control points.
-        self._is_exhausted = False  # the last could not make the room that it wanted
         self._count = self._spare_bytes = 0  # as `make_room` left them
         self._checks_to_skip = self.count_at_last_check = 0
         self.has_skipped_checks = False  # since that check

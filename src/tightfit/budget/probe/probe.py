@@ -317,7 +317,7 @@ class Probe(Follower, watch.Observer):
     def _value_of(self, tensor: Tensor) -> ValueRecord:
         key = id(tensor.untyped_storage())
         if key not in self._values:
-            role = Role.WEIGHT if is_weight(tensor) else Role.BATCH
+            role = Role.WEIGHT if is_weight(tensor) else Role.INPUT
             self._values[key] = ValueRecord(self._new_storage(tensor, role))
         return self._values[key]
 

@@ -13,6 +13,8 @@ class TapeFindings:
     overwritten: set[tuple[str, Operator]] = field(default_factory=set)
     opaque_modules: set[str] = field(default_factory=set)  # they run kernels that no tape repeats
     communicating: set[str] = field(default_factory=set)  # with other ranks
+    # A library's operators that have been seen to leave their inputs as they were.
+    only_reading: set[Operator] = field(default_factory=set)
     within_blocks: set[str] = field(default_factory=set)  # of those that may be checkpointed
 
     def may_repeat_foreign(self, operator: Operator, module: str) -> bool:

@@ -20,6 +20,7 @@ from tightfit.budget.runtime.plain_formulas import (
     without_the_tape,
 )
 from tightfit.core.restoring import Restoring
+from tightfit.core.torch_private.autocast import watch_operators
 from tightfit.core.torch_private.backward import (
     Backward,
     listen_to_backwards,
@@ -91,6 +92,8 @@ class Follower(Restoring, UncompiledDispatchMode):
         raise NotImplementedError
 
     def start(self) -> None:
+        if self._is_first_step:
+            watch_operators()
         self.defer(self._settle_the_last)
         self.formulas = self.enter(PlainFormulas(self, self._is_first_step))
         self.defer(stop_listening_to_backwards, self)

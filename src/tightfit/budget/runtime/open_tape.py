@@ -24,7 +24,14 @@ from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.rebuildable import Rebuildable
 from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
-from tightfit.budget.runtime.values import NEVER, Call, Read, Value, unobserved
+from tightfit.budget.runtime.values import (
+    NEVER,
+    Call,
+    Read,
+    Value,
+    check_all_of_its_output,
+    unobserved,
+)
 from tightfit.core.nested import tensors_in, tensors_of
 from tightfit.core.torch_private.graph import (
     inside_a_custom_function,
@@ -116,11 +123,11 @@ class OpenTape(Recorder):
             call = self._new_call(operator, args, kwargs, inputs)
         if written:
             self._before_writes(written)
-        # A library need not declare that its operator draws.
-        generators = None if call is None or operator.is_torchs else RandomState()
-        result = self._call(operator, args, kwargs)
-        if generators is not None and generators.advanced():
-            call = None
+        if call is None or operator.is_torchs:
+            result = self._call(operator, args, kwargs)
+        else:
+            result, has_effects = self._call_watching_for_effects(operator, args, kwargs, inputs)
+            call = None if has_effects else call
         might_have_been_recorded = operator.is_a_librarys_function and not may_record
         if call is None and not (operator.is_torchs or might_have_been_recorded):
             self._findings.note_foreign(operator, self._guard.module)
@@ -136,6 +143,23 @@ class OpenTape(Recorder):
         if self._guard.gauge.sees_each_allocation or not may_be_tried_again:
             return operator.call(*args, **kwargs)
         return self._guard.recovering(lambda: operator.call(*args, **kwargs))
+
+    def _call_watching_for_effects(
+        self, operator: Operator, args: Arguments, kwargs: Keywords, inputs: list[Tensor]
+    ) -> tuple[Any, bool]:
+        """Also returns whether it drew or wrote, which a library need not have declared."""
+        only_reading, generators = self._findings.only_reading, RandomState()
+        is_audited = self._audits or operator not in only_reading
+        audited = [tensor for tensor in inputs if is_audited and not is_paged(tensor)]
+        before = list(map(_checksum, audited))
+        result = self._call(operator, args, kwargs)
+        if changed := differing(before, list(map(_checksum, audited))):
+            only_reading.discard(operator)
+            for position in changed:
+                self._unfollow(id(audited[position].untyped_storage()))
+        else:
+            only_reading.add(operator)
+        return result, bool(changed or generators.advanced())
 
     def _is_worth_recording(
         self, operator: Operator, args: Arguments, kwargs: Keywords, inputs: list[Tensor]
@@ -246,6 +270,8 @@ class OpenTape(Recorder):
     ) -> None:
         if operator.is_batch_norm:  # a rebuild gives no statistics
             outputs = outputs[:1]
+        if not operator.is_torchs and outputs and fills_its_storage(outputs[0]):
+            check_all_of_its_output(call, operator, outputs[0])
         for position, output in enumerate(outputs):
             if (value := self._follow(output, call, NEVER)) is None:
                 continue
@@ -292,6 +318,8 @@ class OpenTape(Recorder):
         if self._lossy is not None and (packed := self._packed(tensor, value, use, beneath)):
             return packed
         stored = beneath(tensor)
+        if value.maker is not None and not (value.maker.is_torchs or tensor.requires_grad):
+            return stored  # it may be a workspace, whose unused bytes no rebuild would repeat
         if type(stored) is Held and (holding := stored.holding) and holding.source is None:
             holding.source, value.holding = Rebuildable(value, holding), weakref.ref(holding)
             if value.is_checked:

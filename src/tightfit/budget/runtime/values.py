@@ -31,7 +31,12 @@ from tightfit.core.torch_private.tensors import version_counter_of
 from tightfit.core.versions import WeaklyVersioned, changed_in_place, describe
 from tightfit.core.views import View, bytes_of, is_paged
 from tightfit.recompute.options import CheckpointError
-from tightfit.replay.fingerprint import Fingerprint, fingerprint, sample_of_storage
+from tightfit.replay.fingerprint import (
+    Fingerprint,
+    checksum_of_storage,
+    fingerprint,
+    sample_of_storage,
+)
 from tightfit.replay.generators import get_state, set_state
 from tightfit.replay.kernel_settings import KernelSettings, current_settings, switch_to
 from tightfit.replay.operators import Keywords, Operator, outputs_of
@@ -354,13 +359,29 @@ def _compare(value: Value, memory: Tensor) -> None:
     """With the sample that the forward took."""
     if (expected := value.sample) is None:
         return
-    found = sample_of_storage(memory)
-    if isinstance(expected, Tensor) and isinstance(found, Tensor):
-        read_later([expected, found], functools.partial(_compare_late, value.maker))
-    elif expected != found:
-        raise CheckpointError(_other_values(value.maker))
+    _compare_checksums(expected, sample_of_storage(memory), value.maker)
     if value.memory is not None:  # it is now held, so one comparison is enough
         value.sample = None
+
+
+def check_all_of_its_output(call: Call, maker: Operator, output: Tensor) -> None:
+    """For an operator that is not known to repeat itself. `output` is its first, in the forward."""
+    function, expected = call.function, checksum_of_storage(output.untyped_storage())
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        found = checksum_of_storage(outputs_of(result)[0].untyped_storage())
+        _compare_checksums(expected, found, maker)
+        return result
+
+    call.function = checked
+
+
+def _compare_checksums(expected: int | Tensor, found: int | Tensor, maker: Operator | None) -> None:
+    if isinstance(expected, Tensor) and isinstance(found, Tensor):
+        read_later([expected, found], functools.partial(_compare_late, maker))
+    elif expected != found:
+        raise CheckpointError(_other_values(maker))
 
 
 def _compare_late(maker: Operator | None, samples: list[list[int]]) -> None:
@@ -373,6 +394,7 @@ def _other_values(maker: Operator | None) -> str:
         f"tightfit recomputed the output of {maker} and got other values than the forward. "
         "Something changed it or its inputs unseen: a write through `.data` before the backward, "
         "a custom kernel that did not run in the first step, or another setting of torch's. Make "
-        "that change after the backward, or plan on a step that has it. If another thread, such as "
-        "a loader's, draws from torch's random generator, give it a generator of its own."
+        "that change after the backward, or in the first step too. A library's operator "
+        "must give the same result for the same inputs. If another thread, such as a loader's, "
+        "draws from torch's random generator, give it a generator of its own."
     )

@@ -2,11 +2,13 @@
 
 Autocast stays on within an operator that has no rule of its own, and casts whatever that kernel
 calls. But torch switches it off for a dispatch mode or a subclass, which would change the result.
+So an operator that may call others is *watched*, by a kernel that notes autocast just before that.
 """
 
 from __future__ import annotations
 
 import functools
+import re
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,9 +21,12 @@ from tightfit.core.torch_private.compiler import left_uncompiled
 
 _C: Any = torch._C
 _as_on_entering_the_dispatcher = bind("_C._RestorePythonTLSSnapshot")
-_has_kernel_for = bind("_C._dispatch_has_kernel_for_dispatch_key")
-_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
-# Torch's own whose kernels call something that autocast has a rule for.
+_BEFORE_TORCH_DISPATCH = "Python"
+_AUTOCAST_KEYS = {device: f"Autocast{device.upper()}" for device in ("cpu", "cuda", "xpu", "mps")}
+_BUILT_IN = re.compile(
+    r"(aten|prims?|_?quantized|_?c10d\w*|symm_mem|fsdp|inductor|profiler|streams|tightfit)::"
+)
+# The built-in ones whose kernels call something that autocast has a rule for.
 _CALLING_OTHERS = {
     "aten::_euclidean_dist",
     "aten::_trilinear",
@@ -36,24 +41,28 @@ _CALLING_OTHERS = {
 }
 
 
-class _Reached(threading.local):
-    operator: Any = None  # one of those, while it runs with autocast on
+class _Running(threading.local):
+    """The innermost watched operator."""
+
+    name = ""
+    autocast: tuple[str, ...] = ()  # the types of device for which it is on
 
 
-_reached = _Reached()
+_running = _Running()
+_watchers: dict[str, torch.library.Library] = {}  # by the operator's name; they keep kernels alive
+_lock = threading.RLock()
 
 
-def may_autocast_within(operator: Any) -> bool:
-    name = operator.name()
-    if name.startswith("aten::"):
-        return name in _CALLING_OTHERS
-    return bool(_C._dispatch_has_kernel(name))
+def may_autocast_within(name: str) -> bool:
+    is_a_candidate = name in _CALLING_OTHERS or not _BUILT_IN.match(name)
+    return is_a_candidate and bool(_C._dispatch_has_kernel(name))
 
 
 def with_its_autocast(operator: Any) -> Callable[..., Any]:
     """Call it within `__torch_dispatch__`. The function that it returns may also run later."""
-    if not (dtypes := _hidden_autocast(operator)):
+    if not (devices := _hidden_autocast(operator.name())):
         return operator._op  # type: ignore[no-any-return]
+    dtypes = {device: torch.get_autocast_dtype(device) for device in devices}
     caches = torch.is_autocast_cache_enabled()
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -65,40 +74,49 @@ def with_its_autocast(operator: Any) -> Callable[..., Any]:
     return call
 
 
-def _hidden_autocast(operator: Any) -> dict[str, torch.dtype]:
-    name = operator.name()
-    is_torchs = name in _CALLING_OTHERS
-    if is_torchs and _reached.operator is not operator:
-        return {}
+def _hidden_autocast(name: str) -> tuple[str, ...]:
+    if name in _watchers:
+        return _running.autocast if _running.name == name else ()
+    # It has been defined since `watch_operators`. For this one call, go by its caller's autocast.
+    _watch(name)
     with _as_on_entering_the_dispatcher():
-        devices = list(filter(torch.is_autocast_enabled, _KEYS))
-    if not is_torchs:  # a rule switches autocast off
-        devices = [device for device in devices if not _has_kernel_for(name, _KEYS[device])]
-    return {device: torch.get_autocast_dtype(device) for device in devices}
+        devices = _devices_with_autocast()
+    has_rule = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    return tuple(device for device in devices if not has_rule(_AUTOCAST_KEYS[device]))
 
 
-@functools.cache
-def watch_autocast() -> torch.library.Library:
-    """Call it before any `__torch_dispatch__` runs. The cache keeps the kernels alive.
+def _devices_with_autocast() -> tuple[str, ...]:
+    if not _C._is_any_autocast_enabled():
+        return ()
+    return tuple(filter(torch.is_autocast_enabled, _AUTOCAST_KEYS))
 
-    Torch's operators also run within others, whose rule may have switched autocast off. Only a
-    kernel of autocast's own can tell.
-    """
-    library = torch.library.Library("aten", "IMPL")
-    for name in filter(_C._dispatch_has_kernel, _CALLING_OTHERS):
-        packet, _, overload = name.removeprefix("aten::").partition(".")
-        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        for key in _KEYS.values():
-            if not _has_kernel_for(name, key):
-                kernel = functools.partial(_pass_on, operator, getattr(_C.DispatchKey, key))
-                library.impl(operator, kernel, key, with_keyset=True)
-    return library
+
+def watch_operators() -> None:
+    """All that are defined by now. It takes some 10 ms, so call it before a first step."""
+    for name in _C._dispatch_get_all_op_names():
+        if name not in _watchers and may_autocast_within(name):
+            _watch(name)
+
+
+watch_operators_once = functools.cache(watch_operators)
+
+
+def _watch(name: str) -> None:
+    with _lock:
+        if name in _watchers:
+            return
+        namespace, _, own_name = name.partition("::")
+        torchs = torch.library.get_kernel(name, _BEFORE_TORCH_DISPATCH).call_boxed
+        _watchers[name] = library = torch.library.Library(namespace, "IMPL")
+        kernel = functools.partial(_note_autocast, name, torchs)
+        library.impl(own_name, kernel, _BEFORE_TORCH_DISPATCH, with_keyset=True)
 
 
 @left_uncompiled
-def _pass_on(operator: Any, key: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    outer, _reached.operator = _reached.operator, operator
+def _note_autocast(name: str, torchs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer = _running.name, _running.autocast
     try:
-        return operator.redispatch(keys.remove(key), *args, **kwargs)
+        _running.name, _running.autocast = name, _devices_with_autocast()
+        return torchs(*args, **kwargs)
     finally:
-        _reached.operator = outer
+        _running.name, _running.autocast = outer

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tightfit.core.torch_private.autocast import watch_autocast
+from tightfit.core.torch_private.autocast import watch_operators_once
 from tightfit.core.torch_private.binding import bind
 from tightfit.core.torch_private.compiler import left_uncompiled
 
@@ -36,7 +36,7 @@ class UncompiledDispatchMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        watch_autocast()
+        watch_operators_once()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -59,7 +59,7 @@ def schema_of(operator: Any) -> Schema:
     if not isinstance(operator, torch._ops.OpOverload):
         return Schema(f"higher_order::{operator.name()}", operator, [], [], False)
     schema = operator._schema
-    arguments, may_autocast = schema.arguments, may_autocast_within(operator)
+    arguments, may_autocast = schema.arguments, may_autocast_within(operator.name())
 
     def call_with_autocast(*args: Any, **kwargs: Any) -> Any:
         return with_its_autocast(operator)(*args, **kwargs)

@@ -80,7 +80,7 @@ class MemoryReport:
         trained = map(local_part, tensors_in([w for w in weights if w.requires_grad]))
         gradient_bytes = sum(weight.nbytes for weight in trained)
         timeline.hold(Role.WEIGHT, weights + self._buffers(with_histories=not is_plain), None)
-        timeline.add(Role.BATCH, self._batch_bytes)
+        timeline.add(Role.INPUT, self._batch_bytes)
 
         moments, scratch_bytes = trainer.settings.optim.moments, trainer.scratch.bytes
         if is_plain and trainer.precision.optimizer_formats and moments is not None:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private.autocast import watch_autocast
 from tightfit.core.views import is_paged
 from tightfit.storage.paging.tensor import bring_back, mark
 
@@ -30,7 +29,6 @@ _WITH_OTHER_FORMULAS = (
 @functools.cache
 def register() -> torch.library.Library:
     """The cache keeps the library alive, and with it the kernels."""
-    watch_autocast()
     library = torch.library.Library("aten", "IMPL")
 
     def override(operator: Any, kernel: Callable[..., Any]) -> None:
