@@ -209,3 +209,10 @@ def test_forwards_with_no_backward_do_not_pile_up():
         output = model(rows(16))
     assert output.grad_fn is not None
     assert len(fit._run.tracker.guard.timeline.spans) < 1500
+
+
+def test_half_made_operators_and_those_with_a_kernel_for_modes_are_left_alone():
+    _library.impl("never_defined", torch.neg, "CPU")
+    operator("(Tensor x) -> Tensor", "Python")(torch.neg)
+    unchanged = lambda self, x: x  # noqa: E731
+    assert_same_bits(state_after(unchanged, "50%"), state_after(unchanged, None))

@@ -21,6 +21,7 @@ from tightfit.core.torch_private.compiler import left_uncompiled
 
 _C: Any = torch._C
 _as_on_entering_the_dispatcher = bind("_C._RestorePythonTLSSnapshot")
+_has_kernel_for = bind("_C._dispatch_has_kernel_for_dispatch_key")
 _BEFORE_TORCH_DISPATCH = "Python"
 _AUTOCAST_KEYS = {device: f"Autocast{device.upper()}" for device in ("cpu", "cuda", "xpu", "mps")}
 _BUILT_IN = re.compile(
@@ -77,12 +78,11 @@ def with_its_autocast(operator: Any) -> Callable[..., Any]:
 def _hidden_autocast(name: str) -> tuple[str, ...]:
     if name in _watchers:
         return _running.autocast if _running.name == name else ()
-    # It has been defined since `watch_operators`. For this one call, go by its caller's autocast.
+    # As for one that has been defined since `watch_operators`, go by its caller's autocast.
     _watch(name)
     with _as_on_entering_the_dispatcher():
         devices = _devices_with_autocast()
-    has_rule = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    return tuple(device for device in devices if not has_rule(_AUTOCAST_KEYS[device]))
+    return tuple(device for device in devices if not _has_kernel_for(name, _AUTOCAST_KEYS[device]))
 
 
 def _devices_with_autocast() -> tuple[str, ...]:
@@ -94,16 +94,24 @@ def _devices_with_autocast() -> tuple[str, ...]:
 def watch_operators() -> None:
     """All that are defined by now. It takes some 10 ms, so call it before a first step."""
     for name in _C._dispatch_get_all_op_names():
-        if name not in _watchers and may_autocast_within(name):
+        is_new = name not in _watchers and may_autocast_within(name)
+        if is_new and _has_a_schema(name):
             _watch(name)
 
 
 watch_operators_once = functools.cache(watch_operators)
 
 
+def _has_a_schema(name: str) -> bool:
+    """A library may register a kernel, and leave its operator undefined."""
+    own_name, _, overload = name.partition(".")
+    schemas = _C._jit_get_schemas_for_operator(own_name)
+    return any(schema.overload_name == overload for schema in schemas)
+
+
 def _watch(name: str) -> None:
     with _lock:
-        if name in _watchers:
+        if _has_kernel_for(name, _BEFORE_TORCH_DISPATCH):  # ours, or one of its library's
             return
         namespace, _, own_name = name.partition("::")
         torchs = torch.library.get_kernel(name, _BEFORE_TORCH_DISPATCH).call_boxed
