@@ -1,5 +1,9 @@
 """A run whose models, optimisers or fits change as it goes."""
 
+import contextlib
+import gc
+import weakref
+
 import pytest
 import torch
 from bits import assert_same_bits
@@ -92,3 +96,33 @@ def test_the_report_says_that_logits_were_too_few_for_tiles():
     fit = tightfit.fit(model, "1GiB", reorder=True)
     inside(model, torch.randint(10, (2, 8)), []).backward()
     assert "fewer than 32 rows" in str(fit)
+
+
+def test_a_fit_keeps_no_weight_alive_after_a_forward_with_no_backward():
+    model = layers(16)
+    fit = tightfit.fit(model, "1MiB")
+    model(torch.ones(4, 16))
+    weight = weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None
+    assert fit.total_bytes is None
+
+
+@pytest.mark.parametrize("saving", ["fit", "lossy", "plan"])
+def test_a_graph_that_is_dropped_frees_the_outputs_that_it_saved(saving):
+    kinds = nn.Tanh, nn.ReLU, nn.Sigmoid, lambda: nn.Softmax(-1)
+    model = nn.Sequential(*(part for kind in kinds * 2 for part in (nn.Linear(64, 64), kind())))
+    x, context, outputs = torch.randn(256, 64), contextlib.nullcontext(), []
+    if saving == "plan":
+        context = tightfit.plan(lambda: model(x).sum(), "80%")
+    else:
+        tightfit.fit(model, "90%", lossy="int8" if saving == "lossy" else None)
+    for part in model:
+        part.register_forward_hook(
+            lambda *call: outputs.append(weakref.ref(call[-1].untyped_storage()))
+        )
+    with context:
+        model(x).sum()
+    gc.collect()
+    assert [output() for output in outputs] == [None] * 16

@@ -203,10 +203,11 @@ def test_a_watched_operator_can_still_be_compiled_under_autocast():
 
 
 def test_forwards_with_no_backward_do_not_pile_up():
-    model = Encoder(8)
+    model, x = Encoder(8), rows(16)
     fit = tightfit.fit(model, "1GiB")
+    train(model, lambda _: size_of(model(x)))
     for _ in range(100):
-        output = model(rows(16))
+        output = model(x)
     assert output.grad_fn is not None
     assert len(fit._run.tracker.guard.timeline.spans) < 1500
 

@@ -114,6 +114,7 @@ class RunGuard(Guard):
     def note_call(self) -> None:
         """A step has no end if the loop makes graph after graph, and runs no backward."""
         if len(self.timeline.spans) > 2 * self._spans_left + _SPANS_IN_A_SMALL_STEP:
+            self.timeline.mark()  # which ends the spans of the dead
             self.forget_the_dead()
 
     def measure_rises(self) -> None:

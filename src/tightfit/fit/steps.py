@@ -46,8 +46,7 @@ class OpenStep:
     size: int  # the elements in the arguments of its first call
     room: int  # the bytes that it may add
     advice: Advice
-    weights: list[nn.Parameter]  # that are trained
-    without_gradient: list[nn.Parameter]  # as the step began
+    new_gradients: int  # the bytes of those that did not exist as the step began
     new_calls: set[Hashable] = field(default_factory=set)  # of kinds that no earlier step had
     calls_open: int = 0  # outermost calls that have not returned
     has_begun_backward: bool = False
@@ -80,7 +79,7 @@ class StepTracker:
         figures: RunFigures,
     ):
         self._options, self._optimizers, self._paged = options, optimizers, paged
-        self.device = gauge.device
+        self._model, self.device = weakref.ref(model), gauge.device
         self.figures = figures
         self.guard: RunGuard
         if paged is not None and paged.pager.place.takes_from(gauge.device):
@@ -166,7 +165,7 @@ class StepTracker:
         weights = []
         # Any other step ends with its call. Generating makes one for each token.
         if torch.is_grad_enabled() or guard.holdings or self.older_gradient_copies:
-            weights = [w for w in model.parameters() if w.requires_grad and not is_lazy(w)]
+            weights = self._weights()
             self._trained_weights = len(weights)
         self.residents.follow_the_optimizers(model, self._trained_weights)
         bucket_bytes = gradient_bytes(weights, self.device) if self.older_gradient_copies else 0
@@ -182,11 +181,15 @@ class StepTracker:
             size=size,
             room=room,
             advice=self._adviser.advice(kind, size, room),
-            weights=weights,
-            without_gradient=without_gradient,
+            new_gradients=gradient_bytes(without_gradient, self.device),
         )
         guard.make_room(0)
         return self.step
+
+    def _weights(self) -> list[nn.Parameter]:
+        """Those that are trained. A step that stays open must not keep them alive."""
+        weights = () if (model := self._model()) is None else model.parameters()
+        return [weight for weight in weights if weight.requires_grad and not is_lazy(weight)]
 
     def note_backward(self, is_running: bool) -> None:
         self.is_in_backward = is_running
@@ -276,7 +279,7 @@ class StepTracker:
         """
         has_cleared = False
         if step is not None and step.has_begun_backward:
-            for weight in step.weights:
+            for weight in self._weights():
                 weight.grad = None
             has_cleared = True
         last_lines = aftermath(has_cleared, self._last_update_overran)
@@ -310,7 +313,8 @@ class StepTracker:
         self.residents.note_what_is_paged()
         self._known_calls |= step.new_calls
         if step.has_begun_backward:
-            figures.gradients = max(figures.gradients, self.residents.hold_gradients(step.weights))
+            gradients = self.residents.hold_gradients(self._weights())
+            figures.gradients = max(figures.gradients, gradients)
         fates = guard.fates()
         self._learn_what_to_record(step, Fates.total(fates.values()))
         if regions:  # they hide what their blocks save, so its peaks say nothing
@@ -322,7 +326,7 @@ class StepTracker:
             size=step.size,
             plain=peaks.plain - guard.plain_at_start,
             all_kept=peaks.all_kept - guard.plain_at_start,
-            gradients=gradient_bytes(step.without_gradient, self.device),
+            gradients=step.new_gradients,
             opaque_blocks=self._opaque_blocks(fates),
         )
         self._adviser.add(step.kind, record)

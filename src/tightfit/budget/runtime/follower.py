@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tightfit.budget.guard.holdings import Held
 from tightfit.budget.runtime.plain_formulas import (
     PlainFormulas,
     has_another_derivative,
@@ -26,7 +27,11 @@ from tightfit.core.torch_private.backward import (
     listen_to_backwards,
     stop_listening_to_backwards,
 )
-from tightfit.core.torch_private.graph import innermost_saved_tensor_hooks, next_node_number
+from tightfit.core.torch_private.graph import (
+    innermost_saved_tensor_hooks,
+    next_node_number,
+    node_number,
+)
 from tightfit.core.torch_private.modes import (
     UncompiledDispatchMode,
     leave_dispatch_mode,
@@ -71,6 +76,10 @@ class _SavedOutput(NamedTuple):
     node: int
     storage: int
     use: Use
+
+
+def _is_output_of(tensor: Tensor, node: int) -> bool:
+    return tensor.grad_fn is not None and node_number(tensor.grad_fn) == node
 
 
 class Follower(Restoring, UncompiledDispatchMode):
@@ -165,7 +174,11 @@ class Follower(Restoring, UncompiledDispatchMode):
         all_waiting, self._waiting = self._waiting, []
         for waiting, tensor, node, beneath in all_waiting:
             use = self._use_of(tensor, node, operator, args)
-            waiting.load = self.store(tensor, use, beneath).load
+            stored = self.store(tensor, use, beneath)
+            # By now the guard cannot tell a node's own output, which would keep that node alive.
+            if type(stored) is Held and stored.tensor is tensor and _is_output_of(tensor, node - 1):
+                stored.tensor = tensor.detach()
+            waiting.load = stored.load
 
     def _use_of(self, tensor: Tensor, node: int, operator: Operator | None, args: Arguments) -> Use:
         last = self._last_output
