@@ -149,7 +149,8 @@ def under_a_guard(drops, seed=None):
         only = None if seed is None else {guard.module: _SomeOperators(seed)}
         tape = OpenTape(guard, TapeFindings(), None, audits=seed is None, only=only)
         with storing(guard.save), tape:
-            listen(tape.formulas, until=tape)
+            if tape.formulas.is_on:
+                listen(tape.formulas, until=tape)
             result = function(*args, **kwargs)
         guard.control_point()
         return result

@@ -59,7 +59,7 @@ def mean_magnitude(blocks):
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize(("axis", "rows"), [(0, 1), (1, 3), (2, 1), (2, 3)])
 def test_a_rule_gets_each_block_as_a_row(order, axis, rows):
-    tightfit.register_format("by_mean", like="int4_g4", scale=mean_magnitude)
+    tightfit.register_format("by_block_mean", like="int4_g4", scale=mean_magnitude)
     x = torch.randn(7, 9, 10).permute(order).contiguous().permute(*map(order.index, range(3)))
     other, expected = abs(axis - 1), torch.empty_like(x)
     source, target = (t.movedim((other, axis), (1, 2)) for t in (x, expected))
