@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import tempfile
+import threading
 
 import pytest
 import torch
@@ -33,6 +34,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_other_threads(monkeypatch):
+    """Beside a thread, such as one that an earlier test has left, a replay that differs reruns."""
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
 
 
 @pytest.fixture

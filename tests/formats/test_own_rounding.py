@@ -68,9 +68,9 @@ def test_a_rule_gets_each_block_as_a_row(order, axis, rows):
             scales = tile.abs().sum((1, 2), keepdim=True) / (4 * rows)  # zeros fill a short block
             rounded = (tile / scales).round().clamp(-8, 7) * scales
             target[:, row : row + rows, column : column + 4] = rounded
-    found = tightfit.quantize(x, f"by_mean_g{rows}x4", axis=axis)
+    found = tightfit.quantize(x, f"by_block_mean_g{rows}x4", axis=axis)
     torch.testing.assert_close(found, expected)
-    assert_same_bits(tightfit.pack(x, f"by_mean_g{rows}x4", axis=axis).unpack(), found)
+    assert_same_bits(tightfit.pack(x, f"by_block_mean_g{rows}x4", axis=axis).unpack(), found)
 
 
 @pytest.mark.parametrize(

@@ -242,6 +242,7 @@ def test_a_change_in_place_within_the_region_is_an_error_as_in_the_twin(reentran
         y.sum().backward()
 
 
+@pytest.mark.usefixtures("no_other_threads")
 def test_the_error_names_the_module_and_the_way_out(reentrant):
     class Counting(nn.Module):
         def forward(self, x):

@@ -135,6 +135,7 @@ SCALES = {
 
 
 @pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.usefixtures("no_other_threads")
 def test_nor_does_one_hide_a_single_element(scale):
     bumps, scaled = Unseen([0.0, 1e-3]), SCALES[scale]()
 
@@ -158,6 +159,7 @@ def test_an_output_that_was_changed_in_place_is_computed_again():
     assert torch.equal(step(tightfit.checkpoint, lambda y: y.mul_(2)), expected)
 
 
+@pytest.mark.usefixtures("no_other_threads")
 def test_one_element_that_differs_before_the_tail_is_still_an_error():
     bumps = Unseen([0.0, 1e-3])
 

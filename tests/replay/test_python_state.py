@@ -10,6 +10,7 @@ import queue
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -247,6 +248,9 @@ def test_containers_that_hold_a_graph_keep_no_step_alive(backward, reentrant):
                 torch.autograd.grad(y.sum(), model.bias)
 
     assert held_after(steps) < 2 * x.nbytes
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # starts its thread
+        assert held_after(steps) < 2 * x.nbytes
 
 
 class Scripted(nn.Module):

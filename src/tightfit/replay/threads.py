@@ -25,9 +25,10 @@ def held_by_other_threads(besides: Collection[int]) -> set[int]:
     """
     ignored = {*besides, threading.get_ident(), threading.main_thread().ident}
     held: set[int] = set()
-    for thread, innermost in sys._current_frames().items():
-        if thread in ignored:
-            continue
+    innermost_frames = sys._current_frames()
+    for thread in ignored:  # a frame that holds itself would keep its callers' tensors alive
+        innermost_frames.pop(thread or 0, None)
+    for innermost in innermost_frames.values():
         frames = [frame for frame, _ in traceback.walk_stack(innermost)]
         homes = [str(frame.f_globals.get("__name__")) for frame in frames]
         if any(home.startswith(_STEPPING) for home in homes):
