@@ -34,7 +34,7 @@ from tightfit.storage.timeline import Fate, Role
 # Added to a least budget, for what a later step holds of the one before: its loss, and the like.
 _MARGIN_SHARE = 1 / 1000
 _MARGIN_BYTES = 4096
-_RECOUNT_AT = 1 + 2 * HEADROOM
+_RECOUNT_AT = 1 + 2 * HEADROOM  # times the total at which a breakdown's rows were last true
 
 
 class Judge:

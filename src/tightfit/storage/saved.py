@@ -60,9 +60,16 @@ class Kept(Versioned):
         return self.tensor.detach() if self._is_itself else self.tensor
 
 
-def is_saved_as_output(tensor: Tensor) -> bool:
-    """Whether the tensor that autograd is saving is a result of the operator that saves it."""
-    return tensor.grad_fn is not None and node_number(tensor.grad_fn) == next_node_number() - 1
+def is_saved_as_output(tensor: Tensor, next_node: int | None = None) -> bool:
+    """Whether the tensor that autograd is saving is a result of the operator that saves it.
+
+    To ask later, pass what `next_node_number` gave as it was saved.
+    """
+    if tensor.grad_fn is None:
+        return False
+    return node_number(tensor.grad_fn) + 1 == (
+        next_node_number() if next_node is None else next_node
+    )
 
 
 @dataclass(slots=True)

@@ -30,7 +30,6 @@ from tightfit.core.torch_private.backward import (
 from tightfit.core.torch_private.graph import (
     innermost_saved_tensor_hooks,
     next_node_number,
-    node_number,
 )
 from tightfit.core.torch_private.modes import (
     UncompiledDispatchMode,
@@ -49,7 +48,7 @@ from tightfit.replay.operators import (
     makes_a_node,
     operator_of,
 )
-from tightfit.storage.saved import Store, Stored, storing
+from tightfit.storage.saved import Store, Stored, is_saved_as_output, storing
 
 
 class Use(enum.IntEnum):
@@ -76,10 +75,6 @@ class _SavedOutput(NamedTuple):
     node: int
     storage: int
     use: Use
-
-
-def _is_output_of(tensor: Tensor, node: int) -> bool:
-    return tensor.grad_fn is not None and node_number(tensor.grad_fn) == node
 
 
 class Follower(Restoring, UncompiledDispatchMode):
@@ -176,7 +171,11 @@ class Follower(Restoring, UncompiledDispatchMode):
             use = self._use_of(tensor, node, operator, args)
             stored = self.store(tensor, use, beneath)
             # By now the guard cannot tell a node's own output, which would keep that node alive.
-            if type(stored) is Held and stored.tensor is tensor and _is_output_of(tensor, node - 1):
+            if (
+                type(stored) is Held
+                and stored.tensor is tensor
+                and is_saved_as_output(tensor, node)
+            ):
                 stored.tensor = tensor.detach()
             waiting.load = stored.load
 
