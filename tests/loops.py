@@ -409,6 +409,15 @@ def a_course_that_changes_once_the_run_has_settled(fit):
     return train(model, loss_of, steps=7)
 
 
+@loop(0.8)
+def a_tied_table_that_is_most_of_the_model(fit):
+    table = nn.Embedding(16 * WORDS, WIDTH)
+    model = nn.Sequential(table, Block(), nn.Linear(WIDTH, 16 * WORDS, bias=False, device="meta"))
+    model[2].weight = table.weight
+    optimizer = torch.optim.SGD(fit(model).parameters(), foreach=False)
+    return train(model, lambda _: size_of(model(torch.randint(9, (2,)))), optimizer=optimizer)
+
+
 @loop()
 def side_effects(fit):
     model, counter, seen = fit(Encoder()), itertools.count(1), []

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import tightfit
-from tightfit.core.cpu_allocator import Tally
+from tightfit.core.cpu_allocator import KERNELS_THREADS, Tally
 
 
 def test_its_peak_is_the_profilers_with_a_kernels_scratch():
     model, x = torch.nn.Conv2d(8, 8, 3), torch.randn(16, 8, 24, 24)
-    tally = Tally(is_for_this_thread=True)
+    tally = Tally(threading.get_ident())
     measured = tightfit.measure(lambda: model(x).sum().backward())
     assert tally.counts.peak == measured.peak_bytes
     assert tally.counts.live == model.weight.nbytes + model.bias.nbytes
@@ -30,10 +30,26 @@ def test_older_blocks_do_not_count_even_as_they_are_freed():
 
 
 def test_other_threads_count_unless_they_are_left_out():
-    tallies = Tally(), Tally(is_for_this_thread=True)
+    tallies = Tally(), Tally(threading.get_ident())
     (thread := threading.Thread(target=torch.empty, args=[1000])).start()
     thread.join()
     assert [tally.counts.peak for tally in tallies] == [4000, 0]
+
+
+def doubled(x):
+    return x + x
+
+
+def doubled_on_a_thread_of_torchs(x):
+    return torch.jit.wait(torch.jit.fork(doubled, x))
+
+
+def test_threads_that_python_does_not_know_have_a_tally_of_their_own():
+    tally, x = Tally(KERNELS_THREADS), torch.ones(1000)
+    torch.jit.script(doubled)(x)
+    assert tally.counts.peak == 0
+    torch.jit.script(doubled_on_a_thread_of_torchs)(x)
+    assert tally.counts.peak == x.nbytes
 
 
 def test_a_listener_hears_of_an_allocation_first_and_may_refuse_it():

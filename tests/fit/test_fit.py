@@ -20,6 +20,7 @@ from torch import nn
 
 import tightfit
 from tightfit.budget.runtime.open_tape import OpenTape
+from tightfit.storage import gauge
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 slow = pytest.mark.slow
@@ -691,3 +692,19 @@ def test_the_report_says_what_has_no_effect_or_costs_time():
     run.iteration()
     assert "own checkpointing is on. With it off" in str(fit)
     assert "reorder=True has had no effect" in str(fit)
+
+
+def test_a_familiar_step_leaves_room_only_for_what_kernels_threads_have_taken(monkeypatch):
+    ballast, budget = 400 * 2**20, 406 * 2**20
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(64)])
+    model.register_buffer("ballast", torch.empty(ballast, dtype=torch.uint8))
+    tightfit.fit(model, budget)
+
+    def left_free(rows):
+        model.zero_grad()
+        peak = tightfit.measure(lambda: model(torch.randn(rows, 32)).sum().backward()).peak_bytes
+        return (budget - ballast - peak) / 2**20
+
+    assert [left_free(rows) > 2 for rows in (512, 512, 600, 512)] == [True, False, True, False]
+    monkeypatch.setattr(gauge._CpuGauge, "unheard_bytes", lambda _: 2**20)
+    assert left_free(512) > 2

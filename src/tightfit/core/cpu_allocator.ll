@@ -183,7 +183,10 @@ insert:
   %with_address = insertvalue %Block zeroinitializer, ptr %address, 1
   %with_size = insertvalue %Block %with_address, i64 %size, 2
   %with_serial = insertvalue %Block %with_size, i64 %serial, 3
-  %thread = call i64 @pthread_self()
+  %pythons_state = call ptr @PyGILState_GetThisThreadState()
+  %is_a_kernels = icmp eq ptr %pythons_state, null
+  %this_thread = call i64 @pthread_self()
+  %thread = select i1 %is_a_kernels, i64 1, i64 %this_thread  ; 1 is KERNELS_THREADS
   %fields = insertvalue %Block %with_serial, i64 %thread, 4
   store %Block %fields, ptr %block
   %link = call ptr @link_to(ptr %address)

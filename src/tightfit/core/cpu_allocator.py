@@ -34,7 +34,8 @@ NO_ALARM = 1 << 62
 _MOST_TALLIES = 4096  # as in cpu_allocator.ll
 # c10::Allocator's table of virtual methods, which starts with two words of type information.
 _HEADER, _ALLOCATE, _IS_SIMPLE, _RAW_DELETER, _TABLE_LENGTH = 2, 4, 5, 6, 8
-_ANY = 0  # as a thread
+# In place of a thread's identity. A kernel's own threads cannot call a listener.
+ANY_THREAD, KERNELS_THREADS = 0, 1
 _WORD = ctypes.c_void_p
 _ON_ALARM = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int32, _WORD)
 
@@ -50,12 +51,10 @@ class Tally:
     allocation takes them past `counts.alarm`, and after one that the system has refused.
     """
 
-    def __init__(self, is_for_this_thread: bool = False):
+    def __init__(self, thread: int = ANY_THREAD):
         self._allocator = _installed()
         self.listener: weakref.WeakMethod[Listener] | None = None
-        self.counts = self._allocator.open(
-            self, threading.get_ident() if is_for_this_thread else _ANY
-        )
+        self.counts = self._allocator.open(self, thread)
 
     def has_counted(self, storage: torch.UntypedStorage) -> bool:
         return bool(self._allocator.serial_of(storage.data_ptr()) >= self.counts.since)
@@ -114,7 +113,7 @@ class _Allocator:
         with self._lock:
             number = next((n for n in range(_MOST_TALLIES) if n not in self._tallies), None)
             if number is None:
-                raise _cannot_count(f"{_MOST_TALLIES} budgets are in use at once")
+                raise _cannot_count("thousands of budgets are in use at once")
             counts: _Counts = self._counts[number]
             self._tallies[number] = weakref.ref(tally, functools.partial(self._close, number))
             self._count.value = max(self._count.value, number + 1)
@@ -142,8 +141,8 @@ class _Allocator:
             if tally is None or tally.listener is None or (listener := tally.listener()) is None:
                 continue
             counts = tally.counts
-            wanted = all_pending if counts.thread == _ANY else size
-            counts_it = counts.thread in (_ANY, threading.get_ident())
+            wanted = all_pending if counts.thread == ANY_THREAD else size
+            counts_it = counts.thread in (ANY_THREAD, threading.get_ident())
             is_concerned = has_failed or (counts_it and counts.live + wanted > counts.alarm)
             if is_concerned and (message := listener(wanted, bool(has_failed))) is not None:
                 return message

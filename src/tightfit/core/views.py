@@ -77,7 +77,8 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    return isinstance(base_of(tensor), nn.Parameter)
+    base = base_of(tensor)
+    return type(base) is not Tensor and isinstance(base, nn.Parameter)  # whose "no" runs Python
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -120,8 +121,8 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, first_byte: int = 0) -> View:
-        offset = int(tensor.storage_offset()) - (first_byte and first_byte // tensor.itemsize)
-        return cls(tensor.dtype, tensor.shape, tensor.stride(), offset)
+        offset = tensor.storage_offset() - (first_byte and first_byte // tensor.itemsize)
+        return tuple.__new__(cls, (tensor.dtype, tensor.shape, tensor.stride(), offset))
 
     def describes(self, tensor: Tensor) -> bool:
         return self == (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())

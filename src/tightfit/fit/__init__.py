@@ -34,6 +34,6 @@ other files each serve one case:
     sharding.py                               FSDP2
     surroundings.py                           what a trainer has put around the model
     lingering_hooks.py                        a loop that calls only the model's parts
-    lookups.py                                the late gradient of an embedding table
+    lookups.py                                the gradient of an embedding table
     residents.py, tensors.py                  memory that is older than the count, or yet to come
 """

@@ -128,7 +128,7 @@ class LiveTiling(Tiling):
     """
 
     def __init__(self, heads: Heads, guard: Guard, is_short_of: Callable[[int], bool]):
-        super().__init__(LogitsPlan({}, heads.reorders), _LiveLedger(guard, heads))
+        super().__init__(LogitsPlan({}, heads.reorders), LiveLedger(guard, heads))
         self._heads, self._guard, self._is_short_of = heads, guard, is_short_of
 
     def start(self) -> None:
@@ -192,7 +192,7 @@ class LiveTiling(Tiling):
         return outcome
 
 
-class _LiveLedger(GuardedLedger):
+class LiveLedger(GuardedLedger):
     """Tells the guard what the plain step would hold in place of the tiles."""
 
     is_open = True

@@ -126,12 +126,14 @@ class Interceptors:
         """`block.compile()` replaces an interceptor, and `torch.compile` may wrap a forward."""
         if self.is_stale:
             return False
-        for reference in self._interceptors:
-            interceptor = reference()
-            module = None if interceptor is None else interceptor.module()
-            if interceptor is None or module is None or _interceptor_of(module) is not interceptor:
+        for reference in self._interceptors:  # generating asks this for each token
+            if (interceptor := reference()) is None or (module := interceptor.module()) is None:
                 return False
-            if not (interceptor.is_compiled or interceptor.is_root) and _compiles_forward(module):
+            attributes: dict[str, object] = vars(module)
+            if attributes.get(CALL_OVERRIDE) is not interceptor:
+                return False
+            is_replaced = "forward" in attributes and _compiles_forward(module)
+            if is_replaced and not (interceptor.is_compiled or interceptor.is_root):
                 return False
         return True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ class OutermostCall(Restoring):
         self._tiling: LiveTiling | None = None
         self._formulas: PlainFormulas | None = None  # keeps torch to its usual derivatives
         self._regions: frozenset[str] = frozenset()
+        self._tables_added_by_rows: Set[str] = frozenset()
         self._tape: OpenTape | None = None
         self._has_nothing_to_evict = self._pager is None and not torch.is_grad_enabled()
 
@@ -75,6 +77,11 @@ class OutermostCall(Restoring):
         # tensors. Only dropping them takes the tape, which costs more time.
         self.enter(storing(guard.save))
         self._regions = self._step.advice.regions
+        is_short = (
+            self._step.advice.needs_tiles is not False and not guard.has_room_for_the_plain_run
+        )
+        if is_short and not tracker.is_in_backward:
+            self._tables_added_by_rows = tracker.lookups.of_heads
         if expects_to_evict or lossy is not None:
             format = lossy and storage_format(lossy)
             only = self._step.advice.to_record
@@ -153,7 +160,10 @@ class OutermostCall(Restoring):
                 # compiler would compile it again for that torch mode, so the mode is always on.
                 with watching(Observer()):
                     return function(*args, **kwargs)
-            return function(*args, **kwargs)
+            output = function(*args, **kwargs)
+            if interceptor.name in self._tables_added_by_rows:
+                self._tracker.lookups.add_by_rows(module, output)
+            return output
         finally:
             if tape is not None and is_paused:
                 tape.resume()

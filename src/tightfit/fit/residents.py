@@ -70,6 +70,7 @@ class Residents:
 
     def _add_older(self, nbytes: int) -> None:
         if nbytes:
+            self._guard.try_to_make_room(max(nbytes, 0))
             self._timeline.mark()
             self._guard.gauge.add(nbytes)
             self._older_bytes += nbytes

@@ -322,7 +322,7 @@ class FittedRun:
         self.optimizers.adopt_found(around.optimizers)
         around.optimizers.clear()
         tracker.heads.look_for_them_in(model)
-        tracker.lookups.look_for_tables_in(model)
+        tracker.lookups.look_for_tables_in(model, tracker.heads.shapes)
         parts = list(self._interceptors)
         for part in parts:
             part.may_call_a_head = part.module() in tracker.heads.owners
@@ -357,6 +357,7 @@ class FittedRun:
         saves = backward.creates_a_graph and tracker.step and saved_tensor_hooks_are_allowed()
         try:
             tracker.note_backward(is_running=True)
+            tracker.lookups.backward_accumulates = not backward.returns_gradients_of
             guard.check_now()
             with storing(guard.save) if saves else nullcontext():
                 yield
@@ -370,6 +371,7 @@ class FittedRun:
             tracker.abandon()
             raise
         finally:
+            tracker.lookups.backward_accumulates = False
             tracker.note_backward(is_running=False)
         is_another_models = tracker.step is None or not (was_in_a_step or guard.was_read)
         # A gradient penalty's backward leads to another, and so does one that left our graph alone.

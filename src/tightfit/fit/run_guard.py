@@ -28,6 +28,7 @@ from tightfit.storage.timeline import Fate, Role
 _SLACK_SHARE = 1 / 200
 _SLACK_BYTES = 2**19
 _MOST_SLACK_SHARE = 1 / 20
+_UNHEARD_MARGIN = 2  # threads that have taken turns so far may overlap
 HEADROOM = 1 / 20  # of the count
 _SPANS_IN_A_SMALL_STEP = 1000
 RESERVE = 1.25  # times the largest known rise
@@ -72,6 +73,7 @@ class RunGuard(Guard):
         self._place_has_failed = False
         self._spans_left = 0  # when the dead were last forgotten
         self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
+        self._largest_sizes = Counter[Hashable]()  # by kind, of the steps that had a backward
 
         # The optimiser's state that the first update is yet to make, in bytes.
         self.future_state = 0
@@ -125,6 +127,10 @@ class RunGuard(Guard):
 
     def note_backward(self, is_running: bool) -> None: ...
 
+    def note_a_whole_step(self) -> None:
+        """The latest step has run to the end of its backward."""
+        self._largest_sizes[self._kind] = max(self._largest_sizes[self._kind], self._size)
+
     def end_step(self) -> None:
         self.is_in_step = self._measures_rises = self.gauge.resets_its_peak = False
 
@@ -140,8 +146,8 @@ class RunGuard(Guard):
     def fates(self) -> dict[str, Fates]:
         """In this step, by module."""
         found: defaultdict[str, Counter[Fate]] = defaultdict(Counter)
-        for span in self.timeline.spans:
-            if span.role is Role.ACTIVATION and span.made >= self._began:
+        for span in self.timeline.spans_since(self._began):
+            if span.role is Role.ACTIVATION:
                 found[span.module][span.fate] += span.nbytes
         return {name: Fates.of(counts) for name, counts in found.items()}
 
@@ -208,8 +214,14 @@ class RunGuard(Guard):
         else:
             budget = self.budget_bytes()
         budget = min(budget, self.gauge.capacity(budget))
-        slack = min(_SLACK_SHARE * budget + _SLACK_BYTES, _MOST_SLACK_SHARE * budget)
-        return budget - math.ceil(slack) - self.future_state_on_device
+        return budget - self._slack(budget) - self.future_state_on_device
+
+    def _slack(self, budget: int) -> int:
+        """Steps like this one have shown how much may go unheard. Paging allocates as it evicts."""
+        unforeseen = _SLACK_SHARE * budget
+        if self.is_in_step and self._size <= self._largest_sizes[self._kind] and self.pages is None:
+            unforeseen = min(unforeseen, _UNHEARD_MARGIN * self.gauge.unheard_bytes())
+        return math.ceil(min(unforeseen + _SLACK_BYTES, _MOST_SLACK_SHARE * budget))
 
     def _plain_peak_so_far(self, wanted: int) -> int:
         """A share is of a peak that has not come yet. But that is no lower than this."""

@@ -17,10 +17,11 @@ from tightfit.budget.amounts import BudgetError
 from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.graph import function_of, inside_a_custom_function
+from tightfit.core.torch_private.modules import parameters_of
 from tightfit.core.views import is_paged
 from tightfit.fit.advice import Advice, Adviser, PastStep
 from tightfit.fit.figures import Fates, RunFigures
-from tightfit.fit.heads import Heads
+from tightfit.fit.heads import Heads, LiveLedger
 from tightfit.fit.judge import Judge
 from tightfit.fit.lingering_hooks import LingeringHooks
 from tightfit.fit.lookups import Lookups
@@ -89,7 +90,7 @@ class StepTracker:
         self.guard.owner = weakref.ref(self)  # the graph holds the guard, and must not hold the run
         self.heads = Heads(options.reorder)
         self.findings = TapeFindings()
-        self.lookups = Lookups(self.device)
+        self.lookups = Lookups(self.device, LiveLedger(self.guard, self.heads))
         self.residents = Residents(self.guard, optimizers, self.figures)
         self.lingering_hooks = LingeringHooks(self.guard)
         self._adviser = Adviser()
@@ -188,7 +189,7 @@ class StepTracker:
 
     def _weights(self) -> list[nn.Parameter]:
         """Those that are trained. A step that stays open must not keep them alive."""
-        weights = () if (model := self._model()) is None else model.parameters()
+        weights = () if (model := self._model()) is None else parameters_of(model)
         return [weight for weight in weights if weight.requires_grad and not is_lazy(weight)]
 
     def note_backward(self, is_running: bool) -> None:
@@ -313,6 +314,7 @@ class StepTracker:
         self.residents.note_what_is_paged()
         self._known_calls |= step.new_calls
         if step.has_begun_backward:
+            guard.note_a_whole_step()
             gradients = self.residents.hold_gradients(self._weights())
             figures.gradients = max(figures.gradients, gradients)
         fates = guard.fates()

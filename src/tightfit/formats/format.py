@@ -17,6 +17,7 @@ ROUNDINGS = ("nearest", "nearest_away", "truncate", "up", "down", "stochastic")
 OVERFLOWS = ("saturate", "nonfinite", "infinity")
 POWER_RULES = ("floor", "ceil", "fit")  # the scale rules that give powers of two
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 HALF_FORMATS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 FLOAT32_PRECISION = 24  # significant bits
 

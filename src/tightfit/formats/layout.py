@@ -10,9 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tightfit.core.views import is_plain
+
 
 def is_dense(x: Tensor) -> bool:
     return x.is_contiguous() or fills_its_span(x.shape, x.stride())
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    return (
+        is_plain(tensor)
+        and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
+        and is_dense(tensor)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

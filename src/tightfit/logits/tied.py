@@ -17,14 +17,14 @@ from tightfit.replay.graph import nodes_behind
 _TRANSPOSES = frozenset({"TBackward0", "TransposeBackward0", "PermuteBackward0"})
 
 
-def _feeds(node: Node, leaf: Tensor) -> bool:
+def feeds(node: Node, leaf: Tensor) -> bool:
     return any(getattr(following, "variable", None) is leaf for following, _ in node.next_functions)
 
 
 def other_uses(head: Head) -> list[Node]:
     """The nodes before the head that give its weight a gradient too."""
     leaf = base_of(head.weight)
-    return [node for node in nodes_behind([head.hidden], ()) if _feeds(node, leaf)]
+    return [node for node in nodes_behind([head.hidden], ()) if feeds(node, leaf)]
 
 
 def add_gradients_in_place(logits: Tensor, head: Head, ledger: TileLedger, is_tiled: bool) -> None:
@@ -32,7 +32,7 @@ def add_gradients_in_place(logits: Tensor, head: Head, ledger: TileLedger, is_ti
     if not leaf.is_leaf:
         return
     own = nodes_behind([logits], {head.hidden.grad_fn})
-    transposes = [node for node in own if node.name() in _TRANSPOSES and _feeds(node, leaf)]
+    transposes = [node for node in own if node.name() in _TRANSPOSES and feeds(node, leaf)]
     for node in transposes:
         node.register_hook(_detached)
     if ledger.is_open and (transposes or (is_tiled and head.dtype() == leaf.dtype)):

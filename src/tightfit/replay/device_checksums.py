@@ -18,6 +18,7 @@ from torch import Tensor
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.versions import Versioned
 from tightfit.core.views import byte_range, bytes_of, parts_of
+from tightfit.formats.format import INTEGERS
 from tightfit.formats.layout import flat, is_dense
 
 _ROW = 256  # words
@@ -26,7 +27,6 @@ ROW_BYTES = 4 * _ROW
 # two flipped signs do, seldom share a column in the other. That costs a launch, so only a
 # `thorough` checksum has both.
 _COLUMNS = 61, 59
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class DeviceChecksums:
@@ -104,7 +104,7 @@ def sample_of_storage(storage: torch.UntypedStorage) -> Tensor:
 
 def sum_of_storage(storage: torch.UntypedStorage) -> Tensor:
     """A sum of all its words, in one launch. It misses words that have only changed places."""
-    dtype = _INTEGERS[math.gcd(storage.nbytes(), 8)]
+    dtype = INTEGERS[math.gcd(storage.nbytes(), 8)]
     with no_function_modes(), no_dispatch_modes():
         return bytes_of(storage).view(dtype).sum(0, keepdim=True)
 
@@ -143,7 +143,7 @@ def _words(tensor: Tensor) -> Tensor:
     if tensor.itemsize == 4:
         return flat(tensor.view(torch.int32))
     divides = tensor.nbytes % 4 == 0 and tensor.storage_offset() * tensor.itemsize % 4 == 0
-    return flat(tensor.detach()).view(torch.int32 if divides else _INTEGERS[tensor.itemsize])
+    return flat(tensor.detach()).view(torch.int32 if divides else INTEGERS[tensor.itemsize])
 
 
 def _thinned(words: Tensor, most: int) -> Tensor:
@@ -157,7 +157,7 @@ def _condensed(tensor: Tensor, whole: bool) -> Tensor:
     tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     if not whole:
         return tensor.as_strided(*thinned_layout(tensor.shape, tensor.stride())).contiguous()
-    bits = tensor.view(_INTEGERS[tensor.itemsize])
+    bits = tensor.view(INTEGERS[tensor.itemsize])
     for dimension, stride in enumerate(bits.stride()):
         if stride == 0:
             bits = bits.narrow(dimension, 0, 1)

@@ -23,7 +23,6 @@ from tightfit.core.torch_private.switches import KERNEL_SWITCHES
 KernelSettings = tuple[Any, ...]
 
 _GETTERS = [switch.get for switch in KERNEL_SWITCHES.values()]
-_UNKNOWN = (None,) * (len(_GETTERS) - 1)  # the number of threads comes first
 
 
 def current_settings() -> KernelSettings:
@@ -31,8 +30,8 @@ def current_settings() -> KernelSettings:
 
 
 def thread_settings() -> KernelSettings:
-    """Only the number of threads, for a kernel that depends on no other switch."""
-    return torch.get_num_threads(), *_UNKNOWN
+    """Only the first, which is the number of threads, for a kernel that depends on no other."""
+    return (torch.get_num_threads(),)
 
 
 def switch_to(settings: KernelSettings) -> Callable[[], None] | None:
@@ -56,7 +55,7 @@ def switch_off_tf32() -> Callable[[], None] | None:
 
 
 def _apply(settings: KernelSettings) -> None:
-    for switch, value in zip(KERNEL_SWITCHES.values(), settings, strict=True):
+    for switch, value in zip(KERNEL_SWITCHES.values(), settings, strict=False):
         if value is not None and switch.get() != value:  # an earlier switch may have set it too
             switch.set(value)
 

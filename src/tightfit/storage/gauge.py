@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 import weakref
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from tightfit.core.cpu_allocator import NO_ALARM, Listener, Tally
+from tightfit.core.cpu_allocator import ANY_THREAD, KERNELS_THREADS, NO_ALARM, Listener, Tally
 from tightfit.storage import system
 
 Storages = Iterable[torch.UntypedStorage]
@@ -77,6 +78,10 @@ class Gauge:
 
     def set_alarm(self, limit: int) -> None: ...
 
+    def unheard_bytes(self) -> int:
+        """The most that has been held at once of allocations that the listener cannot hear of."""
+        return NO_ALARM
+
     def after_freeing(self) -> None: ...
 
 
@@ -84,7 +89,9 @@ class _CpuGauge(Gauge):
     sees_each_allocation = True
 
     def __init__(self, is_for_this_thread: bool):
-        self.device, self._tally = torch.device("cpu"), Tally(is_for_this_thread)
+        self.device = torch.device("cpu")
+        self._tally = Tally(threading.get_ident() if is_for_this_thread else ANY_THREAD)
+        self._unheard = None if is_for_this_thread else Tally(KERNELS_THREADS)
         self._counts = self._tally.counts
         self._older: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._older_bytes = 0
@@ -164,6 +171,9 @@ class _CpuGauge(Gauge):
 
     def set_alarm(self, limit: int) -> None:
         self._counts.alarm = min(limit, self._near_from) - self._older_bytes
+
+    def unheard_bytes(self) -> int:
+        return 0 if self._unheard is None else int(self._unheard.counts.peak)
 
     def after_freeing(self) -> None:
         if self.is_near_capacity:

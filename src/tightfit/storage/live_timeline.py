@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -100,6 +101,9 @@ class LiveTimeline(Timeline):
     def forget_the_freed(self) -> None:
         with self.lock:
             self.spans = [span for span in self.spans if span.freed is None]
+
+    def spans_since(self, moment: int) -> list[Span]:
+        return self.spans[bisect.bisect_left(self.spans, moment, key=lambda span: span.made) :]
 
     def stand_in(self, owner: object, nbytes: int) -> Amount:
         """The plain step holds so many bytes more, or fewer, for as long as `owner` lives."""

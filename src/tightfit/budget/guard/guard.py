@@ -131,16 +131,21 @@ class Guard:
         """To the holding of its storage, which it makes if there is none."""
         storage = held.tensor.untyped_storage()
         with self._lock:
-            if (holding := self.holding_of(storage)) is None:
-                if storage.nbytes() <= _TINY or page_in(storage):  # only a pager may move that
+            holding = self.holding_of(storage)
+            size = storage.nbytes() if holding is None else holding.nbytes
+            if size <= _TINY or (holding is None and page_in(storage)):  # only a pager moves that
+                return
+            if (nbytes := min(held.tensor.nbytes, size)) > self.largest_tensor:
+                self.largest_tensor, self._checks_to_skip = nbytes, 0
+            is_the_models = not held.is_saved and storage in self.model_storages
+            if holding is None:
+                if is_the_models:  # it could never go, and would be tried again and again
                     return
                 self._numbers += 1
                 self._enter(holding := Holding(self, storage, self._numbers))
-            if (nbytes := min(held.tensor.nbytes, holding.nbytes)) > self.largest_tensor:
-                self.largest_tensor, self._checks_to_skip = nbytes, 0
             if held.is_saved and not holding.is_saved:
                 self.on_saving(holding)
-            holding.add(held, is_extra=not held.is_saved and storage not in self.model_storages)
+            holding.add(held, is_extra=not (held.is_saved or is_the_models))
 
     def note_new_storage(self, holding: Holding, storage: torch.UntypedStorage) -> None:
         with self._lock:
@@ -290,7 +295,8 @@ class Guard:
         excess = self.gauge.live() + wanted - limit
         if excess > 0:
             with no_function_modes(), no_subclass_dispatch():
-                excess = self._evict(limit - wanted, limit)
+                with self.timeline.own():
+                    excess = self._evict(limit - wanted, limit)
                 if excess > 0 and is_needed and self.free_something_else():
                     excess = self.gauge.live() + wanted - limit
                 if excess > 0 and is_needed and is_exact:

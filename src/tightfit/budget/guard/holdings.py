@@ -7,14 +7,15 @@ once. The storage is emptied in place, which leaves each tensor its layout and i
 
 from __future__ import annotations
 
+import operator
 import weakref
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private.tensors import detach_below_autograd, users_of
-from tightfit.core.versions import Versioned
+from tightfit.core.torch_private.tensors import tracking_changes, users_of, version_of
+from tightfit.core.versions import changed_in_place, describe
 from tightfit.core.views import View, bytes_of
 from tightfit.storage.balance import Amount
 from tightfit.storage.files import Finish
@@ -24,6 +25,8 @@ from tightfit.storage.timeline import Span
 
 if TYPE_CHECKING:
     from tightfit.budget.guard.guard import Guard
+
+_is_saved = operator.attrgetter("is_saved")
 
 
 class Rebuilder(Protocol):
@@ -39,14 +42,22 @@ class Rebuilder(Protocol):
         """Calls the holding's `refill`."""
 
 
-class Held(Versioned):
+class Held:
     """One tensor. Loading it does autograd's check for changes in place."""
 
-    __slots__ = ("__weakref__", "_expects_a_version", "guard", "holding", "is_saved")
+    __slots__ = (
+        "__weakref__",
+        "_expects_a_version",
+        "_version",
+        "guard",
+        "holding",
+        "is_saved",
+        "tensor",
+    )
 
     def __init__(self, tensor: Tensor, is_saved: bool = False):
         """What autograd saves is held as autograd would, so a backward sees its new `.data`."""
-        Versioned.__init__(self, tensor)
+        self.tensor, self._version = tensor, version_of(tensor)
         self.is_saved, self._expects_a_version = is_saved, False
         self.holding: Holding | None = None
         self.guard: Guard | None = None  # that will give it a holding, should it need the room
@@ -56,16 +67,15 @@ class Held(Versioned):
         self._expects_a_version = True
 
     def take_the_version(self) -> None:
-        Versioned.__init__(self, self.tensor)
-        self._expects_a_version = False
+        self._version, self._expects_a_version = version_of(self.tensor), False
 
     def has_changed(self) -> bool:
-        return not self._expects_a_version and Versioned.has_changed(self)
+        return version_of(self.tensor) != self._version and not self._expects_a_version
 
     def load(self) -> Tensor:
-        if not self._expects_a_version:
-            self.check()
         tensor = self.tensor  # from here on it is in use
+        if version_of(tensor) != self._version and not self._expects_a_version:
+            raise changed_in_place(describe(tensor))
         if self.holding is not None:
             return self.holding.guard.lend(self)
         if self.guard is not None:
@@ -129,25 +139,25 @@ class Holding:
         return self.is_dropped or self.parked is not None
 
     def tensors(self) -> list[Held]:
-        found = (reference() for reference in self._tensors)
-        return [held for held in found if held is not None and held.holding is self]
+        return [held for each in self._tensors if (held := each()) and held.holding is self]
 
     def any_view(self) -> Tensor:
         """A tensor on the storage. Making a new one takes longer than a small kernel does."""
-        for held in self.tensors():
-            if held.tensor.untyped_storage() is self.storage:
+        for reference in self._tensors:
+            if (held := reference()) and held.tensor.untyped_storage() is self.storage:
                 return held.tensor
         return bytes_of(self.storage)
 
     def has_changed(self) -> bool:
-        return any(held.has_changed() for held in self.tensors())
+        return any(map(Held.has_changed, self.tensors()))
 
     def is_in_use(self) -> bool:
         """Whether anything else holds the storage, or one of our tensors."""
         tensors = self.tensors()
         originals = [weakref.ref(held.tensor) for held in tensors]
-        for held in tensors:
-            held.tensor = detach_below_autograd(held.tensor)
+        with tracking_changes():
+            for held in tensors:
+                held.tensor = held.tensor.detach()
         is_shared = False
         for held, reference in zip(tensors, originals, strict=True):
             if (original := reference()) is not None:
@@ -157,8 +167,7 @@ class Holding:
         return is_shared or users_of(self.storage) != len(self.tensors())
 
     def may_be_dropped(self) -> bool:
-        is_pinned = any(pin() is not None for pin in self.pins)
-        return not is_pinned and all(held.is_saved for held in self.tensors())
+        return not any(map(operator.call, self.pins)) and all(map(_is_saved, self.tensors()))
 
     def drop(self) -> None:
         self.is_dropped = True
@@ -201,11 +210,13 @@ class Holding:
         else:
             absent = -self.nbytes if self.is_extra else 0
         if self._absent is not None or absent:
-            self.guard.timeline.mark()
+            timeline = self.guard.timeline
+            if not timeline.own_depth:  # or else this stretch is no part of the plain step anyway
+                timeline.mark()
             if self._absent is None:
-                self._absent = self.guard.timeline.absent.add(self, absent)
+                self._absent = timeline.absent.add(self, absent)
             else:
-                self.guard.timeline.absent.change(self._absent, absent)
+                timeline.absent.change(self._absent, absent)
 
 
 class Pin:

@@ -28,7 +28,7 @@ from tightfit.budget.runtime.batch_norm import batch_norm_again, moved_statistic
 from tightfit.budget.runtime.follower import Follower, Use
 from tightfit.budget.runtime.instructions import elements_of, instruction_name, only_reads
 from tightfit.budget.runtime.packing import Packer, exact_packer
-from tightfit.budget.runtime.recorder import fills_its_storage, is_copied
+from tightfit.budget.runtime.recorder import is_copied
 from tightfit.core.devices import clock
 from tightfit.core.module_calls import listen
 from tightfit.core.nested import tensors_of
@@ -36,6 +36,7 @@ from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_mod
 from tightfit.core.versions import describe
 from tightfit.core.views import byte_range, bytes_of, is_plain, is_weight
 from tightfit.formats.format import DTYPES
+from tightfit.formats.layout import fills_its_storage
 from tightfit.replay import watch
 from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing, fingerprint
 from tightfit.replay.generators import get_state

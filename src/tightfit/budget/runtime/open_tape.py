@@ -23,7 +23,7 @@ from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.rebuildable import Rebuildable
-from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
+from tightfit.budget.runtime.recorder import Recorder
 from tightfit.budget.runtime.values import (
     NEVER,
     Call,
@@ -52,6 +52,7 @@ from tightfit.core.views import (
     is_weight,
 )
 from tightfit.formats.format import DTYPES
+from tightfit.formats.layout import fills_its_storage
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
@@ -83,7 +84,6 @@ class OpenTape(Recorder):
         self._guard, self._findings, self._audits = guard, findings, audits
         # What an audit finds must hold for later steps, and what is lossy must depend on no step.
         self._only = None if audits or lossy else only
-        self._cut_at = 0  # the number of the last call before the latest cut
         self._first_node = next_node_number()
         # Results of operators that were not recorded, which a recorded one reads.
         self._held_results: weakref.WeakSet[Value] = weakref.WeakSet()
@@ -171,7 +171,8 @@ class OpenTape(Recorder):
             return False  # its target would have to be copied
         if operator.reads_a_part and self._may_change(args[0]):
             return False  # all of it would have to be copied
-        if any(map(self._is_too_dear_to_copy, inputs)):
+        outside = [tensor for tensor in inputs if self._value_of(tensor) is None]
+        if outside and any(map(self._is_too_dear_to_copy, outside)):
             return False
         is_a_clone = operator.short_name == "clone"
         if is_a_clone and args[0].grad_fn is None and not self._value_of(args[0]):
@@ -183,7 +184,8 @@ class OpenTape(Recorder):
         if overwritten and (self._guard.module, operator) in overwritten:
             return False
         # A paged tensor gives its values again, as a plain one of its device would.
-        inputs = [_empty(t.device) if is_paged(t) else t for t in inputs]
+        if outside:
+            inputs = [_empty(t.device) if is_paged(t) else t for t in inputs]
         if operator.is_torchs:
             return operator.can_repeat(args, inputs)
         if self._lossy:
@@ -219,8 +221,9 @@ class OpenTape(Recorder):
         return self._may_change(tensor) and len(byte_range(tensor)) > _MOST_SPAN * tensor.nbytes
 
     def _read_from_outside(self, tensor: Tensor) -> Read:
-        if is_plain(tensor) and is_weight(tensor):  # which FSDP may have gathered just now
+        if is_weight(tensor) and is_plain(tensor):  # which FSDP may have gathered just now
             self._guard.model_storages.add(tensor.untyped_storage())
+            return super()._read_from_outside(tensor)
         if not self._may_change(tensor):
             read = super()._read_from_outside(tensor)
             if is_plain(tensor) and self._is_a_result(tensor):
@@ -249,12 +252,6 @@ class OpenTape(Recorder):
         self._take_versions()
         self._cut_at = self._calls
         self._held.clear()
-
-    def _value_of(self, tensor: Tensor) -> Value | None:
-        value = super()._value_of(tensor)
-        if self._cut_at and value is not None and type(value.source) is Call:
-            return value if value.source.number > self._cut_at else None
-        return value
 
     def _finish(self) -> None:
         super()._finish()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Collection
 
 from tightfit.budget.guard.holdings import Holding
 from tightfit.budget.runtime.values import Call, Value, rebuild, unobserved
@@ -24,44 +25,44 @@ class Rebuildable:
         self._drops = 0
         self.behind = 0  # the most bytes that a rebuild which starts from it brings back
         # As of the last `price`: what a rebuild would run, bring back, and start from.
-        self._calls: list[Call] = []
+        self._calls: Collection[Call] = ()
         self._chain_bytes = 0
-        self._sources: list[Rebuildable] = []
+        self._sources: Collection[Rebuildable] = ()
 
     def price(self, room: int) -> float:
         """An operator that must run again anyway, for another tensor, adds nothing."""
         holding = self._holding()
         if holding is None or self._drops >= _MOST_DROPS:
             return math.inf
-        calls: dict[Call, None] = {}  # as an ordered set
+        calls = set[Call]()
         sources: list[Rebuildable] = []
-        chain_bytes = self.behind + holding.nbytes
-        pending, seen = [self._value], {self._value}
-        while pending:
-            call = pending.pop().source
-            if type(call) is not Call or call in calls:
+        chain_bytes, seconds, most_touched = self.behind + holding.nbytes, 0.0, _ONE_CALL * room
+        values, seen = [self._value], {self._value}
+        for made in values:  # which grows
+            if type(call := made.source) is not Call or call in calls:
                 continue
-            if call.touched_bytes > _ONE_CALL * room or len(calls) > _MOST_CALLS:
+            if call.touched_bytes > most_touched or len(calls) > _MOST_CALLS:
                 return math.inf
-            calls[call] = None
+            calls.add(call)
+            if not call.is_due:
+                seconds += call.seconds
             for value in call.inputs:
                 if value in seen:
                     continue
                 seen.add(value)
                 if value.memory is not None and value.memory.has_changed():
                     return math.inf
-                saved = None if value.holding is None else value.holding()
-                if saved is not None and not saved.is_dropped:
-                    if isinstance(saved.source, Rebuildable):
-                        sources.append(saved.source)
-                    continue
-                if saved is not None:
+                if value.holding is None or (saved := value.holding()) is None:
+                    values.append(value)
+                elif saved.is_dropped:
                     chain_bytes += saved.nbytes
-                pending.append(value)
+                    values.append(value)
+                elif type(saved.source) is Rebuildable:
+                    sources.append(saved.source)
         if chain_bytes > _ONE_CHAIN * room:
             return math.inf
-        self._calls, self._chain_bytes, self._sources = list(calls), chain_bytes, sources
-        return sum(call.seconds for call in calls if not call.is_due)
+        self._calls, self._chain_bytes, self._sources = calls, chain_bytes, sources
+        return seconds
 
     def drop(self) -> bool:
         holding, sample = self._holding(), self._value.sample
@@ -74,7 +75,7 @@ class Rebuildable:
             call.is_due = True
         for source in self._sources:
             source.behind = max(source.behind, self._chain_bytes)
-        self._calls, self._sources = [], []
+        self._calls = self._sources = ()
         self._drops += 1
         return True
 

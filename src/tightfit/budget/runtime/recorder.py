@@ -21,8 +21,8 @@ from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.instructions import only_reads
 from tightfit.budget.runtime.values import Blank, Call, Dropped, Read, Value
 from tightfit.core.torch_private.tensors import detach_below_autograd
-from tightfit.core.views import View, bytes_of, is_plain, is_weight, storage_id
-from tightfit.formats.layout import is_dense
+from tightfit.core.views import View, bytes_of, is_weight, storage_id
+from tightfit.formats.layout import fills_its_storage
 from tightfit.replay.fingerprint import fingerprint
 from tightfit.replay.generators import get_state
 from tightfit.replay.operators import Arguments, Keywords, Operator
@@ -37,14 +37,6 @@ def is_copied(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() <= SMALL and not is_weight(tensor)
 
 
-def fills_its_storage(tensor: Tensor) -> bool:
-    return (
-        is_plain(tensor)
-        and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
-        and is_dense(tensor)
-    )
-
-
 class Recorder(Follower):
     def __init__(self, lossy: str | None, guard: Guard | None, is_first_step: bool):
         super().__init__(lossy, is_first_step)
@@ -55,6 +47,7 @@ class Recorder(Follower):
         self._written_without_grad: set[int] = set()  # since the last operator that had it on
         self._unversioned: list[Held] = []
         self._calls = 0
+        self._cut_at = 0  # no rebuild reaches back to the call of this number
 
     def start(self) -> None:
         self.defer(self._finish)
@@ -122,7 +115,10 @@ class Recorder(Follower):
         # After `numpy()`, NumPy may write at any time. That call shows as an unresizable storage.
         if value is None or not storage.resizable() or tensor.is_conj() or tensor.is_neg():
             return None
-        return value
+        is_cut_off = (
+            self._cut_at and type(value.source) is Call and value.source.number <= self._cut_at
+        )
+        return None if is_cut_off else value
 
     def _bind(self, call: Call, operator: Operator, args: Arguments, kwargs: Keywords) -> None:
         is_smooth = self._lossy is not None and operator.is_smooth(args)

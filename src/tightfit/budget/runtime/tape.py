@@ -21,7 +21,7 @@ from tightfit.budget.runtime.cursor import Cursor
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.instructions import Program, Treatment
 from tightfit.budget.runtime.packing import exact_packer
-from tightfit.budget.runtime.recorder import Recorder, fills_its_storage
+from tightfit.budget.runtime.recorder import Recorder
 from tightfit.budget.runtime.values import WRITTEN_ONCE_SAVED, Blank, Call, Dropped, Value
 from tightfit.core.module_calls import listen
 from tightfit.core.nested import tensors_of
@@ -29,6 +29,7 @@ from tightfit.core.torch_private.backward import Backward
 from tightfit.core.torch_private.hooks import has_call_hooks
 from tightfit.core.views import View, byte_range, is_plain
 from tightfit.formats.format import DTYPES
+from tightfit.formats.layout import fills_its_storage
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.saved import Store, Stored

@@ -27,6 +27,11 @@ def has_hooks_since(start: int, module: nn.Module) -> bool:
     return any(number >= start for table in tables for number in table or ())
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """From `register_hook`."""
+    return bool(tensor._backward_hooks)
+
+
 class without_gradient_hooks(Restoring):
     """Silences what `register_hook` added, or else `register_post_accumulate_grad_hook`."""
 

@@ -27,6 +27,18 @@ def module_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], di
     return tables
 
 
+def parameters_of(model: nn.Module) -> list[nn.Parameter]:
+    """`model.parameters()` in another order. It is several times as fast, for use in each step."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    weights = {id(w): w for module in modules for w in module._parameters.values() if w is not None}
+    return list(weights.values())
+
+
 def is_set_up(module: nn.Module) -> bool:
     """Whether torch's own `__init__` has finished."""
     if isinstance(module, torch.jit.ScriptModule):

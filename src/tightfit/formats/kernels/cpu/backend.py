@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightfit.formats.format import Element, Format, ScaledFormat
+from tightfit.formats.format import INTEGERS, Element, Format, ScaledFormat
 from tightfit.formats.kernels.constants import TABLE_LENGTH, has_usual_steps, power_rule, table_of
 from tightfit.formats.kernels.cpu import bit_loops, block_loops, element_loops, table_loops
 from tightfit.formats.kernels.cpu.launch import launch
 from tightfit.formats.layout import Blocks, Scaling
 from tightfit.formats.tables import Table, decoding_row
-
-_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def round_values(
@@ -118,12 +116,12 @@ def make_mask(out: Tensor, x: Tensor, marks: str) -> None:
 
 
 def apply_mask(out: Tensor, x: Tensor, mask: Tensor) -> None:
-    loop = bit_loops.masking_loop(_SAME_WIDTH[x.element_size()])
+    loop = bit_loops.masking_loop(INTEGERS[x.element_size()])
     launch(loop, x.data_ptr(), out.data_ptr(), mask.data_ptr(), 1, x.numel())
 
 
 def mask_as_ones(out: Tensor, mask: Tensor) -> None:
-    loop = bit_loops.masking_loop(_SAME_WIDTH[out.element_size()])
+    loop = bit_loops.masking_loop(INTEGERS[out.element_size()])
     ones = ctypes.addressof(_ones(out.dtype))
     launch(loop, ones, out.data_ptr(), mask.data_ptr(), 0, out.numel())
 
