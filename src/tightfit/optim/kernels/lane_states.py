@@ -175,14 +175,17 @@ class ScaledState(CodedState):
         maxima = self._maxima(values)
         if self.codec.floor:
             values = values.at_least((maxima.as_floats() * self.codec.floor).spread_to(len(values)))
-        self.values, self.scales = values, self._choose_scales(maxima).spread_to(len(values))
+        self.values, self.scales = values, self._choose_scales(maxima)
 
     def _rounded_elements(self, noise: Noise) -> Lanes:
-        return super().round(lane_formats.divided(self.values, self.scales), noise)
+        quotients = lane_formats.divided(self.values, self.scales, self.format)
+        return super().round(quotients, noise)
 
     def round(self, values: Lanes, noise: Noise) -> Lanes:
         self.take(values)
-        return lane_formats.multiplied(self._rounded_elements(noise), self.scales)
+        return lane_formats.multiplied(
+            self._rounded_elements(noise), self.scales.spread_to(len(values))
+        )
 
     def write(self, noise: Noise) -> None:
         self.store(self._rounded_elements(noise))

@@ -20,7 +20,7 @@ from tightfit.formats.kernels.constants import (
     power_rule,
 )
 from tightfit.formats.kernels.cpu import lane_tables
-from tightfit.formats.kernels.cpu.lanes import FLOAT, INT, Lanes
+from tightfit.formats.kernels.cpu.lanes import FLOAT, HALF, INT, SHORT, Lanes, converts_halves
 from tightfit.formats.kernels.reference import HASH_MULTIPLIERS, RANDOM_BITS
 from tightfit.formats.names import parse_format
 from tightfit.formats.tables import Table
@@ -30,6 +30,9 @@ _MANTISSA_BITS, _BIAS = 23, 127
 _SIGN, _EXPONENT = 1 << 31, 0xFF << _MANTISSA_BITS
 _LARGEST = torch.finfo(torch.float32).max
 _LAST_SCALE_EXPONENT = 254
+# Of a float16.
+_HALF_EXPONENT_BITS, _HALF_MANTISSA_BITS, _HALF_LEAST_EXPONENT = 5, 10, -14
+_HALF_SIGN, _HALF_INFINITY, _HALF_NAN = 0x8000, 0x7C00, 0x7E00
 
 
 def is_supported(format: object) -> bool:
@@ -42,6 +45,13 @@ def _is_a_short_float32(format: Format) -> bool:
     """Such as bfloat16. Its codes are the leading bits of a float32."""
     has_its_range = (format.exponent_bits, format.bias, format.specials) == (8, _BIAS, "ieee")
     return has_its_range and format.subnormals and format.mantissa_bits > 0
+
+
+def _fits_a_half(format: Format) -> bool:
+    """Whether its codes are float16s, but for a shift and a factor. A CPU can convert those."""
+    has_its_specials = (format.exponent_bits, format.specials) == (_HALF_EXPONENT_BITS, "ieee")
+    fits = format.exponent_bits < _HALF_EXPONENT_BITS or has_its_specials
+    return fits and format.mantissa_bits <= _HALF_MANTISSA_BITS and converts_halves()
 
 
 def random_bits(indices: Lanes, seed: ir.Value) -> Lanes:
@@ -124,6 +134,8 @@ def encoded(x: Lanes, format: Element) -> Lanes:
     dropped = _MANTISSA_BITS - format.mantissa_bits
     if _is_a_short_float32(format):
         return (x.bits() >> dropped).replaced(x.is_nan(), format.nan_code)
+    if _fits_a_half(format):
+        return _encoded_as_halves(x, format)
     magnitude = x.apply("fabs")
     codes = (magnitude.bits() - _rebias(format)) >> dropped
     is_subnormal = magnitude < 2.0**format.min_exponent
@@ -134,23 +146,53 @@ def encoded(x: Lanes, format: Element) -> Lanes:
     return codes | ((x.bits() & _SIGN) >> (32 - format.bits))
 
 
+def _encoded_as_halves(x: Lanes, format: Format) -> Lanes:
+    halves = (x * (1 / _times_a_half(format))).cast("fptrunc", HALF).cast("bitcast", SHORT)
+    magnitude = halves & ~_HALF_SIGN
+    codes = magnitude >> (_HALF_MANTISSA_BITS - format.mantissa_bits)
+    if format.infinity_code is not None:
+        codes = codes.at_most(format.infinity_code)
+    codes = codes.replaced(magnitude > _HALF_INFINITY, format.nan_code or 0)
+    return (codes | ((halves & _HALF_SIGN) >> (16 - format.bits))).cast("zext", INT)
+
+
 def decoded(codes: Lanes, format: Element) -> Lanes:
     if isinstance(format, Table):
         return lane_tables.decoded(codes, format)
-    dropped = _MANTISSA_BITS - format.mantissa_bits
     if _is_a_short_float32(format):
-        return (codes << dropped).as_floats()
+        return (codes << (_MANTISSA_BITS - format.mantissa_bits)).as_floats()
+    values = (_decoded_as_halves if _fits_a_half(format) else _decoded_by_parts)(codes, format)
+    if format.has_negative_zero:
+        return values
+    return values.replaced(codes.equals(format.sign_code), format.sign_code_value)
+
+
+def _decoded_by_parts(codes: Lanes, format: Format) -> Lanes:
     unsigned = codes & (format.sign_code - 1)
-    values = ((unsigned << dropped) + _rebias(format)).as_floats()
+    values = ((unsigned << (_MANTISSA_BITS - format.mantissa_bits)) + _rebias(format)).as_floats()
     is_subnormal = unsigned < 1 << format.mantissa_bits
     values = values.replaced(is_subnormal, unsigned.cast("sitofp", FLOAT) * format.value_of(1))
     values = values.replaced(unsigned > format.max_code, math.nan)
     if format.infinity_code is not None:
         values = values.replaced(unsigned.equals(format.infinity_code), math.inf)
-    values = values.apply("copysign", (codes << (32 - format.bits)).as_floats())
-    if format.has_negative_zero:
-        return values
-    return values.replaced(codes.equals(format.sign_code), format.sign_code_value)
+    return values.apply("copysign", (codes << (32 - format.bits)).as_floats())
+
+
+def _decoded_as_halves(codes: Lanes, format: Format) -> Lanes:
+    codes = codes.cast("trunc", SHORT)
+    unsigned = codes & (format.sign_code - 1)
+    halves = unsigned << (_HALF_MANTISSA_BITS - format.mantissa_bits)
+    if format.exponent_bits < _HALF_EXPONENT_BITS:
+        halves = halves.replaced(unsigned > format.max_code, _HALF_NAN)
+        if format.infinity_code is not None:
+            halves = halves.replaced(unsigned.equals(format.infinity_code), _HALF_INFINITY)
+    halves |= (codes << (16 - format.bits)) & _HALF_SIGN
+    return halves.cast("bitcast", HALF).cast("fpext", FLOAT) * _times_a_half(format)
+
+
+def _times_a_half(format: Format) -> float:
+    """The value of a code, over that of the float16 with its exponent and mantissa."""
+    return format.value_of(1) / 2.0 ** (_HALF_LEAST_EXPONENT - format.mantissa_bits)
 
 
 def _rebias(format: Format) -> int:
@@ -187,10 +229,14 @@ def two_level_scales(maxima: Lanes, maximum: Lanes, format: ScaledFormat) -> tup
     return rounded(relative, parse_format("e4m3").element, "nearest", "saturate", no_noise), overall
 
 
-def divided(x: Lanes, scales: Lanes) -> Lanes:
-    """An infinity becomes NaN, and a value other than 0 keeps at least the last bit."""
+def divided(x: Lanes, scales: Lanes, format: ScaledFormat) -> Lanes:
+    """By one scale for each block. An infinity becomes NaN, and only 0 becomes 0."""
     magnitude = x.apply("fabs")
-    quotient = (magnitude / scales).at_least(magnitude.at_most(2.0**-149))
+    if format.rule in POWER_RULES:  # whose reciprocals are exact
+        quotient = magnitude * (scales.like(1) / scales).spread_to(len(x))
+    else:
+        quotient = magnitude / scales.spread_to(len(x))
+    quotient = quotient.at_least(magnitude.at_most(2.0**-149))
     return quotient.replaced(magnitude.equals(math.inf), math.nan).apply("copysign", x)
 
 

@@ -13,10 +13,17 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
+HALF, FLOAT, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 BYTE, SHORT, INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+
+
+def converts_halves() -> bool:
+    """Whether Numba's target has instructions for float16. LLVM would call a library otherwise."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features.split(",")
 
 
 class Lanes:
