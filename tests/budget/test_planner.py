@@ -20,7 +20,8 @@ from torch import nn
 import tightfit
 from tightfit.budget import planner
 from tightfit.budget.amounts import parse_budget
-from tightfit.budget.search import search
+from tightfit.budget.probe import costs
+from tightfit.budget.search import prices, search
 
 STORED = Path(__file__).with_name("plan_version_1.json")
 
@@ -34,6 +35,7 @@ class FixedTimings(dict):
 @pytest.fixture(autouse=True)
 def _plans_that_do_not_vary(monkeypatch):
     monkeypatch.setattr(planner, "_seconds", FixedTimings())
+    monkeypatch.setattr(prices, "measured_costs", costs.assumed_costs)
 
 
 class Block(nn.Module):
@@ -632,3 +634,20 @@ def test_a_repeatable_plan_does_not_depend_on_timings(monkeypatch):
     _, forward = network(depth=3)
     assert operators(FixedTimings(), True) == operators(Reversed(), True)
     assert operators(FixedTimings(), False) != operators(Reversed(), False)
+
+
+def test_the_hosts_costs_are_measured_without_gradients_and_as_in_a_later_step(monkeypatch):
+    monkeypatch.setattr("tightfit.budget.runtime.follower.watch_operators", None)
+    with torch.no_grad():
+        found = costs.measured_costs.__wrapped__(torch.device("cpu"))
+    assert 0 < found.per_operator <= found.per_call
+
+
+def test_a_module_that_is_no_part_of_the_model_is_reported_under_its_caller():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return nn.Tanh()(super().forward(x))
+
+    model, x = nn.Sequential(Layer(8, 8), Layer(8, 8)), torch.randn(64, 8)
+    rows = tightfit.plan(lambda: model(x).sum(), "100%").state_dict()["modules"]
+    assert {"Sequential.0.Tanh", "Sequential.1.Tanh"} <= rows.keys()

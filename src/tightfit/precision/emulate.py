@@ -28,7 +28,7 @@ from tightfit.core.torch_private.modes import (
     no_function_modes,
     set_function_modes,
 )
-from tightfit.core.torch_private.modules import child_table, parameter_table
+from tightfit.core.torch_private.modules import modules_of, parameter_table
 from tightfit.precision import coverage, origins, own_modules
 from tightfit.precision.diagnostics import forget_rows_of
 from tightfit.precision.functions import Emulation
@@ -168,17 +168,6 @@ def _wrap(module: nn.Module, wrapper: _Emulated) -> None:
     own_modules.put_in(instances)
 
 
-def _parts_of(model: nn.Module) -> list[nn.Module]:
-    """As `model.modules()`, which takes five times as long, but level by level."""
-    parts, seen = [model], {model}
-    for part in parts:  # it grows as children are found
-        for child in child_table(part).values():
-            if child is not None and child not in seen:
-                parts.append(child)
-                seen.add(child)
-    return parts
-
-
 def _wrap_again_where_lost(parts: Iterable[nn.Module]) -> None:
     """The `kernels` library removes or replaces a layer's `forward` at each `train` and `eval`."""
     for part in parts:
@@ -229,7 +218,7 @@ class _Emulated:
     def _checked(
         self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        modules = _parts_of(module)
+        modules = modules_of(module)
         _wrap_again_where_lost(modules[1:])
         origins.note_state(modules)  # a module's hooks read its buffers before it runs
         with no_function_modes():

@@ -154,13 +154,21 @@ def _events_of(step: Callable[[], object]) -> Trace:
     return sorted(profiler_events(trace), key=operator.attrgetter("time"))
 
 
-def name_modules(module: nn.Module, names: dict[nn.Module, str]) -> None:
-    """Adds a module that has no name yet to `names`, by its class, and its parts by their paths."""
-    if module not in names:
-        root, taken = type(module).__name__, set(names.values())
+def name_modules(module: nn.Module, names: dict[nn.Module, str], caller: str | None) -> None:
+    """Adds a module that has no name yet to `names`, by its class, and its parts by their paths.
+
+    One with no weights, as each layer may make for itself, goes under the module that calls it.
+    """
+    if module in names:
+        return
+    root = type(module).__name__
+    if caller is not None and next(module.parameters(), None) is None:
+        name = f"{caller}.{root}"
+    else:
+        taken = set(names.values())
         name = next(n for i in range(len(taken) + 1) if (n := f"{root}{i or ''}") not in taken)
-        for path, part in module.named_modules(prefix=name):
-            names.setdefault(part, path)
+    for path, part in module.named_modules(prefix=name):
+        names.setdefault(part, path)
 
 
 class _ModuleMarks(Restoring):
@@ -172,7 +180,7 @@ class _ModuleMarks(Restoring):
         listen(self, until=self)
 
     def enter_module(self, module: nn.Module) -> None:
-        name_modules(module, self._names)
+        name_modules(module, self._names, self._running[-1] if self._running[1:] else None)
         self._running.append(self._names[module])
         mark(_MARK + self._running[-1])
 

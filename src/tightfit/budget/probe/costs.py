@@ -11,7 +11,7 @@ from tightfit.budget.runtime.instructions import Instruction, Program, Treatment
 from tightfit.budget.runtime.tape import Tape
 from tightfit.core.devices import clock
 
-_OPERATORS, _REPEATS = 32, 5  # of the step that measures an accelerator's overheads
+_LAYERS, _REPEATS = 16, 5  # of the step that measures the overheads
 _WARM_SHARE = 0.2  # of the time that Python takes with empty caches, when they are warm
 
 
@@ -36,6 +36,8 @@ class Costs(NamedTuple):
         return max(kernel, host) if self.is_queued else kernel + host
 
 
+# Round figures for a slow CPU, and for a data-centre GPU with 16-bit tensor cores. Only their
+# ratios matter.
 _CPU = Costs(
     per_operator=80e-6,
     per_call=250e-6,
@@ -45,7 +47,6 @@ _CPU = Costs(
     is_queued=False,
     cache_bytes=2**20,
 )
-# Round figures for a data-centre GPU with 16-bit tensor cores. Only their ratios matter.
 _ACCELERATOR = Costs(
     per_operator=20e-6,
     per_call=40e-6,
@@ -62,10 +63,9 @@ def assumed_costs(device: torch.device) -> Costs:
 
 
 @functools.cache
+@torch.enable_grad()
 def measured_costs(device: torch.device) -> Costs:
-    """On an accelerator, the overheads are timed on a step whose kernels have nothing to do."""
-    if device.type == "cpu":
-        return _CPU
+    """The host's overheads are timed on a step whose kernels have nothing to do."""
     x = torch.ones(1, device=device, requires_grad=True)
 
     def one_kernel() -> float:
@@ -74,22 +74,27 @@ def measured_costs(device: torch.device) -> Costs:
         return clock([device]) - start
 
     def step(*treatments: Treatment) -> tuple[float, float]:
-        """The time for each operator in the forward, and in the whole step."""
-        instructions = [Instruction("aten::sin", 1, False, treatments)] * _OPERATORS
-        tape = Tape(Program(instructions), None)
+        """The time for each operator in the forward, and for each layer in the whole step."""
+        layer = [
+            Instruction("aten::mul.Tensor", 1, False, treatments),
+            Instruction("aten::sin", 1, False),
+        ]
+        tape = Tape(Program(layer * _LAYERS), None, may_pause=True)  # a first step has more to do
         start, y = clock([device]), x
         with tape:
-            for _ in instructions:
-                y = y.sin()
+            for _ in range(_LAYERS):
+                y = (y * x).sin()
         forward = clock([device]) - start
         torch.autograd.grad(y, x)
-        return forward / _OPERATORS, (clock([device]) - start) / _OPERATORS
+        return forward / (len(layer) * _LAYERS), (clock([device]) - start) / _LAYERS
 
     recompute = Treatment(0, builds=1, is_packed=False, as_mask=False)
     forward, keeping = map(min, zip(*(step() for _ in range(_REPEATS)), strict=True))
     recomputing = min(step(recompute)[1] for _ in range(_REPEATS))
-    return _ACCELERATOR._replace(
-        per_operator=forward,
-        per_call=max((recomputing - keeping) / 1.5, forward),
-        latency=min(one_kernel() for _ in range(_OPERATORS)),
+    costs = assumed_costs(device)
+    warm = costs.share_around(0)
+    return costs._replace(
+        per_operator=forward / warm,
+        per_call=max((recomputing - keeping) / 1.5, forward) / warm,
+        latency=min(one_kernel() for _ in range(_LAYERS)) if costs.is_queued else 0,
     )

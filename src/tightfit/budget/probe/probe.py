@@ -374,7 +374,7 @@ class Probe(Follower, watch.Observer):
     # As an observer of the forward.
 
     def before_module(self, module: nn.Module) -> None:
-        name_modules(module, self._names)
+        name_modules(module, self._names, self._running_name())
 
     def before_backward(self, roots: Any, keywords: dict[str, Any] | None) -> None:
         if keywords is not None:  # unlike `autograd.grad`, it would add to `.grad`

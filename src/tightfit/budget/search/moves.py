@@ -15,6 +15,7 @@ from tightfit.budget.search.simulate import BUILDS, MASKED, PACKED
 
 _FARTHEST = 24  # values; most moves reach only a few
 _IN_TWINS_TOO = 0.5  # the chance that a move is repeated in other blocks
+_A_WHOLE_CALL = 0.5  # the chance that a stretch of values is one module call's
 # Each kind of move, by the draw up to which it is made. The rest copy a block to its neighbour.
 _FLIP, _SWAP_NEARBY, _SWAP_ANYWHERE, _CHECKPOINT, _KEEP_SAVED = 0.35, 0.6, 0.7, 0.78, 0.82
 _MERGE, _SPLIT = 0.88, 0.92
@@ -195,6 +196,17 @@ def _repeat_in_twins(state: Any, before: Any, arrays: Any, random: Any) -> None:
 
 
 @compiled
+def _stretch(arrays: Any, start: int, stop: int, random: Any) -> tuple[int, int]:
+    """Those values, or a module call's. The tape pauses in a call only if all of it is kept."""
+    operators, calls = arrays[1], arrays[5]
+    if len(calls) and random.random() < _A_WHOLE_CALL:
+        call = calls[int(random.random() * len(calls))]
+        if call.stop > call.start:
+            return operators[call.start].first_output, operators[call.stop - 1].output_stop
+    return start, stop
+
+
+@compiled
 def move(state: Any, before: Any, arrays: Any, random: Any) -> None:
     """Changes `state`, which is a copy of `before`, in a random way."""
     values = arrays[0]
@@ -209,8 +221,10 @@ def move(state: Any, before: Any, arrays: Any, random: Any) -> None:
     elif kind < _SWAP_ANYWHERE:
         _swap(state, values, v, int(random.random() * count), random)
     elif kind < _CHECKPOINT:
+        v, stop = _stretch(arrays, v, stop, random)
         _checkpoint(state, arrays, v, stop, random)
     elif kind < _KEEP_SAVED:
+        v, stop = _stretch(arrays, v, stop, random)
         _keep_saved(state, values, v, stop, random)
     elif kind < _MERGE:
         _merge_segments(state, values, v)

@@ -17,7 +17,7 @@ import numpy as np
 from tightfit.budget.progress import Advance, unseen
 from tightfit.budget.search.anneal import BINS, anneal
 from tightfit.budget.search.simulate import Arrays, State, keeping_all
-from tightfit.budget.search.starts import checkpointed_plans
+from tightfit.budget.search.starts import checkpointed_plans, plans_for_like_calls
 from tightfit.budget.search.twins import NO_TWIN
 
 # A search takes about as long as so many forwards, within the limits below.
@@ -186,7 +186,7 @@ def frontier(
 ) -> list[Candidate]:
     annealer = _Annealer(arrays, plain_peak, _FORWARDS_FOR_THE_FRONTIER)
     floor = annealer.begin_with(least_state)
-    for state in checkpointed_plans(arrays):
+    for state in (*checkpointed_plans(arrays), *plans_for_like_calls(arrays)):
         annealer.add(state)
 
     downwards = np.geomspace(plain_peak + floor.peak, 2 * floor.peak, _LIMITS) - floor.peak

@@ -39,6 +39,19 @@ def checkpointed_plans(arrays: Arrays) -> Iterator[State]:
             yield _plan(arrays, dropped, packed=nothing)
 
 
+def plans_for_like_calls(arrays: Arrays) -> Iterator[State]:
+    """Each checkpoints the calls of one kind, such as all MLPs. The tape pauses in the others."""
+    values, calls = arrays.values, arrays.calls
+    makers, last_readers = values["maker"], _last_readers(arrays)
+    sizes = calls["stop"] - calls["start"]
+    for size, count in zip(*np.unique(sizes[sizes > 1], return_counts=True), strict=True):
+        dropped = np.zeros(len(values), bool)
+        for number, call in enumerate(calls[sizes == size], start=1):
+            dropped |= (call["start"] <= makers) & (last_readers < call["stop"])
+            if number in (count // 2, count):
+                yield _plan(arrays, dropped | (values["is_saved"] == 0), np.zeros_like(dropped))
+
+
 def _last_readers(arrays: Arrays) -> NDArray[np.int64]:
     """For each value, the number of the last operator that reads it, or else of its maker."""
     operators = arrays.operators
