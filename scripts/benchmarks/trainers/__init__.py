@@ -32,7 +32,7 @@ JOBS = {
     "lightning": Job(_BERT, rows=4, length=192),
     "accelerate": Job(_MINI_LM, rows=8, length=192),
 }
-_MOST_TIMED_STEPS = 5  # each takes seconds
+_MOST_TIMED_STEPS = 5  # when all stacks run, since each step takes seconds
 _OWN, _PLAIN = "its own checkpointing", "plain"
 
 
@@ -72,7 +72,7 @@ def _compare(name: str, job: Job) -> None:
 
 
 def run(device: torch.device, pairs: int, names: Iterable[str] = JOBS) -> None:
-    steps = 1 + min(pairs, _MOST_TIMED_STEPS)
+    steps = 1 + (min(pairs, _MOST_TIMED_STEPS) if names is JOBS else pairs)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             job = dataclasses.replace(JOBS[name], steps=steps, folder=folder, device=device.type)

@@ -6,6 +6,7 @@ from collections.abc import Set
 from typing import Any
 
 import torch
+from torch import nn
 
 from tightfit.budget.runtime.open_tape import OpenTape
 from tightfit.budget.runtime.packing import storage_format
@@ -153,17 +154,7 @@ class OutermostCall(Restoring):
         is_paused = False
         try:
             is_paused = tape is not None and tape.pause_in(module)
-            if interceptor.name in self._regions and not is_first_forward():
-                return run_as_a_region(guard, module, interceptor.name, function, args, kwargs)
-            if interceptor.is_block and interceptor.is_compiled and not is_first_forward():
-                # A later step may checkpoint this block, which then runs under `watching`. The
-                # compiler would compile it again for that torch mode, so the mode is always on.
-                with watching(Observer()):
-                    return function(*args, **kwargs)
-            output = function(*args, **kwargs)
-            if interceptor.name in self._tables_added_by_rows:
-                self._tracker.lookups.add_by_rows(module, output)
-            return output
+            return self._call(interceptor, module, function, args, kwargs)
         finally:
             if tape is not None and is_paused:
                 tape.resume()
@@ -174,3 +165,24 @@ class OutermostCall(Restoring):
                 tiling.leave_module(module)
             if self._formulas is not None:
                 self._formulas.leave_module(module)
+
+    @left_uncompiled
+    def _call(
+        self,
+        interceptor: Interceptor,
+        module: nn.Module,
+        function: Forward,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if interceptor.name in self._regions and not is_first_forward():
+            return run_as_a_region(self._guard, module, interceptor.name, function, args, kwargs)
+        if interceptor.is_block and interceptor.is_compiled and not is_first_forward():
+            # A later step may checkpoint this block, which then runs under `watching`. The
+            # compiler would compile it again for that torch mode, so the mode is always on.
+            with watching(Observer()):
+                return function(*args, **kwargs)
+        output = function(*args, **kwargs)
+        if interceptor.name in self._tables_added_by_rows:
+            self._tracker.lookups.add_by_rows(module, output)
+        return output

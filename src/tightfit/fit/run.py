@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tightfit.budget.plans import is_under_a_plan
+from tightfit.budget.runtime.findings import names_within
 from tightfit.core.devices import accelerator_in_use, accelerator_type, refuse_graph_capture
 from tightfit.core.nested import tensors_in
 from tightfit.core.restoring import Restoring, interruptible
@@ -328,10 +329,8 @@ class FittedRun:
             part.may_call_a_head = part.module() in tracker.heads.owners
         # A region around one of FSDP's units would run its hooks again.
         tracker.blocks = [part.name for part in parts if part.is_block and not part.is_fsdp_unit]
-        prefixes = tuple(f"{block}." for block in tracker.blocks)
-        tracker.findings.within_blocks = {
-            p.name for p in parts if f"{p.name}.".startswith(prefixes)
-        }
+        names = [part.name for part in parts]
+        tracker.findings.within_blocks = {n for b in tracker.blocks for n in names_within(b, names)}
         tracker.findings.opaque_modules |= {part.name for part in parts if part.is_compiled}
         tracker.residents.include_older_memory(model)
         self._interceptors.is_stale = False

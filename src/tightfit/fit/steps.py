@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tightfit.budget.amounts import BudgetError
-from tightfit.budget.runtime.findings import TapeFindings
+from tightfit.budget.runtime.findings import TapeFindings, names_within
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.graph import function_of, inside_a_custom_function
 from tightfit.core.torch_private.modules import parameters_of
@@ -143,7 +143,7 @@ class StepTracker:
     def _is_in_own_loss(self) -> bool:
         """Whether a custom Function runs in place of the head, as a trainer's chunked loss does."""
         module = [self.guard.module]
-        if not self.heads.are_bypassed or any(_within(block, module) for block in self.blocks):
+        if not self.heads.are_bypassed or any(names_within(block, module) for block in self.blocks):
             return False
         if (node := running_node()) is not None:
             return function_of(node) is not None
@@ -322,14 +322,17 @@ class StepTracker:
         if regions:  # they hide what their blocks save, so its peaks say nothing
             figures.regions = max(figures.regions, len(regions))
             return
-        if sum(map(sum, fates.values())) >= sum(map(sum, figures.fates.values())):
+        saved = {module: sum(its_fates) for module, its_fates in fates.items()}
+        if sum(saved.values()) >= sum(map(sum, figures.fates.values())):
             figures.fates = fates
+        # Under `lossy=` a checkpoint would replace the lossy storage.
+        blocks = self.blocks if self._options.lossy is None else []
         record = PastStep(
             size=step.size,
             plain=peaks.plain - guard.plain_at_start,
             all_kept=peaks.all_kept - guard.plain_at_start,
             gradients=step.new_gradients,
-            opaque_blocks=self._opaque_blocks(fates),
+            opaque_blocks=self.findings.opaque_blocks(blocks, saved),
         )
         self._adviser.add(step.kind, record)
 
@@ -341,22 +344,6 @@ class StepTracker:
             self._adviser.add_rebuilds(step.kind, step.size, step.room, self.guard.rebuilt, fates)
         else:
             self._adviser.judge_rebuilds(step.kind, step.size, fates)
-
-    def _opaque_blocks(self, saved: dict[str, Fates]) -> dict[str, int]:
-        """The blocks that a tape cannot repeat, with the bytes that each has saved.
-
-        Under `lossy=` there are none, since a checkpoint would replace the lossy storage.
-        """
-        opaque = self.findings.opaque_modules
-        if not opaque or self._options.lossy is not None:
-            return {}
-        found = {}
-        for block in self.blocks:
-            if _within(block, self.findings.communicating):
-                continue  # ranks that replay unlike blocks would wait for each other for good
-            if _within(block, opaque) and (names := _within(block, saved)):
-                found[block] = sum(sum(saved[name]) for name in names)
-        return found
 
     def out_of_memory(self) -> BudgetError:
         """Ends a step that the device had no room for."""
@@ -429,8 +416,3 @@ class StepTracker:
             self._judge.record_real_peak(peaks)
             self._last_update_overran = self._judge.is_over_budget(peaks)
         self.residents.follow_the_optimizers(model, self._trained_weights)
-
-
-def _within(block: str, names: Iterable[str]) -> list[str]:
-    """Those of the modules' names that are the block's own, or a part's of it."""
-    return [name for name in names if f"{name}.".startswith(f"{block}.")]

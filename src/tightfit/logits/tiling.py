@@ -80,7 +80,7 @@ class Tiling(Restoring):
         self._switch(self._looks_here())
 
     def leave_module(self, module: nn.Module) -> None:
-        while any(each is module for each in self._running) and self._running.pop() is not module:
+        while id(module) in map(id, self._running) and self._running.pop() is not module:
             pass  # compiled code can hide an end
         self._switch(self._looks_here())
 

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tightfit.replay.operators import Operator
+
+
+def names_within(block: str, names: Iterable[str]) -> list[str]:
+    """Those of the modules' names that are the block's own, or a part's of it."""
+    return [name for name in names if f"{name}.".startswith(f"{block}.")]
 
 
 @dataclass
@@ -28,3 +34,13 @@ class TapeFindings:
             self.communicating.add(module)
         else:
             self.opaque_modules.add(module)
+
+    def opaque_blocks(self, blocks: Iterable[str], saved: Mapping[str, int]) -> dict[str, int]:
+        """Those that only a checkpoint can repeat, with the bytes that each has `saved`."""
+        found = {}
+        for block in blocks if self.opaque_modules else ():
+            if names_within(block, self.communicating):
+                continue  # ranks that replay unlike blocks would wait for each other for good
+            if names_within(block, self.opaque_modules) and (names := names_within(block, saved)):
+                found[block] = sum(saved[name] for name in names)
+        return found

@@ -224,11 +224,12 @@ class OpenTape(Recorder):
         if is_weight(tensor) and is_plain(tensor):  # which FSDP may have gathered just now
             self._guard.model_storages.add(tensor.untyped_storage())
             return super()._read_from_outside(tensor)
-        if not self._may_change(tensor):
+        if is_plain(tensor) and self._is_a_result(tensor):
             read = super()._read_from_outside(tensor)
-            if is_plain(tensor) and self._is_a_result(tensor):
-                self._held_results.add(read.value)
+            self._held_results.add(read.value)
             return read
+        if not self._may_change(tensor):
+            return super()._read_from_outside(tensor)
         storage = tensor.untyped_storage()
         copies = self._copies.setdefault(storage, {})
         key = View.of(tensor), version_of(tensor)
