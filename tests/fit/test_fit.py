@@ -705,6 +705,54 @@ def test_a_familiar_step_leaves_room_only_for_what_kernels_threads_have_taken(mo
         peak = tightfit.measure(lambda: model(torch.randn(rows, 32)).sum().backward()).peak_bytes
         return (budget - ballast - peak) / 2**20
 
-    assert [left_free(rows) > 2 for rows in (512, 512, 600, 512)] == [True, False, True, False]
-    monkeypatch.setattr(gauge._CpuGauge, "unheard_bytes", lambda _: 2**20)
-    assert left_free(512) > 2
+    assert [left_free(rows) > 2 for rows in (512, 512, 511, 512)] == [True, False, True, False]
+    monkeypatch.setattr(gauge._CpuGauge, "unheard_bytes", lambda _: 3 * 2**19)
+    assert min(left_free(512), left_free(500)) > 3
+
+
+class Replacing(nn.Module):
+    """Autograd does not save what it adds, which then loses its last owner."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.scale = kind, nn.Parameter(torch.ones(256))
+        self.register_buffer("state", torch.randn(256, 256))
+
+    def forward(self, x):
+        if self.kind == "a parameter":
+            return (x * self.scale + nn.Parameter(self.state / 2, requires_grad=False)).tanh()
+        y = (x + self.state).tanh() * self.scale
+        self.state = y.detach() / 2
+        return y
+
+
+@pytest.mark.parametrize("kind", ["a parameter", "a buffer"])
+def test_what_the_model_frees_in_its_forward_is_not_held_for_good(kind):
+    fits, ends = [], []
+
+    def run(budget):
+        torch.manual_seed(0)
+        model = nn.Sequential(*[Replacing(kind) for _ in range(24)])
+        fits.append(budget and tightfit.fit(model, budget))
+        for _ in range(2):
+            model(torch.ones(256, 256)).sum().backward()
+        ends.append([weight.grad for weight in model.parameters()])
+
+    plain, real = (tightfit.measure(lambda b=b: run(b)).peak_bytes for b in (None, "65%"))
+    assert real <= 0.65 * plain
+    assert fits[1].plain_bytes == pytest.approx(plain, rel=0.03)
+    assert_same_bits(*ends)
+
+
+def test_a_backward_in_inference_mode_works_and_compiled_autograd_is_refused_by_name():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)), torch.randn(64, 64)
+    expected = torch.autograd.grad(model(x).sum(), model[0].weight)[0]
+    tightfit.fit(model, "min")
+    loss = model(x).sum()
+    with torch.inference_mode():
+        loss.backward()
+    assert_same_bits(model[0].weight.grad, expected)
+    loss = model(x).sum()
+    compiling = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+    with compiling, pytest.raises(RuntimeError, match="compiled autograd"):
+        loss.backward()

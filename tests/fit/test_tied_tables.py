@@ -38,6 +38,13 @@ def run(step, budget, dtype=torch.float32, **options):
     fit = budget and tightfit.fit(model, budget)
     for number in range(3):
         seen.append(step(model))
+        seen.append(
+            [
+                w.grad.stride()
+                for w in model.parameters()
+                if w.grad is not None and not w.grad.is_sparse
+            ]
+        )
         seen.append([w.grad if w.grad is None else w.grad.clone() for w in model.parameters()])
         assert {type(w.grad) for w in model.parameters()} <= {torch.Tensor, type(None)}
         if number == 0:  # the last step accumulates
@@ -73,6 +80,14 @@ def returned_gradients(model):
     (gradient,) = torch.autograd.grad(model(tokens()), model.table.weight)
     assert type(gradient) is torch.Tensor
     return gradient
+
+
+def gradients_returned_within_a_backward(model):
+    loss, other, seen = model(tokens()), model(tokens()), []
+    loss.register_hook(lambda _: seen.extend(torch.autograd.grad(other, model.table.weight)))
+    loss.backward()
+    assert type(seen[0]) is torch.Tensor
+    return seen
 
 
 def a_gradient_penalty(model):
@@ -127,6 +142,7 @@ def a_gradient_that_two_weights_share(model):
 STEPS = [
     *(usual, two_calls, a_penalty_before_the_call, under_autocast, twice_backward),
     *(returned_gradients, a_gradient_penalty, a_hook_on_the_weight, hooks_on_the_lookups_node),
+    gradients_returned_within_a_backward,
     *(a_hook_that_keeps_the_heads_gradient, a_gradient_that_two_weights_share),
 ]
 MODELS = {
@@ -138,6 +154,7 @@ MODELS = {
     "float64": {"dtype": torch.float64},
     "no head": {"head": lambda x, _: x},
     "a transposed head": {"head": lambda x, weight: weight @ x.flatten(0, 1).T.contiguous()},
+    "a transposed gradient": {"head": lambda x, weight: torch.einsum("btd,vd->btv", x, weight)},
     "an expanded gradient": {"head": lambda x, weight: x + weight.sum()},
     "a part of a larger gradient": {"head": lambda x, w: F.linear(x, torch.cat([w, w.detach()]))},
 }
@@ -158,7 +175,7 @@ def test_a_negative_zero_becomes_positive_as_in_the_plain_sum():
         forward = staticmethod(lambda ctx, x, weight: x.clone())
         backward = staticmethod(lambda ctx, x: (x, torch.full((WORDS, WIDTH), -0.0)))
 
-    (_, (table, *_), *_), _ = run(usual, "min", head=Head.apply)
+    (_, _, (table, *_), *_), _ = run(usual, "min", head=Head.apply)
     assert not table[1].signbit().any()
 
 

@@ -23,7 +23,6 @@ from tightfit.logits.lookup_gradient import add_gradient_by_rows
 class Lookups:
     def __init__(self, device: torch.device, ledger: TileLedger):
         self._device, self._ledger = device, ledger
-        self.backward_accumulates = False  # one is running, and adds its results to `.grad`
         # These go by the module's name.
         self._weights: dict[str, weakref.ref[nn.Parameter]] = {}  # that no other module shares
         self.of_heads: set[str] = set()  # those that a head may share
@@ -60,4 +59,4 @@ class Lookups:
         """For a call of one of `of_heads`."""
         if type(output) is Tensor and output.requires_grad:
             for table in module.parameters(recurse=False):
-                add_gradient_by_rows(output, table, self._ledger, lambda: self.backward_accumulates)
+                add_gradient_by_rows(output, table, self._ledger)

@@ -78,10 +78,8 @@ class OutermostCall(Restoring):
         # tensors. Only dropping them takes the tape, which costs more time.
         self.enter(storing(guard.save))
         self._regions = self._step.advice.regions
-        is_short = (
-            self._step.advice.needs_tiles is not False and not guard.has_room_for_the_plain_run
-        )
-        if is_short and not tracker.is_in_backward:
+        is_known_to_fit = self._step.advice.needs_tiles is False or guard.has_room_for_the_plain_run
+        if not is_known_to_fit:
             self._tables_added_by_rows = tracker.lookups.of_heads
         if expects_to_evict or lossy is not None:
             format = lossy and storage_format(lossy)

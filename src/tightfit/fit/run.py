@@ -9,7 +9,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from tightfit.core.torch_private.backward import (
     stop_listening_to_backwards,
 )
 from tightfit.core.torch_private.compiler import (
+    autograd_is_compiled,
     is_exporting,
     left_uncompiled,
     listen_to_compiled_code,
@@ -349,6 +350,12 @@ class FittedRun:
             yield
             return
         tracker.lingering_hooks.close()
+        if tracker.step is not None and tracker.guard.has_evicted and autograd_is_compiled():
+            tracker.abandon()
+            raise RuntimeError(
+                "fit cannot bring evicted tensors back under compiled autograd. Turn that off; "
+                "torch.compile by itself works"
+            )
         guard, was_in_a_step = tracker.guard, tracker.step is not None
         guard.was_read = False
         if not was_in_a_step and guard.holdings:
@@ -356,9 +363,8 @@ class FittedRun:
         saves = backward.creates_a_graph and tracker.step and saved_tensor_hooks_are_allowed()
         try:
             tracker.note_backward(is_running=True)
-            tracker.lookups.backward_accumulates = not backward.returns_gradients_of
             guard.check_now()
-            with storing(guard.save) if saves else nullcontext():
+            with storing(guard.save) if saves else nullcontext(), _outside_inference_mode():
                 yield
             guard.raise_any_failure()
         except BaseException as error:
@@ -370,7 +376,6 @@ class FittedRun:
             tracker.abandon()
             raise
         finally:
-            tracker.lookups.backward_accumulates = False
             tracker.note_backward(is_running=False)
         is_another_models = tracker.step is None or not (was_in_a_step or guard.was_read)
         # A gradient penalty's backward leads to another, and so does one that left our graph alone.
@@ -417,6 +422,11 @@ class FittedRun:
                 self.tracker.after_update(model)
             else:
                 self.tracker.after_another_models_update()
+
+
+def _outside_inference_mode() -> AbstractContextManager[object]:
+    """Within it, torch cannot unpack what a saved-tensor hook gives back."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def _returns_to_the_loop(tracker: StepTracker, step: OpenStep) -> bool:

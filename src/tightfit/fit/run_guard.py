@@ -29,6 +29,7 @@ _SLACK_SHARE = 1 / 200
 _SLACK_BYTES = 2**19
 _MOST_SLACK_SHARE = 1 / 20
 _UNHEARD_MARGIN = 2  # threads that have taken turns so far may overlap
+_MOST_FAMILIAR_CALLS = 4096
 HEADROOM = 1 / 20  # of the count
 _SPANS_IN_A_SMALL_STEP = 1000
 RESERVE = 1.25  # times the largest known rise
@@ -73,7 +74,7 @@ class RunGuard(Guard):
         self._place_has_failed = False
         self._spans_left = 0  # when the dead were last forgotten
         self._rises: dict[Hashable, _Rise] = {}  # by the kind of step
-        self._largest_sizes = Counter[Hashable]()  # by kind, of the steps that had a backward
+        self._familiar_calls: set[Hashable] = set()  # of the steps that had a backward
 
         # The optimiser's state that the first update is yet to make, in bytes.
         self.future_state = 0
@@ -89,6 +90,8 @@ class RunGuard(Guard):
         self._gradients_to_come = 0  # that will stay on the device
 
         # In this step.
+        self._calls: set[Hashable] = set()
+        self._is_familiar = False  # whether they all are
         self._has_checked = False
         self._measures_rises = False
 
@@ -106,6 +109,7 @@ class RunGuard(Guard):
         self.has_evicted = self._has_checked = False
         self.largest_tensor = self.later_gradients = 0
         self.rebuilt.clear()
+        self._calls.clear()
         self._began = self.timeline.now
 
     def forget_the_dead(self) -> None:
@@ -113,8 +117,13 @@ class RunGuard(Guard):
         self.timeline.forget_the_freed()
         self._spans_left = len(self.timeline.spans)
 
-    def note_call(self) -> None:
-        """A step has no end if the loop makes graph after graph, and runs no backward."""
+    def note_call(self, call: Hashable) -> None:
+        """`call` is equal for those that run the same kernels on the same shapes."""
+        self._calls.add(call)
+        was_familiar, self._is_familiar = self._is_familiar, self._calls <= self._familiar_calls
+        if was_familiar and not self._is_familiar:
+            self.make_room(0)
+        # A step has no end if the loop makes graph after graph, and runs no backward.
         if len(self.timeline.spans) > 2 * self._spans_left + _SPANS_IN_A_SMALL_STEP:
             self.timeline.mark()  # which ends the spans of the dead
             self.forget_the_dead()
@@ -129,10 +138,13 @@ class RunGuard(Guard):
 
     def note_a_whole_step(self) -> None:
         """The latest step has run to the end of its backward."""
-        self._largest_sizes[self._kind] = max(self._largest_sizes[self._kind], self._size)
+        if len(self._familiar_calls) > _MOST_FAMILIAR_CALLS:
+            self._familiar_calls.clear()
+        self._familiar_calls |= self._calls
 
     def end_step(self) -> None:
         self.is_in_step = self._measures_rises = self.gauge.resets_its_peak = False
+        self._is_familiar = False
 
     def begin_update(self, scratch: int, is_in_pieces: bool) -> None:
         self.make_room(scratch)
@@ -217,10 +229,10 @@ class RunGuard(Guard):
         return budget - self._slack(budget) - self.future_state_on_device
 
     def _slack(self, budget: int) -> int:
-        """Steps like this one have shown how much may go unheard. Paging allocates as it evicts."""
-        unforeseen = _SLACK_SHARE * budget
-        if self.is_in_step and self._size <= self._largest_sizes[self._kind] and self.pages is None:
-            unforeseen = min(unforeseen, _UNHEARD_MARGIN * self.gauge.unheard_bytes())
+        unforeseen: float = _UNHEARD_MARGIN * self.gauge.unheard_bytes()
+        # A CPU's earlier steps have shown all that goes unheard, but paging allocates as it evicts.
+        if not (self._is_familiar and self.gauge.sees_each_allocation and self.pages is None):
+            unforeseen = max(unforeseen, _SLACK_SHARE * budget)
         return math.ceil(min(unforeseen + _SLACK_BYTES, _MOST_SLACK_SHARE * budget))
 
     def _plain_peak_so_far(self, wanted: int) -> int:

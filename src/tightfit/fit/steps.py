@@ -18,7 +18,7 @@ from tightfit.budget.runtime.findings import TapeFindings, names_within
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.graph import function_of, inside_a_custom_function
 from tightfit.core.torch_private.modules import parameters_of
-from tightfit.core.views import is_paged
+from tightfit.core.views import is_paged, is_plain
 from tightfit.fit.advice import Advice, Adviser, PastStep
 from tightfit.fit.figures import Fates, RunFigures
 from tightfit.fit.heads import Heads, LiveLedger
@@ -201,7 +201,8 @@ class StepTracker:
     def note_call(self, kind: Hashable, batch: list[Tensor]) -> None:
         """For each outermost call. A step may have several before its backward."""
         assert self.step is not None
-        self.guard.note_call()
+        forms = ((tensor.shape, tensor.dtype) for tensor in filter(is_plain, batch))
+        self.guard.note_call((kind, torch.get_num_threads(), *forms))
         self.residents.count_batch(batch)
         if (self.step.kind, kind) not in self._known_calls:
             self.step.new_calls.add((self.step.kind, kind))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.nested import map_leaves, tensors_of
+from tightfit.core.torch_private.backward import will_accumulate
 from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.core.torch_private.hooks import has_gradient_hooks
 from tightfit.core.torch_private.modes import dispatch_modes, subclasses_are_consulted
@@ -84,7 +85,9 @@ class _Wrapper(Tensor):
         if func is not _ADD:
             return _call_with_values(func, args, kwargs)
         earlier, later = _plain(args[0]), args[1]
-        return later.added_to(earlier) if type(later) is _PendingSum else earlier.add_(later)
+        if type(later) is _PendingSum:
+            return later.added_to(earlier)
+        return earlier.add_(later)  # it was pending, so nothing else holds its memory
 
 
 def _call_with_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -112,21 +115,28 @@ class _Incoming(_Wrapper):
         return self._gradient
 
 
+class _Token:
+    """A ledger counts bytes for as long as their owner lives."""
+
+
 class _PendingSum(_Wrapper):
     """A lookup's gradient, and the sum of those that came before it."""
 
     _lookup: _Lookup | None  # until it has been added
     _sum: Tensor | None
-    _plain_table: object  # lives for as long as the plain step holds the lookup's gradient
+    _plain_table: _Token | None  # while the plain step holds the lookup's gradient
 
     @staticmethod
-    def of(lookup: _Lookup, ledger: TileLedger) -> _PendingSum:
+    def of(lookup: _Lookup, ledger: TileLedger, earlier: Tensor | None = None) -> _PendingSum:
+        """It has the strides that its values will have, since autograd goes by those."""
         gradient, width = lookup.gradient, lookup.gradient.shape[-1]
-        layout = gradient.dtype, (lookup.table_rows, width), (width, 1), 0, gradient.device
+        strides = (width, 1) if earlier is None else earlier.stride()
+        layout = gradient.dtype, (lookup.table_rows, width), strides, 0, gradient.device
         pending = tensor_without_memory(_PendingSum, *layout)
-        pending._lookup, pending._sum, pending.ledger = lookup, None, ledger
-        pending._plain_table, nbytes = set(), lookup.table_rows * width * gradient.itemsize
-        ledger.note_plain_allocation(pending._plain_table, nbytes, gradient.device)
+        pending._lookup, pending._sum, pending.ledger = lookup, earlier, ledger
+        if earlier is None:
+            pending._plain_table, nbytes = _Token(), lookup.table_rows * width * gradient.itemsize
+            ledger.note_plain_allocation(pending._plain_table, nbytes, gradient.device)
         return pending
 
     def added_to(self, earlier: Tensor) -> Tensor:
@@ -134,8 +144,7 @@ class _PendingSum(_Wrapper):
             return earlier + self.plain()
         if base_of(earlier) is not earlier:  # autograd adds nothing to a view in place
             self.ledger.note_plain_scratch(earlier.nbytes, earlier.device)
-        self._sum, self._plain_table = detach_below_autograd(earlier), None
-        return self
+        return _PendingSum.of(self._lookup, self.ledger, detach_below_autograd(earlier))
 
     def plain(self) -> Tensor:
         if (lookup := self._lookup) is not None:
@@ -159,27 +168,25 @@ def _keep_for_this_stream(tensors: list[Tensor]) -> None:
             tensor.record_stream(torch.accelerator.current_stream(tensor.device))
 
 
-def add_gradient_by_rows(
-    embedded: Tensor, table: Tensor, ledger: TileLedger, accumulates: Callable[[], bool]
-) -> None:
-    """`accumulates` tells whether the running backward adds its results to `.grad`."""
+def add_gradient_by_rows(embedded: Tensor, table: Tensor, ledger: TileLedger) -> None:
+    """`embedded` is what a module has made of a lookup in `table`."""
     if not 0 < _COPIES_OF_THE_ROWS * embedded.numel() < table.numel() or table.is_complex():
         return
     for node in nodes_behind([embedded], ()):
         if node.name() == "EmbeddingBackward0" and feeds(node, table):
-            node.register_prehook(functools.partial(_wrapped, table, ledger, accumulates))
+            accumulator = node.next_functions[0][0]
+            node.register_prehook(functools.partial(_wrapped, accumulator, ledger))
 
 
 def _wrapped(
-    table: Tensor,
-    ledger: TileLedger,
-    accumulates: Callable[[], bool],
-    gradients: tuple[Tensor | None, ...],
+    accumulator: Any, ledger: TileLedger, gradients: tuple[Tensor | None, ...]
 ) -> tuple[Tensor] | None:
+    """Not if the user would get the pending sum: in a hook, or from `autograd.grad`."""
     (gradient,) = gradients
     if gradient is None or type(gradient) is not Tensor or not is_plain(gradient):
         return None
-    is_observed = has_gradient_hooks(table) or dispatch_modes() or torch.is_grad_enabled()
-    if is_observed or not (accumulates() and subclasses_are_consulted()):
+    if torch.is_grad_enabled() or dispatch_modes() or not subclasses_are_consulted():
+        return None
+    if has_gradient_hooks(accumulator.variable) or not will_accumulate(accumulator):
         return None
     return (_Incoming.of(gradient, ledger),)

@@ -79,8 +79,8 @@ class Gauge:
     def set_alarm(self, limit: int) -> None: ...
 
     def unheard_bytes(self) -> int:
-        """The most that has been held at once of allocations that the listener cannot hear of."""
-        return NO_ALARM
+        """The most that a CPU's kernels have held at once on threads that call no listener."""
+        return 0
 
     def after_freeing(self) -> None: ...
 

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private.tensors import tracking_changes, users_of, version_of
-from tightfit.core.versions import changed_in_place, describe
+from tightfit.core.torch_private.tensors import tracking_changes, users_of
+from tightfit.core.versions import Versioned
 from tightfit.core.views import View, bytes_of
 from tightfit.storage.balance import Amount
 from tightfit.storage.files import Finish
@@ -42,22 +42,14 @@ class Rebuilder(Protocol):
         """Calls the holding's `refill`."""
 
 
-class Held:
+class Held(Versioned):
     """One tensor. Loading it does autograd's check for changes in place."""
 
-    __slots__ = (
-        "__weakref__",
-        "_expects_a_version",
-        "_version",
-        "guard",
-        "holding",
-        "is_saved",
-        "tensor",
-    )
+    __slots__ = ("__weakref__", "_expects_a_version", "guard", "holding", "is_saved")
 
     def __init__(self, tensor: Tensor, is_saved: bool = False):
         """What autograd saves is held as autograd would, so a backward sees its new `.data`."""
-        self.tensor, self._version = tensor, version_of(tensor)
+        Versioned.__init__(self, tensor)
         self.is_saved, self._expects_a_version = is_saved, False
         self.holding: Holding | None = None
         self.guard: Guard | None = None  # that will give it a holding, should it need the room
@@ -67,15 +59,16 @@ class Held:
         self._expects_a_version = True
 
     def take_the_version(self) -> None:
-        self._version, self._expects_a_version = version_of(self.tensor), False
+        Versioned.__init__(self, self.tensor)
+        self._expects_a_version = False
 
     def has_changed(self) -> bool:
-        return version_of(self.tensor) != self._version and not self._expects_a_version
+        return not self._expects_a_version and Versioned.has_changed(self)
 
     def load(self) -> Tensor:
+        if not self._expects_a_version:
+            self.check()
         tensor = self.tensor  # from here on it is in use
-        if version_of(tensor) != self._version and not self._expects_a_version:
-            raise changed_in_place(describe(tensor))
         if self.holding is not None:
             return self.holding.guard.lend(self)
         if self.guard is not None:

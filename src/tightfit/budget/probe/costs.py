@@ -10,6 +10,7 @@ import torch
 from tightfit.budget.runtime.instructions import Instruction, Program, Treatment
 from tightfit.budget.runtime.tape import Tape
 from tightfit.core.devices import clock
+from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 
 _LAYERS, _REPEATS = 16, 5  # of the step that measures the overheads
 _WARM_SHARE = 0.2  # of the time that Python takes with empty caches, when they are warm
@@ -63,9 +64,19 @@ def assumed_costs(device: torch.device) -> Costs:
 
 
 @functools.cache
-@torch.enable_grad()
 def measured_costs(device: torch.device) -> Costs:
-    """The host's overheads are timed on a step whose kernels have nothing to do."""
+    """The host's overheads are timed once, so in none of the caller's contexts."""
+    with (
+        no_function_modes(),
+        no_dispatch_modes(),
+        torch.autograd.set_detect_anomaly(False),
+        torch.enable_grad(),
+    ):
+        return _costs_of_an_empty_step(device)
+
+
+def _costs_of_an_empty_step(device: torch.device) -> Costs:
+    """One whose kernels have nothing to do."""
     x = torch.ones(1, device=device, requires_grad=True)
 
     def one_kernel() -> float:

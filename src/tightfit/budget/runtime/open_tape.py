@@ -40,7 +40,7 @@ from tightfit.core.torch_private.graph import (
     node_number,
 )
 from tightfit.core.torch_private.hooks import has_call_hooks
-from tightfit.core.torch_private.tensors import base_of, version_of
+from tightfit.core.torch_private.tensors import base_of, storage_has_one_tensor, version_of
 from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import (
     View,
@@ -50,6 +50,7 @@ from tightfit.core.views import (
     is_paged,
     is_plain,
     is_weight,
+    storage_id,
 )
 from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import fills_its_storage
@@ -65,6 +66,13 @@ _MOST_SPAN = 2  # times its own bytes, that the copy of an input may take with i
 _STATELESS = Tensor, int, float, str, type(None), torch.dtype, torch.device
 
 OperatorsByModule = Mapping[str, Set[Operator]]
+
+
+class _Owner(weakref.ref[Tensor]):
+    """A tensor of the model's, whose memory a recorded operator reads."""
+
+    __slots__ = ("value",)
+    value: weakref.ref[Value]
 
 
 class OpenTape(Recorder):
@@ -87,6 +95,8 @@ class OpenTape(Recorder):
         self._first_node = next_node_number()
         # Results of operators that were not recorded, which a recorded one reads.
         self._held_results: weakref.WeakSet[Value] = weakref.WeakSet()
+        self._owners: list[_Owner] = []
+        self._freed_owners: list[_Owner] = []
         self._costs = assumed_costs(guard.gauge.device)
         self._checksums: weakref.WeakKeyDictionary[Value, Fingerprint] = weakref.WeakKeyDictionary()
         self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Read]]
@@ -107,6 +117,8 @@ class OpenTape(Recorder):
 
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         self._before_running(operator, args)
+        if self._freed_owners:
+            self._copy_what_the_model_has_freed()
         is_wanted = self._only is None or operator in self._only.get(self._guard.module, ())
         if not is_wanted and operator.is_torchs and not operator.written:
             return self._call(operator, args, kwargs)
@@ -221,16 +233,21 @@ class OpenTape(Recorder):
         return self._may_change(tensor) and len(byte_range(tensor)) > _MOST_SPAN * tensor.nbytes
 
     def _read_from_outside(self, tensor: Tensor) -> Read:
-        if is_weight(tensor) and is_plain(tensor):  # which FSDP may have gathered just now
-            self._guard.model_storages.add(tensor.untyped_storage())
-            return super()._read_from_outside(tensor)
-        if is_plain(tensor) and self._is_a_result(tensor):
-            read = super()._read_from_outside(tensor)
-            self._held_results.add(read.value)
-            return read
-        if not self._may_change(tensor):
+        if not is_plain(tensor):
             return super()._read_from_outside(tensor)
         storage = tensor.untyped_storage()
+        if is_weight(tensor):  # which FSDP may have gathered just now
+            self._guard.model_storages.add(storage)
+        if storage in self._guard.model_storages:
+            read = super()._read_from_outside(tensor)
+            self._owners.append(owner := _Owner(base_of(tensor), self._freed_owners.append))
+            owner.value = weakref.ref(read.value)
+            return read
+        if not self._may_change(tensor):
+            read = super()._read_from_outside(tensor)
+            if self._is_a_result(tensor):
+                self._held_results.add(read.value)
+            return read
         copies = self._copies.setdefault(storage, {})
         key = View.of(tensor), version_of(tensor)
         if key not in copies or not storage.resizable():  # NumPy's writes raise no version
@@ -239,9 +256,22 @@ class OpenTape(Recorder):
                 copies[key] = Read(Value(None, guard=self._guard).hold(copy), View.of(copy))
         return copies[key]
 
+    def _copy_what_the_model_has_freed(self) -> None:
+        """Such as a buffer that it has replaced. The guard counts a copy, and can park that."""
+        while self._freed_owners:
+            value = self._freed_owners.pop().value()
+            held = None if value is None else value.memory
+            if value is None or held is None or held.has_changed():
+                continue
+            if held.holding is None and storage_has_one_tensor(held.tensor):
+                self._held.pop(storage_id(held.tensor), None)  # another storage may get that id
+                with self._guard.timeline.own():
+                    value.hold_a_copy_of_its_memory()
+
     def copy_what_escapes(self) -> None:
         """As the call returns. The loop may change a result that autograd has not saved."""
         self._settle_the_last()
+        self._copy_what_the_model_has_freed()
         for value in list(self._held_results):
             if value.memory is not None and _may_be_changed_freely(value.memory):
                 with self._guard.timeline.own():
@@ -257,6 +287,8 @@ class OpenTape(Recorder):
     def _finish(self) -> None:
         super()._finish()
         self._copies.clear()
+        self._owners.clear()
+        self._freed_owners.clear()
 
     def _note_outputs(
         self,

@@ -27,6 +27,14 @@ backward_number: Callable[[], int] = bind("_C._current_graph_task_id")
 """Tells the running backward from every other. It is -1 if none is running."""
 
 
+def will_accumulate(accumulator: Node) -> bool:
+    """Whether the running backward adds to the `.grad` of this node's leaf."""
+    try:
+        return bool(_C._will_engine_execute_node(accumulator))
+    except RuntimeError:  # it is `autograd.grad`
+        return False
+
+
 def after_this_backward(callback: Callable[[], object]) -> None:
     """Runs `callback` when the running backward ends, or now if none is running."""
     if backward_number() == -1:

@@ -54,6 +54,11 @@ def anything_was_compiled() -> bool:
     return dynamo is not None and dynamo.counters["stats"]["unique_graphs"] > 0
 
 
+def autograd_is_compiled() -> bool:
+    compiled_autograd = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(compiled_autograd, "compiled_autograd_enabled", False))
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The module within what `torch.compile` made of one. Anything else is returned as it is."""
     return getattr(function, "_orig_mod", function)
