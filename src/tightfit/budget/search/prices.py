@@ -57,6 +57,6 @@ def _priced(problem: Problem, costs: Costs, kernel_seconds: KernelSeconds) -> Ar
     innermost = np.zeros(len(operators), np.int64)
     for number, call in enumerate(calls):  # a call comes before those within it
         innermost[call["start"] : call["stop"]] = number
-    per_view = costs.share_around(0) * costs.per_operator / 2
+    per_view = costs.share_around(0) * costs.per_operator  # most of that is the dispatch
     calls["seconds"] = np.bincount(innermost, watching, len(calls)) + calls["views"] * per_view
     return problem.arrays._replace(values=values, operators=operators, calls=calls)
