@@ -711,7 +711,7 @@ def test_a_familiar_step_leaves_room_only_for_what_kernels_threads_have_taken(mo
 
 
 class Replacing(nn.Module):
-    """Autograd does not save what it adds, which then loses its last owner."""
+    """It lets go of a tensor that it has just read."""
 
     def __init__(self, kind):
         super().__init__()
@@ -721,12 +721,21 @@ class Replacing(nn.Module):
     def forward(self, x):
         if self.kind == "a parameter":
             return (x * self.scale + nn.Parameter(self.state / 2, requires_grad=False)).tanh()
-        y = (x + self.state).tanh() * self.scale
-        self.state = y.detach() / 2
+        y = (
+            x @ self.state.T if self.kind == "a saved buffer" else x + self.state
+        ).tanh() * self.scale
+        if self.kind == "new data":
+            self.state.data = y.detach() / 2
+        elif self.kind == "a swap":
+            torch.utils.swap_tensors(self.state, y.detach() / 2)
+        else:
+            self.state = y.detach() / 2
         return y
 
 
-@pytest.mark.parametrize("kind", ["a parameter", "a buffer"])
+@pytest.mark.parametrize(
+    "kind", ["a parameter", "a buffer", "a saved buffer", "new data", "a swap"]
+)
 def test_what_the_model_frees_in_its_forward_is_not_held_for_good(kind):
     fits, ends = [], []
 

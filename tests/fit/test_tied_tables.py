@@ -119,6 +119,26 @@ def hooks_on_the_lookups_node(model):
     return seen
 
 
+def hooks_that_keep_a_lookups_gradient_before_the_heads_comes(model):
+    kept = []
+    for keep in (lambda gradient: gradient, torch.detach):
+        early = model.table.weight.sin().sum()
+
+        def hook_the_node(module, args, output, keep=keep):
+            output.grad_fn.register_hook(lambda gradients, _: kept.append(keep(gradients[0])))
+
+        model.head = lambda x, _: x
+        with model.table.register_forward_hook(hook_the_node):
+            (early + model(tokens())).backward()
+    return [gradient.clone() for gradient in kept]
+
+
+def a_sparse_lookup_beside_a_transposed_head(model):
+    early = F.embedding(tokens(), model.table.weight, sparse=True).sin().sum()
+    model.head = lambda x, weight: torch.einsum("btd,vd->btv", x, weight)
+    (early + model(tokens())).backward()
+
+
 def a_hook_that_keeps_the_heads_gradient(model):
     seen = []
 
@@ -143,6 +163,8 @@ STEPS = [
     *(usual, two_calls, a_penalty_before_the_call, under_autocast, twice_backward),
     *(returned_gradients, a_gradient_penalty, a_hook_on_the_weight, hooks_on_the_lookups_node),
     gradients_returned_within_a_backward,
+    hooks_that_keep_a_lookups_gradient_before_the_heads_comes,
+    a_sparse_lookup_beside_a_transposed_head,
     *(a_hook_that_keeps_the_heads_gradient, a_gradient_that_two_weights_share),
 ]
 MODELS = {

@@ -151,8 +151,13 @@ class OutermostCall(Restoring):
             self._tracker.figures.has_own_checkpoints = True
         is_paused = False
         try:
-            is_paused = tape is not None and tape.pause_in(module)
-            return self._call(interceptor, module, function, args, kwargs)
+            if tape is None:
+                return self._call(interceptor, module, function, args, kwargs)
+            is_paused, first_read = tape.pause_in(module), len(tape.read_from_the_model)
+            output = self._call(interceptor, module, function, args, kwargs)
+            if len(tape.read_from_the_model) > first_read:
+                tape.copy_what_the_model_has_freed(first_read)
+            return output
         finally:
             if tape is not None and is_paused:
                 tape.resume()

@@ -364,7 +364,8 @@ class FittedRun:
         try:
             tracker.note_backward(is_running=True)
             guard.check_now()
-            with storing(guard.save) if saves else nullcontext(), _outside_inference_mode():
+            outside = _outside_inference_mode() if guard.holdings else nullcontext()
+            with storing(guard.save) if saves else nullcontext(), outside:
                 yield
             guard.raise_any_failure()
         except BaseException as error:

@@ -202,7 +202,9 @@ class StepTracker:
         """For each outermost call. A step may have several before its backward."""
         assert self.step is not None
         forms = ((tensor.shape, tensor.dtype) for tensor in filter(is_plain, batch))
-        self.guard.note_call((kind, torch.get_num_threads(), *forms))
+        self.guard.note_call(
+            (kind, torch.get_num_threads(), torch.is_autocast_enabled("cpu"), *forms)
+        )
         self.residents.count_batch(batch)
         if (self.step.kind, kind) not in self._known_calls:
             self.step.new_calls.add((self.step.kind, kind))

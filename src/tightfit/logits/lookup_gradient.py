@@ -84,10 +84,10 @@ class _Wrapper(Tensor):
             return _PendingSum.of(_Lookup(args[0].plain(), *args[1:]), args[0].ledger)
         if func is not _ADD:
             return _call_with_values(func, args, kwargs)
-        earlier, later = _plain(args[0]), args[1]
+        earlier, later = args
         if type(later) is _PendingSum:
-            return later.added_to(earlier)
-        return earlier.add_(later)  # it was pending, so nothing else holds its memory
+            return later.added_to(_plain(earlier))
+        return earlier.plus(later)
 
 
 def _call_with_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -146,19 +146,25 @@ class _PendingSum(_Wrapper):
             self.ledger.note_plain_scratch(earlier.nbytes, earlier.device)
         return _PendingSum.of(self._lookup, self.ledger, detach_below_autograd(earlier))
 
+    def plus(self, later: Tensor) -> Tensor:
+        if self._lookup is None or type(later) is not Tensor or not is_plain(later):
+            return self.plain() + later  # a hook has read it, or autograd would not add in place
+        return self._new_values(self._lookup).add_(later)
+
     def plain(self) -> Tensor:
-        if (lookup := self._lookup) is not None:
-            self._plain_table, earlier = None, self._sum
-            _keep_for_this_stream(tensors_of((*lookup, earlier)))
-            if earlier is None:
-                self._sum = _LOOKUP_BACKWARD(*lookup)
-            else:  # autograd has let go of it by now, but another input or a hook may hold it
-                self._sum = lookup.add_to(
-                    earlier if storage_has_one_tensor(earlier) else earlier.clone()
-                )
-            self._lookup = None
+        if self._lookup is not None:
+            self._sum, self._lookup = self._new_values(self._lookup), None
         assert self._sum is not None
         return self._sum
+
+    def _new_values(self, lookup: _Lookup) -> Tensor:
+        """Only a lookup's own gradient, which a hook may have kept, can give them twice."""
+        self._plain_table, earlier = None, self._sum
+        _keep_for_this_stream(tensors_of((*lookup, earlier)))
+        if earlier is None:
+            return _LOOKUP_BACKWARD(*lookup)  # type: ignore[no-any-return]
+        # Autograd has let go of it by now, but another input or a hook may hold it.
+        return lookup.add_to(earlier if storage_has_one_tensor(earlier) else earlier.clone())
 
 
 def _keep_for_this_stream(tensors: list[Tensor]) -> None:

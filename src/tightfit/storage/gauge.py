@@ -61,6 +61,9 @@ class Gauge:
         """Counts so many bytes more, for memory that it `has_missed`."""
         raise NotImplementedError
 
+    def before_emptying(self, storage: torch.UntypedStorage) -> None:
+        """Its memory is about to be freed, though it lives on."""
+
     def has_missed(self, storage: torch.UntypedStorage) -> bool:
         """Whether it is known to be no part of the count."""
         return False
@@ -120,6 +123,10 @@ class _CpuGauge(Gauge):
 
     def add(self, nbytes: int) -> None:
         self._older_bytes += nbytes
+
+    def before_emptying(self, storage: torch.UntypedStorage) -> None:
+        if self._older.pop(id(storage), None) is not None:
+            self._older_bytes -= storage.nbytes()
 
     def _include(self, storage: torch.UntypedStorage) -> None:
         key, nbytes, reference = id(storage), storage.nbytes(), weakref.ref(self)

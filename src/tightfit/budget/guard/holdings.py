@@ -172,6 +172,7 @@ class Holding:
         self._empty()
 
     def _empty(self) -> None:
+        self.guard.gauge.before_emptying(self.storage)
         self.storage.resize_(0)
         self._recount()
 

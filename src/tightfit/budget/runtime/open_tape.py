@@ -23,7 +23,7 @@ from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.rebuildable import Rebuildable
-from tightfit.budget.runtime.recorder import Recorder
+from tightfit.budget.runtime.recorder import SMALL, Recorder
 from tightfit.budget.runtime.values import (
     NEVER,
     Call,
@@ -40,6 +40,7 @@ from tightfit.core.torch_private.graph import (
     node_number,
 )
 from tightfit.core.torch_private.hooks import has_call_hooks
+from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.torch_private.tensors import base_of, storage_has_one_tensor, version_of
 from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import (
@@ -68,13 +69,6 @@ _STATELESS = Tensor, int, float, str, type(None), torch.dtype, torch.device
 OperatorsByModule = Mapping[str, Set[Operator]]
 
 
-class _Owner(weakref.ref[Tensor]):
-    """A tensor of the model's, whose memory a recorded operator reads."""
-
-    __slots__ = ("value",)
-    value: weakref.ref[Value]
-
-
 class OpenTape(Recorder):
     def __init__(
         self,
@@ -95,8 +89,7 @@ class OpenTape(Recorder):
         self._first_node = next_node_number()
         # Results of operators that were not recorded, which a recorded one reads.
         self._held_results: weakref.WeakSet[Value] = weakref.WeakSet()
-        self._owners: list[_Owner] = []
-        self._freed_owners: list[_Owner] = []
+        self.read_from_the_model: list[weakref.ref[Value]] = []  # its weights and buffers
         self._costs = assumed_costs(guard.gauge.device)
         self._checksums: weakref.WeakKeyDictionary[Value, Fingerprint] = weakref.WeakKeyDictionary()
         self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Read]]
@@ -117,8 +110,6 @@ class OpenTape(Recorder):
 
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         self._before_running(operator, args)
-        if self._freed_owners:
-            self._copy_what_the_model_has_freed()
         is_wanted = self._only is None or operator in self._only.get(self._guard.module, ())
         if not is_wanted and operator.is_torchs and not operator.written:
             return self._call(operator, args, kwargs)
@@ -240,8 +231,7 @@ class OpenTape(Recorder):
             self._guard.model_storages.add(storage)
         if storage in self._guard.model_storages:
             read = super()._read_from_outside(tensor)
-            self._owners.append(owner := _Owner(base_of(tensor), self._freed_owners.append))
-            owner.value = weakref.ref(read.value)
+            self.read_from_the_model.append(weakref.ref(read.value))
             return read
         if not self._may_change(tensor):
             read = super()._read_from_outside(tensor)
@@ -256,22 +246,22 @@ class OpenTape(Recorder):
                 copies[key] = Read(Value(None, guard=self._guard).hold(copy), View.of(copy))
         return copies[key]
 
-    def _copy_what_the_model_has_freed(self) -> None:
-        """Such as a buffer that it has replaced. The guard counts a copy, and can park that."""
-        while self._freed_owners:
-            value = self._freed_owners.pop().value()
-            held = None if value is None else value.memory
-            if value is None or held is None or held.has_changed():
-                continue
-            if held.holding is None and storage_has_one_tensor(held.tensor):
-                self._held.pop(storage_id(held.tensor), None)  # another storage may get that id
-                with self._guard.timeline.own():
-                    value.hold_a_copy_of_its_memory()
+    def copy_what_the_model_has_freed(self, first: int) -> None:
+        """Of what was `read_from_the_model` from that place on, such as a replaced buffer.
+
+        The guard counts a copy as the tape's own, and can park it.
+        """
+        with no_function_modes():
+            for reference in self.read_from_the_model[first:]:
+                if (value := reference()) is not None and _is_its_last_user(value):
+                    assert value.memory is not None
+                    self._held.pop(storage_id(value.memory.tensor), None)  # that id will be reused
+                    with self._guard.timeline.own():
+                        value.hold_a_copy_of_its_memory()
 
     def copy_what_escapes(self) -> None:
         """As the call returns. The loop may change a result that autograd has not saved."""
         self._settle_the_last()
-        self._copy_what_the_model_has_freed()
         for value in list(self._held_results):
             if value.memory is not None and _may_be_changed_freely(value.memory):
                 with self._guard.timeline.own():
@@ -287,8 +277,6 @@ class OpenTape(Recorder):
     def _finish(self) -> None:
         super()._finish()
         self._copies.clear()
-        self._owners.clear()
-        self._freed_owners.clear()
 
     def _note_outputs(
         self,
@@ -386,6 +374,15 @@ def _has_state(argument: object) -> bool:
     if isinstance(argument, (list, tuple)):
         return any(map(_has_state, argument))
     return not isinstance(argument, _STATELESS)
+
+
+def _is_its_last_user(value: Value) -> bool:
+    """Of memory that is intact, and that the guard does not follow."""
+    held = value.memory
+    if held is None or held.holding is not None or not storage_has_one_tensor(held.tensor):
+        return False
+    is_worth_a_copy = held.tensor.untyped_storage().nbytes() > SMALL
+    return is_worth_a_copy and value.checksum is None and not held.has_changed()
 
 
 def _may_be_changed_freely(held: Held) -> bool:
