@@ -44,6 +44,7 @@ def doubled_on_a_thread_of_torchs(x):
     return torch.jit.wait(torch.jit.fork(doubled, x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it starts the thread")
 def test_threads_that_python_does_not_know_have_a_tally_of_their_own():
     tally, x = Tally(KERNELS_THREADS), torch.ones(1000)
     torch.jit.script(doubled)(x)

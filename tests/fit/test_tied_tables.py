@@ -192,6 +192,23 @@ def test_any_lookup_and_head_keep_their_bits(name):
     assert_same_bits(run(usual, "min", **MODELS[name])[0], run(usual, None, **MODELS[name])[0])
 
 
+def test_a_sparse_lookup_after_the_head_of_a_table_that_is_stored_transposed():
+    def head(x, weight):
+        logits = x @ weight.t()
+        return logits[..., :WIDTH] + F.embedding(many, weight, sparse=True).sin()
+
+    many, gradients = torch.arange(32).view(2, 16) % 5, []
+    for budget in (None, "min"):
+        torch.manual_seed(0)
+        model = Tied(head)
+        model.table.weight = nn.Parameter(torch.randn(WIDTH, WORDS).t())
+        if budget:
+            tightfit.fit(model, budget)
+        model(many).backward()
+        gradients.append(model.table.weight.grad)
+    assert_same_bits(*gradients)
+
+
 def test_a_negative_zero_becomes_positive_as_in_the_plain_sum():
     class Head(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x, weight: x.clone())

@@ -50,4 +50,7 @@ def add_gradients_in_place(logits: Tensor, head: Head, ledger: TileLedger, is_ti
 
 def _detached(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor] | None:
     (gradient,) = gradients
-    return None if gradient is None or gradient.requires_grad else (gradient.detach(),)
+    if gradient is None or gradient.requires_grad:
+        return None
+    # To any other layout, torch adds a sparse gradient with other bits in place than out of place.
+    return (gradient.detach(),) if gradient.is_contiguous() else None
