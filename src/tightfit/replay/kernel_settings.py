@@ -23,6 +23,7 @@ from tightfit.core.torch_private.switches import KERNEL_SWITCHES
 KernelSettings = tuple[Any, ...]
 
 _GETTERS = [switch.get for switch in KERNEL_SWITCHES.values()]
+_UNKNOWN = (None,) * (len(_GETTERS) - 1)  # the number of threads comes first
 
 
 def current_settings() -> KernelSettings:
@@ -30,8 +31,8 @@ def current_settings() -> KernelSettings:
 
 
 def thread_settings() -> KernelSettings:
-    """Only the first, which is the number of threads, for a kernel that depends on no other."""
-    return (torch.get_num_threads(),)
+    """Only the number of threads, for a kernel that depends on no other switch."""
+    return torch.get_num_threads(), *_UNKNOWN
 
 
 def switch_to(settings: KernelSettings) -> Callable[[], None] | None:
@@ -55,7 +56,7 @@ def switch_off_tf32() -> Callable[[], None] | None:
 
 
 def _apply(settings: KernelSettings) -> None:
-    for switch, value in zip(KERNEL_SWITCHES.values(), settings, strict=False):
+    for switch, value in zip(KERNEL_SWITCHES.values(), settings, strict=True):
         if value is not None and switch.get() != value:  # an earlier switch may have set it too
             switch.set(value)
 
