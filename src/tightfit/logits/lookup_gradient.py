@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tightfit.core.denormals import keeps_denormals, threads_agree_on_denormals
 from tightfit.core.nested import map_leaves, tensors_of
 from tightfit.core.torch_private.backward import will_accumulate
 from tightfit.core.torch_private.compiler import left_uncompiled
@@ -193,6 +194,8 @@ def _wrapped(
         return None
     if torch.is_grad_enabled() or dispatch_modes() or not subclasses_are_consulted():
         return None
+    if gradient.is_cpu and not (keeps_denormals() and threads_agree_on_denormals()):
+        return None  # the plain sum would flush those of other rows too
     if has_gradient_hooks(accumulator.variable) or not will_accumulate(accumulator):
         return None
     return (_Incoming.of(gradient, ledger),)

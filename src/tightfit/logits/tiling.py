@@ -25,7 +25,7 @@ from tightfit.core.torch_private.modules import module_tables
 from tightfit.logits.calls import LOSSES, PRODUCTS, Head, has_rows, head_of
 from tightfit.logits.heads import NoCopy, OneCopy
 from tightfit.logits.ledger import TileLedger
-from tightfit.logits.origin import LogitsOrigin, Outcome
+from tightfit.logits.origin import LogitsOrigin, Outcome, tiles_keep_the_bits
 from tightfit.logits.sites import Handling, LogitsPlan, Site
 from tightfit.logits.tied import add_gradients_in_place
 from tightfit.recompute.region import is_first_forward, is_recomputing
@@ -124,7 +124,10 @@ class Tiling(Restoring):
     def run_head(self, head: Head, run: Callable[[], Tensor]) -> Tensor:
         site = self._site(head.width, head.hidden.shape[-1], head.tensors)
         rows = head.hidden.shape[:-1].numel()
-        if not _may_defer() or (handling := self._handling(site, head, rows)) is None:
+        may_defer = _may_defer() and (
+            self._plan.reorders or tiles_keep_the_bits(head.hidden.device)
+        )
+        if not may_defer or (handling := self._handling(site, head, rows)) is None:
             return run()
         hidden, weight, bias, is_transposed = head
         if handling.defers and self._plan.reorders:
@@ -149,7 +152,9 @@ class Tiling(Restoring):
         site = self._site(logits.shape[-1], 0, [logits])
         rows = logits.shape[:-1].numel()
         is_usual = logits.is_contiguous() and not logits.storage_offset() and _may_defer()
-        if not is_usual or (handling := self._handling(site, None, rows)) is None:
+        if not (is_usual and tiles_keep_the_bits(logits.device)):
+            return logits
+        if (handling := self._handling(site, None, rows)) is None:
             return logits
         origin = self._origin(site, handling, logits, logits.dtype)
         return OneCopy.apply(logits, origin, False)  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """Torch's global switches that choose among kernels, whose results differ in their last bits.
 
-These are `sdpa_kernel`, cuDNN's and oneDNN's flags, TF32, deterministic algorithms and the number
-of threads.
+These are `sdpa_kernel`, cuDNN's and oneDNN's flags, TF32, deterministic algorithms, the number of
+threads, and `set_flush_denormal`.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from tightfit.core.denormals import keeps_denormals
 from tightfit.core.devices import accelerator_in_use
 from tightfit.core.torch_private.backward import listen_to_backwards
 from tightfit.core.torch_private.switches import KERNEL_SWITCHES
@@ -23,7 +24,7 @@ from tightfit.core.torch_private.switches import KERNEL_SWITCHES
 KernelSettings = tuple[Any, ...]
 
 _GETTERS = [switch.get for switch in KERNEL_SWITCHES.values()]
-_UNKNOWN = (None,) * (len(_GETTERS) - 1)  # the number of threads comes first
+_UNKNOWN = (None,) * (len(_GETTERS) - 2)  # all but the two that come first
 
 
 def current_settings() -> KernelSettings:
@@ -31,8 +32,8 @@ def current_settings() -> KernelSettings:
 
 
 def thread_settings() -> KernelSettings:
-    """Only the number of threads, for a kernel that depends on no other switch."""
-    return torch.get_num_threads(), *_UNKNOWN
+    """Only the number of threads and their handling of denormals, which any kernel depends on."""
+    return torch.get_num_threads(), keeps_denormals(), *_UNKNOWN
 
 
 def switch_to(settings: KernelSettings) -> Callable[[], None] | None:

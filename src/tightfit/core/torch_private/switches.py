@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tightfit.core.denormals import keeps_denormals
 from tightfit.core.torch_private.binding import bind
 
 _C: Any = torch._C
@@ -53,6 +54,7 @@ def _precision_switch(backend: str, operator: str) -> Switch:
 KERNEL_SWITCHES = {
     # Reading it also gives a new thread the process's count, which its first product would ignore.
     "threads": Switch(torch.get_num_threads, torch.set_num_threads),
+    "denormals": Switch(keeps_denormals, lambda keeps: torch.set_flush_denormal(not keeps)),
     **{
         f"{kernel} attention": _switch(f"{kernel}_sdp_enabled", f"sdp_use_{kernel}")
         for kernel in ("flash", "fa3", "mem_efficient", "math", "cudnn", "overrideable")
