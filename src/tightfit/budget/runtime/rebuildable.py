@@ -17,16 +17,26 @@ _ONE_CALL = 1 / 3  # for one operator's tensors
 _ONE_CHAIN = 2 / 3  # for all that it brings back
 
 
+class _Chain:
+    """Dropped tensors that one rebuild brings back together."""
+
+    __slots__ = ("nbytes", "numbers")
+
+    def __init__(self) -> None:
+        self.numbers: set[int] = set()  # of their holdings
+        self.nbytes = 0
+
+
 class Rebuildable:
-    __slots__ = ("_calls", "_chain_bytes", "_drops", "_holding", "_sources", "_value", "behind")
+    __slots__ = ("_added", "_calls", "_drops", "_holding", "_sources", "_value", "behind")
 
     def __init__(self, value: Value, holding: Holding):
         self._value, self._holding = value, weakref.ref(holding)
         self._drops = 0
-        self.behind = 0  # the most bytes that a rebuild which starts from it brings back
-        # As of the last `price`: what a rebuild would run, bring back, and start from.
+        self.behind = _Chain()  # the largest that starts from it, and so would grow with its drop
+        # As of the last `price`: what a rebuild would run, add to that chain, and start from.
         self._calls: Collection[Call] = ()
-        self._chain_bytes = 0
+        self._added: dict[int, int] = {}  # bytes, by the number of the holding
         self._sources: Collection[Rebuildable] = ()
 
     def price(self, room: int) -> float:
@@ -36,7 +46,8 @@ class Rebuildable:
             return math.inf
         calls = set[Call]()
         sources: list[Rebuildable] = []
-        chain_bytes, seconds, most_touched = self.behind + holding.nbytes, 0.0, _ONE_CALL * room
+        added, in_the_chain = {holding.number: holding.nbytes}, self.behind.numbers
+        seconds, most_touched = 0.0, _ONE_CALL * room
         values, seen = [self._value], {self._value}
         for made in values:  # which grows
             if type(call := made.source) is not Call or call in calls:
@@ -55,13 +66,14 @@ class Rebuildable:
                 if value.holding is None or (saved := value.holding()) is None:
                     values.append(value)
                 elif saved.is_dropped:
-                    chain_bytes += saved.nbytes
+                    if saved.number not in in_the_chain:
+                        added[saved.number] = saved.nbytes
                     values.append(value)
                 elif type(saved.source) is Rebuildable:
                     sources.append(saved.source)
-        if chain_bytes > _ONE_CHAIN * room:
+        if self.behind.nbytes + sum(added.values()) > _ONE_CHAIN * room:
             return math.inf
-        self._calls, self._chain_bytes, self._sources = calls, chain_bytes, sources
+        self._calls, self._added, self._sources = calls, added, sources
         return seconds
 
     def drop(self) -> bool:
@@ -73,8 +85,12 @@ class Rebuildable:
             return False  # as after a write through `.data`, which the backward must see
         for call in self._calls:
             call.is_due = True
+        chain = self.behind
+        chain.numbers.update(self._added)
+        chain.nbytes += sum(self._added.values())
         for source in self._sources:
-            source.behind = max(source.behind, self._chain_bytes)
+            if source.behind.nbytes < chain.nbytes:
+                source.behind = chain
         self._calls = self._sources = ()
         self._drops += 1
         return True
