@@ -26,7 +26,7 @@ class PagingGuard(RunGuard):
         self._rise_between_steps = 0  # on an accelerator, in bytes
         self._is_updating = False
         self.pages = PageAccount(self, pager)
-        self._evictions.allowance = self.pages.allowance
+        self.evictions.allowance = self.pages.allowance
 
     # The parts of an iteration.
 

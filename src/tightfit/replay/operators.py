@@ -72,6 +72,8 @@ _ATTENTIONS = _names("""
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
 """)
+# Its time for each multiplication, over a plain product's. Matrix units do not speed up a softmax.
+_ATTENTION_IN_16_BITS = 4
 # The arguments that may be saved as lossy copies, because the backward changes smoothly with them.
 _LOSSY_INPUTS = {
     **dict.fromkeys(_names("native_layer_norm native_group_norm gelu silu mish pow"), (0,)),
@@ -227,7 +229,10 @@ class Operator:
         if name == "convolution":
             is_transposed = args[6]
             return int((args[0] if is_transposed else output).numel() * args[1].shape[1:].numel())
-        return 2 * output.numel() * int(args[1].shape[-2]) if self.is_attention else 0
+        if not self.is_attention:
+            return 0
+        slowdown = _ATTENTION_IN_16_BITS if output.itemsize == 2 else 1
+        return slowdown * 2 * output.numel() * int(args[1].shape[-2])
 
 
 _known: dict[int, Operator] = {}

@@ -39,9 +39,13 @@ class Evictions:
     def add(self, holding: Holding) -> None:
         self._unpriced.append(weakref.ref(holding))
 
+    def reprice(self, holding: weakref.ref[Holding]) -> None:
+        """For one whose price has fallen, which would not bring it to the top."""
+        self._unpriced.append(holding)
+
     def _price_the_new(self, room: int) -> None:
         for reference in self._unpriced:
-            if (holding := reference()) is not None:
+            if (holding := reference()) is not None and not holding.is_away:
                 self._offers += 1
                 offer = _Offer(_price_of(holding, room), holding.number, self._offers, reference)
                 heapq.heappush(self._heap, offer)

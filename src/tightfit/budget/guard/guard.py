@@ -58,7 +58,7 @@ class Guard:
         self.model_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.ceiling = NO_ALARM  # it falls when the device refuses an allocation
         self.holdings: dict[int, weakref.ref[Holding]] = {}  # by the identity of the storage
-        self._evictions = Evictions()
+        self.evictions = Evictions()
         self._numbers = 0  # of holdings so far
         self._parked_holdings = ParkedHoldings()
         self._lock = timeline.lock
@@ -156,7 +156,7 @@ class Guard:
     def _enter(self, holding: Holding) -> None:
         key = id(holding.storage)
         self.holdings[key] = weakref.ref(holding, functools.partial(self.holdings.pop, key))
-        self._evictions.add(holding)
+        self.evictions.add(holding)
 
     def holding_of(self, storage: torch.UntypedStorage) -> Holding | None:
         reference = self.holdings.get(id(storage))
@@ -199,7 +199,7 @@ class Guard:
 
     def _start_unparking(self, holding: Holding) -> None:
         self.recovering(holding.start_unparking)
-        self._evictions.add(holding)
+        self.evictions.add(holding)
 
     def _prefetch(self) -> None:
         if (holding := self._parked_holdings.next_to_be_read()) is None:
@@ -215,7 +215,7 @@ class Guard:
 
     def forget_the_dead(self) -> None:
         with self._lock:
-            self._evictions.forget_the_dead()
+            self.evictions.forget_the_dead()
             self._parked_holdings.forget_the_dead()
 
     # Counting.
@@ -322,7 +322,7 @@ class Guard:
 
     def evict_one(self, limit: int, most: float = math.inf) -> bool:
         """False if no saved tensor can go, at a price of `most` seconds for each byte."""
-        if (holding := self._evictions.evict_one(self.room_to_rebuild(limit), most)) is None:
+        if (holding := self.evictions.evict_one(self.room_to_rebuild(limit), most)) is None:
             return False
         self.has_evicted = True
         if holding.parked is not None:

@@ -48,6 +48,7 @@ class Rebuildable:
         sources: list[Rebuildable] = []
         added, in_the_chain = {holding.number: holding.nbytes}, self.behind.numbers
         seconds, most_touched = 0.0, _ONE_CALL * room
+        dearest: Call | None = None
         values, seen = [self._value], {self._value}
         for made in values:  # which grows
             if type(call := made.source) is not Call or call in calls:
@@ -57,6 +58,8 @@ class Rebuildable:
             calls.add(call)
             if not call.is_due:
                 seconds += call.seconds
+                if dearest is None or call.seconds > dearest.seconds:
+                    dearest = call
             for value in call.inputs:
                 if value in seen:
                     continue
@@ -73,6 +76,8 @@ class Rebuildable:
                     sources.append(saved.source)
         if self.behind.nbytes + sum(added.values()) > _ONE_CHAIN * room:
             return math.inf
+        if dearest is not None and self._holding not in dearest.dearest_for:
+            dearest.dearest_for += (self._holding,)
         self._calls, self._added, self._sources = calls, added, sources
         return seconds
 
@@ -85,6 +90,10 @@ class Rebuildable:
             return False  # as after a write through `.data`, which the backward must see
         for call in self._calls:
             call.is_due = True
+            for reference in call.dearest_for:
+                if reference is not self._holding:
+                    holding.guard.evictions.reprice(reference)
+            call.dearest_for = ()
         chain = self.behind
         chain.numbers.update(self._added)
         chain.nbytes += sum(self._added.values())

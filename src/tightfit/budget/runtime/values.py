@@ -136,6 +136,7 @@ class Call:
     seconds: float = 0
     touched_bytes: int = 0
     is_due: bool = False  # something that has been dropped needs it
+    dearest_for: tuple[weakref.ref[Holding], ...] = ()  # their prices will fall once it is due
 
 
 def _copy_of_storage(tensor: Tensor) -> Tensor:
