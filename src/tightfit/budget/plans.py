@@ -26,6 +26,7 @@ from tightfit.budget.runtime.instructions import (
 )
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.tape import Tape
+from tightfit.core.collector import postpone_older_collections
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private.modes import dispatch_modes, inside_functorch
@@ -122,6 +123,7 @@ class Plan:
         step.defer(setattr, guard, "is_in_forward", False)
         guard.is_in_forward = True
         share_cudnns_choices_with_the_backward(guard)
+        postpone_older_collections(step)
         step.enter(storing(guard.save))
         if self._program.instructions:
             lossy = self.lossy and storage_format(self.lossy)

@@ -11,6 +11,7 @@ from torch import nn
 from tightfit.budget.runtime.open_tape import OpenTape
 from tightfit.budget.runtime.packing import storage_format
 from tightfit.budget.runtime.plain_formulas import PlainFormulas
+from tightfit.core.collector import postpone_older_collections
 from tightfit.core.frames import with_room_for_frames
 from tightfit.core.restoring import Restoring
 from tightfit.core.torch_private.compiler import left_uncompiled
@@ -77,6 +78,7 @@ class OutermostCall(Restoring):
         # The hooks are on even if no eviction is expected, so that a step can still park its
         # tensors. Only dropping them takes the tape, which costs more time.
         self.enter(storing(guard.save))
+        postpone_older_collections(self)
         self._regions = self._step.advice.regions
         is_known_to_fit = self._step.advice.needs_tiles is False or guard.has_room_for_the_plain_run
         if not is_known_to_fit:

@@ -23,6 +23,7 @@ from torch import Tensor
 from tightfit.budget.guard.evictions import Evictions
 from tightfit.budget.guard.holdings import Held, Holding, as_saved
 from tightfit.budget.guard.parked import ParkedHoldings
+from tightfit.core.collector import collect_what_is_postponed
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.views import bytes_of, is_plain, is_weight
@@ -297,8 +298,9 @@ class Guard:
             with no_function_modes(), no_subclass_dispatch():
                 with self.timeline.own():
                     excess = self._evict(limit - wanted, limit)
-                if excess > 0 and is_needed and self.free_something_else():
-                    excess = self.gauge.live() + wanted - limit
+                for last_resort in collect_what_is_postponed, self.free_something_else:
+                    if excess > 0 and is_needed and last_resort():
+                        excess = self.gauge.live() + wanted - limit
                 if excess > 0 and is_needed and is_exact:
                     self._note_least(limit + excess)
         headroom = self.headroom(limit + excess) if excess > 0 and is_needed else 0
