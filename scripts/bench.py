@@ -47,7 +47,7 @@ SECTIONS = {
     "larger": larger.run,
 }
 ONE_TRAINER = {
-    f"trainers:{name}": functools.partial(trainers.run, names=[name]) for name in trainers.JOBS
+    f"trainers:{name}": functools.partial(trainers.run_one, name) for name in trainers.JOBS
 }
 SECTIONS |= ONE_TRAINER
 ON_REQUEST = {"larger", *ONE_TRAINER}  # "larger" takes 45 GB of disk

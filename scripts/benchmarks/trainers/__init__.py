@@ -7,7 +7,6 @@ allocated once the trainer has been made. Times leave out the first step.
 import dataclasses
 import statistics
 import tempfile
-from collections.abc import Iterable
 
 import torch
 
@@ -71,9 +70,12 @@ def _compare(name: str, job: Job) -> None:
         print(line, flush=True)
 
 
-def run(device: torch.device, pairs: int, names: Iterable[str] = JOBS) -> None:
-    steps = 1 + (min(pairs, _MOST_TIMED_STEPS) if names is JOBS else pairs)
-    for name in names:
-        with tempfile.TemporaryDirectory() as folder:
-            job = dataclasses.replace(JOBS[name], steps=steps, folder=folder, device=device.type)
-            _compare(name, job)
+def run_one(name: str, device: torch.device, pairs: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        job = dataclasses.replace(JOBS[name], steps=1 + pairs, folder=folder, device=device.type)
+        _compare(name, job)
+
+
+def run(device: torch.device, pairs: int) -> None:
+    for name in JOBS:
+        run_one(name, device, min(pairs, _MOST_TIMED_STEPS))

@@ -232,7 +232,7 @@ def _study(trial: TiledTrial, format: str | None, bar: Progress) -> tuple[Proble
 
 def _median_seconds(probe: Probe) -> dict[Hashable, float]:
     works = [operator.work for operator in probe.operators]
-    works += [work for each in probe.packings.values() for work in (each.pack, each.unpack)]
+    works += probe.packings.works()
     samples = defaultdict(list)
     for work in works:
         samples[work.kind].append(work.seconds)

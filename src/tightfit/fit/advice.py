@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tightfit.budget.runtime.open_tape import OperatorsByModule
 from tightfit.fit.figures import Fates
 from tightfit.replay.operators import Operator
+from tightfit.storage.live_timeline import Peaks
 
 _CLASSES_PER_DOUBLING = 4  # of sizes; each class keeps its latest step
 _GROWTH = 1.25  # the power of its size with which a larger step is taken to grow
@@ -43,6 +44,20 @@ class Advice(NamedTuple):
 
 
 @dataclass
+class OpenStep:
+    """From the first call of the model to the end of the backward."""
+
+    kind: Hashable  # steps of one kind differ only in their size
+    size: int  # the elements in the arguments of its first call
+    room: int  # the bytes that it may add
+    advice: Advice
+    new_gradients: int  # the bytes of those that did not exist as the step began
+    new_calls: set[Hashable] = field(default_factory=set)  # of kinds that no earlier step had
+    calls_open: int = 0  # outermost calls that have not returned
+    has_begun_backward: bool = False
+
+
+@dataclass
 class _Rebuilds:
     """The operators that steps of about one size have run again, when all were recorded."""
 
@@ -67,23 +82,35 @@ class Adviser:
         self._past: dict[Hashable, dict[int, PastStep]] = {}  # by kind, then by class of size
         self._rebuilds: dict[tuple[Hashable, int], _Rebuilds] = {}  # by kind and class of size
 
-    def add(self, kind: Hashable, step: PastStep) -> None:
-        self._past.setdefault(kind, {})[_class_of(step.size)] = step
-
-    def add_rebuilds(
-        self, kind: Hashable, size: int, room: int, operators: OperatorsByModule, fates: Fates
+    def learn_the_peaks(
+        self, step: OpenStep, peaks: Peaks, at_start: int, opaque_blocks: Mapping[str, int]
     ) -> None:
-        """For a step that recorded all its operators, and ran these again."""
-        key, all_so_far = (kind, _class_of(size)), defaultdict[str, set[Operator]](set)
-        earlier = self._rebuilds[key].operators if key in self._rebuilds else {}
-        for module, own in (*earlier.items(), *operators.items()):
-            all_so_far[module] |= own
-        self._rebuilds[key] = _Rebuilds(dict(all_so_far), size=size, room=room, fates=fates)
+        if step.advice.regions:  # they hide what their blocks save, so its peaks say nothing
+            return
+        self._past.setdefault(step.kind, {})[_class_of(step.size)] = PastStep(
+            size=step.size,
+            plain=peaks.plain - at_start,
+            all_kept=peaks.all_kept - at_start,
+            gradients=step.new_gradients,
+            opaque_blocks=opaque_blocks,
+        )
 
-    def judge_rebuilds(self, kind: Hashable, size: int, fates: Fates) -> None:
-        """For a step that recorded only those. If it had to park more, the next records all."""
-        rebuilds = self._rebuilds[kind, _class_of(size)]
-        rebuilds.were_enough = fates.parked <= rebuilds.fates.parked + _ABOUT_EQUAL * sum(fates)
+    def learn_what_to_record(
+        self, step: OpenStep, rebuilt: OperatorsByModule, fates: Fates
+    ) -> None:
+        """A first step evicts more than later ones will, so it teaches nothing."""
+        if not (step.advice.needs_tape and step.has_begun_backward) or step.new_calls:
+            return
+        key = step.kind, _class_of(step.size)
+        if step.advice.to_record is not None:  # if it had to park more, the next step records all
+            most_parked = self._rebuilds[key].fates.parked + _ABOUT_EQUAL * sum(fates)
+            self._rebuilds[key].were_enough = fates.parked <= most_parked
+            return
+        all_so_far = defaultdict[str, set[Operator]](set)
+        earlier = self._rebuilds[key].operators if key in self._rebuilds else {}
+        for module, operators in (*earlier.items(), *rebuilt.items()):
+            all_so_far[module] |= operators
+        self._rebuilds[key] = _Rebuilds(dict(all_so_far), step.size, step.room, fates)
 
     def advice(self, kind: Hashable, size: int, room: int) -> Advice:
         """For a step that may add `room` bytes. It goes by the past step of the nearest size."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tightfit.storage.homes import Traffic
-from tightfit.storage.timeline import Fate, Role
+from tightfit.storage.timeline import Role
 
 
 class Fates(NamedTuple):
@@ -19,18 +19,8 @@ class Fates(NamedTuple):
     parked: int = 0
 
     @staticmethod
-    def of(counts: Counter[Fate]) -> Fates:
-        return Fates(
-            kept=counts[Fate.KEPT], recomputed=counts[Fate.RECOMPUTED], parked=counts[Fate.PARKED]
-        )
-
-    @staticmethod
-    def total(each: Collection[Fates]) -> Fates:
-        return Fates(
-            kept=sum(fates.kept for fates in each),
-            recomputed=sum(fates.recomputed for fates in each),
-            parked=sum(fates.parked for fates in each),
-        )
+    def total(each: Iterable[Fates]) -> Fates:
+        return Fates(*map(sum, zip(*each, strict=True)))
 
 
 @dataclass
@@ -72,3 +62,9 @@ class RunFigures:
     fates: dict[str, Fates] = field(default_factory=dict)  # by module
     regions: int = 0  # how many blocks `fit` checkpointed
     has_own_checkpoints: bool = False  # torch's, which a trainer may have turned on
+
+    def note_a_step(self, fates: dict[str, Fates], regions: int) -> None:
+        if regions:  # they hide what their blocks save
+            self.regions = max(self.regions, regions)
+        elif fates and sum(map(sum, fates.values())) >= sum(map(sum, self.fates.values())):
+            self.fates = fates

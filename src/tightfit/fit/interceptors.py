@@ -137,6 +137,17 @@ class Interceptors:
                 return False
         return True
 
+    def block_of(self) -> dict[str, str]:
+        """By the name of each module in a block that may be checkpointed: that block's."""
+        found: dict[str, str] = {}
+        for part in self:  # a parent comes before its children
+            # A region around one of FSDP's units would run its hooks again.
+            if part.is_block and not part.is_fsdp_unit:
+                found[part.name] = part.name
+            elif (parent := part.name.rpartition(".")[0]) in found:
+                found[part.name] = found[parent]
+        return found
+
     def install(self, model: nn.Module, listener: CallListener) -> None:
         self.remove()
         self._interceptors = list(map(weakref.ref, _intercept(model, listener)))

@@ -19,11 +19,12 @@ from tightfit.core.torch_private.graph import (
     inside_torchs_checkpoint,
     saved_tensor_hooks_are_allowed,
 )
+from tightfit.fit.advice import OpenStep
 from tightfit.fit.heads import LiveTiling
 from tightfit.fit.interceptors import Interceptor
 from tightfit.fit.options import Options
 from tightfit.fit.regions import run_as_a_region
-from tightfit.fit.steps import OpenStep, StepTracker
+from tightfit.fit.steps import StepTracker
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.replay.watch import Observer, watching

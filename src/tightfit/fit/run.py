@@ -17,7 +17,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tightfit.budget.plans import is_under_a_plan
-from tightfit.budget.runtime.findings import names_within
 from tightfit.core.devices import accelerator_in_use, accelerator_type, refuse_graph_capture
 from tightfit.core.nested import tensors_in
 from tightfit.core.restoring import Restoring, interruptible
@@ -38,6 +37,7 @@ from tightfit.core.torch_private.graph import (
     saved_tensor_hooks_are_allowed,
 )
 from tightfit.core.torch_private.modes import is_tracing, no_function_modes
+from tightfit.fit.advice import OpenStep
 from tightfit.fit.compiling import BlockCompiler
 from tightfit.fit.figures import RunFigures
 from tightfit.fit.interceptors import Interceptor, Interceptors, data_parallel_error
@@ -46,8 +46,8 @@ from tightfit.fit.options import Options
 from tightfit.fit.outermost_call import OutermostCall
 from tightfit.fit.paging import PagedWeights, release
 from tightfit.fit.resuming import keep_resumes_within_the_budget, leave_resumes_alone
-from tightfit.fit.sharding import ShardedRanks, refuse_other_sharding
-from tightfit.fit.steps import OpenStep, StepTracker
+from tightfit.fit.sharding import refuse_other_sharding
+from tightfit.fit.steps import StepTracker
 from tightfit.fit.surroundings import Surroundings
 from tightfit.fit.tensors import main_device, tensors_held_by
 from tightfit.recompute.region import is_recomputing
@@ -320,20 +320,9 @@ class FittedRun:
         around.compiled_wrappers.clear()
         if self._paged is not None:
             self._paged.take(model)
-        tracker.ranks = ShardedRanks.of(model)
         self.optimizers.adopt_found(around.optimizers)
         around.optimizers.clear()
-        tracker.heads.look_for_them_in(model)
-        tracker.lookups.look_for_tables_in(model, tracker.heads.shapes)
-        parts = list(self._interceptors)
-        for part in parts:
-            part.may_call_a_head = part.module() in tracker.heads.owners
-        # A region around one of FSDP's units would run its hooks again.
-        tracker.blocks = [part.name for part in parts if part.is_block and not part.is_fsdp_unit]
-        names = [part.name for part in parts]
-        tracker.findings.within_blocks = {n for b in tracker.blocks for n in names_within(b, names)}
-        tracker.findings.opaque_modules |= {part.name for part in parts if part.is_compiled}
-        tracker.residents.include_older_memory(model)
+        tracker.learn_the_parts(model, self._interceptors)
         self._interceptors.is_stale = False
 
     # Backwards.

@@ -9,7 +9,7 @@ so much room that it skips some.
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
@@ -32,6 +32,7 @@ _UNHEARD_MARGIN = 2  # threads that have taken turns so far may overlap
 _MOST_FAMILIAR_CALLS = 4096
 HEADROOM = 1 / 20  # of the count
 _SPANS_IN_A_SMALL_STEP = 1000
+_FATES = Fate.KEPT, Fate.RECOMPUTED, Fate.PARKED  # in the order of `Fates`
 RESERVE = 1.25  # times the largest known rise
 # Times all that the step has allocated, while no rise is known. It is a generous guess, since one
 # operator, such as a head, can make many times its input. Too much only slows that one step.
@@ -157,11 +158,11 @@ class RunGuard(Guard):
 
     def fates(self) -> dict[str, Fates]:
         """In this step, by module."""
-        found: defaultdict[str, Counter[Fate]] = defaultdict(Counter)
+        found: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
         for span in self.timeline.spans_since(self._began):
             if span.role is Role.ACTIVATION:
-                found[span.module][span.fate] += span.nbytes
-        return {name: Fates.of(counts) for name, counts in found.items()}
+                found[span.module][_FATES.index(span.fate)] += span.nbytes
+        return {name: Fates(*nbytes) for name, nbytes in found.items()}
 
     def on_saving(self, holding: Holding) -> None:
         holding.span = self.timeline.follow(

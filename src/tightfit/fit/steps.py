@@ -7,21 +7,21 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tightfit.budget.amounts import BudgetError
-from tightfit.budget.runtime.findings import TapeFindings, names_within
+from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.graph import function_of, inside_a_custom_function
 from tightfit.core.torch_private.modules import parameters_of
 from tightfit.core.views import is_paged, is_plain
-from tightfit.fit.advice import Advice, Adviser, PastStep
+from tightfit.fit.advice import Adviser, OpenStep
 from tightfit.fit.figures import Fates, RunFigures
 from tightfit.fit.heads import Heads, LiveLedger
+from tightfit.fit.interceptors import Interceptors
 from tightfit.fit.judge import Judge
 from tightfit.fit.lingering_hooks import LingeringHooks
 from tightfit.fit.lookups import Lookups
@@ -37,20 +37,6 @@ from tightfit.fit.tensors import gradient_bytes
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.live_timeline import LiveTimeline, Peaks
 from tightfit.storage.places import place_for
-
-
-@dataclass
-class OpenStep:
-    """From the first call of the model to the end of the backward."""
-
-    kind: Hashable  # steps of one kind differ only in their size
-    size: int  # the elements in the arguments of its first call
-    room: int  # the bytes that it may add
-    advice: Advice
-    new_gradients: int  # the bytes of those that did not exist as the step began
-    new_calls: set[Hashable] = field(default_factory=set)  # of kinds that no earlier step had
-    calls_open: int = 0  # outermost calls that have not returned
-    has_begun_backward: bool = False
 
 
 class _Update(enum.Enum):
@@ -98,8 +84,6 @@ class StepTracker:
             model, options, self.guard, optimizers, self.residents, self.heads, self.figures
         )
 
-        # `FittedRun` sets these, as it looks at the model and at what is around it.
-        self.blocks: list[str] = []  # the names of those that may be checkpointed
         self.ranks: ShardedRanks | None = None
         self.older_gradient_copies = 0  # how many DDP made, as buckets, before the count began
 
@@ -124,6 +108,16 @@ class StepTracker:
         self._last_update_overran = False
         self._refusal: BudgetError | None = None  # that waits until the ranks can agree on it
 
+    def learn_the_parts(self, model: nn.Module, parts: Interceptors) -> None:
+        self.ranks = ShardedRanks.of(model)
+        self.heads.look_for_them_in(model)
+        self.lookups.look_for_tables_in(model, self.heads.shapes)
+        for part in parts:
+            part.may_call_a_head = part.module() in self.heads.owners
+        self.findings.block_of = parts.block_of()
+        self.findings.opaque_modules |= {part.name for part in parts if part.is_compiled}
+        self.residents.include_older_memory(model)
+
     # For the guard.
 
     def on_least_peak_raised(self) -> None:
@@ -142,8 +136,7 @@ class StepTracker:
 
     def _is_in_own_loss(self) -> bool:
         """Whether a custom Function runs in place of the head, as a trainer's chunked loss does."""
-        module = [self.guard.module]
-        if not self.heads.are_bypassed or any(names_within(block, module) for block in self.blocks):
+        if not self.heads.are_bypassed or self.guard.module in self.findings.block_of:
             return False
         if (node := running_node()) is not None:
             return function_of(node) is not None
@@ -312,7 +305,7 @@ class StepTracker:
 
     def _learn_from(self, step: OpenStep, peaks: Peaks) -> None:
         """Keeps what the report and the adviser need of a step that has ended."""
-        guard, figures, regions = self.guard, self.figures, step.advice.regions
+        guard, figures = self.guard, self.figures
         self.heads.end_step()
         self.residents.note_what_is_paged()
         self._known_calls |= step.new_calls
@@ -321,32 +314,13 @@ class StepTracker:
             gradients = self.residents.hold_gradients(self._weights())
             figures.gradients = max(figures.gradients, gradients)
         fates = guard.fates()
-        self._learn_what_to_record(step, Fates.total(fates.values()))
-        if regions:  # they hide what their blocks save, so its peaks say nothing
-            figures.regions = max(figures.regions, len(regions))
-            return
-        saved = {module: sum(its_fates) for module, its_fates in fates.items()}
-        if sum(saved.values()) >= sum(map(sum, figures.fates.values())):
-            figures.fates = fates
-        # Under `lossy=` a checkpoint would replace the lossy storage.
-        blocks = self.blocks if self._options.lossy is None else []
-        record = PastStep(
-            size=step.size,
-            plain=peaks.plain - guard.plain_at_start,
-            all_kept=peaks.all_kept - guard.plain_at_start,
-            gradients=step.new_gradients,
-            opaque_blocks=self.findings.opaque_blocks(blocks, saved),
-        )
-        self._adviser.add(step.kind, record)
-
-    def _learn_what_to_record(self, step: OpenStep, fates: Fates) -> None:
-        """A first step evicts more than later ones will, so it teaches nothing."""
-        if not (step.advice.needs_tape and step.has_begun_backward) or step.new_calls:
-            return
-        if step.advice.to_record is None:
-            self._adviser.add_rebuilds(step.kind, step.size, step.room, self.guard.rebuilt, fates)
-        else:
-            self._adviser.judge_rebuilds(step.kind, step.size, fates)
+        figures.note_a_step(fates, regions=len(step.advice.regions))
+        self._adviser.learn_what_to_record(step, guard.rebuilt, Fates.total(fates.values()))
+        opaque_blocks = {}
+        if fates and self._options.lossy is None:  # a checkpoint would replace the lossy storage
+            saved = {module: sum(its_fates) for module, its_fates in fates.items()}
+            opaque_blocks = self.findings.opaque_blocks(saved)
+        self._adviser.learn_the_peaks(step, peaks, guard.plain_at_start, opaque_blocks)
 
     def out_of_memory(self) -> BudgetError:
         """Ends a step that the device had no room for."""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private.tensors import tracking_changes, users_of
+from tightfit.core.torch_private.tensors import detach_below_autograd, users_of
 from tightfit.core.versions import Versioned
 from tightfit.core.views import View, bytes_of
 from tightfit.storage.balance import Amount
@@ -148,9 +148,8 @@ class Holding:
         """Whether anything else holds the storage, or one of our tensors."""
         tensors = self.tensors()
         originals = [weakref.ref(held.tensor) for held in tensors]
-        with tracking_changes():
-            for held in tensors:
-                held.tensor = held.tensor.detach()
+        for held in tensors:
+            held.tensor = detach_below_autograd(held.tensor)
         is_shared = False
         for held, reference in zip(tensors, originals, strict=True):
             if (original := reference()) is not None:

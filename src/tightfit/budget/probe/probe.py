@@ -14,20 +14,20 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from tightfit.budget.probe.packings import Packings
 from tightfit.budget.probe.records import (
     CallRecord,
     OperatorRecord,
-    PackingRecord,
     SaveRecord,
     StorageRecord,
     ValueRecord,
     Work,
+    kind_of,
 )
 from tightfit.budget.progress import Advance, unseen
 from tightfit.budget.runtime.batch_norm import batch_norm_again, moved_statistics
 from tightfit.budget.runtime.follower import Follower, Use
 from tightfit.budget.runtime.instructions import elements_of, instruction_name, only_reads
-from tightfit.budget.runtime.packing import Packer, exact_packer
 from tightfit.budget.runtime.recorder import is_copied
 from tightfit.core.devices import clock
 from tightfit.core.module_calls import listen
@@ -35,7 +35,6 @@ from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.versions import describe
 from tightfit.core.views import byte_range, bytes_of, is_plain, is_weight
-from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import fills_its_storage
 from tightfit.replay import watch
 from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing, fingerprint
@@ -48,7 +47,6 @@ from tightfit.replay.operators import (
     operator_of,
     outputs_of,
 )
-from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.meter import name_modules
 from tightfit.storage.offload import UNPINNED, offload
 from tightfit.storage.saved import Kept, Store, Stored, is_saved_as_output
@@ -67,15 +65,6 @@ def _checksum(tensor: Tensor) -> Fingerprint:
     return fingerprint(bytes_of(tensor.untyped_storage()), whole=True)
 
 
-def _kind_of(argument: Any) -> Hashable:
-    """Equal for arguments on which an operator takes equally long."""
-    if isinstance(argument, Tensor) and is_plain(argument):
-        return argument.shape, argument.stride(), argument.dtype, argument.device
-    if isinstance(argument, (list, tuple)):
-        return tuple(map(_kind_of, argument))
-    return argument if isinstance(argument, (int, str, torch.dtype)) else None
-
-
 class Probe(Follower, watch.Observer):
     """Its lists of records are in the order of the forward."""
 
@@ -87,7 +76,7 @@ class Probe(Follower, watch.Observer):
         self.saves: list[SaveRecord] = []
         self.calls: list[CallRecord] = []
         self._running: list[tuple[nn.Module, CallRecord]] = []
-        self.packings: dict[Hashable, PackingRecord] = {}
+        self.packings = Packings(lossy)
         self.forward_end: int | None = None
         self.forward_seconds = self.backward_seconds = 0.0
         self._values: dict[int, ValueRecord] = {}  # by the identity of a storage
@@ -161,7 +150,7 @@ class Probe(Follower, watch.Observer):
         written = list(filter(is_plain, operator.written_tensors(args, kwargs)))
         with self.timeline.own():
             record = self._before(operator, args, kwargs, written)
-        kind = operator.name, _kind_of(args), _kind_of(list(kwargs.values()))
+        kind = operator.name, kind_of(args), kind_of(list(kwargs.values()))
         run = functools.partial(operator.call, *args, **kwargs)
         result, record.work = self._timed(kind, self.timeline.mark(), run)
         self.forward_seconds += record.work.seconds
@@ -245,7 +234,7 @@ class Probe(Follower, watch.Observer):
             is_made_whole = is_whole or bool(written)
             value.is_repeatable = record.is_repeatable and is_made_whole and not is_statistic
             if is_whole and len(written) <= 1 and not value.is_saved:
-                self._try_packing(value, output, operator, args)
+                self.packings.try_on(value, output, operator, args, self._timed_aside)
         if operator.is_batch_norm and record.is_repeatable:
             self._time_batch_norm_again(record, args, result)
 
@@ -267,31 +256,6 @@ class Probe(Follower, watch.Observer):
         results = {id(tensor) for tensor in outputs_of(result)}
         record.inputs += [self._value_of(t) for t in tensors_of(again) if id(t) in results]
         _, record.work = self._timed_aside(("again", record.work.kind), lambda: function(*again))
-
-    def _try_packing(
-        self, value: ValueRecord, output: Tensor, operator: Operator, args: Arguments
-    ) -> None:
-        kind = output.shape, output.dtype, output.device
-        if packer := exact_packer(operator, args, output):
-            value.packing = self._packing((operator.name, _kind_of(args), kind), packer, output)
-        elif output.dtype in DTYPES:
-            if operator.is_relu:
-                value.mask = self._packing(("mask", kind), as_bits, output)
-            is_activation = value.position == 0 and operator.may_pack_lossily
-            has_values = operator.is_repeatable  # the output of `empty` has none
-            if self._lossy is not None and is_activation and has_values and output.sum().isfinite():
-                packer = functools.partial(as_lossy, self._lossy)
-                value.packing = self._packing((self._lossy, kind), packer, output, is_lossy=True)
-
-    def _packing(
-        self, kind: Hashable, packer: Packer, tensor: Tensor, is_lossy: bool = False
-    ) -> PackingRecord:
-        """Times packing and unpacking, on the first tensor of each kind."""
-        if kind not in self.packings:
-            packed, packing = self._timed_aside(("pack", kind), lambda: packer(tensor))
-            unpacking = self._timed_aside(("unpack", kind), packed.load)[1]
-            self.packings[kind] = PackingRecord(packed.nbytes, is_lossy, packing, unpacking)
-        return self.packings[kind]
 
     def _new_storage(self, tensor: Tensor, role: Role) -> StorageRecord:
         storage = tensor.untyped_storage()

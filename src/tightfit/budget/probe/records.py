@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tightfit.budget.runtime.follower import Use
+from tightfit.core.views import is_plain
 from tightfit.replay.fingerprint import Fingerprint
 from tightfit.replay.operators import Operator
 from tightfit.storage.timeline import Reader, Role, Span
@@ -103,3 +106,12 @@ class CallRecord:
     saves: range
     calls: range  # itself included
     views: int = 0  # those that it makes outside inner calls, which a tape must pass on too
+
+
+def kind_of(argument: Any) -> Hashable:
+    """Equal for arguments on which an operator takes equally long."""
+    if isinstance(argument, Tensor) and is_plain(argument):
+        return argument.shape, argument.stride(), argument.dtype, argument.device
+    if isinstance(argument, (list, tuple)):
+        return tuple(map(kind_of, argument))
+    return argument if isinstance(argument, (int, str, torch.dtype)) else None

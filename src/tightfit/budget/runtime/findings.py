@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tightfit.replay.operators import Operator
-
-
-def names_within(block: str, names: Iterable[str]) -> list[str]:
-    """Those of the modules' names that are the block's own, or a part's of it."""
-    return [name for name in names if f"{name}.".startswith(f"{block}.")]
 
 
 @dataclass
@@ -21,11 +17,12 @@ class TapeFindings:
     communicating: set[str] = field(default_factory=set)  # with other ranks
     # A library's operators that have been seen to leave their inputs as they were.
     only_reading: set[Operator] = field(default_factory=set)
-    within_blocks: set[str] = field(default_factory=set)  # of those that may be checkpointed
+    # Each module that is, or lies within, a block that may be checkpointed; and that block.
+    block_of: dict[str, str] = field(default_factory=dict)
 
     def may_repeat_foreign(self, operator: Operator, module: str) -> bool:
         """A library's operator is repeated only where a checkpoint would otherwise repeat it."""
-        is_candidate = operator.is_a_librarys_function and module in self.within_blocks
+        is_candidate = operator.is_a_librarys_function and module in self.block_of
         return is_candidate and module not in self.opaque_modules
 
     def note_foreign(self, operator: Operator, module: str) -> None:
@@ -35,12 +32,13 @@ class TapeFindings:
         else:
             self.opaque_modules.add(module)
 
-    def opaque_blocks(self, blocks: Iterable[str], saved: Mapping[str, int]) -> dict[str, int]:
+    def opaque_blocks(self, saved: Mapping[str, int]) -> dict[str, int]:
         """Those that only a checkpoint can repeat, with the bytes that each has `saved`."""
-        found = {}
-        for block in blocks if self.opaque_modules else ():
-            if names_within(block, self.communicating):
-                continue  # ranks that replay unlike blocks would wait for each other for good
-            if names_within(block, self.opaque_modules) and (names := names_within(block, saved)):
-                found[block] = sum(saved[name] for name in names)
+        blocks = set(map(self.block_of.get, self.opaque_modules))
+        # Ranks that replay unlike blocks would wait for each other for good.
+        blocks -= set(map(self.block_of.get, self.communicating))
+        found = Counter[str]()
+        for module, block in self.block_of.items() if blocks else ():
+            if block in blocks and module in saved:
+                found[block] += saved[module]
         return found

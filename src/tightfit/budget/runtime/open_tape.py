@@ -22,6 +22,7 @@ from tightfit.budget.guard.holdings import Held
 from tightfit.budget.probe.costs import assumed_costs
 from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.budget.runtime.follower import Use
+from tightfit.budget.runtime.lossy_saves import LossySaves
 from tightfit.budget.runtime.rebuildable import Rebuildable
 from tightfit.budget.runtime.recorder import SMALL, Recorder
 from tightfit.budget.runtime.values import (
@@ -30,7 +31,6 @@ from tightfit.budget.runtime.values import (
     Read,
     Value,
     check_all_of_its_output,
-    unobserved,
 )
 from tightfit.core.nested import tensors_in, tensors_of
 from tightfit.core.torch_private.graph import (
@@ -42,7 +42,6 @@ from tightfit.core.torch_private.graph import (
 from tightfit.core.torch_private.hooks import has_call_hooks
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.torch_private.tensors import base_of, storage_has_one_tensor, version_of
-from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import (
     View,
     byte_range,
@@ -59,7 +58,7 @@ from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.replay.random_state import RandomState
-from tightfit.storage.compact import Compact, as_bits, as_lossy
+from tightfit.storage.compact import Compact, as_bits
 from tightfit.storage.paging.page import page_in
 from tightfit.storage.saved import Store, Stored
 
@@ -94,7 +93,7 @@ class OpenTape(Recorder):
         self._checksums: weakref.WeakKeyDictionary[Value, Fingerprint] = weakref.WeakKeyDictionary()
         self._copies: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Read]]
         self._copies = weakref.WeakKeyDictionary()
-        self._codes: weakref.WeakKeyDictionary[Value, Compact] = weakref.WeakKeyDictionary()
+        self._lossy_saves = None if lossy is None else LossySaves(lossy, guard)
 
     def pause_in(self, module: nn.Module) -> bool:
         """Leaves a call to torch, if that has nothing to record and is sure to write nothing.
@@ -333,7 +332,7 @@ class OpenTape(Recorder):
             self._audit(tensor)
         if (value := self._value_of(tensor)) is None:
             return beneath(tensor)
-        if self._lossy is not None and (packed := self._packed(tensor, value, use, beneath)):
+        if self._lossy_saves and (packed := self._lossy_saves.store(tensor, value, use, beneath)):
             return packed
         stored = beneath(tensor)
         if value.maker is not None and not (value.maker.is_torchs or tensor.requires_grad):
@@ -343,30 +342,6 @@ class OpenTape(Recorder):
             if value.is_checked:
                 value.sample = sample_of_storage(tensor)
         return stored
-
-    def _packed(self, tensor: Tensor, value: Value, use: Use, beneath: Store) -> Stored | None:
-        """This changes the gradients, so it depends on nothing but the step's own operators."""
-        assert self._lossy is not None
-        assert value.maker is not None
-        if tensor.dtype not in DTYPES or not fills_its_storage(tensor):
-            return None
-        if use is Use.SIGN:
-            codes = as_bits(tensor).stored_in(beneath)
-        elif (
-            use is not Use.LOSSY
-            or not (tensor.requires_grad and value.maker.may_pack_lossily)
-            or (value.maker.is_copy and _is_a_weights_copy(value))
-        ):
-            return None
-        elif (found := self._codes.get(value)) is not None:
-            return _Packed(tensor, found)
-        else:
-            codes = self._codes[value] = as_lossy(self._lossy, tensor).stored_in(beneath)
-            # Once the tensor is freed, the plain step holds that much more than this one.
-            storage, guard = tensor.untyped_storage(), self._guard
-            weakref.finalize(storage, _stand_in, guard, weakref.ref(codes), storage.nbytes())
-        self._guard.timeline.stand_in(codes, -codes.nbytes)
-        return _Packed(tensor, codes)
 
 
 def _has_state(argument: object) -> bool:
@@ -399,28 +374,5 @@ def _empty(device: torch.device) -> Tensor:
     return torch.empty(0, device=device)
 
 
-def _stand_in(guard: Guard, reference: weakref.ref[Compact], nbytes: int) -> None:
-    if (codes := reference()) is not None:
-        guard.timeline.stand_in(codes, nbytes)
-
-
-def _is_a_weights_copy(value: Value) -> bool:
-    """Autocast's. Its source is no result of the step."""
-    return isinstance(value.source, Call) and value.source.inputs[0].maker is None
-
-
 def _checksum(tensor: Tensor) -> Fingerprint:
     return fingerprint(bytes_of(tensor.untyped_storage()), whole=True)
-
-
-class _Packed:
-    def __init__(self, tensor: Tensor, codes: Compact):
-        self._view, self._codes, self._change_guard = (
-            View.of(tensor),
-            codes,
-            WeaklyVersioned(tensor),
-        )
-
-    def load(self) -> Tensor:
-        self._change_guard.check()
-        return unobserved(lambda: self._view.over(self._codes.load()))

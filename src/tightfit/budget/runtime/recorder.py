@@ -20,6 +20,7 @@ from tightfit.budget.runtime.batch_norm import batch_norm_again, moved_statistic
 from tightfit.budget.runtime.follower import Follower
 from tightfit.budget.runtime.instructions import only_reads
 from tightfit.budget.runtime.values import Blank, Call, Dropped, Read, Value
+from tightfit.core.torch_private.modules import buffer_table
 from tightfit.core.torch_private.tensors import detach_below_autograd
 from tightfit.core.views import View, bytes_of, is_weight, storage_id
 from tightfit.formats.layout import fills_its_storage
@@ -62,8 +63,10 @@ class Recorder(Follower):
         """A batch norm leaves its input alone, but moves statistics that a call may have read."""
         if not only_reads(module):
             return False
-        buffers = module.buffers(recurse=False) if self._held else ()
-        return not any(storage_id(buffer) in self._held for buffer in buffers)
+        for buffer in buffer_table(module).values():
+            if buffer is not None and storage_id(buffer) in self._held:
+                return False
+        return True
 
     def _before_running(self, operator: Operator, args: Arguments) -> None:
         if (self._unversioned or self._written_without_grad) and torch.is_grad_enabled():
