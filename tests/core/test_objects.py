@@ -1,10 +1,12 @@
 import gc
 import logging
+import sys
 import threading
 import types
 import weakref
 
 import pytest
+import torch
 from torch import nn
 
 from tightfit.core.objects import Walk
@@ -45,9 +47,9 @@ def test_services_and_the_state_of_libraries_are_left_alone():
     assert lists_behind(lambda: (service.rows, logger.handlers)) == []
 
 
-def _shared_lists(module):
+def _shared_lists(*modules):
     walk = SharedWalk(wanted=bool)
-    return walk, [value for _, value in walk.from_modules([module]) if type(value) is list]
+    return walk, [value for _, value in walk.from_modules(modules) if type(value) is list]
 
 
 CHANGES = {
@@ -58,13 +60,15 @@ CHANGES = {
     "a class's attribute": lambda patch: patch.setattr(Block, "kept", ["new"], raising=False),
     "a function's attribute": lambda patch: patch.setattr(_helper, "kept", ["new"], raising=False),
     "a closure": lambda patch: patch.setattr(_helper.__closure__[0], "cell_contents", ["new"]),
+    "a default": lambda patch: patch.setattr(Block.forward, "__defaults__", (["new"],)),
+    "a keyword's default": lambda patch: patch.setitem(Block.forward.__kwdefaults__, "b", ["new"]),
 }
 LOSSES, UNSET, TABLE = [], None, {"key": 0}
 _helper = (lambda held: lambda: held)([])
 
 
 class Block(nn.Module):
-    def forward(self):
+    def forward(self, a=None, *, b=None):
         return LOSSES, UNSET, MISSING, TABLE, self.kept, _helper()  # noqa: F821
 
 
@@ -76,8 +80,21 @@ def test_twins_share_the_walk_of_their_code_until_something_there_changes(what, 
     assert ["new"] in _shared_lists(Block())[1]
 
 
-def _kept_reaches(module):
-    walk, _ = _shared_lists(module)
+@pytest.mark.parametrize("what", CHANGES)
+def test_a_bound_forward_leads_to_what_has_changed(what, monkeypatch):
+    def block():
+        module = Block()
+        module.bound = module.forward
+        return module
+
+    first, _ = _shared_lists(block())
+    assert _shared_lists(block())[0].reaches == first.reaches
+    CHANGES[what](monkeypatch)
+    assert _shared_lists(block())[1].count(["new"]) == 1
+
+
+def _kept_reaches(*modules):
+    walk, _ = _shared_lists(*modules)
     for reach in walk.reaches:
         reach.keep()
     return list(map(weakref.ref, walk.reaches))
@@ -92,6 +109,44 @@ def test_only_the_walk_of_installed_code_outlives_a_step(monkeypatch):
 
     monkeypatch.setattr(block, "forward", lambda self, kept=["new"]: kept)
     assert ["new"] in _shared_lists(block(1, 1))[1]
+
+
+PACKAGE = """
+from torch import nn
+
+def module_for(function):
+    class Made(nn.Module):
+        def forward(self, x):
+            return function(x)
+    return Made()
+
+SHARED = module_for(abs)
+
+class Layer(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return SHARED(self.inner(x))
+"""
+
+
+@pytest.fixture
+def package(monkeypatch):
+    module = types.ModuleType("installed")
+    module.__file__ = "/site-packages/installed.py"
+    exec(compile(PACKAGE, module.__file__, "exec"), vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    return module
+
+
+@pytest.mark.parametrize("package_holds_it", [True, False])
+def test_the_walk_of_a_made_class_outlives_a_step_only_if_the_class_does(package, package_holds_it):
+    inner = type(package.SHARED)() if package_holds_it else package.module_for(torch.ones(3).mul)
+    reaches = _kept_reaches(package.Layer(inner), inner)
+    gc.collect()
+    assert [reach() is not None for reach in reaches] == [package_holds_it]
 
 
 def test_a_walk_stops_short_of_all_of_an_installed_package():

@@ -8,7 +8,6 @@ import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -19,7 +18,6 @@ from tightfit.core.torch_private.modules import MODULE_BOOKKEEPING
 Parts = list[tuple[Any, Any]]
 """Values, each after the key under which it is held."""
 
-_ATOMS_AND_TUPLES = ATOMS | {tuple}
 _LIBRARY_STEPS = 3  # from one piece of the user's code to the next
 
 
@@ -58,19 +56,18 @@ def items_of(container: Any) -> Parts:
 
 def attributes_of_module(module: nn.Module) -> Parts:
     """Without torch's own tables, and without atoms and tuples of them, such as a stride."""
-    attributes = vars(module)
-    names = attributes.keys() - MODULE_BOOKKEEPING
-    if _are_atoms_or_tuples_of_them([*map(attributes.get, names)]):  # as in most layers
-        return []
-    parts = [(name, attributes[name]) for name in names if type(attributes[name]) not in ATOMS]
-    return [(name, value) for name, value in parts if not _are_atoms_or_tuples_of_them([value])]
+    attributes, parts = vars(module), []
+    for name in _own_names(tuple(attributes)):
+        value: Any = attributes.get(name)  # another thread may have deleted it
+        kind = type(value)
+        if kind not in ATOMS and not (kind is tuple and ATOMS.issuperset(map(type, value))):
+            parts.append((name, value))
+    return parts
 
 
-def _are_atoms_or_tuples_of_them(values: list[Any]) -> bool:
-    if not _ATOMS_AND_TUPLES.issuperset(map(type, values)):
-        return False
-    items = chain.from_iterable(filter(tuple.__instancecheck__, values))
-    return ATOMS.issuperset(map(type, items))
+@functools.lru_cache(maxsize=1024)
+def _own_names(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name not in MODULE_BOOKKEEPING]
 
 
 def cells_of(function: Any) -> dict[str, types.CellType]:

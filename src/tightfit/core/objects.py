@@ -27,6 +27,7 @@ from tightfit.core.object_kinds import (
     CONTAINERS,
     DISTRIBUTED,
     are_of_a_service,
+    cached_by_class,
     container_class,
     is_a_library,
     is_installed,
@@ -93,6 +94,18 @@ class GlobalsOf(NamedTuple):
     variables: dict[str, Any]
 
 
+@cached_by_class
+def _is_a_librarys_layer(kind: type) -> bool:
+    return not (kind_of(kind).own_classes or issubclass(kind, torch.jit.ScriptModule))
+
+
+def _leads_nowhere(module: nn.Module) -> bool:
+    """As most layers do, such as a Linear with no hooks."""
+    if not _is_a_librarys_layer(type(module)):
+        return False
+    return not (attributes_of_module(module) or forward_hooks_of(module))
+
+
 class Walk:
     """Yields each value once, with its location. Later calls go on from what earlier ones found.
 
@@ -124,6 +137,9 @@ class Walk:
         """What calls of these modules can reach. The first key after the root is a module's id."""
         locations = {}  # one for each class
         for module in modules:
+            if _leads_nowhere(module):
+                self._seen[id(module)] = module
+                continue
             location = locations[type(module)] = Location(ROOT, id(module), 0, False)
             if id(module) not in self._seen:
                 self._seen[id(module)] = module

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from operator import call, is_
 from typing import Any
 
-from tightfit.core.object_kinds import ATOMS, is_in_a_package, is_installed
-from tightfit.core.object_parts import Parts, value_in
+from tightfit.core.object_kinds import ATOMS, is_in_a_package, is_installed, is_users_function
+from tightfit.core.object_parts import Parts, items_of, value_in
 from tightfit.core.objects import ROOT, Found, GlobalsOf, Location, Walk
 
 Wanted = Callable[[type], object]
@@ -29,15 +29,27 @@ def _objects_among(parts: Parts) -> list[object]:
     return [part for _, part in parts if type(part) not in ATOMS]
 
 
-def _is_never_freed(code: object) -> bool:
-    """Whether it is an installed package's own, and so lives as long as the process."""
+def _globals_around(kind: type) -> dict[str, Any]:
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {})
+
+
+def _is_installed(code: object) -> bool:
     if type(code) is GlobalsOf:
         return is_in_a_package(str(code.variables.get("__file__")))
     if isinstance(code, type):
-        variables = getattr(sys.modules.get(code.__module__), "__dict__", {})
-        is_global = variables.get(code.__qualname__) is code
-        return is_global and is_in_a_package(str(variables.get("__file__")))
+        return is_in_a_package(str(_globals_around(code).get("__file__")))
     return type(code) is types.FunctionType and is_installed(code)
+
+
+def _is_never_freed(installed: list[object]) -> bool:
+    """A class that a function has made may be freed, unless the package's other code holds it."""
+    classes = [code for code in installed if isinstance(code, type)]
+    made = {kind for kind in classes if _globals_around(kind).get(kind.__qualname__) is not kind}
+    if not made:
+        return True
+    own = {id(part) for kind in made for part in (kind, *vars(kind).values())}
+    others = [code for code in installed if id(code) not in own]
+    return made <= {type(value) for _, value in Walk().from_values(others)}
 
 
 class Reach(Walk):
@@ -63,13 +75,14 @@ class Reach(Walk):
         self._holders: list[tuple[Callable[[Any], Parts], Any, list[object]]] = []
         self._add(ROOT, code.items())
         self._found: list[tuple[Location, Any]] = []
-        self._may_be_kept = all(map(_is_never_freed, code.values()))
+        self._code = list(code.values())
+        self._may_be_kept = all(map(_is_installed, self._code))
 
     def keep(self) -> None:
         """Call this after the forward. If it is current, it holds nothing that could be freed."""
         if self._may_be_kept:
             self._may_be_kept = False  # it has had its one chance
-            if self.is_current():
+            if self.is_current() and _is_never_freed(self._code):
                 _kept.append(self)
 
     def walk(self) -> Found:
@@ -138,6 +151,12 @@ class Reach(Walk):
     def _enter_function(self, location: Location, function: types.FunctionType) -> None:
         if not location.is_distant:
             self._note_size(vars(function))
+        if not location.distance:  # a method, or what its decorator wraps
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                read = functools.partial(getattr, function, name)
+                self._note(location, read, read())
+            if function.__kwdefaults__ and is_users_function(function):
+                self._add_parts(location, function.__kwdefaults__, items_of)
         super()._enter_function(location, function)
 
 
@@ -163,6 +182,7 @@ class SharedWalk(Walk):
     def _add_code(self, location: Location, key: object, code: object) -> None:
         if code is not None and id(code) not in self._seen:
             self._code[key] = code
+            self._seen[id(code)] = code  # or each block's bound method would lead through it again
 
     def _run(self) -> Found:
         yield from super()._run()

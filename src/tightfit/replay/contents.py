@@ -63,7 +63,7 @@ def hold_the_same(first: list[dict[Any, Any]], second: list[dict[Any, Any]]) -> 
 
 
 def values_of(dicts: Iterable[dict[Any, Any]]) -> Iterator[Any]:
-    return chain.from_iterable(map(dict.values, dicts))
+    return chain.from_iterable(map(dict.values, filter(None, dicts)))  # most tables are empty
 
 
 def common_start(first: Any, second: Any) -> int:

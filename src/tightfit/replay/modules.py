@@ -151,6 +151,8 @@ class Modules:
 
     def add(self, modules: list[nn.Module], may_have_run: bool) -> None:
         new = [module for module in modules if id(module) not in self.by_id]
+        if not new:
+            return
         if _are_simple(new):
             self._add_simple(new)
         else:
