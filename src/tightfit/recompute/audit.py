@@ -28,7 +28,6 @@ class Audit:
     def __init__(self, ledger: Ledger, enough: int):
         """If the first `enough` saved tensors are right, the others need not be computed."""
         self._ledger, self._entries, self._enough = ledger, ledger.entries, enough
-        self._values: list[Fingerprint] = []
         self._differing_scratch: LedgerEntry | None = None
         on_device = ledger.on_device
         self._expected = on_device.taken if ledger.is_closed else on_device.so_far()
@@ -47,13 +46,14 @@ class Audit:
             what = f"it saved more than the first forward's {position} tensors"
             raise Mismatch(what, None) from None
         if form is not entry.form and form != entry.form and self._ledger.check != "none":
-            self._compare_values()  # an earlier difference is nearer to the cause
             raise Mismatch(f"it saved {form} in place of {entry.form}", entry.module)
-        self._values.append(None if entry.values is None else form.fingerprint(tensor, entry.whole))
+        if entry.values is not None:
+            values = form.fingerprint(tensor, entry.whole)
+            if type(values) is not int or values != entry.values:
+                self._compare(entry, values)
         if self._device_keys:
             self._hold(position, tensor)
         if count >= self._enough and count in (self._enough, len(self._entries)):
-            self._compare_values()
             ledger = self._ledger
             needs_outputs = self._differing_scratch is not None or ledger.on_device.needs_outputs
             self.is_settled = not (needs_outputs and ledger.is_closed)
@@ -62,18 +62,16 @@ class Audit:
         if key in self._device_keys and is_on_accelerator(tensor):
             self._held.hold(key, tensor)
 
-    def _compare_values(self) -> None:
-        entries = self._entries[: len(self._values)]
-        for position in differing([entry.values for entry in entries], self._values):
-            self._differing_scratch = self._differing_scratch or entries[position]
-            if not entries[position].may_be_scratch:
-                raise entries[position].mismatch()
+    def _compare(self, entry: LedgerEntry, values: Fingerprint) -> None:
+        if differing([entry.values], [values]):
+            if not entry.may_be_scratch:
+                raise entry.mismatch()
+            self._differing_scratch = self._differing_scratch or entry
 
     def close(self, output: Any) -> None:
         """A difference in what may be scratch memory is forgiven if the outputs are the same."""
         entries, expected = self._entries, self._ledger.outputs
         if self.count < len(entries):
-            self._compare_values()
             what = f"it saved {self.count} tensors, and the first forward {len(entries)}"
             raise Mismatch(what, entries[self.count].module)
         outputs = self._ledger.checked_outputs(output)
