@@ -6,7 +6,7 @@ import pytest
 import torch
 from hazards import Lambda
 from torch import nn
-from twin import Unseen, batch, mlp
+from twin import Log, Unseen, batch, mlp
 
 import tightfit
 from tightfit.storage.saved import savings_are_on
@@ -60,6 +60,18 @@ def test_a_step_that_is_far_from_repeating_cannot_be_verified(where):
     verdict = tightfit.verify(model, lambda: model(x).square().sum())
     assert not verdict
     assert "does not repeat itself" in str(verdict)
+
+
+def test_its_reading_of_outputs_does_not_make_a_replay_run_further():
+    ends, model, x = Log(), nn.Sequential(nn.Linear(8, 8), nn.Tanh()), batch()
+
+    def block(x):
+        y = model(x)
+        ends.append(tightfit.is_recomputing())
+        return y
+
+    assert tightfit.verify(model, lambda: tightfit.checkpoint(block, x).sum())
+    assert ends == [False] * 3
 
 
 def test_it_runs_no_callback():

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from tightfit.core.module_calls import observe
 from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.hooks import without_gradient_hooks
+from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.recompute.differences import MARGIN, Drawn, Output, PlainRuns, Results
 from tightfit.recompute.region import is_recomputing
 from tightfit.replay.fingerprint import fingerprint
@@ -140,7 +141,8 @@ def _run(
             call = f" (call {calls[module]})" if calls[module] > 1 else ""
             for position, tensor in enumerate(tensors_in(output)):
                 name = f"output{f' {position}' if position else ''} of {names[module]}{call}"
-                results[name] = Output(fingerprint(tensor, whole=True))
+                with no_function_modes():  # or a region would take this read for the user's
+                    results[name] = Output(fingerprint(tensor, whole=True))
 
     with trial.run(), observe(after=note_output), plan, torch.enable_grad():
         loss = forward()

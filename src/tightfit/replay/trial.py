@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tightfit.core.torch_private.backward import BackwardLocal
 from tightfit.core.torch_private.modes import no_function_modes
+from tightfit.core.torch_private.modules import module_tables
 from tightfit.core.views import storage_id
 from tightfit.replay import watch
 from tightfit.replay.own_draws import GLOBAL_GENERATORS, Listening
@@ -110,9 +111,11 @@ class Trial(watch.Observer):
 
     def before_module(self, module: nn.Module) -> None:
         self.state.before_module(module)
+        weights, buffers, _ = module_tables(module)
         with no_function_modes():
-            tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
-            self._module_storages.update(map(storage_id, tensors))
+            for tensor in (*weights.values(), *buffers.values()):
+                if tensor is not None:
+                    self._module_storages.add(storage_id(tensor))
 
     # A later run may write what the first did not, such as an average updated every other step.
     def before_write(self, tensor: Tensor) -> None:
