@@ -1,6 +1,7 @@
 """A forward's records stay out of Python's oldest generation, at no cost in memory."""
 
 import gc
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -65,3 +66,21 @@ def test_cycles_that_hold_tensors_are_collected_before_a_budget_is_passed():
     for _ in range(2):
         gc.collect()
         step()
+
+
+@pytest.mark.parametrize("technique", ["plan", "fit"])
+def test_a_steps_cycles_are_gone_in_the_next(technique):
+    layer, cycles, alive = nn.Sequential(nn.Linear(32, 32), nn.GELU()), weakref.WeakSet(), []
+
+    def leave_a_cycle(*_):
+        alive.append(len(cycles))
+        cycles.add(cycle := nn.Identity())
+        vars(cycle)["itself"] = cycle
+        gc.collect(0)
+
+    step = step_of(technique, layer, "80%")
+    layer.register_forward_hook(leave_a_cycle)
+    gc.collect()
+    for _ in range(4):
+        step()
+    assert max(alive) < 80  # a step makes 40

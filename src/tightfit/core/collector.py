@@ -15,11 +15,17 @@ _POSTPONED = 1009  # young collections before an older one; a number that no use
 
 
 def postpone_older_collections(until: Restoring) -> None:
-    """Young objects are still collected, so short-lived cycles are freed as soon as before."""
+    """Young objects are still collected. Older ones are as the next forward starts, if that is due.
+
+    The last step's records have been freed by then, so that collection is quick.
+    """
     young, middle, _ = gc.get_threshold()
-    if middle < _POSTPONED:  # or another thread's forward has done it, and will undo it
-        until.defer(_resume, middle)
-        gc.set_threshold(young, _POSTPONED)
+    if middle >= _POSTPONED:  # another thread's forward has done it, and will undo it
+        return
+    if young and gc.isenabled() and gc.get_count()[1] > middle:
+        gc.collect(1)
+    until.defer(_resume, middle)
+    gc.set_threshold(young, _POSTPONED)
 
 
 def _resume(middle: int) -> None:
