@@ -213,29 +213,6 @@ def test_a_settled_run_records_only_the_operators_that_it_runs_again(monkeypatch
     assert parked[1:] == [0, 0, 0]
 
 
-class NormedByHand(nn.Linear):
-    def forward(self, x):
-        return super().forward(x * (x.square().mean(-1, keepdim=True) + 1).rsqrt()).sin()
-
-
-def test_operators_on_a_norms_statistics_are_not_recorded(monkeypatch):
-    def step(budget):
-        torch.manual_seed(0)
-        model = nn.Sequential(*[NormedByHand(128, 128) for _ in range(8)])
-        if budget:
-            tightfit.fit(model, budget)
-        model(torch.randn(512, 128)).sum().backward()
-        return [weight.grad for weight in model.parameters()]
-
-    recorded, new_call = set(), OpenTape._new_call
-    monkeypatch.setattr(
-        OpenTape, "_new_call", lambda *call: recorded.add(call[1].short_name) or new_call(*call)
-    )
-    assert_same_bits(step("min"), step(None))
-    assert "mul" in recorded
-    assert not {"add", "rsqrt"} & recorded
-
-
 def test_a_run_that_has_had_to_park_for_want_of_a_record_records_more():
     model, parked = Encoder(), []
     size_of(model(rows())).backward()

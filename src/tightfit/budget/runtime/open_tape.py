@@ -43,7 +43,6 @@ from tightfit.core.torch_private.hooks import has_call_hooks
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.torch_private.tensors import base_of, storage_has_one_tensor, version_of
 from tightfit.core.views import (
-    PLAIN_TYPES,
     View,
     byte_range,
     bytes_of,
@@ -64,8 +63,6 @@ from tightfit.storage.paging.page import page_in
 from tightfit.storage.saved import Store, Stored
 
 _MOST_SPAN = 2  # times its own bytes, that the copy of an input may take with its gaps
-_NEGLIGIBLE_BYTES = 1 << 15
-_NEGLIGIBLE_SHARE = 1 / 64  # of the largest saved tensor
 _STATELESS = Tensor, int, float, str, type(None), torch.dtype, torch.device
 
 OperatorsByModule = Mapping[str, Set[Operator]]
@@ -172,8 +169,6 @@ class OpenTape(Recorder):
         # A CPU's generator is slow, and loaders' threads draw from it too.
         if operator.draws(args, kwargs) and self._guard.gauge.device.type == "cpu":
             return False
-        if inputs and operator.is_torchs and not self._lossy and self._are_negligible(inputs):
-            return False  # holding the result costs less
         if operator.written and self._value_of(args[0]) is None:
             return False  # its target would have to be copied
         if operator.reads_a_part and self._may_change(args[0]):
@@ -201,14 +196,6 @@ class OpenTape(Recorder):
             return False
         may_repeat = self._findings.may_repeat_foreign(operator, self._guard.module)
         return may_repeat and all(map(is_plain, inputs))
-
-    def _are_negligible(self, tensors: list[Tensor]) -> bool:
-        """Such as a bias, a mask or a norm's statistics, beside the step's activations."""
-        most = min(_NEGLIGIBLE_BYTES, _NEGLIGIBLE_SHARE * self._guard.largest_tensor)
-        for tensor in tensors:
-            if type(tensor) not in PLAIN_TYPES or tensor.numel() * tensor.itemsize > most:
-                return False
-        return True
 
     def _is_a_result(self, tensor: Tensor) -> bool:
         """Whether autograd knows it to have been made since the tape was opened."""
