@@ -36,11 +36,18 @@ def step_of(technique, layer, budget):
     return step
 
 
+def settle(step):
+    """Runs steps that leave no garbage."""
+    for _ in range(3):
+        gc.collect()
+        step()
+
+
 @pytest.mark.parametrize("technique", ["plan", "fit"])
 def test_only_young_objects_are_collected_during_a_forward(technique):
     layer, seen = nn.Sequential(nn.Linear(32, 32), nn.GELU()), []
     step = step_of(technique, layer, "80%")
-    step()
+    settle(step)
     layer.register_forward_hook(lambda *_: seen.append([g["collections"] for g in gc.get_stats()]))
     step()
     assert seen[-1][0] > seen[0][0] + THRESHOLDS[1]
@@ -52,20 +59,35 @@ def test_only_young_objects_are_collected_during_a_forward(technique):
     assert gc.get_threshold()[:2] == (300, 20)
 
 
-class Wasteful(nn.Linear):
-    def forward(self, x):
+def leave_a_tensor_in_a_cycle(*_):
+    cycle = [torch.empty(2**18)]  # 1 MiB
+    cycle.append(cycle)
+    _ = [[] for _ in range(3 * THRESHOLDS[0])]  # it survives the collections that these set off
+
+
+def test_a_model_that_leaves_cycles_is_collected_as_usual():
+    layer = nn.Linear(32, 32)
+    layer.register_forward_hook(leave_a_tensor_in_a_cycle)
+    step = step_of("fit", layer, "1GiB")
+    layer.register_forward_hook(lambda *_: seen.add(gc.get_threshold()))
+    seen = set()
+    settle(step)
+    assert seen == {THRESHOLDS}
+
+
+def test_cycles_that_come_later_are_collected_before_a_budget_is_passed():
+    """The 40 of a step would be a BudgetError."""
+
+    def leave_one(*_):
         cycle = [torch.empty(2**18)]  # 1 MiB
         cycle.append(cycle)
         gc.collect(0)  # which it survives
-        return super().forward(x)
 
-
-def test_cycles_that_hold_tensors_are_collected_before_a_budget_is_passed():
-    """The 40 of a step would be a BudgetError."""
-    step = step_of("fit", Wasteful(32, 32), "8MiB")
-    for _ in range(2):
-        gc.collect()
-        step()
+    layer = nn.Linear(32, 32)
+    step = step_of("fit", layer, "8MiB")
+    settle(step)
+    layer.register_forward_hook(leave_one)
+    step()
 
 
 @pytest.mark.parametrize("technique", ["plan", "fit"])
@@ -79,6 +101,7 @@ def test_a_steps_cycles_are_gone_in_the_next(technique):
         gc.collect(0)
 
     step = step_of(technique, layer, "80%")
+    settle(step)
     layer.register_forward_hook(leave_a_cycle)
     gc.collect()
     for _ in range(4):

@@ -123,7 +123,7 @@ class Plan:
         step.defer(setattr, guard, "is_in_forward", False)
         guard.is_in_forward = True
         share_cudnns_choices_with_the_backward(guard)
-        postpone_older_collections(step)
+        postpone_older_collections(self, until=step)
         step.enter(storing(guard.save))
         if self._program.instructions:
             lossy = self.lossy and storage_format(self.lossy)

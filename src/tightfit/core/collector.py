@@ -3,29 +3,41 @@
 Those records live until the backward, which is long enough to reach the oldest generation. Each
 object that does brings the next full collection closer, though it has been freed by then, and one
 such collection takes a third of a second in a process that has imported a trainer.
+
+So a forward collects only young objects. But a model may leave cycles that hold tensors, so that is
+done only after a forward in which the older collections have run, and have found no garbage.
 """
 
 from __future__ import annotations
 
 import gc
+import weakref
 
 from tightfit.core.restoring import Restoring
 
 _POSTPONED = 1009  # young collections before an older one; a number that no user would set
+_FORWARDS_BETWEEN_LOOKS = 32
+_forwards_left: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # by owner
 
 
-def postpone_older_collections(until: Restoring) -> None:
-    """Young objects are still collected. Older ones are as the next forward starts, if that is due.
-
-    The last step's records have been freed by then, so that collection is quick.
-    """
+def postpone_older_collections(owner: object, until: Restoring) -> None:
+    """For one of the owner's forwards."""
     young, middle, _ = gc.get_threshold()
     if middle >= _POSTPONED:  # another thread's forward has done it, and will undo it
         return
-    if young and gc.isenabled() and gc.get_count()[1] > middle:
-        gc.collect(1)
+    if not _forwards_left.get(owner):
+        until.defer(_look_for_garbage, owner, gc.get_stats()[1])
+        return
+    _forwards_left[owner] -= 1
+    collect_what_is_overdue()  # which is quick, since the last step's records have been freed
     until.defer(_resume, middle)
     gc.set_threshold(young, _POSTPONED)
+
+
+def _look_for_garbage(owner: object, before: dict[str, int]) -> None:
+    now = gc.get_stats()[1]
+    if now["collections"] > before["collections"] and now["collected"] == before["collected"]:
+        _forwards_left[owner] = _FORWARDS_BETWEEN_LOOKS
 
 
 def _resume(middle: int) -> None:
@@ -34,7 +46,8 @@ def _resume(middle: int) -> None:
         gc.set_threshold(young, middle)
 
 
-def collect_what_is_postponed() -> bool:
-    """For when memory is short. Returns whether there was any garbage."""
-    is_postponed = gc.get_threshold()[1] == _POSTPONED and gc.isenabled()
-    return is_postponed and gc.get_count()[1] > 0 and gc.collect(1) > 0
+def collect_what_is_overdue() -> bool:
+    """Returns whether there was any garbage."""
+    young, middle, _ = gc.get_threshold()
+    is_overdue = gc.get_count()[1] > (0 if middle == _POSTPONED else middle)
+    return bool(young) and gc.isenabled() and is_overdue and gc.collect(1) > 0

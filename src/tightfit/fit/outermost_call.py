@@ -79,7 +79,7 @@ class OutermostCall(Restoring):
         # The hooks are on even if no eviction is expected, so that a step can still park its
         # tensors. Only dropping them takes the tape, which costs more time.
         self.enter(storing(guard.save))
-        postpone_older_collections(self)
+        postpone_older_collections(tracker, until=self)
         self._regions = self._step.advice.regions
         is_known_to_fit = self._step.advice.needs_tiles is False or guard.has_room_for_the_plain_run
         if not is_known_to_fit:

@@ -23,7 +23,7 @@ from torch import Tensor
 from tightfit.budget.guard.evictions import Evictions
 from tightfit.budget.guard.holdings import Held, Holding, as_saved
 from tightfit.budget.guard.parked import ParkedHoldings
-from tightfit.core.collector import collect_what_is_postponed
+from tightfit.core.collector import collect_what_is_overdue
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.torch_private.modes import no_function_modes, no_subclass_dispatch
 from tightfit.core.views import bytes_of, is_plain, is_weight
@@ -298,7 +298,7 @@ class Guard:
             with no_function_modes(), no_subclass_dispatch():
                 with self.timeline.own():
                     excess = self._evict(limit - wanted, limit)
-                for last_resort in collect_what_is_postponed, self.free_something_else:
+                for last_resort in collect_what_is_overdue, self.free_something_else:
                     if excess > 0 and is_needed and last_resort():
                         excess = self.gauge.live() + wanted - limit
                 if excess > 0 and is_needed and is_exact:
