@@ -181,3 +181,29 @@ def test_a_result_that_only_the_tape_holds_a_part_of_is_no_part_of_the_plain_pea
         peaks.append(fit.total_bytes)
         tightfit.undo(model)
     assert peaks[1] <= 0.7 * peaks[0]
+
+
+class Gated(nn.Linear):
+    """Keeps a small result, each of whose elements reaches a single row of a large one."""
+
+    def __init__(self, is_repeatable):
+        super().__init__(256, 256)
+        self.offsets, self.is_repeatable = nn.Parameter(torch.randn(512, 1)), is_repeatable
+
+    def forward(self, x):
+        rows, offsets = torch.arange(512), self.offsets
+        self.gate = offsets + 1 if self.is_repeatable else offsets.index_add(0, rows, offsets)
+        return super().forward((x + self.gate).sin() + self.gate.sin())
+
+
+@pytest.mark.parametrize("is_repeatable", [True, False])
+def test_an_unseen_write_to_a_small_input_of_a_rebuild_is_an_error(is_repeatable):
+    model = nn.Sequential(*[Gated(is_repeatable) for _ in range(8)])
+    tightfit.fit(model, "75%")
+    model(torch.randn(512, 256)).sum().backward()
+    model.zero_grad()
+    loss = model(torch.randn(512, 256)).sum()
+    for layer in model:
+        layer.gate.data[3] = 0
+    with pytest.raises(RuntimeError, match=r"through `\.data`|modified by an inplace"):
+        loss.backward()

@@ -126,6 +126,11 @@ def sample_of_storage(tensor: Tensor) -> int | Tensor:
     return _sampled_checksum()(storage.nbytes(), 0, storage.data_ptr())
 
 
+def is_sampled_whole(tensor: Tensor) -> bool:
+    """Whether `sample_of_storage` reads all of it, and at once."""
+    return tensor.is_cpu and tensor.untyped_storage().nbytes() <= WHOLE_UP_TO
+
+
 def checksum_of_storage(storage: torch.UntypedStorage) -> int | Tensor:
     """On a CPU, this is the whole fingerprint of any tensor that fills the storage."""
     if storage.device.type != "cpu":

@@ -236,6 +236,7 @@ class OpenTape(Recorder):
             read = super()._read_from_outside(tensor)
             if self._is_a_result(tensor):
                 self._held_results.add(read.value)
+            read.value.watch_for_unseen_writes(tensor)
             return read
         copies = self._copies.setdefault(storage, {})
         key = View.of(tensor), version_of(tensor)

@@ -18,7 +18,10 @@ _ONE_CHAIN = 2 / 3  # for all that it brings back
 
 
 class _Chain:
-    """Dropped tensors that one rebuild brings back together."""
+    """Dropped tensors that one rebuild brings back together, such as a residual stream.
+
+    All the tensors that the rebuild starts from share it, since dropping any of them adds to it.
+    """
 
     __slots__ = ("nbytes", "numbers")
 

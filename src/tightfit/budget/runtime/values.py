@@ -35,6 +35,7 @@ from tightfit.replay.fingerprint import (
     Fingerprint,
     checksum_of_storage,
     fingerprint,
+    is_sampled_whole,
     sample_of_storage,
 )
 from tightfit.replay.generators import get_state, set_state
@@ -66,7 +67,7 @@ class Value:
     module: str = ""  # in which that ran, if there is no plan
     is_checked: bool = False  # whether a rebuild is compared with the forward
     sample: int | Tensor | None = None  # a checksum of some of its bytes, when it was saved
-    checksum: Fingerprint = None  # of memory that NumPy shares, whose writes raise no version
+    checksum: Fingerprint = None  # of held memory, against writes that raise no version
     saved: tuple[weakref.ref[Dropped], ...] = ()  # the saved tensors that are views of it
     lent: weakref.ref[torch.UntypedStorage] | None = None  # while a backward node reads it
     watch: weakref.ref[torch.UntypedStorage] | None = None  # on the forward's storage
@@ -82,6 +83,12 @@ class Value:
 
     def hold_a_copy_of_its_memory(self) -> None:
         unobserved(lambda: self.hold_a_copy(_held_memory(self)))
+
+    def watch_for_unseen_writes(self, tensor: Tensor) -> None:
+        """For a view of the memory that it holds. Only a small one is worth a checksum."""
+        if self.checksum is None and is_sampled_whole(tensor):
+            assert self.memory is not None
+            self.checksum = fingerprint(self.memory.load(), whole=True)
 
     def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
         self.saved += (weakref.ref(dropped),)
@@ -136,7 +143,8 @@ class Call:
     seconds: float = 0
     touched_bytes: int = 0
     is_due: bool = False  # something that has been dropped needs it
-    dearest_for: tuple[weakref.ref[Holding], ...] = ()  # their prices will fall once it is due
+    # Those whose prices it makes up most of. Once the queries are dropped, the keys cost little.
+    dearest_for: tuple[weakref.ref[Holding], ...] = ()
 
 
 def _copy_of_storage(tensor: Tensor) -> Tensor:
@@ -209,7 +217,11 @@ class _Rebuild:
             assert not isinstance(value.source, Call)
             memory = value.source.load()
             self._note_built(value, memory)
-        return memory.load() if isinstance(memory, Pin) else memory
+        if isinstance(memory, Pin):
+            memory = memory.load()
+            if is_sampled_whole(memory):  # a change to a few rows of what follows may go unseen
+                _compare(value, memory)
+        return memory
 
     def _note_built(self, value: Value, memory: Tensor) -> None:
         if value.module and self._guard is not None and value.maker is not None:
