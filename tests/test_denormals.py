@@ -1,5 +1,6 @@
 """`torch.set_flush_denormal` reaches one thread only, and a loop may call it at any time."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -56,6 +57,19 @@ def test_tiles_and_rows_leave_each_element_to_the_plain_runs_thread():
         (expected, _), (actual, fit) = gradients(None), gradients("min")
     assert_same_bits(actual, expected)
     assert fit.total_bytes <= fit.budget_bytes
+
+
+def test_a_refusal_names_it_though_another_threads_pool_agrees():
+    def step():
+        model = LanguageModel()
+        tightfit.fit(model, "70%")
+        model(torch.randint(WORDS, (256,))).backward()
+
+    with flushing():
+        with ThreadPoolExecutor() as pool:  # its own threads start with the setting
+            pool.submit(step).result()
+        with pytest.raises(tightfit.BudgetError, match="set_flush_denormal"):
+            step()
 
 
 def test_flushing_from_the_backward_on_is_refused_with_logits_in_tiles():

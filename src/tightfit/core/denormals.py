@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import struct
+import threading
 
 import numpy as np
 import torch
@@ -18,17 +19,35 @@ from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_mod
 GRAIN = 1 << 15  # torch gives no thread less than this of an elementwise operator
 (_DENORMAL,) = struct.unpack("d", struct.pack("q", 1))  # a literal could be flushed as it is parsed
 
+THREADS_DIFFER = (
+    "torch.set_flush_denormal has reached only some of torch's threads, so logits in tiles and "
+    "updates in pieces would have other bits. Call it as the script starts."
+)
+
 keeps_denormals = functools.partial(bool, _DENORMAL)
 """Whether this thread does."""
 
 
+class _OfThisThread(threading.local):
+    """Each of Python's threads has its own pool of torch's."""
+
+    def __init__(self) -> None:
+        self.try_threads = functools.cache(_try_threads)
+
+
 def threads_agree_on_denormals() -> bool:
-    return _try_threads(torch.get_num_threads(), keeps_denormals())
+    return _of_this_thread.try_threads(torch.get_num_threads(), keeps_denormals())
 
 
-@functools.cache
+def parts_keep_the_bits(device: torch.device) -> bool:
+    return device.type != "cpu" or threads_agree_on_denormals()
+
+
 def _try_threads(threads: int, this_one_keeps: bool) -> bool:
     bits = np.ones(threads * GRAIN, np.int32)  # numpy's memory, since a budget counts torch's
     with no_function_modes(), no_dispatch_modes():
         torch.from_numpy(bits).view(torch.float32).mul_(2)
     return bool((bits.astype(bool) == this_one_keeps).all())
+
+
+_of_this_thread = _OfThisThread()

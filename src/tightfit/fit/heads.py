@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.ledger import GuardedLedger
-from tightfit.core.denormals import threads_agree_on_denormals
 from tightfit.core.torch_private.backward import running_node
 from tightfit.logits.calls import Head
 from tightfit.logits.deferred import make_plain
@@ -105,8 +104,6 @@ class Heads:
     def why_not_tiled(self) -> str:
         if any(o.met_the_compiler for each in self.outcomes.values() for o in each):
             return "the logits go to compiled code"
-        if self.shapes and not threads_agree_on_denormals():
-            return "torch.set_flush_denormal has reached only some of torch's threads"
         if self.are_bypassed:
             return "the loss computes the logits in its own way, and so sets their peak"
         if 0 < self.most_rows < _FEWEST_ROWS:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL
+from tightfit.core.denormals import THREADS_DIFFER, parts_keep_the_bits
 from tightfit.fit.figures import Breakdown, RunFigures
 from tightfit.fit.options import Options
 from tightfit.optim.needs import Needs
@@ -84,6 +85,8 @@ def explain(facts: Refusal) -> str:
     lines += _rows(_holders(facts))
     if breakdown.is_in_own_loss:
         lines.append(OWN_LOSS_SETS_THE_LEAST)
+    if not parts_keep_the_bits(facts.device):
+        lines.append(THREADS_DIFFER)
     missing = figures.gradients - breakdown.gradients
     if facts.cause is Cause.A_STEP and missing > 0 and not figures.paged[Role.GRADIENT]:
         lines.append(f"Gradients that accumulate over steps would add {format_bytes(missing)}.")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tightfit.core.denormals import threads_agree_on_denormals
+from tightfit.core.denormals import THREADS_DIFFER, parts_keep_the_bits
 from tightfit.core.torch_private.backward import running_node
 from tightfit.core.torch_private.modes import no_autocast, no_dispatch_modes, no_function_modes
 from tightfit.logits.formulas import Formula, Rows, Source, Tile, uses_in
@@ -24,10 +24,6 @@ BACKWARD = "the backward"  # as the cause of a pass
 _TILES = 32  # at least, so that the few tiles that are alive at once are a small share
 _CACHED_ELEMENTS = 2**19  # a tile of this size stays in a CPU's cache
 _ALIGNED_ROWS = 16  # tiles of so many rows leave each row at its alignment
-
-
-def tiles_keep_the_bits(device: torch.device) -> bool:
-    return device.type != "cpu" or threads_agree_on_denormals()
 
 
 @dataclass(eq=False)
@@ -109,12 +105,8 @@ class LogitsOrigin:
         With `finish`, the last formula's values go over the source's block instead of to `visit`,
         and `finish` gets each block with its rows.
         """
-        if self.keeps_bits and not tiles_keep_the_bits(self.device):
-            raise RuntimeError(
-                "torch.set_flush_denormal was called within a step whose logits are in tiles, "
-                "which would change their bits. Call it as the script starts, so that it reaches "
-                "all of torch's threads"
-            )
+        if self.keeps_bits and not parts_keep_the_bits(self.device):
+            raise RuntimeError(THREADS_DIFFER)
         source, uses = source or formulas[0].source, uses_in(formulas)
         if source is not None and cause is not None:
             self.outcome.passes[cause] += len(selection) / selection.total

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tightfit.core.denormals import parts_keep_the_bits
 from tightfit.core.function_modes import switch_mode
 from tightfit.core.module_calls import listen
 from tightfit.core.restoring import Restoring
@@ -25,7 +26,7 @@ from tightfit.core.torch_private.modules import module_tables
 from tightfit.logits.calls import LOSSES, PRODUCTS, Head, has_rows, head_of
 from tightfit.logits.heads import NoCopy, OneCopy
 from tightfit.logits.ledger import TileLedger
-from tightfit.logits.origin import LogitsOrigin, Outcome, tiles_keep_the_bits
+from tightfit.logits.origin import LogitsOrigin, Outcome
 from tightfit.logits.sites import Handling, LogitsPlan, Site
 from tightfit.logits.tied import add_gradients_in_place
 from tightfit.recompute.region import is_first_forward, is_recomputing
@@ -125,7 +126,7 @@ class Tiling(Restoring):
         site = self._site(head.width, head.hidden.shape[-1], head.tensors)
         rows = head.hidden.shape[:-1].numel()
         may_defer = _may_defer() and (
-            self._plan.reorders or tiles_keep_the_bits(head.hidden.device)
+            self._plan.reorders or parts_keep_the_bits(head.hidden.device)
         )
         if not may_defer or (handling := self._handling(site, head, rows)) is None:
             return run()
@@ -152,7 +153,7 @@ class Tiling(Restoring):
         site = self._site(logits.shape[-1], 0, [logits])
         rows = logits.shape[:-1].numel()
         is_usual = logits.is_contiguous() and not logits.storage_offset() and _may_defer()
-        if not (is_usual and tiles_keep_the_bits(logits.device)):
+        if not (is_usual and parts_keep_the_bits(logits.device)):
             return logits
         if (handling := self._handling(site, None, rows)) is None:
             return logits

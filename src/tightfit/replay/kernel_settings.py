@@ -24,7 +24,7 @@ from tightfit.core.torch_private.switches import KERNEL_SWITCHES
 KernelSettings = tuple[Any, ...]
 
 _GETTERS = [switch.get for switch in KERNEL_SWITCHES.values()]
-_UNKNOWN = (None,) * (len(_GETTERS) - 2)  # all but the two that come first
+_UNKNOWN = (None,) * (len(_GETTERS) - 2)  # all but "threads" and "denormals", which come first
 
 
 def current_settings() -> KernelSettings:

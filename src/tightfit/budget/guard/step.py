@@ -17,6 +17,7 @@ from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL, Guard
 from tightfit.budget.guard.holdings import Held, as_saved
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.core.cpu_allocator import NO_ALARM
+from tightfit.core.denormals import THREADS_DIFFER, parts_keep_the_bits
 from tightfit.core.devices import accelerator_in_use, accelerator_type
 from tightfit.core.torch_private.backward import Backward, listen_to_backwards
 from tightfit.core.torch_private.graph import saved_tensor_hooks_are_allowed
@@ -212,9 +213,10 @@ class StepGuard(Guard):
                 self._awaiting_gradients.append(leaf)
 
     def _refusal(self) -> str:
-        return (
+        refusal = (
             f"this step took {self._needed:,} bytes ({format_bytes(self._needed)}), and no saved "
             f"tensor could make room for that within the plan's {format_bytes(self._budget)}. It "
             "has a larger batch than the planned step, or the loop holds more. Plan on a step like "
             "this one. Its gradients are complete and right."
         )
+        return refusal if parts_keep_the_bits(self.gauge.device) else f"{refusal} {THREADS_DIFFER}"

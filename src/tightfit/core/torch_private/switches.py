@@ -50,7 +50,7 @@ def _precision_switch(backend: str, operator: str) -> Switch:
     )
 
 
-# A switch that also moves others comes before them.
+# `thread_settings` counts on the first two. A switch that also moves others comes before them.
 KERNEL_SWITCHES = {
     # Reading it also gives a new thread the process's count, which its first product would ignore.
     "threads": Switch(torch.get_num_threads, torch.set_num_threads),
