@@ -21,6 +21,7 @@ from tightfit.formats import operators
 from tightfit.formats.format import POWER_RULES, AnyFormat, ComputedFormat, ScaledFormat
 from tightfit.formats.kernels.cpu import backend, bit_loops, small_tensors
 from tightfit.formats.kernels.cpu.launch import launch
+from tightfit.formats.kernels.cpu.sequences import Launch
 from tightfit.formats.layout import Blocks, fills_its_span
 
 _Strides = tuple[int, ...]
@@ -28,6 +29,8 @@ _Strides = tuple[int, ...]
 
 class PreparedRounding:
     """For a format with no scale. Each loop is compiled when it is first needed."""
+
+    has_scales = False
 
     def __init__(
         self, format: AnyFormat, rounding: str, overflow: str, dtype: torch.dtype, count: int
@@ -39,6 +42,7 @@ class PreparedRounding:
         element = format.element
         has_each_code = element.nan_code is not None and element.bits >= 8
         self.can_pack = has_each_code and (overflow != "infinity" or bool(element.infinity_code))
+        self.code_dtype = element.code_dtype
         self._parts = [(count, element.code_dtype)]  # the length and dtype of each packed tensor
 
     def _loop_for(self, out_dtype: torch.dtype | None) -> tuple[int, int]:
@@ -80,9 +84,23 @@ class PreparedRounding:
         loop, table = self._decoding
         launch(loop, tensors[0].data_ptr(), out.data_ptr(), table, 0, self._count)
 
+    # For a `LoopSequence`, unless it `has_scales`. These take addresses.
+
+    def rounding(self, source: int, target: int) -> Launch:
+        loop = self._loop_for(None if source == target else self._dtype)
+        return Launch(*loop, source, target, self._count)
+
+    def encoding(self, source: int, target: int) -> Launch:
+        return Launch(*self._loop_for(self._element.code_dtype), source, target, self._count)
+
+    def decoding(self, source: int, target: int) -> Launch:
+        return Launch(*self._decoding, source, target, self._count)
+
 
 class _WithScales(PreparedRounding):
     """For a small tensor, whose elements must be finite."""
+
+    has_scales = True
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.graph import tensors_held_by
 from tightfit.core.torch_private.modes import no_function_modes
-from tightfit.core.torch_private.modules import module_tables
+from tightfit.core.torch_private.modules import parameter_table
 from tightfit.core.torch_private.operators import is_operator
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.precision import diagnostics, origins
@@ -149,7 +149,7 @@ def refuse_unseen_weights(
         unseen = {
             id(weight): module
             for module in modules
-            for weight in module_tables(module)[0].values()
+            for weight in parameter_table(module).values()
             if weight is not None and not origins.was_used(weight)
             if not nn.parameter.is_lazy(weight) and weight.dim() > 1
             if recipe_of(module) != NOTHING

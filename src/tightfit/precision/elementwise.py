@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tightfit.core.nested import substitute, tensors_in
-from tightfit.precision import origins
+from tightfit.precision import coverage, origins
 from tightfit.precision.layer_calls import SCALING, check_operand
 from tightfit.precision.layers import round_operand
 from tightfit.precision.origins import Origin
@@ -48,6 +48,23 @@ def apply_weights(scope: Scope, function: Any, args: Sequence[Any], kwargs: dict
     result = function(*args, **kwargs)
     if origins.deciding_origin(function, operands) is Origin.WEIGHT:
         origins.mark_output(result, operands)
+    return result
+
+
+def scale_if_usual(scope: Scope, function: Any, args: Sequence[Any]) -> Tensor | None:
+    """Makes and follows `weight * x` as a hand-written norm has it, without the general rules."""
+    if len(args) != 2:
+        return None
+    x, weight = args if type(args[0]) is Tensor else args[::-1]
+    if type(weight) is not nn.Parameter or type(x) is not Tensor:
+        return None
+    if weight.dim() != 1 or not x.is_floating_point():
+        return None
+    if (row := origins.row_of_activation(x)) is None:
+        return None
+    result = _scale(scope, function, x, weight, target=args[0])
+    origins.mark_scaled(result, x, row, weight)
+    coverage.follow_scores(args, result)
     return result
 
 

@@ -7,10 +7,12 @@ of their own, and parametrised weights.
 from __future__ import annotations
 
 import enum
+import functools
 import numbers
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,7 @@ from torch.compiler import is_compiling
 from tightfit.core.frames import with_room_for_frames
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.restoring import Restoring, interruptible
+from tightfit.core.torch_private.backward import listen_to_backwards
 from tightfit.core.torch_private.compiler import is_exporting, left_uncompiled
 from tightfit.core.torch_private.modes import (
     function_modes,
@@ -32,7 +35,8 @@ from tightfit.core.torch_private.modules import modules_of, parameter_table
 from tightfit.precision import coverage, origins, own_modules
 from tightfit.precision.diagnostics import forget_rows_of
 from tightfit.precision.functions import Emulation
-from tightfit.precision.handlers.layers import call_linear, convolve_with_padding
+from tightfit.precision.handlers.layers import convolve_with_padding, run_linear_module
+from tightfit.precision.origins import is_parameter
 from tightfit.precision.overrides import CONVOLUTIONS, Assignment, is_product_layer
 from tightfit.precision.own_modules import QuantizerPlace
 from tightfit.precision.recipe import NOTHING, Recipe, has_modules
@@ -171,13 +175,11 @@ def _wrap(module: nn.Module, wrapper: _Emulated) -> None:
 def _wrap_again_where_lost(parts: Iterable[nn.Module]) -> None:
     """The `kernels` library removes or replaces a layer's `forward` at each `train` and `eval`."""
     for part in parts:
-        wrapper, forward = vars(part).get(_WRAPPER), vars(part).get("forward")
-        if (
-            wrapper is not None
-            and wrapper_of(part, "emulate") is None
-            and not hasattr(forward, "__wrapped__")
-        ):
-            wrap_forward(part, "emulate", wrapper)
+        attributes = vars(part)
+        if _WRAPPER not in attributes or wrapper_of(part, "emulate") is not None:
+            continue
+        if not hasattr(attributes.get("forward"), "__wrapped__"):
+            wrap_forward(part, "emulate", attributes[_WRAPPER])
 
 
 def _parts_emulated_otherwise(model: nn.Module, recipes: dict[nn.Module, Recipe]) -> list[str]:
@@ -233,11 +235,14 @@ class _Emulated:
     ) -> Any:
         before = function_modes()
         others = [mode for mode in before if type(mode) is not Emulation]
+        if parameters := _of_a_bare_linear(forward, args, kwargs):
+            try:
+                set_function_modes(others)
+                return run_linear_module(module, self.recipe, args[0], *parameters)
+            finally:
+                set_function_modes(before)
         mode = Emulation(module, self.recipe, self.rounds_every_weight)
         try:
-            if parameters := _of_a_bare_linear(forward, args, kwargs):
-                set_function_modes(others)
-                return call_linear(mode, args[0], *parameters)
             origins.note_state([module])
             if isinstance(module, CONVOLUTIONS) and _pads_by_itself(module, self.recipe):
                 set_function_modes(others)
@@ -305,12 +310,24 @@ class _Emulated:
 @with_room_for_frames
 def _run_outermost(forward: Callable[[], Any]) -> Any:
     """Starts sharing codes, and cleans up for all the modules within, even after an interrupt."""
+    _make_room_in_backwards()
     with Restoring() as restoring:
         restoring.defer(set_function_modes, function_modes())
         restoring.defer(setattr, running_forward, "codes", None)
         restoring.defer(coverage.reset)
         running_forward.codes = weakref.WeakKeyDictionary()
         return forward()
+
+
+class _IdleListener:
+    def around_backward(self, _: object) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+@functools.cache
+def _make_room_in_backwards() -> None:
+    """A first listener, even if it goes at once, has each backward run `with_room_for_frames`."""
+    listen_to_backwards(_IdleListener())
 
 
 def _is_computed(output: object, args: tuple[Any, ...]) -> bool:
@@ -334,7 +351,7 @@ def _of_a_bare_linear(
     if "weight" not in parameters or "bias" not in parameters:
         return None
     weight, bias = parameters["weight"], parameters["bias"]
-    if isinstance(weight, nn.Parameter) and (bias is None or isinstance(bias, nn.Parameter)):
+    if is_parameter(weight) and (bias is None or is_parameter(bias)):
         return weight, bias
     return None
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tightfit.core.torch_private.compiler import left_uncompiled
 from tightfit.precision import coverage, origins
+from tightfit.precision.elementwise import scale_if_usual
 from tightfit.precision.handlers import general, layers, lossless, matmuls, residuals
 from tightfit.precision.layer_calls import LINEAR, Layer, OperandError
 from tightfit.precision.scope import (
@@ -23,6 +24,7 @@ from tightfit.replay.effects import RAW_ACCESS
 
 # Torch would replace a TypeError in one of these by Python's "unsupported operand".
 _OPERATORS = frozenset({"matmul", "rmatmul", "mul", "add", "sub", "rsub", "div", "rdiv", "pow"})
+_MULTIPLYING = frozenset({torch.mul, Tensor.mul, Tensor.__mul__})
 
 
 class Emulation(Scope):
@@ -32,21 +34,25 @@ class Emulation(Scope):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if is_compiling():  # in a compiled function that the forward calls
+        if is_dynamo_compiling():  # in a compiled function that the forward calls
             return torch.compiler.disable(self.__torch_function__)(func, types, args, kwargs)
-        handler, kwargs = _handler_of(func, self.rounds_every_weight), kwargs or {}
+        handler = _handler_of(func, self.rounds_every_weight)
         if handler is None:
-            return func(*args, **kwargs)
-        scaling = self.scaling
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs, scaling = kwargs or {}, self.scaling
         if handler is general.simple_call or self._comes_to_simple(handler, func):
             result = origins.call_if_usual(func, args, kwargs)
-            if isinstance(result, Tensor):
-                if coverage.this_forward.scores:
-                    coverage.follow_scores(args, result)
-                self.scaling = None
             if result is not origins.UNUSUAL:
+                if result is None or isinstance(result, Tensor):
+                    self.scaling = None
+                    if coverage.this_forward.scores:
+                        coverage.follow_scores(args, result)
                 return result
         try:
+            if func in _MULTIPLYING and self.rounds_every_weight and not kwargs:
+                result = scale_if_usual(self, func, args)
+                if result is not None:
+                    return result
             result = handler(self, func, args, kwargs)
         except OperandError as error:
             if origins.name_of_function(func) in _OPERATORS:

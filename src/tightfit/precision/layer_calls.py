@@ -60,14 +60,17 @@ class Layer:
         settings: dict[str, Any],
     ) -> Tensor:
         """`operator` takes the `tensors`. `settings` are a convolution's other arguments."""
-        recipe = site.recipe
-        may_be_small = self.small is not None and recipe.accumulator is None
-        if may_be_small and (forms := plain_forms(tensors.values())):
+        recipe, operands = site.recipe, [*tensors.values()]
+        if (
+            self.small is not None
+            and recipe.accumulator is None
+            and (forms := plain_forms(operands))
+        ):
             call = site.remembered((self, *forms), lambda: self._small_call(tensors, site))
             if call is not None:
-                return call.run(*tensors.values())
+                return call.run(*operands)
         points = self._points_of(tensors, site)
-        operands, pairs, result = list(tensors.values()), points.operands, points.result
+        pairs, result = points.operands, points.result
         if points.has_own_rounding:
             rounded = list(map(with_own_rounding, operands, pairs))
             operands, pairs = [x for x, _ in rounded], [pair for _, pair in rounded]

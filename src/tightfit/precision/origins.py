@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.modes import no_function_modes
-from tightfit.core.torch_private.modules import module_tables
+from tightfit.core.torch_private.modules import MODULE_BOOKKEEPING, buffer_table, parameter_table
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import PLAIN_TYPES
 
@@ -82,10 +82,8 @@ def works_in_place(function: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def may_be_usual(function: Any) -> bool:
-    """Whether it writes to no argument, and its result comes from each tensor that it is given."""
-    name = name_of_function(function)
-    reads_less = name.startswith("new_") or name in _CASTS
-    return not (reads_less or works_in_place(function))
+    """Whether it writes to no argument, and its result comes from the first tensor it is given."""
+    return not (name_of_function(function).startswith("new_") or works_in_place(function))
 
 
 def operands_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -107,9 +105,11 @@ def _tensors_among(values: Iterable[object]) -> list[Tensor]:
     for value in values:
         if (kind := type(value)) in PLAIN_TYPES:
             found.append(value)
-        elif kind is tuple:
+        elif kind in _NO_TENSORS:
+            continue
+        elif kind is tuple or kind is list:
             found += _tensors_among(value)  # type: ignore[arg-type]
-        elif kind not in _NO_TENSORS:
+        else:
             found += tensors_in(value)
     return found
 
@@ -125,11 +125,16 @@ def _notes_on(tensor: Tensor) -> dict[str, Any]:
         return {}
 
 
+def is_parameter(value: object) -> bool:
+    return type(value) is nn.Parameter or isinstance(value, nn.Parameter)  # which runs Python
+
+
 def _mark_of(tensor: Tensor) -> Mark:
     base = base_of(tensor)
-    if id(base) in _plain_weights or (type(base) is not Tensor and isinstance(base, nn.Parameter)):
-        return Mark(Origin.WEIGHT, (weakref.ref(base),), is_stored=True)
-    if id(base) in _buffers:
+    key = id(base)
+    if key in _plain_weights or (type(base) is not Tensor and is_parameter(base)):
+        return Mark(_WEIGHT, (weakref.ref(base),), is_stored=True)
+    if key in _buffers:
         return _BUFFER
     mark: Mark = _notes_on(tensor).get(_KEY, _GIVEN)
     return mark
@@ -143,6 +148,11 @@ def _computed(origin: Origin, row: int) -> Mark:
 def mark_of(tensor: Tensor) -> Mark:
     with no_function_modes():
         return _mark_of(tensor)
+
+
+def marks_of(tensors: Iterable[Tensor]) -> list[Mark]:
+    with no_function_modes():
+        return [*map(_mark_of, tensors)]
 
 
 def origin_of(tensor: Tensor) -> Origin:
@@ -163,17 +173,15 @@ def note_state(modules: Iterable[nn.Module]) -> None:
     """Learns of the modules' buffers, and of their weights that are no Parameters."""
     with no_function_modes():
         for module in modules:
-            parameters, buffers, _ = module_tables(module)
-            for held in buffers.values():
+            for held in buffer_table(module).values():
                 if held is not None:
                     _buffers.add(base_of(held))
-            for held in parameters.values():
+            for held in parameter_table(module).values():
                 if type(held) is Tensor:  # as under `functional_call`
                     _plain_weights.add(base_of(held))
-            attributes = vars(module).values()
-            if Tensor not in map(type, attributes):  # as in most modules
-                continue
-            for held in attributes:
+            attributes = vars(module)
+            for name in attributes.keys() - MODULE_BOOKKEEPING:
+                held = attributes[name]
                 if type(held) is Tensor and held.requires_grad and held.is_leaf:
                     _plain_weights.add(held)
 
@@ -184,7 +192,7 @@ def was_used(parameter: Tensor) -> bool:
 
 def note_use(parameters: Iterable[Tensor | None]) -> None:
     for parameter in parameters:
-        if parameter is not None:
+        if parameter is not None and id(parameter) not in _used:
             _used.add(parameter)
 
 
@@ -205,14 +213,33 @@ def mark_output(output: Tensor, operands: Iterable[Tensor], axis: int | None = N
         origin, row = _GENERATED, 0
         for operand in operands:
             if type(operand) is nn.Parameter:
-                _used.add(operand)
-            else:
-                origin = max(origin, _origin_after_use([_mark_of(operand)]))
+                if id(operand) not in _used:
+                    _used.add(operand)
+            elif (mark := _mark_of(operand)).sources:
+                origin = max(origin, _origin_after_use([mark]))
+            elif mark.origin > _GENERATED:
+                origin = _ACTIVATION
         if axis is not None and _is_strided(output):
-            has_rows = -output.dim() <= axis < output.dim() and output.stride(axis) == 1
-            row = output.size(axis) if has_rows else 0
+            strides = output.stride()
+            if -len(strides) <= axis < len(strides) and strides[axis] == 1:
+                row = output.shape[axis]
         _notes_on(output)[_KEY] = _computed(origin, row)
     return output
+
+
+def row_of_activation(x: Tensor) -> int | None:
+    """Its mark's `row`, or None unless it is an activation with at least one axis."""
+    with no_function_modes():
+        mark = _mark_of(x)
+        return mark.row if mark.origin is _ACTIVATION and x.dim() > 0 else None
+
+
+def mark_scaled(result: Tensor, x: Tensor, row: int, vector: Tensor) -> None:
+    """What `follow` comes to for an activation with this `row`, times a parameter with one axis."""
+    _used.add(vector)
+    with no_function_modes():
+        row = row if row and _have_one_layout(x, result) else 0
+        _notes_on(result)[_KEY] = _computed(_ACTIVATION, row)
 
 
 def deciding_origin(function: Any, operands: Sequence[Tensor]) -> Origin:
@@ -256,34 +283,36 @@ def follow(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: A
 
 
 def call_if_usual(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Makes and follows a call that reads an activation and no weight. Else gives `UNUSUAL`.
+    """Makes and follows a call that applies no weight. Else gives `UNUSUAL`.
 
-    Most calls are such, so this spares them the general rules. The function `may_be_usual`.
+    Most calls are such, so this spares them the handlers. The function `may_be_usual`.
     """
     if kwargs and _tensors_among(kwargs.values()):
         return UNUSUAL
-    with_rows, has_activation = [], False
-    with no_function_modes():
-        for tensor in _tensors_among(args):
-            if type(tensor) is not Tensor or (mark := _mark_of(tensor)).origin is _WEIGHT:
-                return UNUSUAL
-            if mark.origin is _ACTIVATION and not has_activation:
-                has_activation = tensor.dim() > 0
-            if mark.row:
-                with_rows.append((tensor, mark.row))
-    if not has_activation:
-        return UNUSUAL
-    result = function(*args, **kwargs)
+    operands: list[Any] = []
+    for value in args:
+        if (kind := type(value)) is Tensor:
+            operands.append(value)
+        elif kind is nn.Parameter:
+            return UNUSUAL
+        elif kind not in _NO_TENSORS:
+            operands += _tensors_among(value if kind is tuple else (value,))
+    marks: list[Mark] = []
+    if len(operands) > 1:  # a single operand needs no look, unless the result has new memory
+        if name_of_function(function) in _CASTS:
+            return UNUSUAL
+        with no_function_modes():
+            for operand in operands:
+                if (mark := _mark_of(operand)).origin is _WEIGHT:
+                    return UNUSUAL
+                marks.append(mark)
+    result = function(*args, **kwargs) if kwargs else function(*args)
     if not isinstance(result, Tensor):
         follow(function, args, kwargs, result)
-        return result
-    with no_function_modes():
-        if _KEY not in (notes := _notes_on(result)):
-            longest = 0
-            for operand, row in with_rows:
-                if row > longest and _have_one_layout(operand, result):
-                    longest = row
-            notes[_KEY] = _computed(_ACTIVATION, longest)
+    elif not operands or result is not operands[0]:
+        with no_function_modes():
+            if _KEY not in (notes := _notes_on(result)):
+                _mark_made(function, operands, result, notes, marks)
     return result
 
 
@@ -306,16 +335,36 @@ def _mark_written(function: Any, operands: list[Tensor], targets: list[Tensor]) 
             _notes_on(target)[_KEY] = _combined(function, operands, marks, target)
 
 
-def _mark_made(function: Any, operands: list[Tensor], made: Tensor, notes: dict[str, Any]) -> None:
-    marks = list(map(_mark_of, operands))
-    for mark, operand in zip(marks, operands, strict=False):
+def _mark_made(
+    function: Any,
+    operands: list[Tensor],
+    made: Tensor,
+    notes: dict[str, Any],
+    marks: Sequence[Mark] = (),
+) -> None:
+    """`marks` are those of the operands, if the caller has them."""
+    marks = marks or [*map(_mark_of, operands)]
+    for place, mark in enumerate(marks):
         # If it is a view, its storage has no mark, and so that of this operand came from elsewhere.
-        if (mark is _GIVEN or mark.is_stored) and _notes_on(operand) is notes:
+        if (mark is _GIVEN or mark.is_stored) and _notes_on(operands[place]) is notes:
             break
     else:
-        mark = _combined(function, operands, marks, made)
+        mark = _of_activations(operands, marks, made) or _combined(function, operands, marks, made)
     if mark is not _GIVEN:
         notes[_KEY] = mark
+
+
+def _of_activations(operands: Sequence[Tensor], marks: Sequence[Mark], made: Tensor) -> Mark | None:
+    """What `_combined` comes to, if the call reads an activation and no weight, as most do."""
+    has_activation, row = False, 0
+    for place, mark in enumerate(marks):
+        if mark.sources:
+            return None
+        if mark.origin is _ACTIVATION and not has_activation:
+            has_activation = len(marks) == 1 or operands[place].dim() > 0
+        if mark.row > row and _have_one_layout(operands[place], made):
+            row = mark.row
+    return _computed(_ACTIVATION, row) if has_activation else None
 
 
 def _combined(

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -41,7 +40,11 @@ class Scope(TorchFunctionMode):
 
     def site_of(self, weight: Tensor) -> CallSite:
         """A weight that was computed from parameters belongs to the first of them."""
-        sources = () if is_weight(weight) else origins.mark_of(weight).sources
+        sources = (
+            ()
+            if type(weight) is nn.Parameter or is_weight(weight)
+            else origins.mark_of(weight).sources
+        )
         return site_of(self.module, self.recipe, sources[0]() if sources else weight)
 
     def check_backward(
@@ -49,8 +52,8 @@ class Scope(TorchFunctionMode):
     ) -> None:
         """Refuses a call whose backward would not round as its forward does."""
         refuse_torchs_checkpoint(function)
-        if needs_own_gradient and self.has_gradients and inside_a_custom_function():
-            coverage.refuse(site.module, "its backward is that of a custom autograd Function")
+        if needs_own_gradient and self.has_gradients:
+            refuse_a_custom_function(site.module)
 
     def start_product(self, function: Any, weight: Tensor) -> CallSite | None:
         """The site of a product with `weight`, or None if the user has left that layer out."""
@@ -71,6 +74,11 @@ def linear(site: CallSite, x: Tensor, weight: Tensor, bias: Tensor | None = None
     return LINEAR.run(F.linear, tensors, site, {})
 
 
+def refuse_a_custom_function(layer: nn.Module) -> None:
+    if inside_a_custom_function():
+        coverage.refuse(layer, "its backward is that of a custom autograd Function")
+
+
 def refuse_torchs_checkpoint(function: Any) -> None:
     if is_under_torchs_checkpoint():
         raise RuntimeError(
@@ -85,8 +93,8 @@ def is_under_torchs_checkpoint() -> bool:
     Its recomputation would then run outside any forward, where nothing is intercepted.
     """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") not in _SWITCHING_ON:
-        if frame.f_globals is vars(torch.utils.checkpoint):
+    while frame is not None and (module := frame.f_globals.get("__name__")) not in _SWITCHING_ON:
+        if module == "torch.utils.checkpoint":
             return True
         frame = frame.f_back
     return False

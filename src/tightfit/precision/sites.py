@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from tightfit.core.torch_private.modules import module_tables, parameter_table
+from tightfit.core.torch_private.modules import buffer_table, module_tables, parameter_table
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.formats.computed import own_rounding
 from tightfit.formats.format import ComputedFormat
@@ -77,7 +77,8 @@ class CallSite:
             return make()
         key = self.module.training, *key
         try:
-            return cast(T, memory[key])
+            found: T = memory[key]
+            return found
         except KeyError:
             if len(memory) >= _MOST_ENTRIES:  # a key may hold a shape
                 memory.clear()
@@ -198,6 +199,10 @@ def _holder_of(base: Tensor, modules: Iterable[nn.Module]) -> tuple[nn.Module, i
 
 def site_of(running: nn.Module, recipe: Recipe, weight: Tensor | None) -> CallSite:
     """The call belongs to the running module, or to a module within it whose weight it uses."""
+    if type(weight) is nn.Parameter and HISTORY not in buffer_table(running):
+        for name, parameter in parameter_table(running).items():
+            if parameter is weight:  # as nearly always
+                return CallSite(running, recipe, None, name)
     module, slot, name = running, 0, "weight"
     if weight is not None:
         base = base_of(weight)

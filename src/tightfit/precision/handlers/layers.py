@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tightfit.core.torch_private.modules import convolve_with, parameter_table
 from tightfit.precision import coverage, origins
@@ -16,6 +16,7 @@ from tightfit.precision.recipe import Recipe
 from tightfit.precision.scope import (
     Arguments,
     Scope,
+    refuse_a_custom_function,
 )
 from tightfit.precision.sites import CallSite, site_of
 
@@ -90,10 +91,27 @@ def _start(layer: Layer, mode: Scope, func: Any, weight: Tensor | None) -> CallS
 
 def call_linear(mode: Scope, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for a caller that has its arguments at hand."""
+    return _linear_at(_start(LINEAR, mode, F.linear, weight), x, weight, bias)
+
+
+def run_linear_module(
+    layer: nn.Module, recipe: Recipe, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """In place of its forward. So the weight is its own, and no checkpoint can lie in between."""
+    site = site_of(layer, recipe, weight)
+    coverage.note_product(layer)
+    origins.note_use(parameter_table(layer).values())
+    if not site.rounds(is_product=True):
+        return _linear_at(None, x, weight, bias)
+    if torch.is_grad_enabled():
+        refuse_a_custom_function(layer)
+    return _linear_at(site, x, weight, bias)
+
+
+def _linear_at(site: CallSite | None, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tensors = {"input": x, "weight": weight}
     if bias is not None:
         tensors["bias"] = bias
-    site = _start(LINEAR, mode, F.linear, weight)
     result = F.linear(x, weight, bias) if site is None else LINEAR.run(F.linear, tensors, site, {})
     return origins.mark_output(result, tensors.values(), LINEAR.axis)
 

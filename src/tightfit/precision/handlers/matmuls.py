@@ -80,8 +80,8 @@ def baddbmm(mode: Scope, func: Any, args: Arguments, kwargs: dict[str, Any]) -> 
 
 
 def fused_attention(mode: Scope, func: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
-    found = {origins.origin_of(given[name]) for name in ("query", "key", "value") if name in given}
+    operands = [*args[:3], *(kwargs[name] for name in ("query", "key", "value") if name in kwargs)]
+    found = {mark.origin for mark in origins.marks_of(operands)}
     is_generated = Origin.GENERATED in found and max(found) >= Origin.GIVEN
     has_weights = Origin.WEIGHT in found or is_generated  # such as learned queries
     if has_weights and mode.rounds_every_weight and mode.recipe != NOTHING:

@@ -6,21 +6,20 @@ graph as its first forward.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function
 
 from tightfit.core.torch_private.modes import (
     function_modes,
     is_default_device_mode,
     no_function_modes,
 )
-from tightfit.core.torch_private.tensors import has_memory
-from tightfit.core.views import PLAIN_TYPES
 from tightfit.precision.points import LayerPoints
 from tightfit.precision.small.layers import SmallLayer
+from tightfit.precision.small.points import forms_of
 from tightfit.precision.small.products import SmallProducts
 
 # In any tensor of the call. One Function holds the incoming gradient beside its rounded copy, and
@@ -48,19 +47,16 @@ def small_call(
     return SmallProducts(x, weight, points.operands, again)
 
 
-def plain_forms(tensors: Iterable[Tensor]) -> list[object] | None:
+def plain_forms(tensors: Sequence[Tensor]) -> list[object] | None:
     """The shapes and dtypes, of contiguous CPU tensors that torch will get as they are."""
-    if torch.is_autocast_enabled("cpu") or any(map(_is_users, function_modes())):
+    if torch.is_autocast_enabled("cpu"):
         return None
-    forms: list[object] = []
+    if not has_torch_function(tensors):
+        return forms_of(tensors)
+    if any(map(_is_users, function_modes())):
+        return None
     with no_function_modes():
-        for x in tensors:
-            if type(x) not in PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
-                return None
-            if not (x.is_cpu and x.is_contiguous() and has_memory(x)) or x.is_neg():
-                return None
-            forms += x.shape, x.dtype
-    return forms
+        return forms_of(tensors)
 
 
 def _is_users(mode: TorchFunctionMode) -> bool:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tightfit.core.torch_private.modes import calls_are_intercepted, is_tracing
+from tightfit.core.torch_private.modes import calls_are_intercepted, inside_functorch, is_tracing
 from tightfit.core.torch_private.tensors import is_bare_cpu_tensor
+from tightfit.core.views import PLAIN_TYPES
 from tightfit.formats import operators
 from tightfit.formats.layout import dense
 from tightfit.formats.names import parse_format
@@ -28,7 +29,23 @@ Rounded = tuple[Tensor, Sequence[Tensor], Load]
 
 def may_run_prepared(x: Tensor) -> bool:
     """No mode or tracer would see the prepared loops, and autograd cannot follow them."""
-    return not (calls_are_intercepted() or is_tracing()) and operators.runs_on_numba(x)
+    is_seen = calls_are_intercepted() or is_tracing() or inside_functorch()
+    return not is_seen and operators.runs_on_numba(x)
+
+
+def forms_of(tensors: Sequence[Tensor]) -> list[object] | None:
+    """Each one's shape and dtype, if all hold their values contiguously in the CPU's memory."""
+    forms: list[object] = []
+    try:
+        for x in tensors:
+            if type(x) not in PLAIN_TYPES or not (x.is_cpu and x.data_ptr() and x.is_contiguous()):
+                return None
+            if x.is_neg():
+                return None
+            forms += x.shape, x.dtype
+    except RuntimeError:  # a sparse tensor has no address, and a nested one no shape
+        return None
+    return forms
 
 
 def _as_saved(saved: Sequence[Tensor], _: bool) -> Tensor:
@@ -80,12 +97,12 @@ class PreparedPoint(CallPoint):
         self, point: RoundingPoint, loops: PreparedRounding, shape: torch.Size, dtype: torch.dtype
     ):
         super().__init__(point)
-        self._loops, self._shape, self._dtype = loops, shape, dtype
-        self._packs = loops.can_pack and is_worth_packing(point.quantizer, dtype)
+        self.loops, self._shape, self._dtype = loops, shape, dtype
+        self.packs = loops.can_pack and is_worth_packing(point.quantizer, dtype)
         self._format = parse_format(point.quantizer.format).name
 
     def values(self, x: Tensor, in_place: bool = False) -> Tensor:
-        rounded = self._loops.values(x, 0, in_place)
+        rounded = self.loops.values(x, 0, in_place)
         return super().values(x, in_place) if rounded is None else rounded
 
     gradient = values  # type: ignore[assignment]
@@ -93,29 +110,29 @@ class PreparedPoint(CallPoint):
     def round_input(self, x: Tensor) -> Rounded:
         if (saved := self._codes_of(x)) is None:
             return super().round_input(x)
-        return self.values(x), saved, self._unpack
+        return self.values(x), saved, self.unpack
 
     def save_input(self, x: Tensor) -> tuple[Sequence[Tensor], Load]:
         if (saved := self._codes_of(x)) is None:
             return super().save_input(x)
-        return saved, self._unpack
+        return saved, self.unpack
 
     def _codes_of(self, x: Tensor) -> list[Tensor] | None:
-        tensors = self._loops.packed(x, 0) if self._packs else None
+        tensors = self.loops.packed(x, 0) if self.packs else None
         return None if tensors is None else [shared(x, None, tensors[0]), *tensors[1:]]
 
     def round_weight(self, weight: Tensor) -> Rounded:
-        return self.values(weight), [weight], self._round_again
+        return self.values(weight), [weight], self.round_again
 
-    def _unpack(self, saved: Sequence[Tensor], is_bare: bool) -> Tensor:
-        if is_bare and self._loops.can_unpack(saved):
+    def unpack(self, saved: Sequence[Tensor], is_bare: bool) -> Tensor:
+        if is_bare and self.loops.can_unpack(saved):
             out = saved[0].new_empty(self._shape, dtype=self._dtype)
-            self._loops.unpack(out, saved)
+            self.loops.unpack(out, saved)
             return out
-        layout = self._shape, self._dtype, _contiguous_strides(self._shape), self._loops.blocks
+        layout = self._shape, self._dtype, _contiguous_strides(self._shape), self.loops.blocks
         return Packed(self._format, *layout, tuple(saved)).unpack()
 
-    def _round_again(self, saved: Sequence[Tensor], is_bare: bool) -> Tensor:
+    def round_again(self, saved: Sequence[Tensor], is_bare: bool) -> Tensor:
         (weight,) = saved
         if is_bare and has_layout(weight, self._shape, self._dtype):
             return self.values(weight)

@@ -13,7 +13,7 @@ from tightfit.precision.derivatives import LinearDerivatives
 from tightfit.precision.points import BackwardPoints, PointPair
 from tightfit.precision.products import Factors, product_gradients
 from tightfit.precision.small.points import CallPoint, has_layout, may_run_prepared, prepared_point
-from tightfit.precision.small.stand_ins import apply_with_stand_ins, in_place_of, stand_in_for
+from tightfit.precision.small.stand_ins import apply_with_stand_ins, expanded_zero, in_place_of
 from tightfit.storage.saved import savings_are_on
 
 
@@ -39,6 +39,7 @@ class SmallProducts:
         shapes = x.shape, weight.shape, torch.Size([tokens, x.size(-1)])
         self.forward = _ForwardPoints(*map(CallPoint, points))
         self.prepared_forward = _ForwardPoints(*map(prepared_point, [x.dtype] * 3, points, shapes))
+        self.zero = expanded_zero(shapes[2], x.dtype)
 
         def prepared(name: str, shape: torch.Size) -> Any:
             return prepared_point(x.dtype, getattr(again, name), shape)
@@ -75,7 +76,7 @@ class _SmallProducts(torch.autograd.Function):
         if saves and needs_weight:
             of_tokens, ctx.load_tokens = points.tokens.save_input(tokens)
 
-        stand_in = stand_in_for(tokens)
+        stand_in = call.zero.detach()
         ctx.save_for_backward(stand_in, weight if needs_input else None, *of_tokens)
         ctx.set_materialize_grads(False)
         ctx.call = call

@@ -6,7 +6,6 @@ stand-in. Saved-tensor hooks could swap the operand itself for codes, but they a
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -18,14 +17,11 @@ from tightfit.core.torch_private.operators import apply_function, untracked_view
 from tightfit.formats.quantize import straight_through
 from tightfit.storage.saved import Kept, Store, Stored, storing
 
-
-def stand_in_for(tensor: Tensor) -> Tensor:
-    return _expanded_zero(tensor.shape, tensor.dtype).detach()
+_QUICKER_TO_COPY = 2**14  # bytes; up to here a copy takes less time than a view
 
 
-@functools.lru_cache(maxsize=4096)
-def _expanded_zero(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """Its memory is Python's, so it is no part of any step's peak."""
+def expanded_zero(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Each `detach()` of it is a stand-in. Its memory is Python's, and no part of a step's peak."""
     with torch.inference_mode(False), no_function_modes(), no_dispatch_modes():
         zero = torch.frombuffer(bytearray(dtype.itemsize), dtype=dtype)
         return zero.as_strided(shape, (0,) * len(shape))
@@ -47,7 +43,8 @@ def apply_with_stand_ins(function: type[torch.autograd.Function], *args: Any) ->
     else:
         with storing(_keeping_stand_ins):
             results = apply_function(function, *args)
-    return untracked_view(results[0])
+    first = results[0]
+    return first.clone() if first.nbytes <= _QUICKER_TO_COPY else untracked_view(first)
 
 
 def _keeping_stand_ins(saved: Tensor, beneath: Store) -> Stored:
