@@ -8,6 +8,7 @@ from gfloat import decode_ndarray
 from numba import types
 from oracle import info
 
+import tightfit
 from tightfit.formats.kernels.cpu import lane_formats, lanes
 from tightfit.formats.kernels.cpu.lanes import FLOAT, INT, LanesInMemory, register_code, run_code
 from tightfit.formats.kernels.cpu.launch import compile_loop, launch
@@ -57,3 +58,35 @@ def test_each_code_has_gfloats_value_and_comes_back(name, converts, monkeypatch)
     assert {code | format.sign_code for code in again[is_nan].tolist()} <= {
         (format.nan_code or 0) | format.sign_code
     }
+
+
+def rounded_in_lanes(x, format, rounding, overflow):
+    def write(builder, addresses):
+        source, target = (LanesInMemory(builder, address, FLOAT, GROUP) for address in addresses)
+        values = source.load()
+        target.store(lane_formats.rounded(values, format, rounding, overflow, values.bits()))
+
+    key = register_code(write, (format.name, rounding, overflow))
+
+    def loop(source, target, _, __, start, stop):
+        for at in range(4 * start, 4 * stop, 4 * GROUP):
+            run_code(key, (address_of(source) + at, address_of(target) + at))
+
+    out = torch.empty_like(x)
+    compiled = compile_loop(loop, key, types.float32, types.float32, types.int32)
+    launch(compiled, x.data_ptr(), out.data_ptr(), 0, 0, len(x))
+    return out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["fp16", "bf16", "e4m3", "e4m3fnuz", "e2m1", "e7m1", "e7m22", "e5m23", "q1.6"]
+)
+@pytest.mark.parametrize("rounding", ["nearest", "truncate", "up"])
+def test_lanes_round_each_binade_and_tie_as_the_general_kernels_do(name, rounding):
+    format = parse_format(name)
+    leading = torch.arange(-(2**19), 2**19, dtype=torch.int32) << 12  # of every float32
+    x = torch.cat([leading + low for low in (0, 1, 2, 3, 4095)]).view(torch.float32)
+    for overflow in ["saturate", "nonfinite"] if format.infinity_code else ["saturate"]:
+        found = rounded_in_lanes(x, format, rounding, overflow)
+        assert_same_bits(found, tightfit.quantize(x, name, rounding, overflow))

@@ -166,7 +166,7 @@ def _update_loop(group: GroupUpdate, pass_: Pass, dtypes: Sequence[torch.dtype])
     generate = functools.partial(group.generate, pass_)
     key = register_code(generate, (group.variant, pass_, dtypes, group.formats))
     length = group.length_in(pass_)
-    layouts = tuple((size_of(element), *rest) for element, *rest in group.arrays)
+    layouts = tuple((size_of(element), *rest) for element, *rest in group.arrays_in(pass_))
 
     def update_loop(
         addresses: Any, numbers: Any, seeds: Any, count: int, start: int, stop: int

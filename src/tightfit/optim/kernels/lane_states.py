@@ -164,7 +164,7 @@ class ScaledState(CodedState):
 
     def _maxima(self, values: Lanes) -> Lanes:
         assert self.format.block is not None
-        return lane_formats.finite_magnitudes(values).block_maxima(self.format.block)
+        return lane_formats.finite_maxima(values, self.format.block)
 
     def read(self, times: object = 1) -> Lanes:
         elements = self._elements()
@@ -178,7 +178,7 @@ class ScaledState(CodedState):
         self.values, self.scales = values, self._choose_scales(maxima)
 
     def _rounded_elements(self, noise: Noise) -> Lanes:
-        quotients = lane_formats.divided(self.values, self.scales, self.format)
+        quotients = lane_formats.divided(self.values, self.scales, self.format, self.codec.rounding)
         return super().round(quotients, noise)
 
     def round(self, values: Lanes, noise: Noise) -> Lanes:
@@ -242,7 +242,7 @@ class TensorScaledState(ScaledState):
         return (self._copy if self.reads_the_copy else self._scale).load()
 
     def raise_maximum(self, values: Lanes) -> None:
-        self._maximum.raise_to(lane_formats.finite_magnitudes(values).largest())
+        self._maximum.raise_to(lane_formats.finite_maxima(values, len(values)).first())
 
     def survey(self, values: Lanes) -> None:
         self.raise_maximum(values)

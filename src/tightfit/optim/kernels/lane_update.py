@@ -26,6 +26,8 @@ from tightfit.formats.names import parse_format
 from tightfit.optim.kernels import eight_bit
 from tightfit.optim.kernels.lane_states import (
     ALL,
+    Array,
+    BlockScaledState,
     CodedState,
     FloatState,
     Noise,
@@ -76,7 +78,23 @@ class GroupUpdate:
         if pass_ != "advance":
             return LONGEST_GROUP
         blocks = [format.block or 1 for format in self.formats if isinstance(format, ScaledFormat)]
-        return max([eight_bit.BLOCK, *blocks])
+        shortest = eight_bit.BLOCK
+        if isinstance(self.owed, BlockScaledState):  # its scales wait for those of the weights
+            shortest *= 2
+        return max([shortest, *blocks])
+
+    def arrays_in(self, pass_: Pass) -> list[Array]:
+        """`arrays`, where one whose elements this pass leaves alone counts as shared by `ALL`."""
+        used: Sequence[FloatState | None] = self.states
+        if pass_ == "round":
+            used = self.weights, self.carried, self.target
+        elif pass_ == "owe":
+            used = self.carried, self.owed
+        return [
+            array if state in used else array._replace(shared_by=ALL)
+            for state in self.states
+            for array in state.arrays
+        ]
 
     def _floats_of(self, dtype: torch.dtype) -> FloatState:
         return state_for(Codec(HALF_FORMATS.get(dtype), overflow="nonfinite"), self.real)

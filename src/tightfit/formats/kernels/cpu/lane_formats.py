@@ -73,15 +73,18 @@ def rounded(x: Lanes, format: Element, rounding: str, overflow: str, noise: Lane
     if rounding in ("up", "down"):
         outward = x.bits() >= 0 if rounding == "up" else x.bits() < 0
     round_ = _by_dropping_bits if _is_a_short_float32(format) else _by_counting_steps
-    result = round_(magnitude, format, rounding, outward, noise)
 
     largest = format.largest_in(torch.float32)
     if overflow == "saturate":
         most_negative = format.largest_in(torch.float32, negative=True)
-        result = result.at_most(most_negative).apply("copysign", x)
+        result = round_(magnitude.at_most(most_negative), format, rounding, outward, noise)
+        result = result.apply("copysign", x)
         if most_negative > largest:  # as in two's complement
             result = result.at_most(largest)
         return result if format.has_negative_zero else result + 0.0  # -0 plus 0 is 0
+    # Twice the largest still overflows, and keeps the steps in range.
+    bounded = magnitude.at_most(2 * largest) if 2 * largest <= _LARGEST else magnitude
+    result = round_(bounded, format, rounding, outward, noise)
     beyond = result.like(math.inf)
     if rounding in ("truncate", "up", "down"):
         beyond = magnitude.like(largest).replaced(magnitude.equals(math.inf), math.inf)
@@ -112,8 +115,17 @@ def _by_dropping_bits(
 def _by_counting_steps(
     magnitude: Lanes, format: Format, rounding: str, outward: Lanes | None, noise: Lanes
 ) -> Lanes:
+    """`magnitude` is at most twice the format's largest."""
     lowest, highest = (format.min_exponent + _BIAS) << _MANTISSA_BITS, 2 * _BIAS << _MANTISSA_BITS
-    binade = (magnitude.bits() & _EXPONENT).at_least(lowest).at_most(highest)
+    binade = (magnitude.bits() & _EXPONENT).at_least(lowest)
+    dropped = _MANTISSA_BITS - format.mantissa_bits
+    room = _LARGEST / format.largest_in(torch.float32)
+    if rounding == "nearest" and dropped > 0 and room > 2.0 ** (dropped + 2):
+        # The last bit of this power of two is worth one step, so the sum does the rounding.
+        shifter = (binade + (dropped << _MANTISSA_BITS)).as_floats()
+        return (magnitude + shifter) - shifter
+    if room < 4:  # an infinity may have come through
+        binade = binade.at_most(highest)
     step = binade - (format.mantissa_bits << _MANTISSA_BITS)
     steps = magnitude * (step.like(highest) - step).as_floats()  # subtracting exponents divides
     whole = steps.apply("rint" if rounding == "nearest" else "floor")
@@ -199,10 +211,10 @@ def _rebias(format: Format) -> int:
     return (_BIAS - format.bias) << _MANTISSA_BITS
 
 
-def finite_magnitudes(x: Lanes) -> Lanes:
-    """Their bits, which compare as they do. An infinity or a NaN counts as 0."""
-    bits = x.apply("fabs").bits()
-    return bits.replaced(bits >= _EXPONENT, 0)
+def finite_maxima(x: Lanes, block: int) -> Lanes:
+    """The bits of each block's largest finite magnitude, or 0. They compare as floats do."""
+    lift = 1 << _MANTISSA_BITS  # carries an infinity or a NaN into the sign, where it loses
+    return (x.apply("fabs").bits() + lift).block_maxima(block).at_least(lift) - lift
 
 
 def stored_scales(maxima: Lanes, format: ScaledFormat) -> Lanes:
@@ -229,14 +241,17 @@ def two_level_scales(maxima: Lanes, maximum: Lanes, format: ScaledFormat) -> tup
     return rounded(relative, parse_format("e4m3").element, "nearest", "saturate", no_noise), overall
 
 
-def divided(x: Lanes, scales: Lanes, format: ScaledFormat) -> Lanes:
-    """By one scale for each block. An infinity becomes NaN, and only 0 becomes 0."""
+def divided(x: Lanes, scales: Lanes, format: ScaledFormat, rounding: str) -> Lanes:
+    """By one scale for each block. An infinity becomes NaN."""
     magnitude = x.apply("fabs")
     if format.rule in POWER_RULES:  # whose reciprocals are exact
         quotient = magnitude * (scales.like(1) / scales).spread_to(len(x))
     else:
         quotient = magnitude / scales.spread_to(len(x))
-    quotient = quotient.at_least(magnitude.at_most(2.0**-149))
+    element = format.element
+    # Only 0 may become 0, unless the least float would be rounded to 0 anyway.
+    if rounding != "nearest" or isinstance(element, Table) or not has_usual_steps(element):
+        quotient = quotient.at_least(magnitude.at_most(2.0**-149))
     return quotient.replaced(magnitude.equals(math.inf), math.nan).apply("copysign", x)
 
 

@@ -163,25 +163,33 @@ class Lanes:
 
     def paired(self) -> Lanes:
         """Of 4-bit integers: a byte for each two, with the first in its low half."""
-        low, high = (self.picked(range(first, len(self), 2)) for first in (0, 1))
-        return (low | (high << 4)).cast("trunc", BYTE)
+        twos = self.cast("trunc", BYTE)._read_as(SHORT)
+        return (twos | (twos >> 4)).cast("trunc", BYTE)
 
     def unpaired(self) -> Lanes:
         """Undoes `paired`."""
-        twice = self.cast("zext", INT).spread_to(2 * len(self))
-        return (twice >> Lanes.of(self.builder, INT, [0, 4] * len(self))) & 0xF
+        twos = self.cast("zext", SHORT)
+        return ((twos | (twos << 4)) & 0x0F0F)._read_as(BYTE).cast("zext", INT)
 
-    def largest(self) -> ir.Value:
-        """Of integers."""
-        return self._intrinsic("vector.reduce.smax", INT)
+    def _read_as(self, element: ir.IntType) -> Lanes:
+        """The same bytes, as wider or narrower integers."""
+        count = len(self) * self.vector.type.element.width // element.width
+        return Lanes(self.builder, self.builder.bitcast(self.vector, ir.VectorType(element, count)))
+
+    def first(self) -> ir.Value:
+        return self.builder.extract_element(self.vector, INT(0))
 
     def block_maxima(self, size: int) -> Lanes:
-        """The largest of each `size` neighbouring integers."""
-        maxima = ir.VectorType(INT, len(self) // size)(None)
-        for block, first in enumerate(range(0, len(self), size)):
-            most = self.picked(range(first, first + size)).largest()
-            maxima = self.builder.insert_element(maxima, most, INT(block))
-        return Lanes(self.builder, maxima)
+        """The largest of each `size` neighbouring integers. `size` is a power of two.
+
+        All blocks are folded in half at once, so that they share the registers as they shrink.
+        """
+        maxima = self
+        while size > 1:
+            size //= 2
+            firsts = [lane for lane in range(len(maxima)) if not lane & size]
+            maxima = maxima.picked(firsts).at_least(maxima.picked(lane + size for lane in firsts))
+        return maxima
 
 
 class LanesInMemory(NamedTuple):
@@ -202,7 +210,7 @@ class LanesInMemory(NamedTuple):
 
     def share(self, lane: Lanes) -> None:
         """Stores one number that all threads agree on. Storing it again would make them wait."""
-        is_same = self.builder.extract_element(self.load().equals(lane).vector, INT(0))
+        is_same = self.load().equals(lane).first()
         with self.builder.if_then(self.builder.not_(is_same), likely=False):
             self.store(lane)
 
