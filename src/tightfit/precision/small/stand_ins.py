@@ -6,6 +6,7 @@ stand-in. Saved-tensor hooks could swap the operand itself for codes, but they a
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tightfit.storage.saved import Kept, Store, Stored, storing
 _QUICKER_TO_COPY = 2**14  # bytes; up to here a copy takes less time than a view
 
 
+@functools.lru_cache(maxsize=4096)
 def expanded_zero(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Each `detach()` of it is a stand-in. Its memory is Python's, and no part of a step's peak."""
     with torch.inference_mode(False), no_function_modes(), no_dispatch_modes():

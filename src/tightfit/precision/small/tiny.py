@@ -54,15 +54,14 @@ def _rounding_in_place(*points: CallPoint) -> LoopSequence:
 def is_tiny(call: SmallLayer) -> bool:
     """Whether its factors are all rounded, and each rounding is one loop that needs no seed."""
     forward, backward = call.prepared_forward, call.prepared_backward
+    if not (isinstance(forward.input, PreparedPoint) and forward.input.packs):
+        return False
+    if max(shape.numel() for shape in call.shapes) * call.dtype.itemsize > TINY_BYTES:
+        return False
     factors = forward.input, forward.weight, backward.output
     results = forward.output, backward.input, backward.weight
     points = [*factors, *(each for each in results if each.point is not None)]
-    return (
-        max(shape.numel() for shape in call.shapes) * call.dtype.itemsize <= TINY_BYTES
-        and all(isinstance(each, PreparedPoint) and not each.loops.has_scales for each in points)
-        and isinstance(forward.input, PreparedPoint)
-        and forward.input.packs
-    )
+    return all(isinstance(each, PreparedPoint) and not each.loops.has_scales for each in points)
 
 
 def loads_of_tiny(call: SmallLayer) -> tuple[Load, Load]:
