@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from bits import same_bits
@@ -6,6 +8,7 @@ from torch import nn
 from twin import batch, call, checkpointer, mlp
 
 import tightfit
+from tightfit.precision import diagnostics
 
 
 def test_counts_overflow_underflow_and_error():
@@ -58,3 +61,22 @@ def test_nan_counts_as_overflow():
     with tightfit.diagnose(model) as found:
         model(torch.tensor([1, 2, 3, torch.nan]))
     assert found.rows[0].overflow == 0.25
+
+
+@pytest.mark.parametrize("format", ["e4m3", "fp32", "mxfp4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_kernel_adds_up_what_torchs_operators_do(format, dtype):
+    x = torch.randn(33, 32) * torch.logspace(-30, 30, 33)[:, None]
+    x[0, :5] = torch.tensor([0.0, -0.0, torch.nan, torch.inf, -torch.inf])
+    recipe = tightfit.Recipe(activations=tightfit.Quantizer(format))
+    layer = tightfit.emulate(torch.nn.Linear(32, 3).to(dtype), recipe)
+
+    def shares():
+        with tightfit.diagnose(layer) as found:
+            layer(x.to(dtype))
+        return [share for row in found.rows for share in row[3:]]
+
+    with mock.patch.object(diagnostics, "_error_sums", side_effect=AssertionError("no kernel")):
+        by_kernel = shares()
+    with mock.patch.object(diagnostics, "_fit_the_kernel", return_value=False):
+        assert by_kernel == pytest.approx(shares(), rel=1e-12, abs=0)

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
+from tightfit.core.torch_private.optimizers import is_contiguous_cpu_memory
 from tightfit.formats.format import ComputedFormat
+from tightfit.formats.kernels.cpu.error_sums import error_sums
 from tightfit.formats.kernels.reference import scale_of_each
 from tightfit.formats.layout import Blocks, Scaling, flat, working_dtype
 from tightfit.formats.rounder import Rounder
@@ -123,17 +125,33 @@ class Diagnostics:
             x, rounded = (flat(tensor).to(working_dtype(x.dtype)) for tensor in (x, rounded))
             scales, blocks = rounder.scales, rounder.blocks
             scaled = x if scales is None else x / scale_of_each(Scaling(scales, Blocks(*blocks)))
-            element, finite = rounder.format.element, x.isfinite() & rounded.isfinite()
+            element = rounder.format.element
             least, most = -element.largest_in(x.dtype, negative=True), element.largest_in(x.dtype)
-            beyond = (scaled > most * _SLACK) | (scaled < least * _SLACK) | x.isnan()
-            counts = [mask.sum() for mask in (x != 0, beyond, (rounded == 0) & (x != 0))]
-            # On the host and in float64, where the square of a tiny gradient does not vanish.
-            squares = [t[finite].cpu().double().square().sum() for t in (rounded - x, x)]
-            sums = np.array([x.numel(), *map(float, (*counts, *squares))])
+            add_up = error_sums if _fit_the_kernel(x, rounded, scaled) else _error_sums
+            sums = np.array([x.numel(), *add_up(x, rounded, scaled, least * _SLACK, most * _SLACK)])
         if isinstance(rounder.format, ComputedFormat) and not isinstance(element, Table):
             sums[_OVERFLOWED] = math.nan  # only the user's code knows its range
         _, earlier = self._sums.get((module, point), ("", 0))
         self._sums[module, point] = rounder.format.name, sums + earlier
+
+
+def _error_sums(
+    x: Tensor, rounded: Tensor, scaled: Tensor, least: float, most: float
+) -> list[float]:
+    """How many are nonzero, beyond the range and lost; the squared error, and the squared size."""
+    beyond = (scaled > most) | (scaled < least) | x.isnan()
+    counts = [mask.sum() for mask in (x != 0, beyond, (rounded == 0) & (x != 0))]
+    # On the host and in float64, where the square of a tiny gradient does not vanish.
+    finite = x.isfinite() & rounded.isfinite()
+    squares = [t[finite].cpu().double().square().sum() for t in (rounded - x, x)]
+    return [*map(float, (*counts, *squares))]
+
+
+def _fit_the_kernel(x: Tensor, *others: Tensor) -> bool:
+    return all(
+        is_contiguous_cpu_memory(each, x.dtype) and each.shape == x.shape and each.data_ptr()
+        for each in (x, *others)
+    )
 
 
 def _as_percent(share: float) -> str:
