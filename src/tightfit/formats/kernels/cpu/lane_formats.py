@@ -82,11 +82,15 @@ def rounded(x: Lanes, format: Element, rounding: str, overflow: str, noise: Lane
         if most_negative > largest:  # as in two's complement
             result = result.at_most(largest)
         return result if format.has_negative_zero else result + 0.0  # -0 plus 0 is 0
+    is_directed = rounding in ("truncate", "up", "down")
+    if _is_a_short_float32(format) and not is_directed:
+        # The carry passes the sign by, and turns an overflow into infinity by itself.
+        return round_(x, format, rounding, None, noise)
     # Twice the largest still overflows, and keeps the steps in range.
     bounded = magnitude.at_most(2 * largest) if 2 * largest <= _LARGEST else magnitude
     result = round_(bounded, format, rounding, outward, noise)
     beyond = result.like(math.inf)
-    if rounding in ("truncate", "up", "down"):
+    if is_directed:
         beyond = magnitude.like(largest).replaced(magnitude.equals(math.inf), math.inf)
     if outward is not None:
         beyond = beyond.replaced(outward, math.inf)
@@ -94,13 +98,13 @@ def rounded(x: Lanes, format: Element, rounding: str, overflow: str, noise: Lane
 
 
 def _by_dropping_bits(
-    magnitude: Lanes, format: Format, rounding: str, outward: Lanes | None, noise: Lanes
+    x: Lanes, format: Format, rounding: str, outward: Lanes | None, noise: Lanes
 ) -> Lanes:
-    """Adds what makes the dropped bits carry if the value is to go up."""
+    """Adds what makes the dropped bits carry if the magnitude is to go up."""
     dropped = _MANTISSA_BITS - format.mantissa_bits
     if dropped == 0:
-        return magnitude
-    bits, all_dropped, half = magnitude.bits(), (1 << dropped) - 1, 1 << (dropped - 1)
+        return x
+    bits, all_dropped, half = x.bits(), (1 << dropped) - 1, 1 << (dropped - 1)
     if rounding == "nearest":
         bits += ((bits >> dropped) & 1) + (half - 1)
     elif rounding == "nearest_away":
@@ -109,7 +113,7 @@ def _by_dropping_bits(
         bits += (noise >> (RANDOM_BITS - dropped)) ^ all_dropped
     elif outward is not None:
         bits = bits.replaced(outward, bits + all_dropped)
-    return (bits & ~all_dropped).as_floats().replaced(magnitude.is_nan(), magnitude)
+    return (bits & ~all_dropped).as_floats().replaced(x.is_nan(), x)
 
 
 def _by_counting_steps(
