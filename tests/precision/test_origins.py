@@ -39,7 +39,6 @@ def test_usual_calls_get_the_marks_and_bits_of_the_general_rules():
     results, marks = model(x)
     with (
         mock.patch.object(origins, "call_if_usual", return_value=origins.UNUSUAL),
-        mock.patch.object(origins, "_of_activations", return_value=None),
         mock.patch.object(functions, "scale_if_usual", return_value=None),
     ):
         general_results, general_marks = model(x)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from tightfit.core.nested import tensors_in
 from tightfit.core.torch_private.modes import no_function_modes
-from tightfit.core.torch_private.modules import MODULE_BOOKKEEPING, buffer_table, parameter_table
+from tightfit.core.torch_private.modules import buffer_table, parameter_table
 from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import PLAIN_TYPES
 
@@ -179,9 +179,10 @@ def note_state(modules: Iterable[nn.Module]) -> None:
             for held in parameter_table(module).values():
                 if type(held) is Tensor:  # as under `functional_call`
                     _plain_weights.add(base_of(held))
-            attributes = vars(module)
-            for name in attributes.keys() - MODULE_BOOKKEEPING:
-                held = attributes[name]
+            attributes = vars(module).values()
+            if Tensor not in map(type, attributes):  # as in most modules
+                continue
+            for held in attributes:
                 if type(held) is Tensor and held.requires_grad and held.is_leaf:
                     _plain_weights.add(held)
 
@@ -297,22 +298,52 @@ def call_if_usual(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
             return UNUSUAL
         elif kind not in _NO_TENSORS:
             operands += _tensors_among(value if kind is tuple else (value,))
-    marks: list[Mark] = []
-    if len(operands) > 1:  # a single operand needs no look, unless the result has new memory
-        if name_of_function(function) in _CASTS:
-            return UNUSUAL
-        with no_function_modes():
-            for operand in operands:
-                if (mark := _mark_of(operand)).origin is _WEIGHT:
-                    return UNUSUAL
-                marks.append(mark)
-    result = function(*args, **kwargs) if kwargs else function(*args)
+    if len(operands) != 1:
+        return _call_unless_weighted(function, args, kwargs, operands)
+
+    # One operand is applied to nothing, so it needs a look only if the result has new memory.
+    (operand,), result = operands, function(*args, **kwargs)
     if not isinstance(result, Tensor):
         follow(function, args, kwargs, result)
-    elif not operands or result is not operands[0]:
+    elif result is not operand:
         with no_function_modes():
-            if _KEY not in (notes := _notes_on(result)):
-                _mark_made(function, operands, result, notes, marks)
+            if _KEY in (notes := _notes_on(result)):
+                return result
+            if (mark := _mark_of(operand)).origin is not _ACTIVATION:
+                _mark_made(function, operands, result, notes)
+            elif mark.row and not _have_one_layout(operand, result):
+                notes[_KEY] = _computed(_ACTIVATION, 0)
+            else:
+                notes[_KEY] = mark
+    return result
+
+
+def _call_unless_weighted(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Tensor]
+) -> Any:
+    """`call_if_usual` for several operands, of which one must be an activation."""
+    with_rows, has_activation = [], False
+    with no_function_modes():
+        for operand in operands:
+            if (mark := _mark_of(operand)).origin is _WEIGHT:
+                return UNUSUAL
+            if mark.origin is _ACTIVATION and not has_activation:
+                has_activation = operand.dim() > 0
+            if mark.row:
+                with_rows.append((operand, mark.row))
+    if not has_activation or name_of_function(function) in _CASTS:
+        return UNUSUAL
+    result = function(*args, **kwargs)
+    if not isinstance(result, Tensor):
+        follow(function, args, kwargs, result)
+        return result
+    with no_function_modes():
+        if _KEY not in (notes := _notes_on(result)):
+            longest = 0
+            for operand, row in with_rows:
+                if row > longest and _have_one_layout(operand, result):
+                    longest = row
+            notes[_KEY] = _computed(_ACTIVATION, longest)
     return result
 
 
@@ -335,36 +366,16 @@ def _mark_written(function: Any, operands: list[Tensor], targets: list[Tensor]) 
             _notes_on(target)[_KEY] = _combined(function, operands, marks, target)
 
 
-def _mark_made(
-    function: Any,
-    operands: list[Tensor],
-    made: Tensor,
-    notes: dict[str, Any],
-    marks: Sequence[Mark] = (),
-) -> None:
-    """`marks` are those of the operands, if the caller has them."""
-    marks = marks or [*map(_mark_of, operands)]
-    for place, mark in enumerate(marks):
+def _mark_made(function: Any, operands: list[Tensor], made: Tensor, notes: dict[str, Any]) -> None:
+    marks = list(map(_mark_of, operands))
+    for mark, operand in zip(marks, operands, strict=False):
         # If it is a view, its storage has no mark, and so that of this operand came from elsewhere.
-        if (mark is _GIVEN or mark.is_stored) and _notes_on(operands[place]) is notes:
+        if (mark is _GIVEN or mark.is_stored) and _notes_on(operand) is notes:
             break
     else:
-        mark = _of_activations(operands, marks, made) or _combined(function, operands, marks, made)
+        mark = _combined(function, operands, marks, made)
     if mark is not _GIVEN:
         notes[_KEY] = mark
-
-
-def _of_activations(operands: Sequence[Tensor], marks: Sequence[Mark], made: Tensor) -> Mark | None:
-    """What `_combined` comes to, if the call reads an activation and no weight, as most do."""
-    has_activation, row = False, 0
-    for place, mark in enumerate(marks):
-        if mark.sources:
-            return None
-        if mark.origin is _ACTIVATION and not has_activation:
-            has_activation = len(marks) == 1 or operands[place].dim() > 0
-        if mark.row > row and _have_one_layout(operands[place], made):
-            row = mark.row
-    return _computed(_ACTIVATION, row) if has_activation else None
 
 
 def _combined(

@@ -88,7 +88,8 @@ def fused_attention(mode: Scope, func: Any, args: Arguments, kwargs: dict[str, A
         with mode:  # which then sees each of the two products
             return rounded_attention(torch.matmul, *args, **kwargs)
     if not _rounds_attention(mode, func):
-        return with_weights(mode, func, args, kwargs)
+        result = origins.call_if_usual(func, args, kwargs)
+        return with_weights(mode, func, args, kwargs) if result is origins.UNUSUAL else result
     matmul = functools.partial(rounded_matmul, CallSite(mode.module, mode.recipe, None))
     return with_weights(mode, functools.partial(rounded_attention, matmul), args, kwargs)
 
