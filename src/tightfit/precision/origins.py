@@ -82,7 +82,7 @@ def works_in_place(function: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def may_be_usual(function: Any) -> bool:
-    """Whether it writes to no argument, and its result comes from the first tensor it is given."""
+    """Whether it writes to no argument, and its result comes from a tensor that it is given."""
     return not (name_of_function(function).startswith("new_") or works_in_place(function))
 
 
@@ -126,7 +126,7 @@ def _notes_on(tensor: Tensor) -> dict[str, Any]:
 
 
 def is_parameter(value: object) -> bool:
-    return type(value) is nn.Parameter or isinstance(value, nn.Parameter)  # which runs Python
+    return type(value) is nn.Parameter or isinstance(value, nn.Parameter)  # the latter is slow
 
 
 def _mark_of(tensor: Tensor) -> Mark:

@@ -40,11 +40,7 @@ class Scope(TorchFunctionMode):
 
     def site_of(self, weight: Tensor) -> CallSite:
         """A weight that was computed from parameters belongs to the first of them."""
-        sources = (
-            ()
-            if type(weight) is nn.Parameter or is_weight(weight)
-            else origins.mark_of(weight).sources
-        )
+        sources = () if is_weight(weight) else origins.mark_of(weight).sources
         return site_of(self.module, self.recipe, sources[0]() if sources else weight)
 
     def check_backward(
