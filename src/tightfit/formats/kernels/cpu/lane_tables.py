@@ -108,18 +108,22 @@ def _round_to_posit(x: Lanes, table: Table, rounding: str, uniform: Lanes) -> La
     magnitude = x.apply("fabs").at_most(table.values[-1])
     bits, regime, kept, dropped = _parts_of(magnitude, table)
     step = bits.like(1) << dropped
-    rest = bits & (step - 1)
-    lower, higher = (bits - rest + _ONE).as_floats(), (bits - rest + step + _ONE).as_floats()
+    all_dropped = step - 1
+
+    def cut(whole: Lanes) -> Lanes:
+        return ((whole & (all_dropped ^ -1)) + _ONE).as_floats()
 
     if rounding in ("nearest", "nearest_away"):  # nothing but zero becomes zero
         tie_goes_up = bits.like(1)
         if rounding == "nearest":  # if the lower code is odd; with no tail, it ends in the regime
             tie_goes_up = ((bits >> dropped) & 1).replaced(kept.equals(0), regime >> _SIGN_PLACE)
-        result = lower.replaced(rest + tie_goes_up > (step >> 1), higher)
+        result = cut(bits + (all_dropped >> 1) + tie_goes_up)
         return result.apply("copysign", x).replaced(x.equals(0), 0)
 
     is_tiny, is_negative = magnitude < _least(table), x < 0
-    lower, higher = lower.replaced(is_tiny, 0), higher.replaced(is_tiny, _least(table))
+    lower = cut(bits)
+    higher = (lower.bits() + step).as_floats().replaced(is_tiny, _least(table))
+    lower = lower.replaced(is_tiny, 0)
     result = lower
     if rounding == "stochastic":  # the noise decides whether to go toward plus infinity
         way = (magnitude - lower).replaced(is_negative, higher - magnitude)
