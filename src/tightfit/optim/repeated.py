@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from tightfit.core.torch_private.optimizers import is_contiguous_cpu_memory
+from tightfit.core.views import PLAIN_TYPES
 from tightfit.formats.rounder import SEEDS
 from tightfit.optim.kernels import cpu
 from tightfit.optim.kernels.lane_update import LONGEST_GROUP
@@ -97,17 +97,15 @@ class RepeatedStep:
         gradient: Any = parameter.grad
         if count == 0 or count % self._multiple:
             return 0
-        if not (
-            is_contiguous_cpu_memory(parameter, dtype) and is_contiguous_cpu_memory(gradient, dtype)
-        ):
+        row = [count, first_draw, _address_of(parameter, dtype), _address_of(gradient, dtype)]
+        if not (row[-2] and row[-1]):
             return 0
-        row = [count, first_draw, parameter.data_ptr(), gradient.data_ptr()]
         for name, format in self._formats.items():
             held: Any = state.get(name)
             if format is None:
-                if not is_contiguous_cpu_memory(held, self._real) or held.numel() != count:
+                if not (address := _address_of(held, self._real)) or held.numel() != count:
                     return 0
-                row.append(held.data_ptr())
+                row.append(address)
             elif addresses := _addresses_of_packed(held, format, count, name in SQUARES):
                 row += addresses
             else:
@@ -147,6 +145,16 @@ class RepeatedStep:
             if np.count_nonzero(mask.bytes):
                 for number, state in enumerate(states):
                     add_mask_if_needed(state[name], mask.of_weight(number))
+
+
+def _address_of(value: Any, dtype: torch.dtype) -> int:
+    """0 unless it is a plain CPU tensor of this dtype, whose elements lie there in order."""
+    if type(value) not in PLAIN_TYPES or value.dtype is not dtype or not value.is_cpu:
+        return 0
+    try:
+        return value.data_ptr() if value.is_contiguous() and not value.is_neg() else 0
+    except RuntimeError:  # as for a sparse tensor
+        return 0
 
 
 def _addresses_of_packed(held: Any, format: str, count: int, is_square: bool) -> list[int] | None:
