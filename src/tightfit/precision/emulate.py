@@ -7,12 +7,10 @@ of their own, and parametrised weights.
 from __future__ import annotations
 
 import enum
-import functools
 import numbers
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +21,7 @@ from torch.compiler import is_compiling
 from tightfit.core.frames import with_room_for_frames
 from tightfit.core.nested import leaves, tensors_in
 from tightfit.core.restoring import Restoring, interruptible
-from tightfit.core.torch_private.backward import listen_to_backwards
+from tightfit.core.torch_private.backward import wrap_the_engine
 from tightfit.core.torch_private.compiler import is_exporting, left_uncompiled
 from tightfit.core.torch_private.modes import (
     function_modes,
@@ -310,24 +308,13 @@ class _Emulated:
 @with_room_for_frames
 def _run_outermost(forward: Callable[[], Any]) -> Any:
     """Starts sharing codes, and cleans up for all the modules within, even after an interrupt."""
-    _make_room_in_backwards()
+    wrap_the_engine()
     with Restoring() as restoring:
         restoring.defer(set_function_modes, function_modes())
         restoring.defer(setattr, running_forward, "codes", None)
         restoring.defer(coverage.reset)
         running_forward.codes = weakref.WeakKeyDictionary()
         return forward()
-
-
-class _IdleListener:
-    def around_backward(self, _: object) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-@functools.cache
-def _make_room_in_backwards() -> None:
-    """A first listener, even if it goes at once, has each backward run `with_room_for_frames`."""
-    listen_to_backwards(_IdleListener())
 
 
 def _is_computed(output: object, args: tuple[Any, ...]) -> bool:

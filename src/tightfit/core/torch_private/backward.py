@@ -89,7 +89,7 @@ _listeners: weakref.WeakSet[BackwardListener] = weakref.WeakSet()
 
 def listen_to_backwards(listener: BackwardListener) -> None:
     """For as long as it lives, its context is open around each outermost `backward` or `grad`."""
-    _wrap_the_engine()
+    wrap_the_engine()
     _listeners.add(listener)
 
 
@@ -98,8 +98,11 @@ def stop_listening_to_backwards(listener: BackwardListener) -> None:
 
 
 @functools.cache
-def _wrap_the_engine() -> None:
-    """A node's hook would come too late for the loss's own backward, and would see no error."""
+def wrap_the_engine() -> None:
+    """From now on each backward tells the listeners, and has room for its frames.
+
+    A node's hook would come too late for the loss's own backward, and would see no error.
+    """
     autograd: Any = torch.autograd
     run = autograd._engine_run_backward
 
