@@ -22,16 +22,27 @@ _forwards_left: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictiona
 
 def postpone_older_collections(owner: object, until: Restoring) -> None:
     """For one of the owner's forwards."""
-    young, middle, _ = gc.get_threshold()
-    if middle >= _POSTPONED:  # another thread's forward has done it, and will undo it
-        return
     if not _forwards_left.get(owner):
         until.defer(_look_for_garbage, owner, gc.get_stats()[1])
         return
     _forwards_left[owner] -= 1
     collect_what_is_overdue()  # which is quick, since the last step's records have been freed
-    until.defer(_resume, middle)
-    gc.set_threshold(young, _POSTPONED)
+    _postpone(until)
+
+
+class still_postponing(Restoring):
+    """For a backward, whose first collection would otherwise be the one that is overdue."""
+
+    def start(self) -> None:
+        if _is_overdue():
+            _postpone(until=self)
+
+
+def _postpone(until: Restoring) -> None:
+    young, middle, _ = gc.get_threshold()
+    if middle < _POSTPONED:  # or another thread has done it, and will undo it
+        until.defer(_resume, middle)
+        gc.set_threshold(young, _POSTPONED)
 
 
 def _look_for_garbage(owner: object, before: dict[str, int]) -> None:
@@ -46,8 +57,12 @@ def _resume(middle: int) -> None:
         gc.set_threshold(young, middle)
 
 
+def _is_overdue() -> bool:
+    young, middle, _ = gc.get_threshold()
+    is_automatic = bool(young) and gc.isenabled()
+    return is_automatic and gc.get_count()[1] > (0 if middle == _POSTPONED else middle)
+
+
 def collect_what_is_overdue() -> bool:
     """Returns whether there was any garbage."""
-    young, middle, _ = gc.get_threshold()
-    is_overdue = gc.get_count()[1] > (0 if middle == _POSTPONED else middle)
-    return bool(young) and gc.isenabled() and is_overdue and gc.collect(1) > 0
+    return _is_overdue() and gc.collect(1) > 0

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tightfit.budget.plans import is_under_a_plan
+from tightfit.core.collector import still_postponing
 from tightfit.core.devices import accelerator_in_use, accelerator_type, refuse_graph_capture
 from tightfit.core.nested import tensors_in
 from tightfit.core.restoring import Restoring, interruptible
@@ -354,7 +355,7 @@ class FittedRun:
             tracker.note_backward(is_running=True)
             guard.check_now()
             outside = _outside_inference_mode() if guard.holdings else nullcontext()
-            with storing(guard.save) if saves else nullcontext(), outside:
+            with storing(guard.save) if saves else nullcontext(), outside, still_postponing():
                 yield
             guard.raise_any_failure()
         except BaseException as error:

@@ -81,8 +81,12 @@ class Tiling(Restoring):
         self._switch(self._looks_here())
 
     def leave_module(self, module: nn.Module) -> None:
-        while id(module) in map(id, self._running) and self._running.pop() is not module:
-            pass  # compiled code can hide an end
+        running = self._running
+        if running and running[-1] is module:
+            running.pop()
+        else:  # compiled code can hide an end
+            while id(module) in map(id, running) and running.pop() is not module:
+                pass
         self._switch(self._looks_here())
 
     def _switch(self, is_on: bool) -> None:

@@ -191,7 +191,11 @@ class Operator:
 
     def can_repeat(self, args: Arguments, inputs: list[Tensor]) -> bool:
         """Whether this call gives the same bits when it runs again."""
-        if not (self.is_repeatable and all(map(is_plain, inputs))):
+        return all(map(is_plain, inputs)) and self.repeats_on_plain(args, inputs)
+
+    def repeats_on_plain(self, args: Arguments, inputs: list[Tensor]) -> bool:
+        """The same, for inputs that are known to be plain."""
+        if not self.is_repeatable:
             return False
         is_unordered = self._is_unordered
         if self.short_name == "convolution":  # a transposed one runs cuDNN's backward kernels

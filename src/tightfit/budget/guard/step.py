@@ -16,6 +16,7 @@ from tightfit.budget.amounts import BudgetError
 from tightfit.budget.guard.guard import TENSORS_IN_A_KERNEL, Guard
 from tightfit.budget.guard.holdings import Held, as_saved
 from tightfit.budget.runtime.cursor import Cursor
+from tightfit.core.collector import still_postponing
 from tightfit.core.cpu_allocator import NO_ALARM
 from tightfit.core.denormals import THREADS_DIFFER, parts_keep_the_bits
 from tightfit.core.devices import accelerator_in_use, accelerator_type
@@ -184,7 +185,7 @@ class StepGuard(Guard):
         saves = backward.creates_a_graph and not self.is_in_forward
         saves = saves and saved_tensor_hooks_are_allowed()
         try:
-            with storing(self.save) if saves else nullcontext():
+            with storing(self.save) if saves else nullcontext(), still_postponing():
                 yield
             self.raise_any_failure()
             self.timeline.mark()

@@ -9,7 +9,6 @@ a step has shown which ones are, the tape may be told to record only those.
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Mapping, Set
 from typing import Any
@@ -185,17 +184,16 @@ class OpenTape(Recorder):
         overwritten = self._findings.overwritten
         if overwritten and (self._guard.module, operator) in overwritten:
             return False
-        # A paged tensor gives its values again, as a plain one of its device would.
-        if outside:
-            inputs = [_empty(t.device) if is_paged(t) else t for t in inputs]
+        for tensor in outside:  # what is followed is plain
+            if not (is_plain(tensor) or is_paged(tensor)):
+                return False
         if operator.is_torchs:
-            return operator.can_repeat(args, inputs)
+            return operator.repeats_on_plain(args, inputs)
         if self._lossy:
             return False  # what is lossy must not depend on whether another thread has drawn
         if _has_state((*args, *kwargs.values())):
             return False
-        may_repeat = self._findings.may_repeat_foreign(operator, self._guard.module)
-        return may_repeat and all(map(is_plain, inputs))
+        return self._findings.may_repeat_foreign(operator, self._guard.module)
 
     def _is_a_result(self, tensor: Tensor) -> bool:
         """Whether autograd knows it to have been made since the tape was opened."""
@@ -300,7 +298,9 @@ class OpenTape(Recorder):
             if self._audits:
                 self._checksums[value] = _checksum(output)
         if call.outputs:
-            call.touched_bytes += sum(t.nbytes for t in inputs if not is_weight(t))
+            for tensor in inputs:
+                if not is_weight(tensor):
+                    call.touched_bytes += tensor.nbytes
             costs, products = self._costs, operator.multiplications(args, outputs[0])
             kernel = call.touched_bytes / costs.bytes_per_second
             kernel += products / costs.multiplications_per_second
@@ -368,11 +368,6 @@ def _may_be_changed_freely(held: Held) -> bool:
         return True  # so small that a copy costs less than finding out
     is_saved = any(each.is_saved for each in holding.tensors())
     return not (is_saved or holding.is_away) and holding.is_in_use()
-
-
-@functools.cache
-def _empty(device: torch.device) -> Tensor:
-    return torch.empty(0, device=device)
 
 
 def _checksum(tensor: Tensor) -> Fingerprint:

@@ -72,9 +72,9 @@ class Rebuildable:
                 if value.holding is None or (saved := value.holding()) is None:
                     values.append(value)
                 elif saved.is_dropped:
-                    if saved.number not in in_the_chain:
+                    if saved.number not in in_the_chain:  # or so is all that it is made from
                         added[saved.number] = saved.nbytes
-                    values.append(value)
+                        values.append(value)
                 elif type(saved.source) is Rebuildable:
                     sources.append(saved.source)
         if self.behind.nbytes + sum(added.values()) > _ONE_CHAIN * room:

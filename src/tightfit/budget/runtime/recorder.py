@@ -116,7 +116,9 @@ class Recorder(Follower):
         storage = tensor.untyped_storage()
         value = self._followed.get(id(storage))
         # After `numpy()`, NumPy may write at any time. That call shows as an unresizable storage.
-        if value is None or not storage.resizable() or tensor.is_conj() or tensor.is_neg():
+        if value is None or not storage.resizable():
+            return None
+        if tensor.is_conj() or tensor.is_neg() or tensor.is_nested:
             return None
         is_cut_off = (
             self._cut_at and type(value.source) is Call and value.source.number <= self._cut_at

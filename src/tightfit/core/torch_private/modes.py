@@ -64,6 +64,18 @@ def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
         _C._push_on_torch_function_stack(mode)
 
 
+def switch_the_only_function_mode(mode: TorchFunctionMode, is_on: bool) -> bool:
+    """A quick way for the usual case. It does nothing, and returns False, in any other."""
+    depth = _C._len_torch_function_stack()
+    if is_on and not depth:
+        _C._push_on_torch_function_stack(mode)
+    elif not is_on and depth == 1 and _C._get_function_stack_at(0) is mode:
+        _C._pop_torch_function_stack()
+    else:
+        return False
+    return True
+
+
 def consulting_subclasses(consults: bool) -> AbstractContextManager[None]:
     """Sets whether `__torch_function__` runs. It is off within a subclass's own `backward()`."""
     return _C._EnableTorchFunction() if consults else _C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
