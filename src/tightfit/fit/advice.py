@@ -50,6 +50,7 @@ class OpenStep:
     kind: Hashable  # steps of one kind differ only in their size
     size: int  # the elements in the arguments of its first call
     room: int  # the bytes that it may add
+    may_save: bool  # tensors for a backward
     advice: Advice
     new_gradients: int  # the bytes of those that did not exist as the step began
     new_calls: set[Hashable] = field(default_factory=set)  # of kinds that no earlier step had

@@ -158,7 +158,8 @@ class StepTracker:
             self._paged.follow(model.parameters())
         weights = []
         # Any other step ends with its call. Generating makes one for each token.
-        if torch.is_grad_enabled() or guard.holdings or self.older_gradient_copies:
+        may_save = torch.is_grad_enabled() or bool(guard.holdings)
+        if may_save or self.older_gradient_copies:
             weights = self._weights()
             self._trained_weights = len(weights)
         self.residents.follow_the_optimizers(model, self._trained_weights)
@@ -174,6 +175,7 @@ class StepTracker:
             kind=kind,
             size=size,
             room=room,
+            may_save=may_save,
             advice=self._adviser.advice(kind, size, room),
             new_gradients=gradient_bytes(without_gradient, self.device),
         )
@@ -313,6 +315,8 @@ class StepTracker:
             guard.note_a_whole_step()
             gradients = self.residents.hold_gradients(self._weights())
             figures.gradients = max(figures.gradients, gradients)
+        if not step.may_save:
+            return
         fates = guard.fates()
         figures.note_a_step(fates, regions=len(step.advice.regions))
         self._adviser.learn_what_to_record(step, guard.rebuilt, Fates.total(fates.values()))
