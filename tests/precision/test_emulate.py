@@ -318,3 +318,12 @@ def test_a_layer_keeps_its_recipe_when_a_library_takes_its_forward_away(replaces
     del model[2].forward
     tightfit.undo(model)
     assert [set(vars(part)) for part in model] == attributes
+
+
+@pytest.mark.parametrize("recipe", ["bf8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("width", [32, 1024])
+def test_batched_gradients_are_refused_by_name(recipe, width):
+    x = torch.randn(width, width, requires_grad=True)
+    y = tightfit.emulate(nn.Linear(width, width), recipe)(x)
+    with pytest.raises(RuntimeError, match="is_grads_batched"):
+        torch.autograd.grad(y, x, torch.ones(2, width, width), is_grads_batched=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from tightfit.core.torch_private.tensors import is_a_batch_of_gradients
 from tightfit.formats.format import ScaledFormat
 from tightfit.formats.layout import dense
 from tightfit.formats.names import parse_format
@@ -84,6 +85,11 @@ class RoundingPoint:
 
     def values(self, x: Tensor, in_place: bool = False) -> Tensor:
         """`x` rounded, with no gradient. `in_place` allows it to be written over."""
+        if is_a_batch_of_gradients(x):
+            raise RuntimeError(
+                "an emulated model cannot round a batch of gradients. Leave is_grads_batched and "
+                "vectorize at False"
+            )
         if self.own is not None:
             with torch.no_grad():
                 x, point = after_own(self, x.detach())

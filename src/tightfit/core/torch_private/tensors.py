@@ -15,6 +15,8 @@ from tightfit.core.torch_private.modes import inside_functorch, no_function_mode
 _C: Any = torch._C
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _IN_PLACE_OR_VIEW = bind("_C.DispatchKey.ADInplaceOrView")
+is_a_batch_of_gradients: Callable[[Tensor], bool] = bind("_C._functorch.is_legacy_batchedtensor")
+"""As under `is_grads_batched`. It has no memory of its own."""
 
 
 def version_of(tensor: Tensor) -> int:
@@ -112,7 +114,7 @@ def is_bare_cpu_tensor(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
-        and not (tensor.is_neg() or tensor._is_zerotensor())
+        and not (tensor.is_neg() or tensor._is_zerotensor() or is_a_batch_of_gradients(tensor))
         and not (_C._len_torch_dispatch_stack() or inside_functorch() or _C._is_tracing())
     )
 
