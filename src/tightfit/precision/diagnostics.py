@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.torch_private.optimizers import is_contiguous_cpu_memory
+from tightfit.core.views import is_paged
 from tightfit.formats.format import ComputedFormat
 from tightfit.formats.kernels.cpu.error_sums import error_sums
 from tightfit.formats.kernels.reference import scale_of_each
@@ -123,6 +124,8 @@ class Diagnostics:
             for listener in self._listeners:
                 listener(module, point, x, rounded, rounder)
             x, rounded = (flat(tensor).to(working_dtype(x.dtype)) for tensor in (x, rounded))
+            # The kernel reads only plain memory, and the other way sums in another order.
+            x, rounded = (each.clone() if is_paged(each) else each for each in (x, rounded))
             scales, blocks = rounder.scales, rounder.blocks
             scaled = x if scales is None else x / scale_of_each(Scaling(scales, Blocks(*blocks)))
             element = rounder.format.element
