@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 _MOST_DEAD_COPIES = 32
+# One class for all sizes: ctypes would make a class for each, which only the collector can free.
+_ANY_BYTES = ctypes.c_char * (1 << 48)
 
 Finish = Callable[[], object]
 """Call it before a copy's bytes are used or changed. Until then the copy may overlap other work."""
@@ -78,7 +80,7 @@ class SpillFile:
 
 
 def _memory_of(bytes_: Tensor) -> memoryview:
-    return memoryview((ctypes.c_char * bytes_.numel()).from_address(bytes_.data_ptr())).cast("B")
+    return memoryview(_ANY_BYTES.from_address(bytes_.data_ptr())).cast("B")[: bytes_.numel()]
 
 
 def nameless_file(directory: Path) -> SpillFile:
