@@ -43,10 +43,10 @@ def settle(step):
         step()
 
 
-@pytest.mark.parametrize("technique", ["plan", "fit"])
-def test_only_young_objects_are_collected_during_a_forward(technique):
+@pytest.mark.parametrize(("technique", "budget"), [("plan", "80%"), ("fit", "80%"), ("fit", "min")])
+def test_only_young_objects_are_collected_during_a_forward(technique, budget):
     layer, seen = nn.Sequential(nn.Linear(32, 32), nn.GELU()), []
-    step = step_of(technique, layer, "80%")
+    step = step_of(technique, layer, budget)
     settle(step)
     layer.register_forward_hook(lambda *_: seen.append([g["collections"] for g in gc.get_stats()]))
     step()

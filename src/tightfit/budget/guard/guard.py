@@ -65,6 +65,7 @@ class Guard:
         self._lock = timeline.lock
         self._is_evicting = self._is_stopped = False
         self._is_exhausted = False  # nothing was left to evict, and no alarm tells of each rise
+        self._most_without_garbage = 0  # the highest count with nothing left to evict
         # For an accelerator's control points.
         self._count = self._spare_bytes = 0  # as `make_room` left them
         self._checks_to_skip = self.count_at_last_check = 0
@@ -298,7 +299,7 @@ class Guard:
             with no_function_modes(), no_subclass_dispatch():
                 with self.timeline.own():
                     excess = self._evict(limit - wanted, limit)
-                for last_resort in collect_what_is_overdue, self.free_something_else:
+                for last_resort in self._collect_garbage, self.free_something_else:
                     if excess > 0 and is_needed and last_resort():
                         excess = self.gauge.live() + wanted - limit
                 if excess > 0 and is_needed and is_exact:
@@ -310,6 +311,14 @@ class Guard:
         self._checks_to_skip = 0
         self.gauge.set_alarm(max(limit, self.timeline.peaks.least) + headroom)
         return excess <= 0
+
+    def _collect_garbage(self) -> bool:
+        """Only at a new high, since under the least budget each step runs out of evictions."""
+        if self.gauge.live() <= self._most_without_garbage:
+            return False
+        has_freed = collect_what_is_overdue()
+        self._most_without_garbage = max(self._most_without_garbage, self.gauge.live())
+        return has_freed
 
     def _evict(self, target: int, limit: int) -> int:
         """Returns by how many bytes the count is still above the `target`."""
