@@ -88,7 +88,7 @@ class Value:
         """For a view of the memory that it holds. Only a small one is worth a checksum."""
         if self.checksum is None and is_sampled_whole(tensor):
             assert self.memory is not None
-            self.checksum = fingerprint(self.memory.load(), whole=True)
+            self.checksum = fingerprint(self.memory.tensor, whole=True)
 
     def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
         self.saved += (weakref.ref(dropped),)
