@@ -37,11 +37,8 @@ class Evictions:
         self._offers = 0
 
     def add(self, holding: Holding) -> None:
+        """Also for one whose price has fallen, which would not bring it to the top."""
         self._unpriced.append(weakref.ref(holding))
-
-    def reprice(self, holding: weakref.ref[Holding]) -> None:
-        """For one whose price has fallen, which would not bring it to the top."""
-        self._unpriced.append(holding)
 
     def _price_the_new(self, room: int) -> None:
         for reference in self._unpriced:

@@ -94,8 +94,8 @@ class Rebuildable:
         for call in self._calls:
             call.is_due = True
             for reference in call.dearest_for:
-                if reference is not self._holding:
-                    holding.guard.evictions.reprice(reference)
+                if (cheaper := reference()) is not None and cheaper is not holding:
+                    holding.guard.evictions.add(cheaper)
             call.dearest_for = ()
         chain = self.behind
         chain.numbers.update(self._added)
