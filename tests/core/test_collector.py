@@ -87,7 +87,7 @@ def test_cycles_that_come_later_are_collected_before_a_budget_is_passed():
     step = step_of("fit", layer, "8MiB")
     settle(step)
     layer.register_forward_hook(leave_one)
-    step()
+    assert 2**22 < tightfit.measure(step).peak_bytes <= 2**23
 
 
 @pytest.mark.parametrize("technique", ["plan", "fit"])
