@@ -70,7 +70,7 @@ def test_under_a_plan_such_a_change_is_an_error():
     with whimsical_tape(None):
         loss = (torch.from_numpy(array) + weight).sin().sum()
     array[301, 7] += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(tightfit.CheckpointError, match="or NumPy before the backward"):
         loss.backward()
 
 

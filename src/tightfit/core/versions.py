@@ -48,6 +48,9 @@ class WeaklyVersioned:
     def __init__(self, tensor: Tensor):
         self._base, self._version = weakref.ref(base_of(tensor)), version_of(tensor)
 
+    def base(self) -> Tensor | None:
+        return self._base()
+
     def is_intact(self) -> bool:
         """Whether the tensor is still alive and has not changed."""
         base = self._base()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -122,29 +123,29 @@ class Escape:
         owner.memory, self._owner = self._memory, owner
         return True
 
-    def check(self, region_name: str) -> None:
+    def check(self, error: Callable[[], CheckpointError]) -> None:
         memory, storage = self._memory, self._storage()
         tensor = self._owner() if self._owner is not None and self._is_an_operand else None
         with no_function_modes():
             if tensor is not None and tensor.untyped_storage() is not storage:
-                raise _error(region_name)
+                raise error()
         if _without_an_owner.get(id(memory)):
             memory.let_go_if_unused()
         found = memory.look()
         if found is None or self._expected is None or memory.was_changed_openly:
             return
         if isinstance(found, Tensor) and isinstance(self._expected, Tensor):
-            read_later([self._expected, found], functools.partial(_compare, region_name))
+            read_later([self._expected, found], functools.partial(_compare, error))
         elif differing([self._expected], [found]):
-            raise _error(region_name)
+            raise error()
 
 
-def _compare(region_name: str, checksums: list[list[int]]) -> None:
+def _compare(error: Callable[[], CheckpointError], checksums: list[list[int]]) -> None:
     if checksums[0] != checksums[1]:
-        raise _error(region_name)
+        raise error()
 
 
-def _error(region_name: str) -> CheckpointError:
+def written_after_the_region(region_name: str) -> CheckpointError:
     return CheckpointError(
         f"A tensor that {region_name} saved for the backward was changed in place, through .data, "
         "NumPy or another alias, after the region had returned. A recomputation would not see "

@@ -27,6 +27,7 @@ _THREADS = (
     "A shared random generator moved while it ran. If another thread, such as a loader's, draws "
     "from the same generator, give that thread a generator of its own."
 )
+_UNSEEN_WRITES = "A write through `.data` or NumPy to what it reads must come after the backward."
 _KERNELS = (
     "If a kernel is not deterministic, as index_add is not on a GPU, call "
     "torch.use_deterministic_algorithms(True)."
@@ -45,6 +46,7 @@ class Explainer(NamedTuple):
             f"Recomputing {self.name} did not repeat its first forward{where}: {mismatch.what}.",
             _CACHED if self.cached_parametrizations else _CHANGED_STATE,
             _THREADS if self.drew_random_numbers else "",
+            _UNSEEN_WRITES if mismatch.of_values else "",
             _KERNELS if mismatch.of_values else "",
         ]
         return CheckpointError(" ".join(filter(None, sentences)))

@@ -289,7 +289,7 @@ class Region:
         self._state.check_unchanged()
         intact = self._older.check()
         for escape in self._ledger.escapes:
-            escape.check(self.name)
+            escape.check(functools.partial(escapes.written_after_the_region, self.name))
         escapes.let_go_of_unused_memory()
         stops_at_once = not self._writes_after_saving
         refill = Refill(

@@ -89,24 +89,14 @@ def checksums(tensors: Sequence[tuple[Tensor, bool]], thorough: bool) -> Tensor:
         return (torch.cat(pieces).view(-1, _ROW) * weights).sum(1)
 
 
-def sample_of_storage(storage: torch.UntypedStorage) -> Tensor:
-    """A sum of evenly spaced words, in one launch, for a caller that cannot hold the tensor."""
-    with no_function_modes(), no_dispatch_modes():
-        if storage.nbytes() < 8:
-            return bytes_of(storage).long()
-        count = storage.nbytes() // 8
-        step = _odd_at_least(count // _ROW)
-        words = torch.empty(0, dtype=torch.int64, device=storage.device)
-        return words.set_(storage, 0, (_odd_at_most(math.ceil(count / step)),), (step,)).sum(
-            0, keepdim=True
-        )
-
-
-def sum_of_storage(storage: torch.UntypedStorage) -> Tensor:
-    """A sum of all its words, in one launch. It misses words that have only changed places."""
+def checksum_of_storage(storage: torch.UntypedStorage) -> Tensor:
+    """All its words summed by column, in one launch, for a caller that cannot hold the tensor."""
     dtype = INTEGERS[math.gcd(storage.nbytes(), 8)]
     with no_function_modes(), no_dispatch_modes():
-        return bytes_of(storage).view(dtype).sum(0, keepdim=True)
+        words, width = bytes_of(storage).view(dtype), _COLUMNS[0]
+        rows = max(_odd_at_most(len(words) // width), 1)
+        # The rows overlap by as many words as would be left over.
+        return words.as_strided((rows, len(words) - (rows - 1) * width), (width, 1)).sum(0)
 
 
 @functools.lru_cache(maxsize=64)

@@ -36,6 +36,7 @@ WHOLE_UP_TO = 1 << 16  # bytes; a sampled fingerprint reads a larger tensor only
 _CPU = torch.device("cpu")
 _LINE = 64  # bytes
 _SAMPLED_LINES = 31
+_THREADED_ABOVE = 1 << 19  # bytes; a launch takes as long as one thread needs for so many
 NEAR_ZERO = 1 << 40
 """Added to a CPU's sampled fingerprint if all that it has read is below 2^-14 in magnitude."""
 # The bits of that magnitude in a word's upper half. In any other dtype only zeros count.
@@ -94,9 +95,8 @@ def _strided_form(
     if is_cpu and not str(dtype).startswith("torch.q"):  # quantized elements may share a byte
         if not size or fills_its_span(shape, strides):
             sample_at = partial(_sampled_checksum(), size, _NEAR_ZERO_BELOW.get(dtype, 1))
-            whole_at = partial(_whole_checksum, size)
-            if size <= WHOLE_UP_TO:
-                whole_at = partial(_sampled_checksum(), size, 0)
+            whole = _whole_checksum if size > _THREADED_ABOVE else _serial_checksum()
+            whole_at = partial(whole, size)
         elif size > WHOLE_UP_TO:
             sample_at = partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))
     return Form(shape, dtype, device, is_cpu, size, sample_at, whole_at)
@@ -118,24 +118,21 @@ def _fingerprint_of_parts(tensor: Tensor, whole: bool) -> Fingerprint:
     return fingerprint(readable, whole)
 
 
-def sample_of_storage(tensor: Tensor) -> int | Tensor:
-    """A sampled fingerprint of all the bytes of a plain tensor's storage."""
-    storage = tensor.untyped_storage()
-    if not tensor.is_cpu:
-        return device_checksums.sample_of_storage(storage)
+def sample_of_storage(storage: torch.UntypedStorage) -> int:
+    """A sampled fingerprint of a storage on the CPU."""
     return _sampled_checksum()(storage.nbytes(), 0, storage.data_ptr())
 
 
-def is_sampled_whole(tensor: Tensor) -> bool:
-    """Whether `sample_of_storage` reads all of it, and at once."""
-    return tensor.is_cpu and tensor.untyped_storage().nbytes() <= WHOLE_UP_TO
-
-
-def checksum_of_storage(storage: torch.UntypedStorage) -> int | Tensor:
+def checksum_of_storage(
+    storage: torch.UntypedStorage, may_use_threads: bool = True
+) -> int | Tensor:
     """On a CPU, this is the whole fingerprint of any tensor that fills the storage."""
     if storage.device.type != "cpu":
-        return device_checksums.sum_of_storage(storage)
-    return _whole_checksum(storage.nbytes(), storage.data_ptr())
+        return device_checksums.checksum_of_storage(storage)
+    size, address = storage.nbytes(), storage.data_ptr()
+    if may_use_threads and size > _THREADED_ABOVE:
+        return _whole_checksum(size, address)
+    return _serial_checksum()(size, address)
 
 
 def differing(first: Sequence[Fingerprint], second: Sequence[Fingerprint]) -> list[int]:
@@ -205,6 +202,18 @@ _sampler = compiled(_sample_bytes, nogil=False)
 def _sampled_checksum() -> Callable[[int, int, int], int]:
     """The machine code itself, since Numba would look at the arguments' types in every call."""
     return _sampler.compile((types.int64,) * 3)  # type: ignore[no-any-return]
+
+
+def _all_bytes(size: int, address: int) -> int:
+    return int(_checksum(pointer_to(address, u32), pointer_to(address, np.uint8), 0, size))
+
+
+_reader_of_all = compiled(_all_bytes, nogil=False)
+
+
+@cache
+def _serial_checksum() -> Callable[[int, int], int]:
+    return _reader_of_all.compile((types.int64,) * 2)  # type: ignore[no-any-return]
 
 
 def _offsets(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> Any:

@@ -24,6 +24,7 @@ from tightfit.core.torch_private.backward import Backward, listen_to_backwards
 from tightfit.core.torch_private.graph import saved_tensor_hooks_are_allowed
 from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.views import is_plain
+from tightfit.recompute.escapes import let_go_of_unused_memory
 from tightfit.replay.graph import ancestry
 from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge, allocated, gauge_for
@@ -181,6 +182,7 @@ class StepGuard(Guard):
         self.is_alone &= not self.has_ended
         self.has_ended = False
         self._expect_gradients(backward)
+        let_go_of_unused_memory()
         self.make_room(0)
         saves = backward.creates_a_graph and not self.is_in_forward
         saves = saves and saved_tensor_hooks_are_allowed()

@@ -34,10 +34,10 @@ from tightfit.core.module_calls import listen
 from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.versions import describe
-from tightfit.core.views import byte_range, bytes_of, is_plain, is_weight
+from tightfit.core.views import byte_range, is_plain, is_weight
 from tightfit.formats.layout import fills_its_storage
 from tightfit.replay import watch
-from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing, fingerprint
+from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing
 from tightfit.replay.generators import get_state
 from tightfit.replay.operators import (
     Arguments,
@@ -59,10 +59,7 @@ _USUAL_MARKS = 2000  # a first probe cannot know how long the step is, and here 
 
 
 def _checksum(tensor: Tensor) -> Fingerprint:
-    if tensor.is_cpu:
-        return checksum_of_storage(tensor.untyped_storage())
-    # An accelerator's checksum of a storage would miss words that have only changed places.
-    return fingerprint(bytes_of(tensor.untyped_storage()), whole=True)
+    return checksum_of_storage(tensor.untyped_storage())
 
 
 class Probe(Follower, watch.Observer):

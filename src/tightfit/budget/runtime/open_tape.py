@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held
 from tightfit.budget.probe.costs import assumed_costs
+from tightfit.budget.runtime.checks import checking_its_first_output
 from tightfit.budget.runtime.findings import TapeFindings
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.lossy_saves import LossySaves
@@ -29,7 +30,6 @@ from tightfit.budget.runtime.values import (
     Call,
     Read,
     Value,
-    check_all_of_its_output,
 )
 from tightfit.core.nested import tensors_in, tensors_of
 from tightfit.core.torch_private.graph import (
@@ -44,7 +44,6 @@ from tightfit.core.torch_private.tensors import base_of, storage_has_one_tensor,
 from tightfit.core.views import (
     View,
     byte_range,
-    bytes_of,
     exact_copy,
     is_paged,
     is_plain,
@@ -54,7 +53,7 @@ from tightfit.core.views import (
 from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import fills_its_storage
 from tightfit.recompute.region import is_first_forward
-from tightfit.replay.fingerprint import Fingerprint, differing, fingerprint, sample_of_storage
+from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.replay.random_state import RandomState
 from tightfit.storage.compact import Compact, as_bits
@@ -234,7 +233,6 @@ class OpenTape(Recorder):
             read = super()._read_from_outside(tensor)
             if self._is_a_result(tensor):
                 self._held_results.add(read.value)
-            read.value.watch_for_unseen_writes(tensor)
             return read
         copies = self._copies.setdefault(storage, {})
         key = View.of(tensor), version_of(tensor)
@@ -286,8 +284,9 @@ class OpenTape(Recorder):
     ) -> None:
         if operator.is_batch_norm:  # a rebuild gives no statistics
             outputs = outputs[:1]
-        if not operator.is_torchs and outputs and fills_its_storage(outputs[0]):
-            check_all_of_its_output(call, operator, outputs[0])
+        is_unsure = operator.leaves_gaps or not operator.is_torchs
+        if is_unsure and outputs and fills_its_storage(outputs[0]):
+            call.function = checking_its_first_output(call.function, operator, outputs[0])
         for position, output in enumerate(outputs):
             if (value := self._follow(output, call, NEVER)) is None:
                 continue
@@ -340,8 +339,6 @@ class OpenTape(Recorder):
             return stored  # it may be a workspace, whose unused bytes no rebuild would repeat
         if type(stored) is Held and (holding := stored.holding) and holding.source is None:
             holding.source, value.holding = Rebuildable(value, holding), weakref.ref(holding)
-            if value.is_checked:
-                value.sample = sample_of_storage(tensor)
         return stored
 
 
@@ -358,7 +355,7 @@ def _is_its_last_user(value: Value) -> bool:
     if held is None or held.holding is not None or not storage_has_one_tensor(held.tensor):
         return False
     is_worth_a_copy = held.tensor.untyped_storage().nbytes() > SMALL
-    return is_worth_a_copy and value.checksum is None and not held.has_changed()
+    return is_worth_a_copy and not held.has_changed()
 
 
 def _may_be_changed_freely(held: Held) -> bool:
@@ -371,4 +368,4 @@ def _may_be_changed_freely(held: Held) -> bool:
 
 
 def _checksum(tensor: Tensor) -> Fingerprint:
-    return fingerprint(bytes_of(tensor.untyped_storage()), whole=True)
+    return checksum_of_storage(tensor.untyped_storage())

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from tightfit.budget.guard.holdings import Holding
 from tightfit.budget.runtime.values import Call, Value, rebuild, unobserved
-from tightfit.replay.fingerprint import sample_of_storage
+from tightfit.replay.fingerprint import checksum_of_storage, sample_of_storage
 
 _MOST_DROPS = 3  # of one tensor, after which it is parked, so that no chain is rebuilt on and on
 _MOST_CALLS = 256  # in one rebuild
@@ -31,11 +31,23 @@ class _Chain:
 
 
 class Rebuildable:
-    __slots__ = ("_added", "_calls", "_drops", "_holding", "_sources", "_value", "behind")
+    __slots__ = (
+        "_added",
+        "_calls",
+        "_drops",
+        "_holding",
+        "_sample",
+        "_sources",
+        "_value",
+        "behind",
+    )
 
     def __init__(self, value: Value, holding: Holding):
         self._value, self._holding = value, weakref.ref(holding)
         self._drops = 0
+        # If this shows a write through `.data`, parking it spares the user the rebuild's error.
+        is_sampled = value.is_checked and holding.guard.gauge.device.type == "cpu"
+        self._sample = sample_of_storage(holding.storage) if is_sampled else None
         self.behind = _Chain()  # the largest that starts from it, and so would grow with its drop
         # As of the last `price`: what a rebuild would run, add to that chain, and start from.
         self._calls: Collection[Call] = ()
@@ -85,12 +97,14 @@ class Rebuildable:
         return seconds
 
     def drop(self) -> bool:
-        holding, sample = self._holding(), self._value.sample
+        holding = self._holding()
         assert holding is not None
         if holding.has_changed():
             return False
-        if isinstance(sample, int) and sample != sample_of_storage(holding.any_view()):
-            return False  # as after a write through `.data`, which the backward must see
+        if self._sample is not None and self._sample != sample_of_storage(holding.storage):
+            return False
+        if self._value.is_checked:  # this may be within a kernel, whose threads are at work
+            self._value.expected = checksum_of_storage(holding.storage, may_use_threads=False)
         for call in self._calls:
             call.is_due = True
             for reference in call.dearest_for:

@@ -24,7 +24,6 @@ from tightfit.core.torch_private.modules import buffer_table
 from tightfit.core.torch_private.tensors import detach_below_autograd
 from tightfit.core.views import View, bytes_of, is_weight, storage_id
 from tightfit.formats.layout import fills_its_storage
-from tightfit.replay.fingerprint import fingerprint
 from tightfit.replay.generators import get_state
 from tightfit.replay.operators import Arguments, Keywords, Operator
 
@@ -170,9 +169,6 @@ class Recorder(Follower):
         if value is None:
             value = Value(None, guard=self.guard).hold(detach_below_autograd(tensor))
             self._held[key] = weakref.ref(value)
-            is_shared_with_numpy = not storage.resizable() and tensor.is_cpu
-            if is_shared_with_numpy and not is_weight(tensor):
-                value.checksum = fingerprint(tensor, whole=True)
             if key in self._written_without_grad:  # perhaps by a Function that will mark it dirty
                 self._expect_new_version(value)
         return value

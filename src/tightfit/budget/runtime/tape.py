@@ -17,19 +17,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Guard
+from tightfit.budget.runtime.checks import checking_its_first_output
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.instructions import Program, Treatment
 from tightfit.budget.runtime.packing import exact_packer
-from tightfit.budget.runtime.recorder import Recorder
-from tightfit.budget.runtime.values import WRITTEN_ONCE_SAVED, Blank, Call, Dropped, Value
+from tightfit.budget.runtime.recorder import Recorder, is_copied
+from tightfit.budget.runtime.values import WRITTEN_ONCE_SAVED, Blank, Call, Dropped, Read, Value
 from tightfit.core.module_calls import listen
 from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.backward import Backward
 from tightfit.core.torch_private.hooks import has_call_hooks
+from tightfit.core.torch_private.modes import no_function_modes
 from tightfit.core.views import View, byte_range, is_plain
 from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import fills_its_storage
+from tightfit.replay.fingerprint import checksum_of_storage
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.saved import Store, Stored
@@ -104,9 +107,19 @@ class Tape(Recorder):
         self.cursor.leave(module)
 
     def _finish(self) -> None:
+        with no_function_modes():
+            for value in list(self._followed.values()):
+                value.watch_if_it_escapes()
         super()._finish()
         self.cursor.finish()
         self._to_mask = self._paused_in = None
+
+    def _read_from_outside(self, tensor: Tensor) -> Read:
+        read = super()._read_from_outside(tensor)
+        # What is made from lossy copies cannot be compared with the forward, so its inputs are.
+        if self._lossy is not None and read.value.checksum is None and not is_copied(tensor):
+            read.value.checksum = checksum_of_storage(tensor.untyped_storage())
+        return read
 
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         instruction = self.cursor.advance(operator, args, self._value_of)
@@ -139,6 +152,8 @@ class Tape(Recorder):
         if call is not None:
             self._complete(call, operator, args, kwargs, result)
         outputs = written or outputs_of(result)
+        if call is not None and operator.leaves_gaps and self._lossy is None:
+            call.function = checking_its_first_output(call.function, operator, outputs[0])
         for treatment in treatments:
             if treatment.position < len(outputs):
                 self._treat(outputs[treatment.position], treatment, call, operator, args)

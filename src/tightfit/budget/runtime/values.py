@@ -19,6 +19,7 @@ from torch import Tensor
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held, Holding, Pin
+from tightfit.budget.runtime.checks import compare, written_after_the_forward
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private.backward import backward_keeps_graph, running_node
 from tightfit.core.torch_private.modes import (
@@ -30,18 +31,12 @@ from tightfit.core.torch_private.modes import (
 from tightfit.core.torch_private.tensors import version_counter_of
 from tightfit.core.versions import WeaklyVersioned, changed_in_place, describe
 from tightfit.core.views import View, bytes_of, is_paged
+from tightfit.recompute.escapes import Escape, let_go_of_unused_memory
 from tightfit.recompute.options import CheckpointError
-from tightfit.replay.fingerprint import (
-    Fingerprint,
-    checksum_of_storage,
-    fingerprint,
-    is_sampled_whole,
-    sample_of_storage,
-)
+from tightfit.replay.fingerprint import checksum_of_storage
 from tightfit.replay.generators import get_state, set_state
 from tightfit.replay.kernel_settings import KernelSettings, current_settings, switch_to
 from tightfit.replay.operators import Keywords, Operator, outputs_of
-from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
 from tightfit.replay.turns import turn
 from tightfit.storage.paging.tensor import lend
 from tightfit.storage.saved import Stored
@@ -66,8 +61,8 @@ class Value:
     maker: Operator | None = None
     module: str = ""  # in which that ran, if there is no plan
     is_checked: bool = False  # whether a rebuild is compared with the forward
-    sample: int | Tensor | None = None  # a checksum of some of its bytes, when it was saved
-    checksum: Fingerprint = None  # of held memory, against writes that raise no version
+    expected: int | Tensor | None = None  # the checksum of its bytes, as they were dropped
+    checksum: int | Tensor | None = None  # of held memory, if a lossy rebuild may read it
     saved: tuple[weakref.ref[Dropped], ...] = ()  # the saved tensors that are views of it
     lent: weakref.ref[torch.UntypedStorage] | None = None  # while a backward node reads it
     watch: weakref.ref[torch.UntypedStorage] | None = None  # on the forward's storage
@@ -84,16 +79,18 @@ class Value:
     def hold_a_copy_of_its_memory(self) -> None:
         unobserved(lambda: self.hold_a_copy(_held_memory(self)))
 
-    def watch_for_unseen_writes(self, tensor: Tensor) -> None:
-        """For a view of the memory that it holds. Only a small one is worth a checksum."""
-        if self.checksum is None and is_sampled_whole(tensor):
-            assert self.memory is not None
-            self.checksum = fingerprint(self.memory.tensor, whole=True)
-
     def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
         self.saved += (weakref.ref(dropped),)
-        if self.sample is None and self.is_checked and dropped.source is self:
-            self.sample = sample_of_storage(tensor)
+        if self.expected is None and self.is_checked and dropped.source is self:
+            self.expected = checksum_of_storage(tensor.untyped_storage())
+
+    def watch_if_it_escapes(self) -> None:
+        """As the tape closes. The plain backward would see a later write to a saved tensor."""
+        saved = [dropped for reference in self.saved if (dropped := reference()) is not None]
+        if saved and self.watch is not None and (storage := self.watch()) is not None:
+            escape = Escape(storage, saved[0].base(), self.expected, is_an_operand=False)
+            for dropped in saved:
+                dropped.escape = escape
 
     def saved_in_memory(self) -> Holding | None:
         """The guard's holding of it, unless that has been dropped or written to."""
@@ -155,13 +152,13 @@ def _copy_of_storage(tensor: Tensor) -> Tensor:
 def _held_memory(value: Value) -> Tensor:
     assert value.memory is not None
     memory = value.memory.load()
-    if value.checksum is not None and value.checksum != fingerprint(memory, whole=True):
-        raise changed_in_place(describe(memory))
     if not memory.untyped_storage().nbytes() and memory.numel():
         raise CheckpointError(
             f"{describe(memory)} is needed to recompute under the plan, but its memory has been "
             "freed. A plan does not work with sharded weights; use tightfit.checkpoint."
         )
+    if value.checksum is not None:
+        compare(value.checksum, memory, maker=None)
     return memory
 
 
@@ -217,11 +214,7 @@ class _Rebuild:
             assert not isinstance(value.source, Call)
             memory = value.source.load()
             self._note_built(value, memory)
-        if isinstance(memory, Pin):
-            memory = memory.load()
-            if is_sampled_whole(memory):  # a change to a few rows of what follows may go unseen
-                _compare(value, memory)
-        return memory
+        return memory.load() if isinstance(memory, Pin) else memory
 
     def _note_built(self, value: Value, memory: Tensor) -> None:
         if value.module and self._guard is not None and value.maker is not None:
@@ -320,12 +313,13 @@ class Dropped(WeaklyVersioned):
     a write, the tape points `source` at the storage's new value.
     """
 
-    __slots__ = ("__weakref__", "_counter", "source", "view")
+    __slots__ = ("__weakref__", "_counter", "escape", "source", "view")
 
     def __init__(self, tensor: Tensor, view: View, source: Value | Stored):
         WeaklyVersioned.__init__(self, tensor)
         self.view, self.source = view, source
         self._counter: Tensor | None = None
+        self.escape: Escape | None = None  # if its storage has outlived the tape
 
     def expect_writes(self) -> None:
         """Goes on following the tensor's version once the tensor is gone."""
@@ -344,6 +338,9 @@ class Dropped(WeaklyVersioned):
         view, source = self.view, self.source
         if self.changed() is not None:
             raise changed_in_place(f"A {view.dtype} tensor of shape {tuple(view.shape)}")
+        if self.escape is not None:
+            self.escape.check(written_after_the_forward)
+        let_go_of_unused_memory()
         return _viewed(_rebuilt(source) if isinstance(source, Value) else source.load(), view)
 
 
@@ -369,45 +366,8 @@ def _rebuilt(value: Value) -> Tensor:
 
 
 def _compare(value: Value, memory: Tensor) -> None:
-    """With the sample that the forward took."""
-    if (expected := value.sample) is None:
+    if (expected := value.expected) is None:
         return
-    _compare_checksums(expected, sample_of_storage(memory), value.maker)
+    compare(expected, memory, value.maker)
     if value.memory is not None:  # it is now held, so one comparison is enough
-        value.sample = None
-
-
-def check_all_of_its_output(call: Call, maker: Operator, output: Tensor) -> None:
-    """For an operator that is not known to repeat itself. `output` is its first, in the forward."""
-    function, expected = call.function, checksum_of_storage(output.untyped_storage())
-
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        found = checksum_of_storage(outputs_of(result)[0].untyped_storage())
-        _compare_checksums(expected, found, maker)
-        return result
-
-    call.function = checked
-
-
-def _compare_checksums(expected: int | Tensor, found: int | Tensor, maker: Operator | None) -> None:
-    if isinstance(expected, Tensor) and isinstance(found, Tensor):
-        read_later([expected, found], functools.partial(_compare_late, maker))
-    elif expected != found:
-        raise CheckpointError(_other_values(maker))
-
-
-def _compare_late(maker: Operator | None, samples: list[list[int]]) -> None:
-    if samples[0] != samples[1]:
-        raise CheckpointError(f"{_other_values(maker)} {DISCARD_GRADIENTS}")
-
-
-def _other_values(maker: Operator | None) -> str:
-    return (
-        f"tightfit recomputed the output of {maker} and got other values than the forward. "
-        "Something changed it or its inputs unseen: a write through `.data` before the backward, "
-        "a custom kernel that did not run in the first step, or another setting of torch's. Make "
-        "that change after the backward, or in the first step too. A library's operator "
-        "must give the same result for the same inputs. If another thread, such as a loader's, "
-        "draws from torch's random generator, give it a generator of its own."
-    )
+        value.expected = None

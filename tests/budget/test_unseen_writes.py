@@ -1,0 +1,112 @@
+"""A write to one element that raises no version: each saving is exact, or an error."""
+
+import contextlib
+import ctypes
+
+import pytest
+import torch
+from bits import assert_same_bits
+from plans import under_a_guard, under_whims, whimsical_tape
+from torch import nn
+
+import tightfit
+
+SHAPE = 512, 256  # far more than a sample reads
+ELEMENT = 4099
+
+
+def through_data(tensor):
+    tensor.data.view(-1)[ELEMENT] = 0.25
+
+
+def through_a_pointer(tensor):
+    ctypes.memset(tensor.data_ptr() + 4 * ELEMENT, 0, 4)
+
+
+class Rows(nn.Module):
+    """No operator spreads a change beyond its row."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.norm = nn.Parameter(torch.randn(SHAPE)), nn.LayerNorm(SHAPE[1])
+        self.register_buffer("buffer", torch.randn(SHAPE))
+
+    def forward(self, x, made):
+        made["sum"] = x + self.weight + self.buffer
+        made["unsaved"] = made["sum"].sin()
+        made["result"] = (made["unsaved"] * 2).tanh()
+        made["gate"] = made["result"].add(2).relu()
+        made["output"] = self.norm(made["gate"] + 1).exp()
+        return made["output"] + 1
+
+
+def gradients(run, target, write, is_freed):
+    torch.manual_seed(0)
+    model, x, made = Rows(), torch.randn(SHAPE), {}
+    loss = run(lambda: model(x, made).cos().sum())
+    write({"weight": model.weight, "buffer": model.buffer, "input": x, **made}[target])
+    if is_freed:
+        made.clear()
+    loss.backward()
+    return [weight.grad for weight in model.parameters()]
+
+
+SAVINGS = {
+    "fit": under_a_guard(drops=True),
+    "plan": under_whims(None),
+    **{f"random plan {seed}": under_whims(seed) for seed in range(3)},
+    "checkpoint": tightfit.checkpoint,
+}
+TARGETS = "weight", "buffer", "input", "sum", "unsaved", "result", "gate", "output"
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("is_freed", [False, True])
+def test_a_write_before_the_backward_is_exact_or_an_error(saving, target, is_freed):
+    for write in through_data, through_a_pointer:
+        expected = gradients(lambda forward: forward(), target, write, is_freed)
+        try:
+            actual = gradients(SAVINGS[saving], target, write, is_freed)
+        except tightfit.CheckpointError as error:
+            assert ".data" in str(error)  # noqa: PT017
+        else:
+            assert_same_bits(actual, expected)
+
+
+def test_a_lossy_plan_finds_a_write_to_a_weight():
+    model = Rows()
+    with whimsical_tape(None, lossy="int8"):
+        loss = model(torch.randn(SHAPE), {}).sum()
+    through_data(model.weight)
+    with pytest.raises(tightfit.CheckpointError, match=r"A weight or an input.*`\.data`"):
+        loss.backward()
+
+
+class Shifted(nn.Linear):
+    def __init__(self):
+        super().__init__(SHAPE[1], SHAPE[1])
+        self.shift = nn.Parameter(torch.randn(SHAPE[0], 1))
+
+    def forward(self, x):
+        return super().forward((x + self.shift).sin().tanh().exp())
+
+
+@pytest.mark.parametrize("interface", ["fit", "plan"])
+def test_a_write_to_one_element_of_a_weight_is_an_error(interface):
+    model, x = nn.Sequential(*[Shifted() for _ in range(8)]), torch.randn(SHAPE)
+    if interface == "fit":
+        tightfit.fit(model, "60%")
+        context = contextlib.nullcontext()
+    else:
+        context = tightfit.plan(lambda: model(x).sum(), "40%")
+    for _ in range(3):
+        with context:
+            loss = model(x).sum()
+        loss.backward()
+    with context:
+        loss = model(x).sum()
+    for layer in model:
+        layer.shift.data[3] = 0
+    with pytest.raises(tightfit.CheckpointError, match=r"through `\.data`"):
+        loss.backward()
