@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import types
 import weakref
 
 import torch
 from torch import Tensor
 
+from tightfit.core.class_cache import cached_by_class
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
 from tightfit.core.torch_private.subclasses import leaf_of_class
 from tightfit.core.views import inner_tensors, storage_id
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_class
 def _slots_of(kind: type[Tensor]) -> list[str]:
     """A wrapper's slots hold its memory, and are left out."""
     if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -10,14 +10,13 @@ import sys
 import threading
 import types
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-_T = TypeVar("_T")
+from tightfit.core.class_cache import cached_by_class, is_written_in_c
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, Tensor, nn.Parameter, torch.dtype})
 """The usual classes of values that hold no Python state."""
@@ -29,11 +28,6 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "numba", "triton", "ti
 _PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local, UserDict, UserList)
 _SERVICES = type(threading.Lock()), type(threading.RLock()), threading.Thread, io.IOBase
-_IMMUTABLE_TYPE = 1 << 8  # one of Python's flags, which only a class from C can have
-
-
-def cached_by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    return functools.lru_cache(maxsize=1024)(function)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -57,13 +51,9 @@ def is_in_a_package(file: str) -> bool:
     return not _PACKAGE_FOLDERS.isdisjoint(PurePath(file).parts)
 
 
-def is_written_in_c(kind: type) -> bool:
-    return bool(kind.__flags__ & _IMMUTABLE_TYPE)
-
-
 class Kind(NamedTuple):
     has_open_attributes: bool  # whether they are state that we may read and put back
-    own_classes: list[type]  # it and its bases, without the libraries'
+    own_bases: list[int]  # where in `__mro__` those are that are not a library's
     slots: list[str]
 
 
@@ -81,9 +71,14 @@ def kind_of(kind: type) -> Kind:
     is_open = bool(own) or issubclass(kind, _NAMESPACES)
     return Kind(
         has_open_attributes=is_open and not issubclass(kind, (Tensor, enum.Enum, torch.Generator)),
-        own_classes=own,
+        own_bases=list(map(kind.__mro__.index, own)),
         slots=slots,
     )
+
+
+def own_classes(kind: type) -> list[type]:
+    """It and its bases, without the libraries'."""
+    return [kind.__mro__[position] for position in kind_of(kind).own_bases]
 
 
 @cached_by_class
@@ -101,9 +96,9 @@ def open_attributes(value: Any) -> dict[str, Any] | None:
 
 def are_of_a_service(attributes: dict[str, Any]) -> bool:
     """Whether they hold a lock, a thread or a file. Others may then have seen their changes."""
-    return _has_a_service(frozenset(map(type, attributes.values())))
+    return any(map(_is_a_service, set(map(type, attributes.values()))))
 
 
-@functools.lru_cache(maxsize=1024)
-def _has_a_service(kinds: frozenset[type]) -> bool:
-    return any(issubclass(kind, _SERVICES) for kind in kinds)
+@cached_by_class
+def _is_a_service(kind: type) -> bool:
+    return issubclass(kind, _SERVICES)

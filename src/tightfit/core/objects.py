@@ -21,19 +21,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from tightfit.core.class_cache import cached_by_class
 from tightfit.core.code_names import CodeNames, names_in
 from tightfit.core.object_kinds import (
     ATOMS,
     CONTAINERS,
     DISTRIBUTED,
     are_of_a_service,
-    cached_by_class,
     container_class,
     is_a_library,
     is_installed,
     is_users_function,
     kind_of,
     open_attributes,
+    own_classes,
 )
 from tightfit.core.object_parts import (
     CHANGING_PARTS,
@@ -96,7 +97,7 @@ class GlobalsOf(NamedTuple):
 
 @cached_by_class
 def _is_a_librarys_layer(kind: type) -> bool:
-    return not (kind_of(kind).own_classes or issubclass(kind, torch.jit.ScriptModule))
+    return not (kind_of(kind).own_bases or issubclass(kind, torch.jit.ScriptModule))
 
 
 def _leads_nowhere(module: nn.Module) -> bool:
@@ -147,7 +148,7 @@ class Walk:
             if hooks := forward_hooks_of(module):
                 self._add(Location(location, "hooks", 0, False), enumerate(hooks))
         for kind, location in locations.items():
-            for each in kind_of(kind).own_classes:
+            for each in own_classes(kind):
                 self._add_code(location, (each, "forward"), vars(each).get("forward"))
         return self._run()
 
@@ -239,7 +240,7 @@ class Walk:
         self._add_variables(location, scope, self._assigned)
 
     def _enter_class(self, location: Location, kind: type) -> None:
-        if classes := kind_of(kind).own_classes:
+        if classes := own_classes(kind):
             self._add(location, enumerate(classes))
             self._enter_scope(location.further(1) if location.distance else location, kind)
             if issubclass(kind, torch.autograd.Function):  # torch's `apply` calls it
@@ -247,7 +248,7 @@ class Walk:
 
     def _enter_module(self, location: Location, module: nn.Module) -> None:
         kind = type(module)
-        if kind_of(kind).own_classes:
+        if kind_of(kind).own_bases:
             self._add_code(location, kind, kind)
         elif kind.__module__.startswith(DISTRIBUTED):
             return

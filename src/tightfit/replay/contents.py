@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tightfit.core.object_kinds import cached_by_class, container_class
+from tightfit.core.class_cache import cached_by_class
+from tightfit.core.object_kinds import container_class
 from tightfit.core.object_parts import Variables
 
 Contents = list[Any] | dict[Any, Any] | np.ndarray

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tightfit.core.class_cache import cached_by_class
 from tightfit.core.identity import Identity
 from tightfit.core.nested import leaves
-from tightfit.core.object_kinds import DISTRIBUTED, cached_by_class
+from tightfit.core.object_kinds import DISTRIBUTED
 from tightfit.core.restoring import Undos
 from tightfit.core.torch_private.modules import module_tables, script_attributes
 from tightfit.core.views import storage_id

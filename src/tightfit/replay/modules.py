@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from tightfit.core.object_kinds import cached_by_class
+from tightfit.core.class_cache import cached_by_class
 from tightfit.core.restoring import Undos
 from tightfit.core.torch_private.hooks import has_hooks_since, next_hook_number
 from tightfit.core.torch_private.modules import (

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tightfit.core.object_kinds import cached_by_class
+from tightfit.core.class_cache import cached_by_class
 from tightfit.core.objects import Found, Location, Walk
 from tightfit.core.shared_walk import Reach, SharedWalk
 from tightfit.core.torch_private.hooks import next_hook_number

@@ -14,7 +14,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from tightfit.core.object_kinds import cached_by_class, is_a_library, is_written_in_c, kind_of
+from tightfit.core.class_cache import cached_by_class, is_written_in_c
+from tightfit.core.object_kinds import is_a_library, kind_of
 from tightfit.core.objects import Location, Service
 from tightfit.replay.containers import Containers
 from tightfit.replay.contents import are_same, has_contents

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,6 +13,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from tightfit.core.class_cache import cached_by_class
 from tightfit.core.torch_private.binding import bind
 from tightfit.core.torch_private.modes import inside_functorch
 
@@ -40,7 +40,7 @@ def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-@functools.cache
+@cached_by_class
 def _saved_names(kind: type) -> list[tuple[str, str | None]]:
     names = [name for name in dir(kind) if name.startswith("_saved_")]
     return [(name, f"_raw{name}" if hasattr(kind, f"_raw{name}") else None) for name in names]
