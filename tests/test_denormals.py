@@ -72,6 +72,13 @@ def test_a_refusal_names_it_though_another_threads_pool_agrees():
             step()
 
 
+def test_a_plans_refusal_names_the_setting():
+    model, tokens = LanguageModel(), torch.randint(WORDS, (256,))
+    model(tokens)  # torch's threads start without it
+    with flushing(), pytest.raises(tightfit.BudgetError, match="set_flush_denormal"):
+        tightfit.plan(lambda: model(tokens), "1%")
+
+
 def test_flushing_from_the_backward_on_is_refused_with_logits_in_tiles():
     model = LanguageModel()
     tightfit.fit(model, "min")

@@ -26,6 +26,7 @@ from tightfit.budget.search.floor import describe_floor
 from tightfit.budget.search.problem import Problem
 from tightfit.budget.search.simulate import keeping_all
 from tightfit.budget.search.solution import program_of, shares_of
+from tightfit.core.denormals import THREADS_DIFFER, parts_keep_the_bits
 from tightfit.core.devices import refuse_graph_capture
 from tightfit.core.restoring import interruptible
 from tightfit.core.torch_private.modes import inside_functorch
@@ -135,7 +136,9 @@ def plan(
     floor = describe_floor(problem, least, bool(lossy), trial.logits)
     if peak > limit:
         minimum = min(peak, plain.peak_bytes)
-        raise BudgetError(f"{_refusal(limit, minimum, plain.peak_bytes)} {floor}", minimum)
+        denormals = "" if parts_keep_the_bits(problem.device) else f" {THREADS_DIFFER}"
+        refusal = _refusal(limit, minimum, plain.peak_bytes)
+        raise BudgetError(f"{refusal} {floor}{denormals}", minimum)
 
     state = None if chosen is None else candidates[chosen].state
     return Plan(
