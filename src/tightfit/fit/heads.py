@@ -40,6 +40,8 @@ class Heads:
         self.owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a head may be called in these
         self.tied: dict[Site, bool] = {}  # whether its weight is the embedding's too
         self.outcomes: dict[Site, list[Outcome]] = {}  # in the last step that deferred each
+        # If so, a module's arguments show its logits' size. None until a head has been seen.
+        self.are_all_linears: bool | None = None
         # The rest is of the current step.
         self.this_step: dict[Site, list[Outcome]] = {}
         self.running: list[nn.Module] = []  # the modules in whose calls we are, outermost first
@@ -121,6 +123,13 @@ def _shape_of(weight: Tensor) -> tuple[int, int]:
     return max(weight.shape), min(weight.shape)
 
 
+def is_a_linear_with_many_rows(module: nn.Module | None, args: tuple[object, ...]) -> bool:
+    if type(module) is not nn.Linear:
+        return False
+    hidden = args[0] if args else None
+    return not isinstance(hidden, Tensor) or hidden.numel() >= _FEWEST_ROWS * module.in_features
+
+
 class LiveTiling(Tiling):
     """Decides at each call, where a plan's `Tiling` has decided in advance.
 
@@ -150,6 +159,8 @@ class LiveTiling(Tiling):
         heads, is_at_a_loss = self._heads, head is None
         if not heads.are_logits(site, is_at_a_loss):
             return None
+        if head is not None and heads.are_all_linears is not False:
+            heads.are_all_linears = type(self._running[-1]) is nn.Linear
         if rows >= _FEWEST_ROWS or site.needs_gradient:  # generating says nothing about the loss
             heads.most_rows = max(heads.most_rows, rows)
         if not self._should_defer(site, rows, is_at_a_loss):
