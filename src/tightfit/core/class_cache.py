@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _IMMUTABLE_TYPE = 1 << 8  # one of Python's flags, which only a class from C can have
@@ -19,9 +19,13 @@ def is_written_in_c(kind: type) -> bool:
     return bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
-def _lasts(kind: type) -> bool:
-    names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    return is_written_in_c(kind) or names.get(kind.__qualname__) is kind
+def globals_around(kind: type) -> dict[str, Any]:
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {})
+
+
+def lasts(kind: type) -> bool:
+    """False for a class that a function has made, which may be freed."""
+    return is_written_in_c(kind) or globals_around(kind).get(kind.__qualname__) is kind
 
 
 class _ByClass(dict[type, _T]):
@@ -34,7 +38,7 @@ class _ByClass(dict[type, _T]):
     def __missing__(self, kind: type) -> _T:
         if kind in self._passing:
             return self._passing[kind]
-        facts = self if _lasts(kind) else self._passing
+        facts = self if lasts(kind) else self._passing
         facts[kind] = fact = self._function(kind)
         return fact
 

@@ -9,7 +9,6 @@ So does the next step, if the code is an installed package's.
 from __future__ import annotations
 
 import functools
-import sys
 import types
 import weakref
 from collections import deque
@@ -17,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from operator import call, is_
 from typing import Any
 
+from tightfit.core.class_cache import globals_around, lasts
 from tightfit.core.object_kinds import ATOMS, is_in_a_package, is_installed, is_users_function
 from tightfit.core.object_parts import Parts, items_of, value_in
 from tightfit.core.objects import ROOT, Found, GlobalsOf, Location, Walk
@@ -29,27 +29,23 @@ def _objects_among(parts: Parts) -> list[object]:
     return [part for _, part in parts if type(part) not in ATOMS]
 
 
-def _globals_around(kind: type) -> dict[str, Any]:
-    return getattr(sys.modules.get(kind.__module__), "__dict__", {})
-
-
 def _is_installed(code: object) -> bool:
     if type(code) is GlobalsOf:
         return is_in_a_package(str(code.variables.get("__file__")))
     if isinstance(code, type):
-        return is_in_a_package(str(_globals_around(code).get("__file__")))
+        return is_in_a_package(str(globals_around(code).get("__file__")))
     return type(code) is types.FunctionType and is_installed(code)
 
 
 def _is_never_freed(installed: list[object]) -> bool:
-    """A class that a function has made may be freed, unless the package's other code holds it."""
-    classes = [code for code in installed if isinstance(code, type)]
-    made = {kind for kind in classes if _globals_around(kind).get(kind.__qualname__) is not kind}
-    if not made:
+    """A class that a function has made may be freed, unless the package holds an instance of it."""
+    passing = {code for code in installed if isinstance(code, type) and not lasts(code)}
+    if not passing:
         return True
-    own = {id(part) for kind in made for part in (kind, *vars(kind).values())}
-    others = [code for code in installed if id(code) not in own]
-    return made <= {type(value) for _, value in Walk().from_values(others)}
+    their_parts = {id(part) for kind in passing for part in (kind, *vars(kind).values())}
+    lasting_code = [code for code in installed if id(code) not in their_parts]
+    with_an_instance = {type(value) for _, value in Walk().from_values(lasting_code)}
+    return passing <= with_an_instance
 
 
 class Reach(Walk):
