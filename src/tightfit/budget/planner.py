@@ -26,9 +26,10 @@ from tightfit.budget.search.floor import describe_floor
 from tightfit.budget.search.problem import Problem
 from tightfit.budget.search.simulate import keeping_all
 from tightfit.budget.search.solution import program_of, shares_of
+from tightfit.core.collector import postpone_older_collections
 from tightfit.core.denormals import THREADS_DIFFER, parts_keep_the_bits
 from tightfit.core.devices import refuse_graph_capture
-from tightfit.core.restoring import interruptible
+from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private.modes import inside_functorch
 from tightfit.core.torch_private.profiler import profiler_is_running
 from tightfit.logits.sites import LogitsPlan
@@ -99,8 +100,8 @@ def plan(
     share_cudnns_choices_with_the_backward()
     format = None if lossy is None else storage_format(lossy)
 
-    with Progress(progress) as bar, TiledTrial(forward, reorder) as trial:
-        problem, plain = _study(trial, format, bar)
+    with Restoring() as planning, Progress(progress) as bar, TiledTrial(forward, reorder) as trial:
+        problem, plain = _study(trial, format, bar, planning)
 
         def peak_of(candidate: search.Candidate) -> int:
             bar.stage("measuring a plan", 0.7)
@@ -172,7 +173,8 @@ def _candidates(
     if limit > _NEAR_THE_LEAST * found[0].peak or not least.is_worth_repeating:
         return found
     improved = least.improved(bar.stage("improving the least plan", 0.8))
-    better = search.with_least(found, priced, problem.plain_peak, improved)
+    states = [*(candidate.state for candidate in found), *least.runners_up]
+    better = search.with_least(states, priced, problem.plain_peak, improved)
     # It may be a little higher, and much faster. What a roomy plan calls the least must still work.
     return found if found[0].peak <= limit < better[0].peak else better
 
@@ -212,12 +214,17 @@ def _seconds_of(work: Work) -> float:
     return _seconds[torch.get_num_threads(), work.kind]
 
 
-def _study(trial: TiledTrial, format: str | None, bar: Progress) -> tuple[Problem, Tradeoff]:
+def _study(
+    trial: TiledTrial, format: str | None, bar: Progress, planning: Restoring
+) -> tuple[Problem, Tradeoff]:
     """Returns the problem, and the plain step's peak and time.
 
     It probes twice, because a first run also fills caches, which takes other time and memory.
     """
-    first = trial.survey(lambda: Probe(format, bar.stage("running the step", 0.25)))
+    with Restoring() as surveying:  # which shows whether the step leaves cycles
+        postpone_older_collections(trial, until=surveying)
+        first = trial.survey(lambda: Probe(format, bar.stage("running the step", 0.25)))
+    postpone_older_collections(trial, until=planning)
     second = Probe(format, bar.stage("timing the step", 0.33), first.timeline.now)
     problem, plain_peak = trial.problem(second)
 

@@ -104,6 +104,8 @@ class LeastSearch:
         exact["packed_bytes"][exact["packs_lossily"] > 0] = 0
         self._choices = [exact, arrays.values] if exact["packs_lossily"].any() else [exact]
         self._first_attempts: list[Candidate] = []  # one for each choice
+        self.runners_up: list[State] = []
+        """What `improved` has met on its way. One may be a little higher, and much faster."""
 
     def first(self, advance: Advance = unseen) -> State:
         for choice, own in enumerate(_parts(advance, len(self._choices))):
@@ -131,6 +133,7 @@ class LeastSearch:
             lowest = self._attempt(choice, seed, own) if seed else first
             annealer = _Annealer(priced, self._plain_peak, _FORWARDS_FOR_THE_LEAST, seed)
             found.append(_speed_up(annealer, lowest.state))
+            self.runners_up += (each.state.copy() for each in annealer.frontier())
         return _best(found, per_second=_WORTHS_OF_A_FORWARD[-1] / annealer.forward)
 
 
@@ -207,11 +210,14 @@ def frontier(
 
 
 def with_least(
-    candidates: list[Candidate], arrays: Arrays, plain_peak: int, least_state: State
+    states: list[State], arrays: Arrays, plain_peak: int, least_state: State
 ) -> list[Candidate]:
-    """A frontier that now begins with another plan."""
-    floor = _Annealer(arrays, plain_peak, forwards=0).begin_with(least_state)
-    return _from_the_floor(floor, candidates)
+    """The frontier of these plans, which begins with another."""
+    annealer = _Annealer(arrays, plain_peak, forwards=0)
+    floor = annealer.begin_with(least_state)
+    for state in states:
+        annealer.add(state)
+    return _from_the_floor(floor, annealer.frontier())
 
 
 def _from_the_floor(floor: Candidate, found: list[Candidate]) -> list[Candidate]:
