@@ -1,4 +1,4 @@
-"""Calls without gradients that repeat open no step, and keep every promise of those that do."""
+"""Generating is spared the search for logits. What follows it is tiled and judged as ever."""
 
 import pytest
 import torch
@@ -14,6 +14,12 @@ WORDS = 4096
 class WithAFunctionalHead(Network):
     def forward(self, tokens, labels=None):
         logits = F.linear(self.blocks(self.embedding(tokens)), self.embedding.weight)
+        return logits if labels is None else {"loss": entropy(logits, labels)}
+
+
+class WithRolledLogits(Network):
+    def forward(self, tokens, labels=None):
+        logits = super().forward(tokens).roll(1, -1)
         return logits if labels is None else {"loss": entropy(logits, labels)}
 
 
@@ -42,6 +48,14 @@ def test_the_loss_of_a_large_batch_that_follows_is_tiled(kind):
             peaks.append(tightfit.measure(score).peak_bytes)
     assert_same_bits(*losses)
     assert peaks[1] < 0.75 * peaks[0]
+
+
+def test_logits_that_leave_their_tiles_are_tiled_again_by_the_loss():
+    run, _ = after_generating("40MiB", WithRolledLogits)
+    tokens = torch.randint(WORDS, (16, 64))
+    with torch.no_grad():
+        peak = tightfit.measure(lambda: run.model(tokens, labels=tokens)).peak_bytes
+    assert peak < 2.5 * tokens.numel() * WORDS * 4
 
 
 def test_one_that_cannot_fit_is_refused_at_once_and_names_its_module():

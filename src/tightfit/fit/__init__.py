@@ -26,8 +26,6 @@ One iteration goes so:
 4. The loop's optimiser updates the weights. `Optimizers` has found it, has counted its state in
    advance, and has it work in pieces.
 
-Calls without gradients that repeat, as in generating, open no step. Only their peak is checked.
-
 `RunFigures` keeps the highest numbers that the timeline has shown, and `report.py` prints them. The
 other files each serve one case:
 

@@ -7,6 +7,7 @@ rows at a time. `logits/` does that; this file decides when.
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -40,8 +41,7 @@ class Heads:
         self.owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a head may be called in these
         self.tied: dict[Site, bool] = {}  # whether its weight is the embedding's too
         self.outcomes: dict[Site, list[Outcome]] = {}  # in the last step that deferred each
-        # If so, a module's arguments show its logits' size. None until a head has been seen.
-        self.are_all_linears: bool | None = None
+        self.are_all_linears: bool | None = None  # None until a head's product has been seen
         # The rest is of the current step.
         self.this_step: dict[Site, list[Outcome]] = {}
         self.running: list[nn.Module] = []  # the modules in whose calls we are, outermost first
@@ -54,6 +54,7 @@ class Heads:
         rare = (shape for shape, count in counts.items() if count <= _MOST_ALIKE)
         self.shapes = {shape for shape in rare if may_be_a_head(*shape)}
         self.owners.clear()
+        self.are_all_linears = None
         if self.shapes:
             self.owners.update(filter(self._may_call_one, model.modules()))
 
@@ -123,13 +124,6 @@ def _shape_of(weight: Tensor) -> tuple[int, int]:
     return max(weight.shape), min(weight.shape)
 
 
-def is_a_linear_with_many_rows(module: nn.Module | None, args: tuple[object, ...]) -> bool:
-    if type(module) is not nn.Linear:
-        return False
-    hidden = args[0] if args else None
-    return not isinstance(hidden, Tensor) or hidden.numel() >= _FEWEST_ROWS * module.in_features
-
-
 class LiveTiling(Tiling):
     """Decides at each call, where a plan's `Tiling` has decided in advance.
 
@@ -139,14 +133,24 @@ class LiveTiling(Tiling):
     def __init__(self, heads: Heads, guard: Guard, is_short_of: Callable[[int], bool]):
         super().__init__(LogitsPlan({}, heads.reorders), LiveLedger(guard, heads))
         self._heads, self._guard, self._is_short_of = heads, guard, is_short_of
+        # Generating calls the model for each token, and the function mode would slow each call.
+        # A Linear's argument shows how many rows its logits have, so the mode can wait for many.
+        self.is_waiting = bool(heads.are_all_linears) and not torch.is_grad_enabled()
 
     def start(self) -> None:
         """Its owner tells it of each module."""
         self.defer(self._stop)
         self._mode.tiling, self._heads.running = self, self._running
 
+    def stop_waiting_if_large(self, module: nn.Module, args: tuple[object, ...]) -> None:
+        if type(module) is nn.Linear:
+            rows = args[0].shape[:-1].numel() if args and isinstance(args[0], Tensor) else math.inf
+            self.is_waiting = rows < _FEWEST_ROWS
+
     def _looks_here(self) -> bool:
-        return bool(self._running) and self._running[-1] in self._heads.owners
+        if self.is_waiting or not self._running:
+            return False
+        return self._running[-1] in self._heads.owners
 
     def run_head(self, head: Head, run: Callable[[], Tensor]) -> Tensor:
         try:

@@ -126,7 +126,7 @@ class Interceptors:
         """`block.compile()` replaces an interceptor, and `torch.compile` may wrap a forward."""
         if self.is_stale:
             return False
-        for reference in self._interceptors:
+        for reference in self._interceptors:  # generating asks this for each token
             if (interceptor := reference()) is None or (module := interceptor.module()) is None:
                 return False
             attributes: dict[str, object] = vars(module)

@@ -20,7 +20,7 @@ from tightfit.core.torch_private.graph import (
     saved_tensor_hooks_are_allowed,
 )
 from tightfit.fit.advice import OpenStep
-from tightfit.fit.heads import LiveTiling, is_a_linear_with_many_rows
+from tightfit.fit.heads import LiveTiling
 from tightfit.fit.interceptors import Interceptor
 from tightfit.fit.options import Options
 from tightfit.fit.regions import run_as_a_region
@@ -33,17 +33,10 @@ from tightfit.wrapping import Forward
 
 
 class OutermostCall(Restoring):
-    """Opens the guard's hooks, the tape and the tiles, as far as the step needs them.
-
-    A repeated call without gradients has no `step`. See `StepTracker.is_repeating`.
-    """
+    """Opens the guard's hooks, the tape and the tiles, as far as the step needs them."""
 
     def __init__(
-        self,
-        tracker: StepTracker,
-        step: OpenStep | None,
-        interceptor: Interceptor,
-        options: Options,
+        self, tracker: StepTracker, step: OpenStep, interceptor: Interceptor, options: Options
     ):
         self._tracker, self._step = tracker, step
         self._interceptor, self._options = interceptor, options
@@ -54,39 +47,31 @@ class OutermostCall(Restoring):
         self._regions: frozenset[str] = frozenset()
         self._tables_added_by_rows: Set[str] = frozenset()
         self._tape: OpenTape | None = None
-        self._waits_for_a_head = False  # to open the tiles for its call alone
         self._has_nothing_to_evict = self._pager is None and not torch.is_grad_enabled()
 
     def start(self) -> None:
-        if (step := self._step) is None:
-            self.defer(setattr, self._tracker, "is_in_a_repeated_call", False)
-            self._tracker.is_in_a_repeated_call = True
-            self._waits_for_a_head = bool(self._tracker.heads.are_all_linears)
-            if not self._waits_for_a_head:
-                self._open_the_tiles()
-            return
+        step = self._step
         self.defer(setattr, step, "calls_open", step.calls_open)
         step.calls_open += 1
         if (pager := self._pager) is not None:
             self.defer(setattr, pager, "is_in_step", pager.is_in_step)
             pager.is_in_step = True
         self._guard.check_now()
-        if torch.is_grad_enabled() and saved_tensor_hooks_are_allowed():  # not so in torch.func
-            self._guard_what_is_saved(step)
-        self._open_the_tiles()
-
-    def _open_the_tiles(self) -> None:
-        if self._tracker.heads.shapes and saved_tensor_hooks_are_allowed():
+        if not saved_tensor_hooks_are_allowed():  # as within torch.func
+            return
+        if torch.is_grad_enabled():
+            self._guard_what_is_saved()
+        if self._tracker.heads.shapes:
             self._tiling = LiveTiling(self._tracker.heads, self._guard, self._is_short_of)
             self.enter(self._tiling)
 
-    def _guard_what_is_saved(self, step: OpenStep) -> None:
+    def _guard_what_is_saved(self) -> None:
         tracker, guard, lossy = self._tracker, self._guard, self._options.lossy
         tracker.lingering_hooks.close()
         if current_store() is not Kept:  # the user's own hooks or checkpoint decide
             return
         share_cudnns_choices_with_the_backward(guard)
-        expects_to_evict = step.advice.needs_tape or guard.has_evicted
+        expects_to_evict = self._step.advice.needs_tape or guard.has_evicted
         if guard.has_room_for_the_plain_run:
             expects_to_evict = False
         if expects_to_evict and not self._interceptor.is_root and not tracker.is_in_backward:
@@ -95,13 +80,13 @@ class OutermostCall(Restoring):
         # tensors. Only dropping them takes the tape, which costs more time.
         self.enter(storing(guard.save))
         postpone_older_collections(tracker, until=self)
-        self._regions = step.advice.regions
-        is_known_to_fit = step.advice.needs_tiles is False or guard.has_room_for_the_plain_run
+        self._regions = self._step.advice.regions
+        is_known_to_fit = self._step.advice.needs_tiles is False or guard.has_room_for_the_plain_run
         if not is_known_to_fit:
             self._tables_added_by_rows = tracker.lookups.of_heads
         if expects_to_evict or lossy is not None:
             format = lossy and storage_format(lossy)
-            only = step.advice.to_record
+            only = self._step.advice.to_record
             self._tape = OpenTape(guard, tracker.findings, format, self._is_new(), only)
             self.enter(self._tape)
             if self._tape.formulas.is_on:
@@ -117,7 +102,7 @@ class OutermostCall(Restoring):
 
     def _is_short_of(self, nbytes: int) -> bool:
         """Whether logits whose plain loss takes so many bytes should be tiled."""
-        needs_tiles = None if self._step is None else self._step.advice.needs_tiles
+        needs_tiles = self._step.advice.needs_tiles
         if needs_tiles is None or not torch.is_grad_enabled():
             return self._guard.is_short_of(nbytes)
         return needs_tiles or self._guard.has_evicted
@@ -134,9 +119,6 @@ class OutermostCall(Restoring):
         self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Runs the outermost module or any within it, and tells the open contexts which it is."""
-        is_awaited = self._waits_for_a_head and interceptor.may_call_a_head
-        if is_awaited and is_a_linear_with_many_rows(interceptor.module(), args):
-            return self._run_in_tiles(interceptor, function, args, kwargs)
         guard, tiling = self._guard, self._tiling
         if tiling is not None and not (tiling.is_on or interceptor.may_call_a_head):
             tiling = None  # it stays off
@@ -147,12 +129,6 @@ class OutermostCall(Restoring):
             return self._run_in_contexts(interceptor, tiling, function, args, kwargs)
         finally:
             guard.module = outer or interceptor.name
-
-    def _run_in_tiles(
-        self, interceptor: Interceptor, function: Forward, args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        with LiveTiling(self._tracker.heads, self._guard, self._is_short_of) as tiling:
-            return self._run_in_contexts(interceptor, tiling, function, args, kwargs)
 
     @left_uncompiled
     def _run_in_contexts(
@@ -168,6 +144,8 @@ class OutermostCall(Restoring):
         pins = [] if self._pager is None else self._pager.pins
         outer_pins = len(pins)
         if tiling is not None:
+            if tiling.is_waiting:
+                tiling.stop_waiting_if_large(module, args)
             tiling.enter_module(module)
         if self._formulas is not None:
             self._formulas.enter_module(module, interceptor.is_compiled)

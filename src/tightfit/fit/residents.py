@@ -68,11 +68,6 @@ class Residents:
                 self._older_batches.add(id(storage))
                 self._add_older(allocated(min(tensor.nbytes, storage.nbytes()), self._device))
 
-    @property
-    def has_older_bytes(self) -> bool:
-        """Whether the latest step had a batch, or buckets, from before the count began."""
-        return self._older_bytes > 0
-
     def _add_older(self, nbytes: int) -> None:
         if nbytes:
             self._guard.try_to_make_room(max(nbytes, 0))

@@ -237,7 +237,8 @@ class FittedRun:
     ) -> Any:
         refuse_graph_capture("A fitted model", "the host chooses what to keep")
         with no_function_modes():
-            tracker, step = self._step_for(model, interceptor, (args, kwargs))
+            tracker, step = self._step_for(model, interceptor, tensors_in((args, kwargs)))
+        guard = tracker.guard
         try:
             with Restoring() as restoring:
                 restoring.defer(vars(_current).clear)
@@ -245,7 +246,7 @@ class FittedRun:
                 _current.outermost, _current.run = outermost, self
                 with outermost:
                     output = outermost.run(function, args, kwargs)
-            tracker.guard.check_now()
+            guard.check_now()
         except BaseException as error:
             if not _returns_to_the_loop(tracker, step):
                 raise  # the enclosing call or backward deals with it
@@ -265,13 +266,10 @@ class FittedRun:
         raise refusal  # from here, so that it holds no frame of the step, and none of its tensors
 
     def _step_for(
-        self, model: nn.Module, interceptor: Interceptor, arguments: object
-    ) -> tuple[StepTracker, OpenStep | None]:
-        """The open step, if its graph is still alive. Otherwise a new one, if it needs one."""
+        self, model: nn.Module, interceptor: Interceptor, batch: list[torch.Tensor]
+    ) -> tuple[StepTracker, OpenStep]:
+        """The step that is open, if its graph is still alive. Otherwise a new one."""
         tracker, kind = self.tracker, (interceptor.name, torch.is_grad_enabled())
-        if tracker is not None and tracker.is_repeating(kind) and not self._has_changed(model):
-            return tracker, None
-        batch = tensors_in(arguments)
         if tracker is not None and tracker.step is not None:
             if tracker.step.calls_open or tracker.is_in_backward or tracker.guard.holdings:
                 tracker.note_call(kind, batch)
@@ -284,11 +282,6 @@ class FittedRun:
         step = tracker.begin(model, kind, size)
         tracker.note_call(kind, batch)
         return tracker, step
-
-    def _has_changed(self, model: nn.Module) -> bool:
-        """As far as shows at once. `_ready_tracker` looks at each module."""
-        assert self.tracker is not None
-        return self._interceptors.is_stale or _has_moved(model, self.tracker.device)
 
     def _ready_tracker(self, model: nn.Module) -> StepTracker:
         """Before each step. Since the last, the model may have been moved, changed or wrapped."""
@@ -431,9 +424,9 @@ def _outside_inference_mode() -> AbstractContextManager[object]:
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
-def _returns_to_the_loop(tracker: StepTracker, step: OpenStep | None) -> bool:
+def _returns_to_the_loop(tracker: StepTracker, step: OpenStep) -> bool:
     """Whether the step is still open, and control is about to go back to the loop."""
-    return tracker.step is step and not (tracker.is_in_backward or (step and step.calls_open))
+    return tracker.step is step and not (step.calls_open or tracker.is_in_backward)
 
 
 def _has_moved(model: nn.Module, device: torch.device) -> bool:

@@ -102,7 +102,7 @@ class RunGuard(Guard):
 
     def begin_step(self, kind: Hashable, size: int, gradients_to_come: int) -> None:
         self._kind, self._size = kind, size
-        if self.largest_tensor:  # or the last step held nothing
+        if self.largest_tensor:  # or the last step held nothing, as when it generated a token
             self.forget_the_dead()
         self.at_start = self.unpaged_bytes()
         self.plain_at_start = self.gauge.live()

@@ -89,9 +89,8 @@ class StepTracker:
 
         # Where the loop is.
         self.step: OpenStep | None = None
-        self.is_in_backward = self.is_in_a_repeated_call = False
+        self.is_in_backward = False
         self._update = _Update.NONE
-        self._repeatable: Hashable = None  # the kind of the last call, if its like needs no step
         self._thread = threading.get_ident()  # of the latest step
 
         # What earlier steps have shown.
@@ -127,10 +126,10 @@ class StepTracker:
             self._judge.record_breakdown(self._when(), self._is_in_own_loss())
 
     def _when(self) -> str:
-        if self.is_in_a_repeated_call or (self.step is not None and self.step.calls_open):
-            return f"in the forward of {self.guard.module}"
         if self.step is None:
             return BETWEEN_STEPS if self._update is _Update.NONE else IN_THE_UPDATE
+        if self.step.calls_open:
+            return f"in the forward of {self.guard.module}"
         if self.is_in_backward:
             return f"in the backward of {self.guard.module if self.guard.was_read else 'the loss'}"
         return "outside the model, as in its loss"
@@ -145,17 +144,10 @@ class StepTracker:
 
     # Steps.
 
-    def is_repeating(self, kind: Hashable) -> bool:
-        """Whether a call is like the last, which had no gradients and nothing to evict.
-
-        Generating makes one for each token. Those open no step, and only have their peak checked.
-        """
-        return kind == self._repeatable and not self.ignores_next_peaks
-
     def begin(self, model: nn.Module, kind: Hashable, size: int) -> OpenStep:
         guard = self.guard
         self._thread = threading.get_ident()
-        self._unclaimed, self._repeatable = Peaks(), None
+        self._unclaimed = Peaks()
         guard.before_step()
         if guard.recover_from_a_full_disk():  # the peaks meanwhile say nothing about the budget
             self._unjudged, self.ignores_next_peaks = Peaks(), True
@@ -165,7 +157,7 @@ class StepTracker:
         if self._paged is not None:
             self._paged.follow(model.parameters())
         weights = []
-        # Any other step ends with its call.
+        # Any other step ends with its call. Generating makes one for each token.
         may_save = torch.is_grad_enabled() or bool(guard.holdings)
         if may_save or self.older_gradient_copies:
             weights = self._weights()
@@ -196,7 +188,7 @@ class StepTracker:
         return [weight for weight in weights if weight.requires_grad and not is_lazy(weight)]
 
     def note_backward(self, is_running: bool) -> None:
-        self.is_in_backward, self._repeatable = is_running, None
+        self.is_in_backward = is_running
         if is_running and self.step is not None:
             self.step.has_begun_backward = True
         self.guard.note_backward(is_running)
@@ -294,26 +286,18 @@ class StepTracker:
         self._last_update_overran = False
 
     def after_a_call_without_gradients(self) -> None:
-        step, guard = self.step, self.guard
-        if step is None:
-            self.heads.end_step()
-            if guard.timeline.peak > min(guard.budget_bytes(), self.figures.real_peak):
-                self._judge_so_far()
-        elif not guard.holdings:
+        if not self.guard.holdings:
             self.end(has_trained=False)
-            is_simple = self._paged is None and not self.residents.has_older_bytes
-            if is_simple and not (step.may_save or step.has_begun_backward):
-                self._repeatable = step.kind
-        elif self.figures.training_steps and guard.timeline.peak > guard.budget_bytes():
-            self._judge_so_far()  # a graph is alive, which may never have a backward
-
-    def _judge_so_far(self) -> None:
-        try:
-            with self._refusing_together():
-                self._judge_step(self.guard.take_peaks(), has_trained=False)
-        except BudgetError as refusal:
-            self._conclude(refusal, step=None)
-            raise
+            return
+        # A graph is alive. It may be waiting for its backward, or be kept for good.
+        peak = self.guard.timeline.peak
+        if self.figures.training_steps and peak > self.guard.budget_bytes():
+            try:
+                with self._refusing_together():
+                    self._judge.check(self.guard.take_peaks())
+            except BudgetError as refusal:
+                self._conclude(refusal, step=None)
+                raise
 
     def set_aside_another_models_step(self) -> None:
         """Its memory does not count, unless this model's optimiser is the next to update."""
@@ -360,7 +344,6 @@ class StepTracker:
 
     def before_update(self, model: nn.Module, has_closure: bool) -> None:
         self.lingering_hooks.close()
-        self._repeatable = None
         if has_closure:
             self._update = _Update.WITH_A_CLOSURE
             return
@@ -393,7 +376,7 @@ class StepTracker:
         self.guard.begin_update(self._optimizers.scratch, self._optimizers.needs.is_in_pieces)
 
     def before_another_models_update(self) -> None:
-        self._unclaimed, self._repeatable = Peaks(), None
+        self._unclaimed = Peaks()
         if self.step is None:
             self._collect_unjudged()
 
