@@ -83,6 +83,56 @@ def test_a_lossy_plan_finds_a_write_to_a_weight():
         loss.backward()
 
 
+def test_a_lossy_plan_lets_the_next_batch_be_loaded_beside_this_one():
+    model, batches = Rows(), torch.randn(2, *SHAPE).numpy()
+    with whimsical_tape(None, lossy="int8"):
+        loss = model(torch.from_numpy(batches)[0], {}).sum()
+    batches[1] = 0
+    loss.backward()
+    assert model.weight.grad.any()
+
+
+@pytest.mark.parametrize("saving", ["plan", "random plan 0", "checkpoint"])
+def test_numpy_may_write_to_a_saved_tensor_within_the_forward(saving):
+    def forward(x):
+        y = x.exp()
+        z = y + 1
+        y.detach().numpy()[3, 5] = 0.25
+        return z.sin().sum()
+
+    torch.manual_seed(0)
+    x = torch.randn(SHAPE, requires_grad=True)
+    expected = torch.autograd.grad(forward(x), x)
+    assert_same_bits(torch.autograd.grad(SAVINGS[saving](forward, x), x), expected)
+
+
+def test_new_data_after_a_plans_forward_is_an_error_only_where_autograd_would_see_it():
+    x = torch.randn(SHAPE, requires_grad=True)
+    with whimsical_tape(None):
+        operand = x + 1
+        result = operand.sin().exp()
+    result.data = result.data / 2
+    (gradient,) = torch.autograd.grad(result.sum(), x, retain_graph=True)
+    assert_same_bits(gradient, (x + 1).sin().exp().mul((x + 1).cos()).detach())
+    operand.data = operand.data / 2
+    with pytest.raises(tightfit.CheckpointError, match=r"through `\.data`"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("saving", ["plan", "checkpoint"])
+def test_new_data_is_an_error_though_its_tensor_is_gone(saving):
+    x, made = torch.randn(SHAPE, requires_grad=True), []
+
+    def forward():
+        made.append(x + 1)
+        return made[0].sin().sum()
+
+    loss = SAVINGS[saving](forward)
+    made.pop().data = torch.zeros(SHAPE)
+    with pytest.raises(tightfit.CheckpointError, match=r"\.data"):
+        loss.backward()
+
+
 class Shifted(nn.Linear):
     def __init__(self):
         super().__init__(SHAPE[1], SHAPE[1])

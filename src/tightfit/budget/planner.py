@@ -221,7 +221,8 @@ def _study(
 
     It probes twice, because a first run also fills caches, which takes other time and memory.
     """
-    with Restoring() as surveying:  # which shows whether the step leaves cycles
+    # The first of these two calls only looks for cycles. The second postpones, if it found none.
+    with Restoring() as surveying:
         postpone_older_collections(trial, until=surveying)
         first = trial.survey(lambda: Probe(format, bar.stage("running the step", 0.25)))
     postpone_older_collections(trial, until=planning)

@@ -35,6 +35,7 @@ class _Memory:
         self.alias: Versioned | None = Versioned(alias)
         self.stored_inputs = 0  # its aliases that later regions hold, which nobody writes to
         self.was_changed_openly = False
+        self.has_lost_its_owner = False  # which was given new `.data`, and has died since
         self._last: Fingerprint = None
 
     def look(self) -> Fingerprint:
@@ -50,6 +51,7 @@ class _Memory:
             return
         with no_function_modes():
             aliases = users_of(alias.tensor.untyped_storage()) - 1  # besides this one
+        self.has_lost_its_owner |= aliases < dying_tensors
         if aliases > self.stored_inputs + dying_tensors:
             _without_an_owner[id(self)] = self
             return
@@ -127,8 +129,9 @@ class Escape:
         memory, storage = self._memory, self._storage()
         tensor = self._owner() if self._owner is not None and self._is_an_operand else None
         with no_function_modes():
-            if tensor is not None and tensor.untyped_storage() is not storage:
-                raise error()
+            has_new_data = tensor is not None and tensor.untyped_storage() is not storage
+        if has_new_data or (self._is_an_operand and memory.has_lost_its_owner):
+            raise error()
         if _without_an_owner.get(id(memory)):
             memory.let_go_if_unused()
         found = memory.look()

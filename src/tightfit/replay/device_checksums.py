@@ -27,6 +27,7 @@ ROW_BYTES = 4 * _ROW
 # two flipped signs do, seldom share a column in the other. That costs a launch, so only a
 # `thorough` checksum has both.
 _COLUMNS = 61, 59
+_STORAGE_COLUMNS = 31  # so that their sums fit in the 512 bytes that any allocation takes
 
 
 class DeviceChecksums:
@@ -93,8 +94,8 @@ def checksum_of_storage(storage: torch.UntypedStorage) -> Tensor:
     """All its words summed by column, in one launch, for a caller that cannot hold the tensor."""
     dtype = INTEGERS[math.gcd(storage.nbytes(), 8)]
     with no_function_modes(), no_dispatch_modes():
-        words, width = bytes_of(storage).view(dtype), _COLUMNS[0]
-        rows = max(_odd_at_most(len(words) // width), 1)
+        words, width = bytes_of(storage).view(dtype), _STORAGE_COLUMNS
+        rows = max(len(words) // width, 1)
         # The rows overlap by as many words as would be left over.
         return words.as_strided((rows, len(words) - (rows - 1) * width), (width, 1)).sum(0)
 

@@ -115,6 +115,7 @@ class Operator:
         self.written = [] if only_changes_shape else schema.written
         self.is_view = schema.returns_views or name in UNDECLARED_VIEWS
         self.is_ignored = self.is_view or space == "profiler"  # it makes and changes no memory
+        self.is_detach = name == "detach"
         self.is_copy = name in _COPIES
         self.may_apply_a_mask = name in _MASKING
         self.is_random = torch.Tag.nondeterministic_seeded in tags

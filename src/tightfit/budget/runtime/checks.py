@@ -7,25 +7,35 @@ what it was made from, and costs less than reading those inputs, among which are
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
+from tightfit.formats.layout import fills_its_storage
 from tightfit.recompute.options import CheckpointError
-from tightfit.replay.fingerprint import checksum_of_storage
+from tightfit.replay.fingerprint import checksum_of_storage, fingerprint
 from tightfit.replay.operators import Operator, outputs_of
 from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
 
+_T = TypeVar("_T")
 
-def compare(expected: int | Tensor, memory: Tensor, maker: Operator | None) -> None:
-    """With no `maker`, it was held. On an accelerator, the error comes as the backward ends."""
-    found = checksum_of_storage(memory.untyped_storage())
-    if not (isinstance(expected, int) or isinstance(found, int)):
-        read_later([expected, found], functools.partial(_compare_late, maker))
-    elif found != expected:
-        raise CheckpointError(_other_values(maker))
+
+def check_rebuilt(expected: int | Tensor, rebuilt: Tensor, maker: Operator | None) -> None:
+    _compare(expected, checksum_of_storage(rebuilt.untyped_storage()), _other_values, maker)
+
+
+def checksum_of_input(tensor: Tensor) -> int | Tensor:
+    """Of just what a call reads, which may be one batch of a data set that is being filled."""
+    if fills_its_storage(tensor):
+        return checksum_of_storage(tensor.untyped_storage())
+    checksum = fingerprint(tensor, whole=True)
+    return 0 if checksum is None else checksum
+
+
+def check_input(expected: int | Tensor, tensor: Tensor) -> None:
+    """For a rebuild from lossy copies, whose result cannot be compared with the forward's."""
+    _compare(expected, checksum_of_input(tensor), _changed_input, tuple(tensor.shape))
 
 
 def checking_its_first_output(
@@ -36,7 +46,7 @@ def checking_its_first_output(
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        compare(expected, outputs_of(result)[0], maker)
+        check_rebuilt(expected, outputs_of(result)[0], maker)
         return result
 
     return checked
@@ -50,17 +60,30 @@ def written_after_the_forward() -> CheckpointError:
     )
 
 
-def _compare_late(maker: Operator | None, checksums: list[list[int]]) -> None:
-    if checksums[0] != checksums[1]:
-        raise CheckpointError(f"{_other_values(maker)} {DISCARD_GRADIENTS}")
+def _compare(
+    expected: int | Tensor, found: int | Tensor, message: Callable[[_T], str], subject: _T
+) -> None:
+    """On an accelerator, the error comes when the backward has ended."""
+    if isinstance(expected, int) or isinstance(found, int):
+        if found != expected:
+            raise CheckpointError(message(subject))
+        return
+
+    def compare_late(checksums: list[list[int]]) -> None:
+        if checksums[0] != checksums[1]:
+            raise CheckpointError(f"{message(subject)} {DISCARD_GRADIENTS}")
+
+    read_later([expected, found], compare_late)
+
+
+def _changed_input(shape: tuple[int, ...]) -> str:
+    return (
+        f"A weight or an input of shape {shape}, which the plan recomputes from, was changed "
+        "through `.data` or NumPy. Make that change after the backward, or change a clone."
+    )
 
 
 def _other_values(maker: Operator | None) -> str:
-    if maker is None:
-        return (
-            "A weight or an input that the plan recomputes from was changed through `.data` or "
-            "NumPy before the backward. Make that change after the backward, or change a clone."
-        )
     return (
         f"tightfit recomputed the output of {maker} and got other values than the forward. "
         "Something changed it or its inputs unseen: a write through `.data` or NumPy before the "

@@ -88,12 +88,16 @@ class Follower(Restoring, UncompiledDispatchMode):
         # Each with its tensor, the number of the next node as it was saved, and the store beneath.
         self._waiting: list[tuple[_Waiting, Tensor, int, Store]] = []
         self._last_output: _SavedOutput | None = None
+        self._saved_before = 0  # the number of the next node, when what `store` gets was saved
 
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
 
     def store(self, tensor: Tensor, use: Use, beneath: Store) -> Stored:
         raise NotImplementedError
+
+    def note_detached(self, tensor: Tensor) -> None:
+        """`numpy()` shows only as this."""
 
     def start(self) -> None:
         if self._is_first_step:
@@ -136,6 +140,7 @@ class Follower(Restoring, UncompiledDispatchMode):
 
     def _save(self, tensor: Tensor, beneath: Store) -> Stored:
         if self._is_paused:
+            self._saved_before = next_node_number()
             return self.store(tensor, Use.EXACT, beneath)
         waiting = _Waiting(tensor)
         self._waiting.append((waiting, tensor, next_node_number(), beneath))
@@ -144,6 +149,8 @@ class Follower(Restoring, UncompiledDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = operator_of(func), kwargs or {}
         if operator.is_ignored:
+            if operator.is_detach:
+                self.note_detached(args[0])
             return operator.call(*args, **kwargs)
         if self._waiting:
             with tracking_changes():
@@ -169,6 +176,7 @@ class Follower(Restoring, UncompiledDispatchMode):
         all_waiting, self._waiting = self._waiting, []
         for waiting, tensor, node, beneath in all_waiting:
             use = self._use_of(tensor, node, operator, args)
+            self._saved_before = node
             stored = self.store(tensor, use, beneath)
             # By now the guard cannot tell a node's own output, which would keep that node alive.
             if (

@@ -45,7 +45,7 @@ class Rebuildable:
     def __init__(self, value: Value, holding: Holding):
         self._value, self._holding = value, weakref.ref(holding)
         self._drops = 0
-        # If this shows a write through `.data`, parking it spares the user the rebuild's error.
+        # One that is then written through `.data` is parked, since its rebuild would be an error.
         is_sampled = value.is_checked and holding.guard.gauge.device.type == "cpu"
         self._sample = sample_of_storage(holding.storage) if is_sampled else None
         self.behind = _Chain()  # the largest that starts from it, and so would grow with its drop
@@ -104,7 +104,7 @@ class Rebuildable:
         if self._sample is not None and self._sample != sample_of_storage(holding.storage):
             return False
         if self._value.is_checked:  # this may be within a kernel, whose threads are at work
-            self._value.expected = checksum_of_storage(holding.storage, may_use_threads=False)
+            self._value.checksum = checksum_of_storage(holding.storage, may_use_threads=False)
         for call in self._calls:
             call.is_due = True
             for reference in call.dearest_for:

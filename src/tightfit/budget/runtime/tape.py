@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tightfit.budget.guard.guard import Guard
-from tightfit.budget.runtime.checks import checking_its_first_output
+from tightfit.budget.runtime.checks import checking_its_first_output, checksum_of_input
 from tightfit.budget.runtime.cursor import Cursor
 from tightfit.budget.runtime.follower import Use
 from tightfit.budget.runtime.instructions import Program, Treatment
@@ -29,10 +29,10 @@ from tightfit.core.nested import tensors_of
 from tightfit.core.torch_private.backward import Backward
 from tightfit.core.torch_private.hooks import has_call_hooks
 from tightfit.core.torch_private.modes import no_function_modes
+from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import View, byte_range, is_plain
 from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import fills_its_storage
-from tightfit.replay.fingerprint import checksum_of_storage
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.saved import Store, Stored
@@ -60,6 +60,7 @@ class Tape(Recorder):
         self._paused_in: nn.Module | None = None
         self._recursions = 0  # of that module, which may call itself
         self._to_mask: Value | None = None
+        self._detached: list[Tensor] = []  # since the last operator
 
     def start(self) -> None:
         super().start()
@@ -108,6 +109,7 @@ class Tape(Recorder):
 
     def _finish(self) -> None:
         with no_function_modes():
+            self._keep_what_numpy_has()
             for value in list(self._followed.values()):
                 value.watch_if_it_escapes()
         super()._finish()
@@ -116,12 +118,22 @@ class Tape(Recorder):
 
     def _read_from_outside(self, tensor: Tensor) -> Read:
         read = super()._read_from_outside(tensor)
-        # What is made from lossy copies cannot be compared with the forward, so its inputs are.
-        if self._lossy is not None and read.value.checksum is None and not is_copied(tensor):
-            read.value.checksum = checksum_of_storage(tensor.untyped_storage())
+        if self._lossy is not None and not is_copied(tensor):
+            read.checksum = checksum_of_input(tensor)
         return read
 
+    def note_detached(self, tensor: Tensor) -> None:
+        if self._followed and self._value_of(tensor) is not None:
+            self._detached.append(tensor)
+
+    def _keep_what_numpy_has(self) -> None:
+        """NumPy may write to it at any time, and the plain backward would see that."""
+        detached, self._detached = self._detached, []
+        self._before_writes([each for each in detached if not each.untyped_storage().resizable()])
+
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        if self._detached:
+            self._keep_what_numpy_has()
         instruction = self.cursor.advance(operator, args, self._value_of)
         self._to_mask = None
         self._before_running(operator, args)
@@ -204,6 +216,8 @@ class Tape(Recorder):
         elif not value.can_give(use is Use.LOSSY):
             return beneath(tensor)
         dropped = Dropped(tensor, View.of(tensor), source)
+        if base_of(tensor) is tensor:
+            dropped.saved_before = self._saved_before
         value.add_saved(dropped, tensor)
         if value.builds_left == WRITTEN_ONCE_SAVED:
             dropped.expect_writes()

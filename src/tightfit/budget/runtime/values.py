@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held, Holding, Pin
-from tightfit.budget.runtime.checks import compare, written_after_the_forward
+from tightfit.budget.runtime.checks import check_input, check_rebuilt, written_after_the_forward
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private.backward import backward_keeps_graph, running_node
 from tightfit.core.torch_private.modes import (
@@ -39,7 +39,7 @@ from tightfit.replay.kernel_settings import KernelSettings, current_settings, sw
 from tightfit.replay.operators import Keywords, Operator, outputs_of
 from tightfit.replay.turns import turn
 from tightfit.storage.paging.tensor import lend
-from tightfit.storage.saved import Stored
+from tightfit.storage.saved import Stored, is_saved_as_output
 
 NEVER = 100  # as a number of builds: the value is rebuilt each time that it is needed
 WRITTEN_ONCE_SAVED = NEVER + 1  # the same, and the forward will write to it after saving it
@@ -61,8 +61,7 @@ class Value:
     maker: Operator | None = None
     module: str = ""  # in which that ran, if there is no plan
     is_checked: bool = False  # whether a rebuild is compared with the forward
-    expected: int | Tensor | None = None  # the checksum of its bytes, as they were dropped
-    checksum: int | Tensor | None = None  # of held memory, if a lossy rebuild may read it
+    checksum: int | Tensor | None = None  # of its bytes, as they were dropped
     saved: tuple[weakref.ref[Dropped], ...] = ()  # the saved tensors that are views of it
     lent: weakref.ref[torch.UntypedStorage] | None = None  # while a backward node reads it
     watch: weakref.ref[torch.UntypedStorage] | None = None  # on the forward's storage
@@ -73,7 +72,6 @@ class Value:
         return self
 
     def hold_a_copy(self, tensor: Tensor) -> Value:
-        self.checksum = None
         return self.hold(_copy_of_storage(tensor))
 
     def hold_a_copy_of_its_memory(self) -> None:
@@ -81,14 +79,15 @@ class Value:
 
     def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
         self.saved += (weakref.ref(dropped),)
-        if self.expected is None and self.is_checked and dropped.source is self:
-            self.expected = checksum_of_storage(tensor.untyped_storage())
+        if self.checksum is None and self.is_checked and dropped.source is self:
+            self.checksum = checksum_of_storage(tensor.untyped_storage())
 
     def watch_if_it_escapes(self) -> None:
         """As the tape closes. The plain backward would see a later write to a saved tensor."""
         saved = [dropped for reference in self.saved if (dropped := reference()) is not None]
         if saved and self.watch is not None and (storage := self.watch()) is not None:
-            escape = Escape(storage, saved[0].base(), self.expected, is_an_operand=False)
+            is_an_operand = any(dropped.is_an_operand for dropped in saved)
+            escape = Escape(storage, saved[0].base(), self.checksum, is_an_operand)
             for dropped in saved:
                 dropped.escape = escape
 
@@ -109,6 +108,7 @@ class Read:
 
     value: Value
     view: View
+    checksum: int | Tensor | None = None  # under a lossy plan, of one from outside the tape
 
 
 @dataclass(slots=True)
@@ -157,8 +157,6 @@ def _held_memory(value: Value) -> Tensor:
             f"{describe(memory)} is needed to recompute under the plan, but its memory has been "
             "freed. A plan does not work with sharded weights; use tightfit.checkpoint."
         )
-    if value.checksum is not None:
-        compare(value.checksum, memory, maker=None)
     return memory
 
 
@@ -278,6 +276,8 @@ def _filled(arguments: Iterable[Any], memories: dict[Value, Tensor]) -> list[Any
     for argument in arguments:
         if type(argument) is Read:
             filled.append(_viewed(memories[argument.value], argument.view))
+            if argument.checksum is not None:
+                check_input(argument.checksum, filled[-1])
         elif type(argument) is list:
             filled.append(_filled(argument, memories))
         else:
@@ -313,13 +313,21 @@ class Dropped(WeaklyVersioned):
     a write, the tape points `source` at the storage's new value.
     """
 
-    __slots__ = ("__weakref__", "_counter", "escape", "source", "view")
+    __slots__ = ("__weakref__", "_counter", "escape", "saved_before", "source", "view")
 
     def __init__(self, tensor: Tensor, view: View, source: Value | Stored):
         WeaklyVersioned.__init__(self, tensor)
         self.view, self.source = view, source
         self._counter: Tensor | None = None
         self.escape: Escape | None = None  # if its storage has outlived the tape
+        self.saved_before: int | None = None  # the number of the next node, unless it is a view
+
+    @property
+    def is_an_operand(self) -> bool:
+        """Autograd holds such a tensor itself, so the plain backward would see new `.data`."""
+        if self.saved_before is None or (tensor := self._base()) is None:
+            return False
+        return not is_saved_as_output(tensor, self.saved_before)
 
     def expect_writes(self) -> None:
         """Goes on following the tensor's version once the tensor is gone."""
@@ -366,8 +374,8 @@ def _rebuilt(value: Value) -> Tensor:
 
 
 def _compare(value: Value, memory: Tensor) -> None:
-    if (expected := value.expected) is None:
+    if (expected := value.checksum) is None:
         return
-    compare(expected, memory, value.maker)
+    check_rebuilt(expected, memory, value.maker)
     if value.memory is not None:  # it is now held, so one comparison is enough
-        value.expected = None
+        value.checksum = None
