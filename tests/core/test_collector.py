@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from fits import Network, Run
 from torch import nn
 
 import tightfit
@@ -107,3 +108,16 @@ def test_a_steps_cycles_are_gone_in_the_next(technique):
     for _ in range(4):
         step()
     assert max(alive) < 80  # a step makes 40
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("words", [10, 4096], ids=["no head", "a head"])
+@pytest.mark.parametrize("budget", ["1GiB", "min"])
+def test_a_step_under_fit_leaves_no_cycle_of_its_own(words, budget):
+    run = Run(build=lambda: Network(classes=words, depth=2))
+    tightfit.fit(run.model, budget)
+    for _ in range(3):
+        run.iteration()
+    gc.collect()
+    run.iteration()
+    assert gc.collect() == 0

@@ -62,6 +62,7 @@ class OutermostCall(Restoring):
         if torch.is_grad_enabled():
             self._guard_what_is_saved()
         if self._tracker.heads.shapes:
+            self.defer(setattr, self, "_tiling", None)  # or the two would be a cycle
             self._tiling = LiveTiling(self._tracker.heads, self._guard, self._is_short_of)
             self.enter(self._tiling)
 
