@@ -64,7 +64,7 @@ def test_undoing_one_model_leaves_a_shared_optimiser_in_pieces():
     model, other = layers(256), layers(8)
     optimizer = torch.optim.AdamW([*model.parameters(), *other.parameters()])
     for each in (other, model):
-        tightfit.fit(each, "1GiB", optimizer)
+        tightfit.fit(each, "min", optimizer)
     iteration(model, optimizer)
     tightfit.undo(other)
     model(torch.ones(4, 256)).sum().backward()

@@ -333,6 +333,23 @@ def test_memory_that_the_loop_takes_between_steps_is_refused_before_the_next_upd
     run.iteration()
 
 
+@pytest.mark.parametrize(("budget", "is_whole"), [("1GiB", True), ("min", False)])
+def test_an_update_of_small_weights_runs_whole_if_it_has_room(budget, is_whole):
+    ends = []
+    for each in None, budget:
+        torch.manual_seed(0)
+        model = nn.Linear(256, 256)
+        optimizer = torch.optim.AdamW(model.parameters())
+        fit = each and tightfit.fit(model, each)
+        for _ in range(3):
+            model(torch.ones(1, 256)).sum().backward()
+            scratch = tightfit.measure(optimizer.step).peak_bytes
+        ends.append(model.state_dict())
+    assert (scratch >= model.weight.nbytes) == is_whole
+    assert fit.total_bytes <= fit.budget_bytes
+    assert_same_bits(*ends)
+
+
 def test_another_optimisers_step_hides_no_overrun():
     run, other = Run(build=tiny), torch.optim.SGD([nn.Parameter(torch.ones(1))])
     tightfit.fit(run.model, "1MiB")

@@ -24,7 +24,7 @@ One iteration goes so:
    step. `Judge` compares its peak with the budget, and raises a `BudgetError` (`refusal.py`) if
    it did not fit with everything evicted. That is before the step's update.
 4. The loop's optimiser updates the weights. `Optimizers` has found it, has counted its state in
-   advance, and has it work in pieces.
+   advance, and has it work in pieces unless there is room and they would be slower.
 
 `RunFigures` keeps the highest numbers that the timeline has shown, and `report.py` prints them. The
 other files each serve one case:

@@ -23,11 +23,15 @@ from tightfit.fit.paging import page_the_state, state_of
 from tightfit.optim.needs import Needs, needs_of
 from tightfit.optim.piecewise import Piecewise
 from tightfit.optim.samples import is_elementwise
+from tightfit.optim.spans import piece_size
 from tightfit.replay.trial import is_trial
 from tightfit.storage.gauge import Gauge
 from tightfit.storage.paging.pager import Pager
 from tightfit.storage.paging.tensor import bring_back, page_of
 from tightfit.storage.timeline import storages_on
+
+_SCRATCH_MARGIN = 2  # since an update's scratch is predicted from samples
+_SMALL_SHARE = 1 / 4  # of the largest piece; weights that are smaller on average gain no speed
 
 # One for each optimiser, though several fitted models may share it.
 _pieces: weakref.WeakKeyDictionary[Optimizer, Piecewise] = weakref.WeakKeyDictionary()
@@ -161,6 +165,21 @@ class Optimizers:
             _pieces[optimizer] = Piecewise(optimizer, self._pager)
         self._all.add(optimizer)
         self.page_new_state()
+
+    def choose_whole_or_pieces(self, optimizer: Optimizer, room: int, device: torch.device) -> None:
+        """Just before its update, which may add `room` bytes. Both ways give the same bits.
+
+        Pieces stay in a CPU's caches, which speeds up large weights. For small ones they take up to
+        twice as long.
+        """
+        if (pieces := _pieces.get(optimizer)) is None or pieces.pager is not None:
+            return
+        is_known = self.needs.is_predicted and not self.future_state.total
+        has_one_budget = sum(optimizer in each for each in _attached) == 1
+        sizes = [weight.numel() for weight in _weights_of(optimizer) if weight.requires_grad]
+        are_small = sum(sizes) <= len(sizes) * _SMALL_SHARE * piece_size(device)
+        has_room = _SCRATCH_MARGIN * self.needs.plain_scratch <= room
+        pieces.runs_the_next_whole = is_known and has_one_budget and are_small and has_room
 
     def page_new_state(self) -> None:
         if self._pager is not None:

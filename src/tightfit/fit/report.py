@@ -69,7 +69,7 @@ def _about_the_state(optimizers: Optimizers) -> str:
         return "there is none"
     if not optimizers.needs.is_predicted:
         return "kept, and counted as it appears"
-    return "kept, and updated in pieces" if optimizers.update_in_pieces else "kept"
+    return "kept, and updated in pieces if need be" if optimizers.update_in_pieces else "kept"
 
 
 def remarks(

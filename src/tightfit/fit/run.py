@@ -391,7 +391,7 @@ class FittedRun:
                 self.tracker.before_another_models_update()
             return
         if self.tracker is not None and self._has_seen_a_call:
-            self.tracker.before_update(model, has_closure)
+            self.tracker.before_update(model, optimizer, has_closure)
         elif self._has_seen_a_backward and not has_closure and self._needs_to_see_calls(model):
             raise RuntimeError(
                 f"the optimiser is about to update {type(model).__name__}, but neither it nor any "

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from tightfit.budget.amounts import BudgetError
 from tightfit.budget.runtime.findings import TapeFindings
@@ -342,7 +343,7 @@ class StepTracker:
 
     # Updates.
 
-    def before_update(self, model: nn.Module, has_closure: bool) -> None:
+    def before_update(self, model: nn.Module, optimizer: Optimizer, has_closure: bool) -> None:
         self.lingering_hooks.close()
         if has_closure:
             self._update = _Update.WITH_A_CLOSURE
@@ -356,6 +357,8 @@ class StepTracker:
         except BudgetError as refusal:
             self._conclude(refusal, step=None)
             raise
+        room = min(self.guard.limit(0), self.guard.ceiling) - self.guard.gauge.live()
+        self._optimizers.choose_whole_or_pieces(optimizer, room, self.device)
         self._begin_update()
         self._update = _Update.RUNNING
 

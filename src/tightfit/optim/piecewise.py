@@ -42,6 +42,7 @@ class Piecewise:
     def __init__(self, optimizer: Optimizer, pager: Pager | None = None):
         """The `pager` takes the state that an update makes."""
         self.pager = pager
+        self.runs_the_next_whole = False
         self._hook = optimizer.register_step_pre_hook(self._before_step)
 
     def remove(self) -> None:
@@ -52,6 +53,9 @@ class Piecewise:
 
         So the update comes after the user's own hooks and closure, and nothing has to be put back.
         """
+        runs_whole, self.runs_the_next_whole = self.runs_the_next_whole, False
+        if runs_whole:
+            return None
         if len(args) + len(kwargs) > 2 or kwargs.keys() - {"closure"}:
             return None  # for torch to refuse
         if torch.compiler.is_compiling() and self.pager is None:
