@@ -135,6 +135,11 @@ def checksum_of_storage(
     return _serial_checksum()(size, address)
 
 
+def checksum_of_memory(tensor: Tensor) -> int | Tensor:
+    """Of its whole storage, of which it may be only a part."""
+    return checksum_of_storage(tensor.untyped_storage())
+
+
 def differing(first: Sequence[Fingerprint], second: Sequence[Fingerprint]) -> list[int]:
     """The positions at which fingerprints differ. Waits once for an accelerator."""
     if Tensor not in set(map(type, first)) and first == second:

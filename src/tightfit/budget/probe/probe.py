@@ -37,7 +37,7 @@ from tightfit.core.versions import describe
 from tightfit.core.views import byte_range, is_plain, is_weight
 from tightfit.formats.layout import fills_its_storage
 from tightfit.replay import watch
-from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing
+from tightfit.replay.fingerprint import checksum_of_memory, differing
 from tightfit.replay.generators import get_state
 from tightfit.replay.operators import (
     Arguments,
@@ -56,10 +56,6 @@ from tightfit.storage.traced_timeline import TracedTimeline
 _T = TypeVar("_T")
 OUTSIDE_MODULES = "(outside modules)"
 _USUAL_MARKS = 2000  # a first probe cannot know how long the step is, and here shows half done
-
-
-def _checksum(tensor: Tensor) -> Fingerprint:
-    return checksum_of_storage(tensor.untyped_storage())
 
 
 class Probe(Follower, watch.Observer):
@@ -225,7 +221,7 @@ class Probe(Follower, watch.Observer):
                 record.multiplications = operator.multiplications(args, output)
             if value.storage.is_outside:
                 continue
-            value.checksum = _checksum(output)
+            value.checksum = checksum_of_memory(output)
             is_whole = fills_its_storage(output)
             is_statistic = operator.is_batch_norm and position > 0
             is_made_whole = is_whole or bool(written)
@@ -287,7 +283,7 @@ class Probe(Follower, watch.Observer):
         """The value of a tensor that is being read. It is distrusted if its bytes have changed."""
         value = self._value_of(tensor)
         value.needs_gradient |= tensor.requires_grad
-        if value.checksum is not None and differing([value.checksum], [_checksum(tensor)]):
+        if value.checksum is not None and differing([value.checksum], [checksum_of_memory(tensor)]):
             _distrust(value)
         return value
 

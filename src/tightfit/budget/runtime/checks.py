@@ -2,7 +2,7 @@
 
 A write through `.data`, NumPy or a pointer raises no version, and may change a single element. So
 each dropped tensor is read whole, as it goes and as it comes back. That finds any such write to
-what it was made from, and costs less than reading those inputs, among which are the weights.
+what it was made from.
 """
 
 from __future__ import annotations

@@ -53,7 +53,7 @@ from tightfit.core.views import (
 from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import fills_its_storage
 from tightfit.recompute.region import is_first_forward
-from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, differing
+from tightfit.replay.fingerprint import Fingerprint, checksum_of_memory, differing
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.replay.random_state import RandomState
 from tightfit.storage.compact import Compact, as_bits
@@ -151,9 +151,9 @@ class OpenTape(Recorder):
         only_reading, generators = self._findings.only_reading, RandomState()
         is_audited = self._audits or operator not in only_reading
         audited = [tensor for tensor in inputs if is_audited and not is_paged(tensor)]
-        before = list(map(_checksum, audited))
+        before = list(map(checksum_of_memory, audited))
         result = self._call(operator, args, kwargs)
-        if changed := differing(before, list(map(_checksum, audited))):
+        if changed := differing(before, list(map(checksum_of_memory, audited))):
             only_reading.discard(operator)
             for position in changed:
                 self._unfollow(id(audited[position].untyped_storage()))
@@ -295,7 +295,7 @@ class OpenTape(Recorder):
             call.outputs.append((position, weakref.ref(value)))
             call.touched_bytes += output.nbytes
             if self._audits:
-                self._checksums[value] = _checksum(output)
+                self._checksums[value] = checksum_of_memory(output)
         if call.outputs:
             for tensor in inputs:
                 if not is_weight(tensor):
@@ -321,7 +321,7 @@ class OpenTape(Recorder):
         """Stops following a tensor that something unseen has written to since it was made."""
         if (value := self._value_of(tensor)) is None or value not in self._checksums:
             return
-        if differing([self._checksums[value]], [_checksum(tensor)]):
+        if differing([self._checksums[value]], [checksum_of_memory(tensor)]):
             assert value.maker is not None
             self._findings.overwritten.add((value.module, value.maker))
             self._findings.opaque_modules.add(value.module)
@@ -365,7 +365,3 @@ def _may_be_changed_freely(held: Held) -> bool:
         return True  # so small that a copy costs less than finding out
     is_saved = any(each.is_saved for each in holding.tensors())
     return not (is_saved or holding.is_away) and holding.is_in_use()
-
-
-def _checksum(tensor: Tensor) -> Fingerprint:
-    return checksum_of_storage(tensor.untyped_storage())
