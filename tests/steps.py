@@ -2,6 +2,7 @@
 
 import functools
 import gc
+from unittest import mock
 
 import simulated_device
 import torch
@@ -50,6 +51,26 @@ def allocators_peak(step, device):
     before = allocator.memory_allocated()
     step()
     return allocator.max_memory_allocated() - before
+
+
+def peak_of_a_run(function):
+    """The same for a run under `fit`, which resets the device's record as it goes."""
+    if hasattr(torch, "sim"):
+        with simulated_device.watching() as use:
+            function()
+        return use.peak
+    records, reset = [], torch.cuda.reset_peak_memory_stats
+
+    def note_and_reset(device=None):
+        records.append(torch.cuda.max_memory_allocated())
+        reset(device)
+
+    gc.collect()
+    reset()
+    before = torch.cuda.memory_allocated()
+    with mock.patch.object(torch.cuda, "reset_peak_memory_stats", note_and_reset):
+        function()
+    return max([*records, torch.cuda.max_memory_allocated()]) - before
 
 
 def scratch_of(function, device):

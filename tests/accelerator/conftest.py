@@ -1,5 +1,6 @@
 """These run on CUDA, or on the simulated device when `test_simulated_device.py` starts them."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -21,6 +22,13 @@ def pytest_itemcollected(item):
         )
 
 
+@functools.cache
+def _take_cublas_workspaces():
+    """Each thread takes one for good, which would outweigh the first test's tiny model."""
+    layer = torch.nn.Linear(8, 8).cuda()
+    layer(torch.ones(8, 8).cuda().requires_grad_()).sum().backward()
+
+
 @pytest.fixture(autouse=True)
 def device():
     """A simulated test also fails if its streams race. A GPU's kernels are made to repeat."""
@@ -29,6 +37,7 @@ def device():
             yield torch.device("sim", 0)
         assert counts.races == 0
     else:
+        _take_cublas_workspaces()
         torch.use_deterministic_algorithms(True, warn_only=True)
         yield torch.device("cuda", torch.cuda.current_device())
         torch.use_deterministic_algorithms(False)

@@ -6,19 +6,13 @@ import torch
 import torch.nn.functional as F
 from bits import assert_same_bits
 from loops import LOOPS, ROWS, WORDS, Encoder, Speaker, assert_holds, one_call, rows, size_of, train
-from steps import counts_of
+from steps import counts_of, peak_of_a_run
 
 import tightfit
 from tightfit.storage import meter, places, system
 from tightfit.storage.live_timeline import watching
 
-pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("by_default")]
-
-
-def peak_of(function, capacity=None):
-    with simulated_device.watching(capacity) as use:
-        function()
-    return use.peak
+pytestmark = pytest.mark.usefixtures("by_default")
 
 
 def fitting(*budget):
@@ -38,9 +32,10 @@ def weights_after(run, prepare, capacity=None):
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_keeps_its_budget(name):
-    assert_holds(name, peak_of)
+    assert_holds(name, peak_of_a_run)
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("name", [name for name, case in LOOPS.items() if not case.reorder])
 def test_a_run_that_runs_out_finishes_with_no_budget(name):
     run, share, _ = LOOPS[name]
@@ -51,12 +46,14 @@ def test_a_run_that_runs_out_finishes_with_no_budget(name):
     assert_same_bits(weights_after(run, fitting(), capacity)[0], expected)
 
 
+@pytest.mark.simulated
 def test_a_budget_that_is_larger_than_the_card_is_said_to_be_so():
     expected, plain = weights_after(one_call, lambda model: model)
     with pytest.warns(UserWarning, match="1.0 GiB is more than sim:0 has"):
         assert_same_bits(weights_after(one_call, fitting("1GiB"), plain // 2)[0], expected)
 
 
+@pytest.mark.simulated
 def test_memory_that_is_taken_within_a_step_is_recovered_from():
     def run(prepare):
         model, taken = prepare(Encoder()), []
@@ -75,6 +72,7 @@ def test_memory_that_is_taken_within_a_step_is_recovered_from():
     assert_same_bits(weights_after(run, fitting(), int(0.6 * plain))[0], expected)
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_running_out_is_a_refusal_and_the_loop_goes_on(where):
     def run(prepare):
@@ -105,6 +103,7 @@ def test_running_out_is_a_refusal_and_the_loop_goes_on(where):
     assert_same_bits(weights_after(run, fitting(), plain // 2)[0], expected)
 
 
+@pytest.mark.simulated
 def test_parked_tensors_go_on_to_disk_when_the_host_is_short(monkeypatch):
     expected, plain = weights_after(one_call, lambda model: model)
     monkeypatch.setattr(system, "free_bytes", lambda: 0)
@@ -128,6 +127,7 @@ def test_after_the_first_step_it_evicts_only_what_the_budget_needs():
     assert parked < recomputed / 10
 
 
+@pytest.mark.simulated
 def test_a_mask_adds_no_host_wait():
     class Masked(Encoder):
         def forward(self, x, attention_mask):
@@ -140,6 +140,7 @@ def test_a_mask_adds_no_host_wait():
     assert counts_of(lambda: size_of(model(x, mask)).backward()).waits.total() <= 1
 
 
+@pytest.mark.simulated
 def test_an_allocator_that_counts_nothing_is_an_error(monkeypatch):
     model = Encoder()
     monkeypatch.setattr(torch.sim, "memory_stats_as_nested_dict", lambda _: {})
@@ -147,6 +148,7 @@ def test_an_allocator_that_counts_nothing_is_an_error(monkeypatch):
         tightfit.fit(model)
 
 
+@pytest.mark.simulated
 def test_a_profiler_that_sees_no_allocation_is_an_error(monkeypatch):
     meter._check_that_it_sees.cache_clear()
     monkeypatch.setattr(meter, "profiler_events", lambda _: [])
@@ -165,9 +167,10 @@ def test_a_plan_keeps_its_budget_on_a_larger_batch():
                 loss = size_of(model(large))
             loss.backward()
 
-        assert peak_of(step) <= plan.budget_bytes
+        assert peak_of_a_run(step) <= plan.budget_bytes
 
 
+@pytest.mark.simulated
 def test_a_timeline_sees_a_runs_peak_though_fit_resets_the_devices_record(device):
     timeline = watching(device)
     with simulated_device.watching() as use:

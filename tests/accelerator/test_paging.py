@@ -8,24 +8,23 @@ import simulated_device
 import torch
 from bits import assert_same_bits
 from paging import CASES, Heavy, train
+from steps import peak_of_a_run
 from torch import nn
 
 import tightfit
 from tightfit.storage import system
 
-pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("error::UserWarning")]
-# The simulated device has no fused optimisers and no scaler.
-NAMES = [name for name in CASES if "fused" not in name and "scaler" not in name]
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def peak_after(run):
-    with simulated_device.watching() as use:
-        run(lambda: None)  # the model is made on the CPU
-    return use.peak
+    return peak_of_a_run(lambda: run(lambda: None))  # the model is made on the CPU
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", CASES)
 def test_a_loop_keeps_its_bits_and_its_budget(name, device):
+    if device.type == "sim" and ("fused" in name or "scaler" in name):
+        pytest.skip("the simulated device has no fused optimisers and no scaler")
     paging.assert_holds(name, device, "host", peak_after)
 
 
@@ -34,6 +33,7 @@ def test_so_it_does_with_a_folder(name, device, tmp_path):
     paging.assert_holds(name, device, tmp_path, peak_after)
 
 
+@pytest.mark.simulated
 def test_a_model_that_is_larger_than_the_card_trains_with_its_copies_ahead(device):
     def run(prepare):
         torch.manual_seed(0)
@@ -72,6 +72,7 @@ def test_a_saved_tensor_loads_on_its_device(device):
     assert {t.device for t in torch.load(io.BytesIO(file.getvalue())).values()} == {device}
 
 
+@pytest.mark.simulated
 def test_a_cast_on_the_way_to_the_device_keeps_the_budget_and_safetensors_saves(device, tmp_path):
     model = Heavy()
     expected = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
