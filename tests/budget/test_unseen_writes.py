@@ -74,6 +74,64 @@ def test_a_write_before_the_backward_is_exact_or_an_error(saving, target, is_fre
             assert_same_bits(actual, expected)
 
 
+def with_new_data(tensor):
+    tensor.data = tensor.data / 2
+
+
+def through_a_late_alias(tensor):
+    """The tensor dies first."""
+    alias = tensor.detach()
+    return lambda: through_a_pointer(alias)
+
+
+@pytest.mark.parametrize("saving", ["fit", "plan"])
+@pytest.mark.parametrize("write", [through_a_pointer, with_new_data, through_a_late_alias])
+@pytest.mark.parametrize("saver", [torch.sin, torch.exp, torch.relu])
+def test_a_write_to_a_saved_tensor_that_dies_in_the_forward_is_exact_or_an_error(
+    saving, write, saver
+):
+    def forward(x):
+        operand = x.abs() + 1
+        result = saver(operand)
+        total = result.sum()
+        write_later = write(operand if saver is torch.sin else result)
+        del operand, result
+        if write_later:
+            write_later()
+        return total
+
+    x = torch.randn(SHAPE, requires_grad=True)
+    expected = torch.autograd.grad(forward(x), x)
+    try:
+        actual = torch.autograd.grad(SAVINGS[saving](forward, x), x)
+    except tightfit.CheckpointError as error:
+        assert ".data" in str(error)  # noqa: PT017
+    else:
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("write", [through_a_pointer, with_new_data])
+@pytest.mark.parametrize("budget", ["100%", "50%"])
+def test_a_write_that_planning_did_not_see_is_exact_or_an_error(write, budget):
+    x = torch.randn(SHAPE, requires_grad=True)
+
+    def forward(write=lambda _: None):
+        total = 0
+        for shift in range(8):
+            operand = x + shift
+            total = total + operand.sin().sum()
+            write(operand)
+        return total
+
+    with tightfit.plan(forward, budget):
+        loss = forward(write)
+    if budget == "100%":
+        assert_same_bits(torch.autograd.grad(loss, x), torch.autograd.grad(forward(write), x))
+    else:
+        with pytest.raises(tightfit.CheckpointError, match=r"`\.data`"):
+            loss.backward()
+
+
 def test_a_lossy_plan_finds_a_write_to_a_weight():
     model = Rows()
     with whimsical_tape(None, lossy="int8"):

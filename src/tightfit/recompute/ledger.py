@@ -18,7 +18,7 @@ from tightfit.core.torch_private.graph import next_node_number, node_number
 from tightfit.core.views import is_plain, is_weight
 from tightfit.recompute.device_ledger import DeviceLedger, is_on_accelerator
 from tightfit.recompute.entries import LedgerEntry
-from tightfit.recompute.escapes import Escape
+from tightfit.recompute.escapes import Escape, checksum_unless_freed
 from tightfit.recompute.tail import MOST_STATISTICS, Tail
 from tightfit.recompute.tips import Tips
 from tightfit.replay import watch
@@ -162,14 +162,16 @@ class Ledger:
             if (storage := memory()) is not None and storage not in escaped:
                 entry = self.entries[position]
                 is_all_of_it = entry.form.whole_at and entry.form.nbytes == storage.nbytes()
-                known = entry.values if is_all_of_it and position in self._whole_tips else None
+                is_known = is_all_of_it and position in self._whole_tips
+                checksum = entry.values if is_known else checksum_unless_freed(storage)
                 is_an_operand = any(other is owner and is_one for _, _, other, is_one in alive)
-                escaped[storage] = Escape(storage, owner(), known, is_an_operand)
+                escaped[storage] = Escape(storage, owner(), checksum, is_an_operand)
         for output in outputs:
             is_saved = output.grad_fn is None and any(each() is output for each in self._constants)
             if is_saved and is_plain(output) and not is_weight(output):
                 storage = output.untyped_storage()
-                escaped[storage] = Escape(storage, output, None, is_an_operand=True)
+                checksum = checksum_unless_freed(storage)
+                escaped[storage] = Escape(storage, output, checksum, is_an_operand=True)
         self._constants, self._results = [], []
         self.escapes = list(escaped.values())
 

@@ -8,21 +8,19 @@ what it was made from.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from tightfit.formats.layout import fills_its_storage
-from tightfit.recompute.options import CheckpointError
+from tightfit.recompute.escapes import expect_equal
 from tightfit.replay.fingerprint import checksum_of_storage, fingerprint
 from tightfit.replay.operators import Operator, outputs_of
-from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
-
-_T = TypeVar("_T")
 
 
 def check_rebuilt(expected: int | Tensor, rebuilt: Tensor, maker: Operator | None) -> None:
-    _compare(expected, checksum_of_storage(rebuilt.untyped_storage()), _other_values, maker)
+    found = checksum_of_storage(rebuilt.untyped_storage())
+    expect_equal(expected, found, lambda: _other_values(maker))
 
 
 def checksum_of_input(tensor: Tensor) -> int | Tensor:
@@ -35,13 +33,16 @@ def checksum_of_input(tensor: Tensor) -> int | Tensor:
 
 def check_input(expected: int | Tensor, tensor: Tensor) -> None:
     """For a rebuild from lossy copies, whose result cannot be compared with the forward's."""
-    _compare(expected, checksum_of_input(tensor), _changed_input, tuple(tensor.shape))
+    shape = tuple(tensor.shape)
+    expect_equal(expected, checksum_of_input(tensor), lambda: _changed_input(shape))
 
 
 def checking_its_first_output(
     function: Callable[..., Any], maker: Operator, output: Tensor
 ) -> Callable[..., Any]:
     """For an operator that is not known to repeat itself, or whose other outputs have gaps."""
+    if not fills_its_storage(output):  # the rest may be unwritten
+        return function
     expected = checksum_of_storage(output.untyped_storage())
 
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -52,28 +53,12 @@ def checking_its_first_output(
     return checked
 
 
-def written_after_the_forward() -> CheckpointError:
-    return CheckpointError(
-        "A tensor that the forward saved was changed in place, through `.data` or NumPy, after the "
-        "plan's `with` had ended. The plan recomputes it, and would not see that. Make the change "
-        "within the `with`, or change a clone."
+def written_once_saved() -> str:
+    return (
+        "A tensor that the forward had saved was then changed through `.data`, NumPy or a pointer. "
+        "The plan does not keep it, and so the backward would not see that. Change a clone, or "
+        "make the change within the `with`, and while planning too."
     )
-
-
-def _compare(
-    expected: int | Tensor, found: int | Tensor, message: Callable[[_T], str], subject: _T
-) -> None:
-    """On an accelerator, the error comes when the backward has ended."""
-    if isinstance(expected, int) or isinstance(found, int):
-        if found != expected:
-            raise CheckpointError(message(subject))
-        return
-
-    def compare_late(checksums: list[list[int]]) -> None:
-        if checksums[0] != checksums[1]:
-            raise CheckpointError(f"{message(subject)} {DISCARD_GRADIENTS}")
-
-    read_later([expected, found], compare_late)
 
 
 def _changed_input(shape: tuple[int, ...]) -> str:

@@ -51,7 +51,6 @@ from tightfit.core.views import (
     storage_id,
 )
 from tightfit.formats.format import DTYPES
-from tightfit.formats.layout import fills_its_storage
 from tightfit.recompute.region import is_first_forward
 from tightfit.replay.fingerprint import Fingerprint, checksum_of_memory, differing
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
@@ -285,7 +284,7 @@ class OpenTape(Recorder):
         if operator.is_batch_norm:  # a rebuild gives no statistics
             outputs = outputs[:1]
         is_unsure = operator.leaves_gaps or not operator.is_torchs
-        if is_unsure and outputs and fills_its_storage(outputs[0]):
+        if is_unsure and outputs:
             call.function = checking_its_first_output(call.function, operator, outputs[0])
         for position, output in enumerate(outputs):
             if (value := self._follow(output, call, NEVER)) is None:

@@ -214,8 +214,9 @@ class Recorder(Follower):
                 for reference in value.saved:
                     if (dropped := reference()) is not None:
                         dropped.expect_writes()
-                        dropped.source = kept
+                        dropped.source, dropped.escape = kept, None
                         saved.append(dropped)
+                value.escape = None
             if held := self._held_value(key):
                 held.hold_a_copy(tensor)
                 del self._held[key]

@@ -33,6 +33,7 @@ from tightfit.core.torch_private.tensors import base_of
 from tightfit.core.views import View, byte_range, is_plain
 from tightfit.formats.format import DTYPES
 from tightfit.formats.layout import fills_its_storage
+from tightfit.recompute.escapes import let_go_of_unused_memory
 from tightfit.replay.operators import Arguments, Keywords, Operator, outputs_of
 from tightfit.storage.compact import as_bits, as_lossy
 from tightfit.storage.saved import Store, Stored
@@ -134,6 +135,7 @@ class Tape(Recorder):
     def run(self, operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         if self._detached:
             self._keep_what_numpy_has()
+        let_go_of_unused_memory()
         instruction = self.cursor.advance(operator, args, self._value_of)
         self._to_mask = None
         self._before_running(operator, args)
@@ -179,7 +181,7 @@ class Tape(Recorder):
         if value is not None and value.can_give(may_be_lossy=False):
             for dropped in saved:
                 dropped.source = value
-                value.add_saved(dropped, written)
+                value.add_saved(dropped)
 
     def _treat(
         self, output: Tensor, how: Treatment, call: Call | None, operator: Operator, args: Arguments
@@ -218,7 +220,7 @@ class Tape(Recorder):
         dropped = Dropped(tensor, View.of(tensor), source)
         if base_of(tensor) is tensor:
             dropped.saved_before = self._saved_before
-        value.add_saved(dropped, tensor)
+        value.add_saved(dropped)
         if value.builds_left == WRITTEN_ONCE_SAVED:
             dropped.expect_writes()
         return dropped

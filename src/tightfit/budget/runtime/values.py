@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tightfit.budget.guard.guard import Guard
 from tightfit.budget.guard.holdings import Held, Holding, Pin
-from tightfit.budget.runtime.checks import check_input, check_rebuilt, written_after_the_forward
+from tightfit.budget.runtime.checks import check_input, check_rebuilt, written_once_saved
 from tightfit.core.restoring import Restoring, interruptible
 from tightfit.core.torch_private.backward import backward_keeps_graph, running_node
 from tightfit.core.torch_private.modes import (
@@ -31,9 +31,8 @@ from tightfit.core.torch_private.modes import (
 from tightfit.core.torch_private.tensors import version_counter_of
 from tightfit.core.versions import WeaklyVersioned, changed_in_place, describe
 from tightfit.core.views import View, bytes_of, is_paged
-from tightfit.recompute.escapes import Escape, let_go_of_unused_memory
+from tightfit.recompute.escapes import Escape, checksum_unless_freed, let_go_of_unused_memory
 from tightfit.recompute.options import CheckpointError
-from tightfit.replay.fingerprint import checksum_of_storage
 from tightfit.replay.generators import get_state, set_state
 from tightfit.replay.kernel_settings import KernelSettings, current_settings, switch_to
 from tightfit.replay.operators import Keywords, Operator, outputs_of
@@ -62,6 +61,8 @@ class Value:
     module: str = ""  # in which that ran, if there is no plan
     is_checked: bool = False  # whether a rebuild is compared with the forward
     checksum: int | Tensor | None = None  # of its bytes, as they were dropped
+    has_been_compared: bool = False
+    escape: Escape | None = None  # under a plan, on the forward's memory
     saved: tuple[weakref.ref[Dropped], ...] = ()  # the saved tensors that are views of it
     lent: weakref.ref[torch.UntypedStorage] | None = None  # while a backward node reads it
     watch: weakref.ref[torch.UntypedStorage] | None = None  # on the forward's storage
@@ -77,19 +78,28 @@ class Value:
     def hold_a_copy_of_its_memory(self) -> None:
         unobserved(lambda: self.hold_a_copy(_held_memory(self)))
 
-    def add_saved(self, dropped: Dropped, tensor: Tensor) -> None:
+    def add_saved(self, dropped: Dropped) -> None:
         self.saved += (weakref.ref(dropped),)
-        if self.checksum is None and self.is_checked and dropped.source is self:
-            self.checksum = checksum_of_storage(tensor.untyped_storage())
+        # A lossy value may also be held whole, and then its memory would never be let go.
+        if self.can_give(may_be_lossy=False):
+            self._watch_for_writes(dropped)
 
     def watch_if_it_escapes(self) -> None:
-        """As the tape closes. The plain backward would see a later write to a saved tensor."""
-        saved = [dropped for reference in self.saved if (dropped := reference()) is not None]
-        if saved and self.watch is not None and (storage := self.watch()) is not None:
-            is_an_operand = any(dropped.is_an_operand for dropped in saved)
-            escape = Escape(storage, saved[0].base(), self.checksum, is_an_operand)
-            for dropped in saved:
-                dropped.escape = escape
+        """As the tape closes, for the saved tensors that are not watched yet."""
+        for reference in self.saved:
+            if (dropped := reference()) is not None and dropped.escape is None:
+                self._watch_for_writes(dropped)
+
+    def _watch_for_writes(self, dropped: Dropped) -> None:
+        """The plain backward would see any write until the memory is freed, so it is read then."""
+        if self.escape is None:
+            if self.watch is None or (storage := self.watch()) is None:
+                return
+            is_compared_when_rebuilt = self.is_checked and dropped.source is self
+            expected = None if is_compared_when_rebuilt else checksum_unless_freed(storage)
+            self.escape = Escape(storage, dropped.base(), expected, is_an_operand=False)
+        self.escape.is_an_operand |= dropped.is_an_operand
+        dropped.escape = self.escape
 
     def saved_in_memory(self) -> Holding | None:
         """The guard's holding of it, unless that has been dropped or written to."""
@@ -319,7 +329,7 @@ class Dropped(WeaklyVersioned):
         WeaklyVersioned.__init__(self, tensor)
         self.view, self.source = view, source
         self._counter: Tensor | None = None
-        self.escape: Escape | None = None  # if its storage has outlived the tape
+        self.escape: Escape | None = None
         self.saved_before: int | None = None  # the number of the next node, unless it is a view
 
     @property
@@ -347,7 +357,9 @@ class Dropped(WeaklyVersioned):
         if self.changed() is not None:
             raise changed_in_place(f"A {view.dtype} tensor of shape {tuple(view.shape)}")
         if self.escape is not None:
-            self.escape.check(written_after_the_forward)
+            checksum = self.escape.check(written_once_saved)
+            if isinstance(source, Value) and source.is_checked and not source.has_been_compared:
+                source.checksum = checksum
         let_go_of_unused_memory()
         return _viewed(_rebuilt(source) if isinstance(source, Value) else source.load(), view)
 
@@ -378,4 +390,4 @@ def _compare(value: Value, memory: Tensor) -> None:
         return
     check_rebuilt(expected, memory, value.maker)
     if value.memory is not None:  # it is now held, so one comparison is enough
-        value.checksum = None
+        value.checksum, value.has_been_compared = None, True
