@@ -191,6 +191,24 @@ def test_new_data_is_an_error_though_its_tensor_is_gone(saving):
         loss.backward()
 
 
+@pytest.mark.parametrize("write", [through_data, through_a_pointer, with_new_data])
+@pytest.mark.parametrize("is_offloaded", [False, True])
+@pytest.mark.parametrize("is_freed", [False, True])
+@pytest.mark.parametrize("rows", [SHAPE[0], 16 * SHAPE[0]], ids=["activation", "slice of data"])
+def test_a_write_to_a_checkpoints_saved_input_is_an_error(
+    write, is_offloaded, is_freed, rows, tmp_path
+):
+    options = tightfit.CheckpointOptions(offload=tmp_path if is_offloaded else None)
+    x = torch.randn(rows, SHAPE[1], requires_grad=True)[: SHAPE[0]]
+    x = x + 1 if rows == SHAPE[0] else x
+    loss = tightfit.checkpoint(lambda x: x.sin().exp().sum(), x, checkpoint_options=options)
+    write(x)
+    if is_freed:
+        del x
+    with pytest.raises(tightfit.CheckpointError, match=r"\.data"):
+        loss.backward()
+
+
 class Shifted(nn.Linear):
     def __init__(self):
         super().__init__(SHAPE[1], SHAPE[1])

@@ -74,7 +74,7 @@ def test_memory_whose_last_alias_is_gone_is_freed_by_the_next_region():
 def test_an_output_is_held_by_the_next_region_alone():
     """Otherwise a budget could not evict it."""
     y = tightfit.checkpoint(torch.sigmoid, batch())
-    loss, storage = tightfit.checkpoint(torch.sin, y).sum(), y.untyped_storage()
+    loss, storage = tightfit.checkpoint(lambda y: (y + 1).sin(), y).sum(), y.untyped_storage()
     del y
     assert users_of(storage) == 1
     loss.backward()

@@ -40,6 +40,7 @@ from tightfit.recompute.older import OlderTensors
 from tightfit.recompute.options import CheckpointError, CheckpointOptions
 from tightfit.recompute.phase import is_first_forward, is_recomputing, phase
 from tightfit.recompute.refill import Refill
+from tightfit.recompute.saved_inputs import SavedInputs
 from tightfit.recompute.selective import Keeping, Reusing
 from tightfit.recompute.slots import Slot, current_reader, empty
 from tightfit.recompute.tail import Handover, offer_to_next_region
@@ -47,7 +48,6 @@ from tightfit.replay import watch
 from tightfit.replay.kernel_settings import share_cudnns_choices_with_the_backward
 from tightfit.replay.python_state import Snapshot
 from tightfit.replay.state import ReplayState
-from tightfit.storage.offload import offload
 from tightfit.storage.saved import (
     Kept,
     Saver,
@@ -133,7 +133,7 @@ class Region:
             reachable = [self.function, *arguments.leaves()]
             tensors = list({id(x): x for x in reachable if isinstance(x, Tensor)}.values())
             versions = versions_of(tensors)
-            self._inputs = list(map(Input, tensors))
+            self._inputs, self._saved_inputs = list(map(Input, tensors)), SavedInputs(tensors)
             self._arguments = arguments.replaced(tensors, self._inputs)
         self._state = state = ReplayState()
         # Only a comparison of values could show that a draw has gone unseen.
@@ -164,6 +164,7 @@ class Region:
             if self._keeping is not None:
                 self._keeping.drop_changed(state.may_have_written)
             self._store_inputs(self._inputs_at_start(tensors, versions), tensors, output)
+            self._saved_inputs.forget()
             state.inputs_before_write.clear()
             self._handover = Handover.of(self._stored)
         offer_to_next_region(self._ledger.tail)
@@ -197,6 +198,7 @@ class Region:
     def _drop(self, tensor: Tensor) -> Stored:
         base = base_of(tensor)
         history, state = base.grad_fn, self._state
+        self._saved_inputs.note(tensor, base)
         if history is not None:  # it is made again, so a later change to it does no harm
             self._ledger.add_result(tensor, base, history, state)
         else:
@@ -250,11 +252,8 @@ class Region:
 
     def _store(self, tensor: Tensor) -> Stored:
         target = self.options.offload
-        if target is None:
-            return escapes.store_input(tensor, current_store())
-        assert isinstance(target, (str, Path))
-        with no_dispatch_modes():
-            return offload(target, tensor, current_store())
+        assert target is None or isinstance(target, (str, Path))
+        return self._saved_inputs.store(tensor, target, self._ledger)
 
     def _may_keep_a_tail(self) -> bool:
         """Not if every replay runs to its end, or if inputs are stored in some cheaper way."""

@@ -44,12 +44,16 @@ def _send(bytes_: Tensor, source: Tensor, target: str | Path) -> Stored:
     return _Away(parked, bytes_.numel(), bytes_.device)
 
 
+def is_a_small_view(tensor: Tensor) -> bool:
+    return len(byte_range(tensor)) * _SMALL_VIEW < tensor.untyped_storage().nbytes()
+
+
 class _StorageCopy:
     """One copy of a storage, shared by all its views both while it is away and once it is back."""
 
     def __init__(self, tensor: Tensor, target: str | Path):
         storage, self.part = tensor.untyped_storage(), byte_range(tensor)
-        if len(self.part) * _SMALL_VIEW >= storage.nbytes():
+        if not is_a_small_view(tensor):
             self.part = range(storage.nbytes())
         self._source, self._version = weakref.ref(storage), version_of(tensor)
         self.away = _send(storage_bytes(tensor, self.part), tensor, target)
@@ -86,6 +90,10 @@ class _Offloaded:
         if self.group is not None and backward_number() != -1:
             self.group.prefetch_previous()
         return tensor
+
+
+def is_offloaded(stored: Stored) -> bool:
+    return type(stored) is _Offloaded
 
 
 _copies: weakref.WeakValueDictionary[tuple[int, str | Path], _StorageCopy]
