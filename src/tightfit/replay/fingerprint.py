@@ -159,8 +159,13 @@ _PLACE, _MIXER = map(u32, HASH_MULTIPLIERS[:2])
 
 @numba.njit(inline="always")
 def mixed(word: Any, index: int) -> Any:
-    """A whole fingerprint is the sum of these over a tensor's 32-bit words."""
-    bits = wrapping_product(wrapping_sum(u32(word), wrapping_product(u32(index), _PLACE)), _MIXER)
+    """A whole fingerprint is the sum of these over a tensor's 32-bit words.
+
+    A product carries a change only upwards. Without the first shift, a flipped sign would always
+    add one of two amounts, and every other pair of those would cancel.
+    """
+    bits = wrapping_sum(u32(word), wrapping_product(u32(index), _PLACE))
+    bits = wrapping_product(bit_xor(bits, shift_right_unsigned(bits, u32(16))), _MIXER)
     return bit_xor(bits, shift_right_unsigned(bits, u32(15)))
 
 
