@@ -25,6 +25,8 @@ from tightfit.formats.names import parse_format
 from tightfit.formats.packed import unpack_vector
 from tightfit.formats.rounder import Quantizer, Rounder
 from tightfit.optim import fused
+from tightfit.replay import device_checksums
+from tightfit.replay.fingerprint import fingerprint
 
 PLAIN = [
     "e5m2",
@@ -238,11 +240,30 @@ def interpret_the_end_of(count):
     check("unpack_bits", torch.empty_like(codes), packed, lambda _: 6)
 
 
+def tritons_checksums(words):
+    """As a plan takes one, and as a checkpoint does."""
+    from tightfit.replay.checksum_kernel import add_checksum
+
+    with mock.patch.object(device_checksums, "_triton_kernel", return_value=add_checksum):
+        of_storage = device_checksums.checksum_of_storage(words.clone().untyped_storage())
+        return of_storage, device_checksums.checksums([(words[:1], True), (words, True)], True)[1]
+
+
+def assert_same_checksums_as_numba(device):
+    for count, offset in itertools.product((301, 8192, 20_001), (0, 1)):
+        words = torch.randn(offset + count).view(torch.int32)
+        for narrow in (words, words.short(), words.byte())[: 3 if count % 2 else 1]:
+            expected = fingerprint(narrow[offset:].int(), whole=True)
+            for found in tritons_checksums(narrow.to(device)[offset:]):
+                assert found.item() % 2**32 == expected
+
+
 def interpret():
     from tightfit.formats.kernels.triton import backend
     from tightfit.optim.kernels import triton as update_kernels
 
     speed_up_the_interpreter()
+    assert_same_checksums_as_numba("cpu")
     assert_same_updates_as_numba(update_kernels)
     # The interpreter's time is per tile. The scaled cases still span two.
     backend._TILE = 4096
@@ -317,6 +338,10 @@ def compile_for_sm_90():
         with mock.patch.object(fused, "kernels_for", return_value=update_kernels):
             for case in UPDATES:
                 assert "update_kernel" in ptx_of(updated, *case)
+
+        assert_quick(ptx_of(tritons_checksums, torch.zeros(10_001, dtype=torch.int32)))
+        for dtype in (torch.int32, torch.int16, torch.uint8):
+            ptx_of(tritons_checksums, torch.zeros(302, dtype=dtype)[1:])
 
         with mock.patch.object(backend, "_WIDE_FROM", 0):
             assert "div.s64" in ptx_of(pack_and_unpack, x, "mxfp4", 1)["round_kernel"]

@@ -72,6 +72,11 @@ def test_cuda_gives_numbas_bits(rounding, dtype):
 
 
 @pytest.mark.gpu
+def test_cuda_gives_numbas_checksums():
+    back_ends.assert_same_checksums_as_numba("cuda")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_cuda_gives_numbas_maxima_and_scales(dtype):
     from tightfit.formats.kernels.triton import backend

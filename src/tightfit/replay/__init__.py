@@ -21,7 +21,7 @@ Start at `state.py`, whose `ReplayState` does this. The rest, by job:
   - the gradients of a backward within the forward: `inner_backward.py`.
 - Finding what cannot be rewound: `repeats.py`, `threads.py` and `plain_values.py`.
 - Checksums, with which a caller tells that a replay differs all the same: `fingerprint.py`,
-  `device_checksums.py` and `readings.py`.
+  `device_checksums.py` with `checksum_kernel.py`, and `readings.py`.
 - For callers: `trial.py`; `random_streams.py`; `graph.py`, on autograd's graph; and
   `operators.py`, on which single operators a plan may run again.
 - Helpers: `turns.py`, for replays in several threads, and `raw_memory.py`.

@@ -2,14 +2,17 @@
 
 Each tensor gives one row of words: all its words if it is small, and otherwise an even sample of
 them, or their sums by column. The rows are views wherever they can be, so three launches turn any
-number of tensors into one number each. Only torch's own operators are used, which every device has.
+number of tensors into one number each.
+
+Those sums need only torch's own operators, but changes cancel in them more easily than in a hash.
+So on CUDA, if Triton can run, its kernel reads each whole tensor in their place.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +22,7 @@ from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_mod
 from tightfit.core.versions import Versioned
 from tightfit.core.views import byte_range, bytes_of, parts_of
 from tightfit.formats.format import INTEGERS
+from tightfit.formats.kernels.fallback import NotLaunchedError
 from tightfit.formats.layout import flat, is_dense
 
 _ROW = 256  # words
@@ -81,23 +85,53 @@ def checksums(tensors: Sequence[tuple[Tensor, bool]], thorough: bool) -> Tensor:
     with no_function_modes(), no_dispatch_modes():
         weights, zeros = _constants(device, stream)
         pieces: list[Tensor] = []
-        for tensor, whole in tensors:
-            row = _row(tensor, whole, _COLUMNS[: 1 + thorough]) if tensor.numel() else []
+        add_checksum, for_the_kernel = _triton_kernel(device), {}
+        for slot, (tensor, whole) in enumerate(tensors):
+            row = []
+            if tensor.numel():
+                words = _words(tensor if is_dense(tensor) else _condensed(tensor, whole))
+                if add_checksum and whole and words.numel() > _ROW:
+                    for_the_kernel[slot] = words
+                else:
+                    row = _row(words, whole, _COLUMNS[: 1 + thorough])
             pieces += row
             if missing := _ROW - sum(piece.numel() for piece in row):
                 pieces.append(zeros[:missing])
         # The products are 64 bits wide, so that changes to the words' top bits do not cancel.
-        return (torch.cat(pieces).view(-1, _ROW) * weights).sum(1)
+        totals = (torch.cat(pieces).view(-1, _ROW) * weights).sum(1)
+        if add_checksum:
+            for slot, words in for_the_kernel.items():
+                add_checksum(words, totals, slot)
+        return totals
 
 
 def checksum_of_storage(storage: torch.UntypedStorage) -> Tensor:
-    """All its words summed by column, in one launch, for a caller that cannot hold the tensor."""
-    dtype = INTEGERS[math.gcd(storage.nbytes(), 8)]
+    """Of all its words, for a caller that cannot hold the tensor."""
     with no_function_modes(), no_dispatch_modes():
-        words, width = bytes_of(storage).view(dtype), _STORAGE_COLUMNS
+        if add_checksum := _triton_kernel(storage.device):
+            total = torch.zeros(1, dtype=torch.int64, device=storage.device)
+            add_checksum(bytes_of(storage).view(INTEGERS[math.gcd(storage.nbytes(), 4)]), total, 0)
+            return total
+        words = bytes_of(storage).view(INTEGERS[math.gcd(storage.nbytes(), 8)])
+        width = _STORAGE_COLUMNS
         rows = max(len(words) // width, 1)
         # The rows overlap by as many words as would be left over.
         return words.as_strided((rows, len(words) - (rows - 1) * width), (width, 1)).sum(0)
+
+
+@functools.cache
+def _triton_kernel(device: torch.device) -> Callable[[Tensor, Tensor, int], None] | None:
+    """Decided once, since a forward and its replay must take the same kind."""
+    if device.type != "cuda":
+        return None
+    try:
+        from tightfit.replay.checksum_kernel import add_checksum
+
+        total = torch.zeros(1, dtype=torch.int64, device=device)
+        add_checksum(total.int(), total, 0)
+    except (ImportError, NotLaunchedError):
+        return None
+    return add_checksum
 
 
 @functools.lru_cache(maxsize=64)
@@ -116,8 +150,7 @@ def _odd_at_least(number: int) -> int:
     return number if number % 2 else number + 1
 
 
-def _row(tensor: Tensor, whole: bool, widths: Sequence[int]) -> list[Tensor]:
-    words = _words(tensor if is_dense(tensor) else _condensed(tensor, whole))
+def _row(words: Tensor, whole: bool, widths: Sequence[int]) -> list[Tensor]:
     if not whole or words.numel() <= _ROW:
         pieces = [_thinned(words, _ROW)]
     else:
