@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import partial
 from pathlib import Path
 
 import tightfit
@@ -19,12 +20,13 @@ def cases(device: str):
     """Yields a name, a forward and its plan."""
     model, forward = steps.resnet20(device, rows=ROWS)
     yield "ResNet-20, plain", forward, None
-    for name, checkpoint in (("torch", steps.torchs_checkpoint), ("tightfit", tightfit.checkpoint)):
-        yield (
-            f"{name}'s checkpoint on each block",
-            steps.resnet20(device, checkpoint, ROWS)[1],
-            None,
-        )
+    sampling = tightfit.CheckpointOptions(check="sample")
+    for name, checkpoint in {
+        "torch's checkpoint on each block": steps.torchs_checkpoint,
+        "tightfit's checkpoint on each block": tightfit.checkpoint,
+        'the same, `check="sample"`': partial(tightfit.checkpoint, checkpoint_options=sampling),
+    }.items():
+        yield name, steps.resnet20(device, checkpoint, ROWS)[1], None
     plan = tightfit.plan(forward, "50%", repeatable=True)
     yield "a plan for 50%", forward, plan
     least = plan.frontier[0].peak_bytes

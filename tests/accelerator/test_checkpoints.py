@@ -48,12 +48,13 @@ def test_the_share_of_the_peak_is_the_cpus(device):
 
 
 @pytest.mark.simulated
-def test_few_launches_and_one_wait(device, reentrant):
+@pytest.mark.parametrize(("check", "most"), [("sample", 1.5), ("all", 2.4)])
+def test_few_launches_and_one_wait(device, reentrant, check, most):
     ours, torchs = (
         counts_of(step_of(resnet20(device, checkpoint)[1]))
-        for checkpoint in (checkpointer(reentrant), torchs_checkpoint)
+        for checkpoint in (checkpointer(reentrant, check=check), torchs_checkpoint)
     )
-    assert ours.launches <= 1.5 * torchs.launches
+    assert ours.launches <= most * torchs.launches
     assert ours.waits.total() == 1
 
 

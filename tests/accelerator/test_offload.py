@@ -55,7 +55,8 @@ def test_the_peak_does_not_grow_with_the_depth(device, reentrant):
         forward().backward()
         return allocators_peak(lambda: forward().backward(), device)
 
-    assert peak(24) < 1.02 * peak(6)
+    checksums = 4 * 512  # of each region, in the allocator's least blocks
+    assert peak(24) <= peak(6) + (24 - 6) * checksums
 
 
 @pytest.mark.usefixtures("no_collector")

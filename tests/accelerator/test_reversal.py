@@ -72,7 +72,7 @@ def test_a_revnet_takes_few_launches_two_waits_and_little_memory(device):
     plain, plain_peak = counts_of(step_of(forward)), peak_of(forward)
     reverse_blocks(model)
     ours = counts_of(step_of(forward))
-    assert ours.launches <= 2.5 * plain.launches
+    assert ours.launches <= 3 * plain.launches
     assert ours.waits.total() == 2
     assert peak_of(forward) < 0.22 * plain_peak
 

@@ -209,6 +209,16 @@ def test_a_write_to_a_checkpoints_saved_input_is_an_error(
         loss.backward()
 
 
+def test_a_checkpoint_finds_a_difference_that_reaches_no_later_tensor():
+    scale, mask = torch.ones(SHAPE), torch.ones(SHAPE)
+    mask.view(-1)[ELEMENT] = 0
+    x, gate = torch.randn(SHAPE, requires_grad=True), mask.requires_grad_()
+    loss = tightfit.checkpoint(lambda x: ((x + scale) * gate).sin().sum(), x)
+    through_data(scale)  # which changes the gate's gradient, and nothing else
+    with pytest.raises(tightfit.CheckpointError, match=r"\.data"):
+        loss.backward()
+
+
 class Shifted(nn.Linear):
     def __init__(self):
         super().__init__(SHAPE[1], SHAPE[1])

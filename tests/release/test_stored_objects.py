@@ -93,7 +93,7 @@ def test_a_packed_tensor(format):
 
 def test_options_and_recipes_equal_new_ones():
     for name, options in stored.load("options.pt").items():
-        new = tightfit.CheckpointOptions(**programs.OPTIONS[name])
+        new = tightfit.CheckpointOptions(**{"check": "sample"} | programs.OPTIONS[name])
         assert options == dataclasses.replace(options) == new
     assert stored.load("recipe.pt") == programs.recipe_with_history()
 

@@ -90,16 +90,16 @@ class Ledger:
         if self.checks_values and whole is not None:
             if form.is_cpu or not is_on_accelerator(tensor):
                 entry.values = values = form.fingerprint(tensor, whole)
-                is_sampled = values is not None and form.nbytes > WHOLE_UP_TO
+                is_large = values is not None and form.nbytes > WHOLE_UP_TO
                 if requires_grad and type(values) is int and values >= NEAR_ZERO:
                     self._add_near_zero(tensor)
-                if may_be_scratch and is_sampled:
+                if may_be_scratch and is_large:
                     self._whole_outputs = True  # they may have to vouch for it
             else:
                 entry.may_be_scratch &= not is_weight(tensor)
                 self.on_device.add(len(self.entries) - 1, tensor, entry, is_activation)
-                is_sampled = form.nbytes > ROW_BYTES
-            if is_activation and is_sampled and not whole:
+                is_large = form.nbytes > ROW_BYTES
+            if is_activation and is_large and (self._reads_all or not whole):
                 self._tips.add(len(self.entries) - 1, tensor)
                 self._has_large_activation = True
                 self._writes_at_last_but_one = self._writes_at_last
@@ -151,7 +151,7 @@ class Ledger:
         """That catches what the samples missed. Those on an accelerator are read later."""
         for position, tensor in tips.items():
             entry = self.entries[position]
-            if entry.values is not None and position not in self._whole_tips:
+            if entry.values is not None and not entry.whole:
                 entry.values, entry.whole = fingerprint(tensor, whole=True), True
         self._whole_tips.update(tips)
 

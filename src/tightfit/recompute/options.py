@@ -43,8 +43,8 @@ class CheckpointOptions:
         keep: ATen operators whose outputs are kept instead of recomputed, each given as "addmm"
             or as `torch.ops.aten.addmm`.
         after_backward: Called with the region's module or function once its backward has finished.
-        check: How much of each recomputed tensor is compared with the first forward's: "sample",
-            "all", "shapes" or "none". With the last two, a replay that differs goes unnoticed.
+        check: How much of each recomputed tensor is compared with the first forward's: "all",
+            "sample", "shapes" or "none". With the last two, a replay that differs goes unnoticed.
         preserve_rng_state: If false, a region that draws random numbers is an error.
         early_stop: Stops recomputing once the last saved tensor is back.
         context_fn: Returns a context for the first forward, and one for the recomputation.
@@ -62,7 +62,7 @@ class CheckpointOptions:
     offload: str | os.PathLike[str] | None = None
     keep: Collection[Any] = ()
     after_backward: Callable[[Any], object] | None = None
-    check: str = "sample"
+    check: str = "all"
     preserve_rng_state: bool = True
     early_stop: bool = True
     context_fn: ContextPair | None = None

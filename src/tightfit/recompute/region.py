@@ -80,7 +80,7 @@ class Region:
         """`owner` is the module whose forward `function` is, if any; `name` is for messages."""
         self.function, self.options, self.owner, self.name = function, options, owner, name
         # A kept output hides a difference before it from the last tensor, which samples rely on.
-        keeps_outputs = options.keep or options.context_fn is not None
+        self._keeps_outputs = keeps_outputs = options.keep or options.context_fn is not None
         self._ledger = Ledger(
             "all" if keeps_outputs and options.check == "sample" else options.check,
             output_is_used=options.reentrant or not options.early_stop,
@@ -258,6 +258,8 @@ class Region:
     def _may_keep_a_tail(self) -> bool:
         """Not if every replay runs to its end, or if inputs are stored in some cheaper way."""
         stops_early = self._early_stop and not self.options.reentrant and self.keeps_a_tail
+        if self._keeps_outputs:
+            return False
         if not self._state.wrote_only_small_buffers:  # a saved tensor may have changed since
             return False
         return stops_early and self.options.offload is None and current_store() is Kept
