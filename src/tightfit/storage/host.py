@@ -79,11 +79,13 @@ class InPinnedMemory:
         return self._transfer
 
     def load(self) -> Tensor:
+        """The result fills its storage."""
         bytes_ = self.prefetch().finish()
         self.leave_device()
         if self._changed is not None:
             raise changed_in_place(self._changed)
-        return bytes_
+        # What has not left the device yet is still a part of its source's storage.
+        return bytes_ if bytes_.untyped_storage().nbytes() == self._size else bytes_.clone()
 
 
 def pool_of(device: torch.device) -> PinnedPool:
