@@ -5,6 +5,7 @@ import ctypes
 
 import pytest
 import torch
+import torch.nn.functional as F
 from bits import assert_same_bits
 from plans import under_a_guard, under_whims, whimsical_tape
 from torch import nn
@@ -246,3 +247,24 @@ def test_a_write_to_one_element_of_a_weight_is_an_error(interface):
         layer.shift.data[3] = 0
     with pytest.raises(tightfit.CheckpointError, match=r"through `\.data`"):
         loss.backward()
+
+
+@pytest.mark.parametrize("saving", ["fit", "plan"])
+@pytest.mark.parametrize("tokens_are_rows", [True, False])
+def test_the_unwritten_padding_of_a_grouped_product_is_no_write(saving, tokens_are_rows):
+    def gradient(run):
+        torch.manual_seed(0)
+        experts = torch.randn(2, 64, 64, dtype=torch.bfloat16, requires_grad=True)
+        x, ends = torch.randn(512, 64, dtype=torch.bfloat16), torch.tensor([200, 496]).int()
+
+        def forward():
+            if tokens_are_rows:
+                return F.grouped_mm(x, experts, offs=ends).sin()[:496].sum()
+            return F.grouped_mm(experts, x.t(), offs=ends).sin()[:, :496].sum()
+
+        loss = run(forward)
+        litter = [torch.randn_like(x) for _ in range(8)]
+        del litter
+        return torch.autograd.grad(loss, experts)
+
+    assert_same_bits(gradient(SAVINGS[saving]), gradient(lambda forward: forward()))

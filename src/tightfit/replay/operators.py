@@ -6,6 +6,7 @@ ones again. It must know which give the same bits each time, and what may be sav
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -72,6 +73,11 @@ _ATTENTIONS = _names("""
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
 """)
+# Of each matrix product: the position of its right factor.
+_RIGHT_FACTORS = {
+    **dict.fromkeys(_names("mm bmm _grouped_mm _scaled_mm _int_mm"), 1),
+    **dict.fromkeys(_names("addmm baddbmm"), 2),
+}
 # Its time for each multiplication, over a plain product's. Matrix units do not speed up a softmax.
 _ATTENTION_IN_16_BITS = 4
 # The arguments that may be saved as lossy copies, because the backward changes smoothly with them.
@@ -107,6 +113,8 @@ class Operator:
         self.overload, self.name, self.call = overload, schema.name, schema.call
         space, _, rest = schema.name.partition("::")
         self.short_name = name = rest.partition(".")[0] if space == "aten" else schema.name
+        if name == "_grouped_mm":
+            self.call = functools.partial(_with_zeros_past_the_groups, schema.call)
         tags = getattr(overload, "tags", ())
         is_inplace_view = torch.Tag.inplace_view in tags and name not in _NEW_MEMORY
         self.only_changes_shape = only_changes_shape = is_inplace_view or name == "set_"
@@ -228,9 +236,8 @@ class Operator:
         if self.is_a_librarys_function:  # most are products, of quantised weights or for attention
             first = next(iter(tensors_of(args)), output)
             return output.numel() * (first.shape[-1] if first.dim() else 1)
-        if name in ("mm", "bmm", "addmm", "baddbmm"):
-            right = args[1 if name in ("mm", "bmm") else 2]
-            return output.numel() * int(right.shape[-2])
+        if name in _RIGHT_FACTORS:
+            return output.numel() * int(args[_RIGHT_FACTORS[name]].shape[-2])
         if name == "convolution":
             is_transposed = args[6]
             return int((args[0] if is_transposed else output).numel() * args[1].shape[1:].numel())
@@ -238,6 +245,23 @@ class Operator:
             return 0
         slowdown = _ATTENTION_IN_16_BITS if output.itemsize == 2 else 1
         return slowdown * 2 * output.numel() * int(args[1].shape[-2])
+
+
+def _with_zeros_past_the_groups(
+    product: Callable[..., Tensor],
+    left: Tensor,
+    right: Tensor,
+    offs: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Torch leaves the padding after the last expert's tokens unwritten, and so unrepeatable."""
+    result = product(left, right, offs, *args, **kwargs)
+    if offs is None or left.dim() == right.dim():
+        return result
+    tokens = result if left.dim() == 2 else result.t()
+    tokens.masked_fill_(torch.arange(len(tokens), device=offs.device)[:, None] >= offs[-1:], 0)
+    return result
 
 
 _known: dict[int, Operator] = {}
