@@ -101,6 +101,14 @@ def test_a_checksum_takes_little_scratch(device, view):
     assert scratch_of(lambda: fingerprint(x, whole=True), device) < x.nbytes / 20
 
 
+@pytest.mark.parametrize("row", [0, 126, 127])
+def test_a_checksum_finds_two_flipped_signs_in_any_row_of_a_slice(device, row):
+    x = torch.randn(128, 192, device=device)
+    expected = fingerprint(x[:, :64], whole=True)
+    x[row, :2] *= -1
+    assert differing([expected], [fingerprint(x[:, :64], whole=True)])
+
+
 class _Masking(torch.autograd.Function):
     """It saves a mask, as dropout does, and a workspace that it never writes."""
 

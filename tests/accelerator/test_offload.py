@@ -124,3 +124,28 @@ def test_schedules_and_reversal(target, tmp_path):
     ):
         verdict = tightfit.verify(blocks, lambda run=run: run(x).square().sum())
         assert str(verdict).startswith("exact")
+
+
+def test_slices_of_one_tensor_each_come_back_as_themselves():
+    """The last one's copy has not left the device when the backward asks for it."""
+
+    def step(run):
+        model = mlp(64)
+        return finish(sum(run(model, rows).sum() for rows in batch(12, 4, 64).detach()), model)
+
+    assert_exact(step, checkpointer(offload="host"))
+
+
+@pytest.mark.simulated
+def test_an_input_that_is_freed_on_another_stream_is_read_after_its_own(device, tmp_path):
+    side, main, x = torch.Stream(device), torch.accelerator.current_stream(), batch(256, 64)
+    side.wait_stream(main)
+    with side:
+        hidden = x + 1
+        y = checkpointer(offload=tmp_path)(torch.sin, hidden)
+        hidden.data.add_(0)
+    with simulated_device.counting() as counts:
+        del hidden
+    assert counts.launches
+    assert not counts.races
+    del y

@@ -1,6 +1,7 @@
 """A saved tensor that is written to behind autograd's back, after its region has returned."""
 
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from twin import assert_exact, batch, checkpointer, held_after, mlp
 import tightfit
 from tightfit import CheckpointError
 from tightfit.core.torch_private.tensors import users_of
+from tightfit.recompute import escapes
 
 WRITES = {
     "data": lambda y: y.data.clamp_(0.4, 0.6),
@@ -122,3 +124,55 @@ def test_a_write_to_an_output_that_was_not_saved_is_exact(write, reentrant):
 def test_watching_an_output_does_not_keep_it(reentrant):
     x = batch(4096, 8)
     assert held_after(lambda: checkpointer(reentrant)(torch.sigmoid, x).sum()) < x.nbytes
+
+
+def in_halves(run, x):
+    return run(lambda a, b: torch.cat([a * b, a.sin()]), *x.chunk(2))
+
+
+def half_by_half(run, x):
+    return torch.cat([run(torch.sin, half) for half in x.chunk(2)])
+
+
+def as_a_view(run, x):
+    return run(torch.sigmoid, x.view(x.shape))
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("block", [in_halves, half_by_half, as_a_view])
+def test_offloaded_views_leave_memory(block, tmp_path):
+    run, x, storages = checkpointer(offload=tmp_path), batch() + 1, []
+    for _ in range(4):
+        storages.append(weakref.ref(x.untyped_storage()))
+        x = block(run, x)
+    assert [storage() for storage in storages[:-1]] == [None] * 3
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_other_half_of_an_offloaded_double_buffer_may_be_filled(axis, tmp_path):
+    def step(run):
+        model, halves = mlp(), torch.randn(8, 8 + 8 * axis).chunk(2, axis)
+        y = run(model, halves[0])
+        halves[1].numpy().fill(1)
+        return finish(y, model)
+
+    assert_exact(step, checkpointer(offload=tmp_path))
+
+
+def test_a_write_to_an_offloaded_input_that_was_saved_detached_is_an_error(tmp_path, reentrant):
+    model, x = mlp(), batch() + 1
+    y = checkpointer(reentrant, offload=tmp_path)(lambda x: model(x.detach()) + x, x)
+    WRITES["data"](x)
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        y.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_write_is_found_though_the_checksum_failed_as_the_tensor_died():
+    y = tightfit.checkpoint(torch.sigmoid, batch())
+    WRITES["data"](y)
+    loss = (y * 2).sum()
+    with mock.patch.object(escapes, "checksum_of_storage", side_effect=MemoryError):
+        del y
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        loss.backward()

@@ -9,6 +9,7 @@ A plan's tape has no such bounds, so it watches each tensor that it drops from w
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 
@@ -16,11 +17,13 @@ import torch
 from torch import Tensor
 
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
-from tightfit.core.torch_private.tensors import users_of
+from tightfit.core.torch_private.tensors import base_of, users_of
 from tightfit.core.versions import Versioned
-from tightfit.core.views import bytes_of
+from tightfit.core.views import View, bytes_of, is_plain
+from tightfit.formats.layout import fills_its_storage
 from tightfit.recompute.options import CheckpointError
-from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage
+from tightfit.replay.device_checksums import take_over_from
+from tightfit.replay.fingerprint import Fingerprint, checksum_of_storage, fingerprint
 from tightfit.replay.readings import DISCARD_GRADIENTS, read_later
 from tightfit.storage.saved import Store, Stored
 
@@ -45,71 +48,93 @@ def expect_equal(expected: Fingerprint, found: Fingerprint, message: Callable[[]
     read_later([expected, found], compare_late)
 
 
+def _checksum_of(storage: torch.UntypedStorage, part: View | None) -> Fingerprint:
+    if part is None or not storage.nbytes():
+        return checksum_unless_freed(storage)
+    with no_function_modes(), no_dispatch_modes():
+        return fingerprint(part.over(bytes_of(storage)), whole=True)
+
+
 class _Memory:
     """Holds escaped memory for as long as anyone can write to it, to read it one last time."""
 
     def __init__(self, alias: Tensor):
         self.alias: Versioned | None = Versioned(alias)
+        self._stream = None if alias.is_cpu else torch.accelerator.current_stream(alias.device)
         self.stored_inputs = 0  # its aliases that later regions hold, which nobody writes to
-        self.was_changed_openly = False
-        self.has_lost_its_owner = False  # which was given new `.data`, and has died since
-        self._is_orphaned = False  # its owner has died, and other aliases have not
-        self._last: Fingerprint = None
+        self.is_orphaned = False  # an owner has died, and other aliases have not
+        # By each part that is watched, or None for all of it: its checksum as it was let go.
+        self.last: dict[View | None, Fingerprint] = {}
 
-    def look(self) -> Fingerprint:
+    def look(self, part: View | None) -> Fingerprint:
         if (alias := self.alias) is None:
-            return self._last
+            return self.last.get(part)
         with no_function_modes():
             # Autograd sees this kind of change. The replay makes the tensor anew, as it was.
-            self.was_changed_openly = alias.has_changed()
-            return checksum_unless_freed(alias.tensor.untyped_storage())
+            if alias.has_changed():
+                return None
+            if self._stream is not None:
+                take_over_from(self._stream, alias.tensor)
+            return _checksum_of(alias.tensor.untyped_storage(), part)
 
-    def watches(self, storage: torch.UntypedStorage) -> bool:
-        alias = self.alias
-        if alias is None or alias.has_changed():
-            return False
-        return alias.tensor.untyped_storage() is storage
-
-    def let_go_if_orphaned(self) -> None:
-        if self._is_orphaned:
-            self.let_go_if_unused()
+    def other_aliases(self) -> int:
+        assert self.alias is not None
+        with no_function_modes():
+            return users_of(self.alias.tensor.untyped_storage()) - 1
 
     def let_go_if_unused(self, dying_tensors: int = 0) -> None:
-        if (alias := self.alias) is None:
+        if self.alias is None:
             return
-        with no_function_modes():
-            aliases = users_of(alias.tensor.untyped_storage()) - 1  # besides this one
-        self.has_lost_its_owner |= aliases < dying_tensors
-        if aliases > self.stored_inputs + dying_tensors:
-            _without_an_owner[id(self)], self._is_orphaned = self, True
-            return
-        try:
-            self._last = self.look()
-        finally:
-            self.alias = None
-            if self._is_orphaned:
-                del _without_an_owner[id(self)]
+        # First, so that it is read later if this fails. A callback's error reaches nobody.
+        _orphans[id(self)], self.is_orphaned = self, True
+        if self.other_aliases() <= self.stored_inputs + dying_tensors:
+            self.let_go()
+
+    def let_go(self) -> None:
+        self.last = {part: self.look(part) for part in self.last}
+        self.alias = None
+        _orphans.pop(id(self), None)
 
 
 # Nothing tells when the last alias of a tensor is freed, so each region looks at these.
-_without_an_owner = weakref.WeakValueDictionary[int, _Memory]()
-_by_owner = weakref.WeakValueDictionary[int, _Memory]()  # by the id of the tensor
+_orphans = weakref.WeakValueDictionary[int, _Memory]()
+_by_storage = weakref.WeakValueDictionary[int, _Memory]()
 
 
 def let_go_of_unused_memory() -> None:
-    if _without_an_owner:
-        for reference in _without_an_owner.valuerefs():
+    if _orphans:
+        for reference in _orphans.valuerefs():
             if (memory := reference()) is not None:
                 memory.let_go_if_unused()
 
 
+def _watched_memory(storage: torch.UntypedStorage) -> _Memory | None:
+    memory = _by_storage.get(id(storage))
+    if memory is None or memory.alias is None:
+        return None
+    if memory.alias.has_changed():
+        memory.let_go()
+        return None
+    return memory
+
+
+def _memory_of(storage: torch.UntypedStorage, tensor: Tensor | None) -> _Memory:
+    """One for each storage, since two aliases would each wait for the other to go."""
+    if (memory := _watched_memory(storage)) is None:
+        with no_dispatch_modes():
+            alias = bytes_of(storage) if tensor is None else tensor.detach()
+        memory = _by_storage[id(storage)] = _Memory(alias)
+    return memory
+
+
 def store_input(tensor: Tensor, store: Store) -> Stored:
     """`store(tensor)`. A budget can free the memory only if no escape holds it for that alias."""
-    memory = _by_owner.get(id(tensor))
-    if memory is None or (alias := memory.alias) is None:
+    memory = None
+    if _by_storage and is_plain(tensor):
+        memory = _watched_memory(tensor.untyped_storage())
+    if memory is None:
         return store(tensor)
-    with no_function_modes():
-        storage = alias.tensor.untyped_storage()
+    storage = tensor.untyped_storage()
     before = users_of(storage)
     stored = store(tensor)
     memory.stored_inputs += users_of(storage) - before
@@ -118,9 +143,13 @@ def store_input(tensor: Tensor, store: Store) -> Stored:
 
 class _Owner(weakref.ref[Tensor]):
     memory: _Memory
+    tensors: int  # that hold the memory while this one does: itself, and the base of a view
+    had_new_data = False  # as it died
 
-    def on_death(self) -> None:
-        self.memory.let_go_if_unused(dying_tensors=1)
+    def on_death(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and self.memory.alias is not None:
+            self.had_new_data = self.memory.other_aliases() < self.tensors
+            self.memory.let_go_if_unused(dying_tensors=1)
 
 
 class Escape:
@@ -130,47 +159,56 @@ class Escape:
         tensor: Tensor | None,
         expected: Fingerprint,
         is_an_operand: bool,
+        part: View | None = None,
     ):
         """`tensor` owns `storage`, if it is still alive. With nothing `expected`, it only watches.
 
         Autograd holds an operand itself, and so the plain backward would see it get new `.data`.
         """
         self.is_an_operand = is_an_operand
-        self._storage, self._expected = weakref.ref(storage), expected
-        self._owner: _Owner | None = None
+        self._storage, self._expected, self._part = weakref.ref(storage), expected, part
+        self._owners: list[_Owner] = []
         if tensor is None or not self.follow(tensor):
-            with no_dispatch_modes():
-                self._memory = _Memory(bytes_of(storage))
+            self._watch(storage, None)
             self._memory.let_go_if_unused()
+
+    @classmethod
+    def of_elements(cls, tensor: Tensor, is_an_operand: bool) -> Escape:
+        """The rest of its storage may change, such as the other half of a double buffer."""
+        storage = tensor.untyped_storage()
+        part = None if fills_its_storage(tensor) else View.of(tensor)
+        return cls(storage, tensor, _checksum_of(storage, part), is_an_operand, part)
 
     def follow(self, tensor: Tensor) -> bool:
         """Does nothing, and returns False, unless `tensor` has the escaped memory."""
         if (storage := tensor.untyped_storage()) is not self._storage():
             return False
-        memory = _by_owner.get(id(tensor))  # two aliases would each wait for the other to go
-        if memory is None or not memory.watches(storage):
-            with no_dispatch_modes():
-                memory = _by_owner[id(tensor)] = _Memory(tensor.detach())
-        owner = _Owner(tensor, _Owner.on_death)
-        owner.memory = self._memory = memory
-        self._owner = owner
+        self._watch(storage, tensor)
+        base = base_of(tensor)
+        self._owners = []
+        for each in (tensor,) if base is tensor else (tensor, base):
+            self._owners.append(owner := _Owner(each, _Owner.on_death))
+            owner.memory, owner.tensors = self._memory, 1 if each is base else 2
         return True
+
+    def _watch(self, storage: torch.UntypedStorage, tensor: Tensor | None) -> None:
+        self._memory = _memory_of(storage, tensor)
+        self._memory.last[self._part] = None
 
     def check(self, message: Callable[[], str]) -> Fingerprint:
         """Returns the checksum of the bytes that the plain backward would read, if it is known."""
         memory, storage = self._memory, self._storage()
-        if self.is_an_operand and self._owner is not None:
-            if (tensor := self._owner()) is None:
-                has_new_data = memory.has_lost_its_owner
+        if self.is_an_operand and self._owners:
+            if (tensor := self._owners[0]()) is None:
+                has_new_data = self._owners[0].had_new_data
             else:
                 with no_function_modes():
                     has_new_data = tensor.untyped_storage() is not storage
             if has_new_data:
                 raise CheckpointError(message())
-        memory.let_go_if_orphaned()
-        found = memory.look()
-        if memory.was_changed_openly:
-            return None
+        if memory.is_orphaned:
+            memory.let_go_if_unused()
+        found = memory.look(self._part)
         expect_equal(self._expected, found, message)
         return found
 

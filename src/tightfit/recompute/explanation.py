@@ -28,6 +28,10 @@ _THREADS = (
     "from the same generator, give that thread a generator of its own."
 )
 _UNSEEN_WRITES = "A write through `.data` or NumPy to what it reads must come after the backward."
+_UNWRITTEN = (
+    "Memory that nothing writes, as from torch.empty or past a grouped product's last offset, "
+    "must be filled or sliced off before it is used."
+)
 _KERNELS = (
     "If a kernel is not deterministic, as index_add is not on a GPU, call "
     "torch.use_deterministic_algorithms(True)."
@@ -47,6 +51,7 @@ class Explainer(NamedTuple):
             _CACHED if self.cached_parametrizations else _CHANGED_STATE,
             _THREADS if self.drew_random_numbers else "",
             _UNSEEN_WRITES if mismatch.of_values else "",
+            _UNWRITTEN if mismatch.of_values else "",
             _KERNELS if mismatch.of_values else "",
         ]
         return CheckpointError(" ".join(filter(None, sentences)))

@@ -87,6 +87,8 @@ class Region:
         )
         self.slots: list[weakref.ref[Slot]] = []
         self._older = OlderTensors()
+        assert options.offload is None or isinstance(options.offload, (str, Path))
+        self._saved_inputs = SavedInputs(options.offload)
         self._stored: list[Stored] = []
         self._running_inputs: list[Tensor] | None = None
         self._has_finished = False
@@ -133,7 +135,7 @@ class Region:
             reachable = [self.function, *arguments.leaves()]
             tensors = list({id(x): x for x in reachable if isinstance(x, Tensor)}.values())
             versions = versions_of(tensors)
-            self._inputs, self._saved_inputs = list(map(Input, tensors)), SavedInputs(tensors)
+            self._inputs = list(map(Input, tensors))
             self._arguments = arguments.replaced(tensors, self._inputs)
         self._state = state = ReplayState()
         # Only a comparison of values could show that a draw has gone unseen.
@@ -198,7 +200,7 @@ class Region:
     def _drop(self, tensor: Tensor) -> Stored:
         base = base_of(tensor)
         history, state = base.grad_fn, self._state
-        self._saved_inputs.note(tensor, base)
+        self._saved_inputs.note(tensor)
         if history is not None:  # it is made again, so a later change to it does no harm
             self._ledger.add_result(tensor, base, history, state)
         else:
@@ -251,9 +253,7 @@ class Region:
             self._stored = [self._store(tensor) for tensor in at_start]
 
     def _store(self, tensor: Tensor) -> Stored:
-        target = self.options.offload
-        assert target is None or isinstance(target, (str, Path))
-        return self._saved_inputs.store(tensor, target, self._ledger)
+        return self._saved_inputs.store(tensor, self._ledger)
 
     def _may_keep_a_tail(self) -> bool:
         """Not if every replay runs to its end, or if inputs are stored in some cheaper way."""

@@ -22,7 +22,7 @@ from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_mod
 from tightfit.core.versions import Versioned
 from tightfit.core.views import byte_range, bytes_of, parts_of
 from tightfit.formats.format import INTEGERS
-from tightfit.formats.kernels.fallback import NotLaunchedError
+from tightfit.formats.kernels.fallback import is_out_of_memory
 from tightfit.formats.layout import flat, is_dense
 
 _ROW = 256  # words
@@ -63,19 +63,23 @@ class DeviceChecksums:
         for key in keys:
             by_device.setdefault(self._held[key][0].tensor.device, []).append(key)
         taken = []
-        for device, its_keys in by_device.items():
-            current = torch.accelerator.current_stream(device)
+        for its_keys in by_device.values():
             tensors = []
             for key in its_keys:
                 held, stream = self._held[key]
                 tensor = parts_of(held.tensor)[0]
                 tensors.append((tensor, key in whole))
-                if stream != current:
-                    current.wait_stream(stream)
-                    with no_function_modes(), no_dispatch_modes():
-                        tensor.record_stream(current)
+                take_over_from(stream, tensor)
             taken.append((its_keys, checksums(tensors, self._thorough)))
         return taken
+
+
+def take_over_from(stream: torch.Stream, tensor: Tensor) -> None:
+    """Lets the current stream read a tensor that is in use on `stream`."""
+    if (current := torch.accelerator.current_stream(stream.device)) != stream:
+        current.wait_stream(stream)
+        with no_function_modes(), no_dispatch_modes():
+            tensor.record_stream(current)
 
 
 def checksums(tensors: Sequence[tuple[Tensor, bool]], thorough: bool) -> Tensor:
@@ -129,7 +133,9 @@ def _triton_kernel(device: torch.device) -> Callable[[Tensor, Tensor, int], None
 
         total = torch.zeros(1, dtype=torch.int64, device=device)
         add_checksum(total.int(), total, 0)
-    except (ImportError, NotLaunchedError):
+    except Exception as error:  # a broken Triton raises all kinds, already as it is imported
+        if is_out_of_memory(error):
+            raise
         return None
     return add_checksum
 
@@ -177,7 +183,7 @@ def _thinned(words: Tensor, most: int) -> Tensor:
 
 
 def _condensed(tensor: Tensor, whole: bool) -> Tensor:
-    """A small dense tensor that stands for one with gaps or overlaps."""
+    """A dense tensor that stands for one with gaps or overlaps."""
     tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     if not whole:
         return tensor.as_strided(*thinned_layout(tensor.shape, tensor.stride())).contiguous()
@@ -186,13 +192,16 @@ def _condensed(tensor: Tensor, whole: bool) -> Tensor:
         if stride == 0:
             bits = bits.narrow(dimension, 0, 1)
     bits = bits.squeeze()
+    if is_dense(bits):
+        return bits
     if bits.dim() < 2 or len(byte_range(bits)) <= ROW_BYTES:
         return bits.contiguous()
     # Sums across the longest dimension and along it, so that each element's place counts.
     bits = bits.movedim(bits.shape.index(max(bits.shape)), 0)
     across = bits.sum(tuple(range(1, bits.dim())), dtype=bits.dtype)
-    along = bits[: _odd_at_most(len(bits))].sum(0, dtype=bits.dtype)
-    return torch.cat([across, along.flatten()])
+    summed = _odd_at_most(len(bits))
+    along = bits[:summed].sum(0, dtype=bits.dtype)
+    return torch.cat([across, along.flatten(), bits[summed:].flatten()])
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,7 +14,6 @@ import torch
 from numba import types
 from torch import Tensor
 
-from tightfit.core.torch_private.modes import no_dispatch_modes
 from tightfit.core.views import PLAIN_TYPES, parts_of
 from tightfit.formats.kernels.cpu.compiler import compiled
 from tightfit.formats.kernels.cpu.launch import compile_loop, launch
@@ -97,8 +96,12 @@ def _strided_form(
             sample_at = partial(_sampled_checksum(), size, _NEAR_ZERO_BELOW.get(dtype, 1))
             whole = _whole_checksum if size > _THREADED_ABOVE else _serial_checksum()
             whole_at = partial(whole, size)
-        elif size > WHOLE_UP_TO:
-            sample_at = partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))
+        else:
+            sample_at = whole_at = partial(
+                _checksum_of_runs, *_runs(shape, strides, dtype.itemsize)
+            )
+            if size > WHOLE_UP_TO:
+                sample_at = partial(_gathered_checksum, _offsets(shape, strides, dtype.itemsize))
     return Form(shape, dtype, device, is_cpu, size, sample_at, whole_at)
 
 
@@ -113,9 +116,7 @@ def _fingerprint_of_parts(tensor: Tensor, whole: bool) -> Fingerprint:
         return None
     if not parts[0].is_cpu:
         return device_checksums.checksums([(parts[0], whole)], thorough=True)
-    with no_dispatch_modes():
-        readable = tensor.detach().contiguous() if parts[0] is tensor else parts[0]
-    return fingerprint(readable, whole)
+    return None if parts[0] is tensor else fingerprint(parts[0], whole)
 
 
 def sample_of_storage(storage: torch.UntypedStorage) -> int:
@@ -239,6 +240,37 @@ def _gathered_checksum(offsets: Any, address: int) -> Any:
     bytes_, total = pointer_to(address, np.uint8), u32(0)
     for index, offset in enumerate(offsets):
         total = u32(total + mixed(bytes_[offset], index))
+    return total
+
+
+def _runs(shape: torch.Size, strides: tuple[int, ...], itemsize: int) -> tuple[int, Any]:
+    """The bytes in each unbroken run of elements, and the size and step of each further dimension.
+
+    An expanded dimension only repeats them, and is left out.
+    """
+    length, dimensions = itemsize, []
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if stride * itemsize == length:
+            length *= size
+        elif stride and size > 1:
+            dimensions.append((size, stride * itemsize))
+    return length, np.array(dimensions, dtype=np.int64).reshape(-1, 2)
+
+
+@partial(compiled, nogil=False)
+def _checksum_of_runs(length: int, dimensions: Any, address: int) -> Any:
+    places, total, start = np.zeros(len(dimensions), np.int64), u32(0), 0
+    for _ in range(dimensions[:, 0].prod()):
+        words, bytes_ = pointer_to(address - start, u32), pointer_to(address - start, np.uint8)
+        total = u32(total + _checksum(words, bytes_, start, start + length))
+        start += (length + 3) // 4 * 4
+        for at in range(len(dimensions)):
+            size, step = dimensions[at, 0], dimensions[at, 1]
+            places[at] += 1
+            address += step
+            if places[at] < size:
+                break
+            places[at], address = 0, address - size * step
     return total
 
 

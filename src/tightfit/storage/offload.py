@@ -44,16 +44,12 @@ def _send(bytes_: Tensor, source: Tensor, target: str | Path) -> Stored:
     return _Away(parked, bytes_.numel(), bytes_.device)
 
 
-def is_a_small_view(tensor: Tensor) -> bool:
-    return len(byte_range(tensor)) * _SMALL_VIEW < tensor.untyped_storage().nbytes()
-
-
 class _StorageCopy:
     """One copy of a storage, shared by all its views both while it is away and once it is back."""
 
     def __init__(self, tensor: Tensor, target: str | Path):
         storage, self.part = tensor.untyped_storage(), byte_range(tensor)
-        if not is_a_small_view(tensor):
+        if len(self.part) * _SMALL_VIEW >= storage.nbytes():
             self.part = range(storage.nbytes())
         self._source, self._version = weakref.ref(storage), version_of(tensor)
         self.away = _send(storage_bytes(tensor, self.part), tensor, target)
