@@ -1,4 +1,4 @@
-"""Prints the table of docs/accelerators.md, from the simulated device."""
+"""Prints the tables of docs/accelerators.md, from the simulated device."""
 
 import importlib
 import sys
@@ -41,8 +41,23 @@ def cases(device: str):
     yield "`ReversibleSequential`", forward, None
 
 
-def main() -> None:
-    simulated_device.install()
+def print_iterations() -> None:
+    print("| One iteration | Peak | Launches | Parked | Readings |\n|---|---|---|---|---|")
+
+    def add_row(name: str, **saving) -> int:
+        counts, parked, peak = steps.gpt_iteration(**saving)
+        sizes = [f"{nbytes / 2**20:.1f} MiB" for nbytes in (peak, parked)]
+        print(f"| {name} | {sizes[0]} | {counts.launches} | {sizes[1]} | {counts.readings} |")
+        return peak
+
+    add_row("GPT, plain")
+    peak = add_row("torch's checkpoint on each block", checkpoint=steps.torchs_checkpoint)
+    add_row("`fit` to that peak", budget=peak)
+    for budget in ("45%", "70%", "1GiB", "min"):
+        add_row(f'`fit` to `"{budget}"`', budget=budget)
+
+
+def print_steps() -> None:
     print("| One step | Launches | Host waits | Step peak | On the CPU |\n|---|---|---|---|---|")
     for (name, *on_device), (_, *on_cpu) in zip(cases("sim"), cases("cpu"), strict=True):
         counts = steps.counts_of(plans.step_of(*on_device))
@@ -54,4 +69,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    simulated_device.install()
+    print_steps()
+    print()
+    print_iterations()

@@ -1,4 +1,4 @@
-"""Training steps of small convolutional networks, and what they cost on the simulated device."""
+"""Training steps of small networks, and what they cost on the simulated device."""
 
 import functools
 import gc
@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 from plans import step_of
 
 import tightfit
+from tightfit.lab.models.gpt import GPT
 from tightfit.lab.models.resnet import ResNet
 
 torchs_checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
@@ -33,6 +34,28 @@ def resnet20(device, checkpoint=None, rows=8):
     for block in model.blocks if checkpoint else ():
         block.forward = functools.partial(checkpoint, block.forward)
     return classifying(model, device, rows)
+
+
+def gpt_iteration(checkpoint=None, budget=None):
+    """On the simulated device: a later iteration's counts, its parked bytes, and the run's peak."""
+    torch.manual_seed(0)
+    with simulated_device.watching() as use:
+        model, tokens = GPT(1024, 64, 12, 64, 1).to("sim"), torch.randint(1024, (16, 64)).to("sim")
+        for block in model.blocks if checkpoint else ():
+            block.forward = functools.partial(checkpoint, block.forward)
+        fit = budget and tightfit.fit(model, budget)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def iteration():
+            F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        iteration()
+        iteration()
+        counts = counts_of(iteration)
+    tightfit.undo(model)
+    return counts, fit.written_bytes if fit else 0, use.peak
 
 
 def counts_of(step):

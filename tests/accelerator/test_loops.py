@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from bits import assert_same_bits
 from loops import LOOPS, ROWS, WORDS, Encoder, Speaker, assert_holds, one_call, rows, size_of, train
-from steps import counts_of, peak_of_a_run
+from steps import counts_of, gpt_iteration, peak_of_a_run, torchs_checkpoint
 
 import tightfit
 from tightfit.storage import meter, places, system
@@ -125,6 +125,17 @@ def test_after_the_first_step_it_evicts_only_what_the_budget_needs():
     kept, recomputed, parked = map(sum, zip(*fit._tracker.figures.fates.values(), strict=True))
     assert kept > recomputed
     assert parked < recomputed / 10
+
+
+@pytest.mark.simulated
+def test_it_parks_nothing_where_recomputing_is_enough_and_seldom_asks_the_allocator():
+    *_, plain_peak = gpt_iteration()
+    torchs, _, torchs_peak = gpt_iteration(torchs_checkpoint)
+    ours, parked, peak = gpt_iteration(budget="45%")
+    assert torchs_peak < peak < 0.45 * plain_peak
+    assert parked == 0
+    assert ours.launches < 1.2 * torchs.launches
+    assert ours.readings < ours.launches / 2
 
 
 @pytest.mark.simulated

@@ -27,6 +27,7 @@ _COUNTERS = ("launches", "races", "stalls", "pinned_bytes", "pinned_allocations"
 _LIVE, _PEAK, _CAPACITY, _HIGHEST = range(len(_COUNTERS), len(_COUNTERS) + 4)
 _USUAL_CAPACITY = 2**34
 _listeners = [None]  # the innermost `counting` hears of waits
+_readings = Counter()
 
 
 @functools.cache
@@ -38,6 +39,7 @@ def install():
     write(_CAPACITY, _USUAL_CAPACITY)
 
     def statistics(_=None):
+        _readings["so far"] += 1
         counts = {"current": read(_LIVE), "peak": read(_PEAK)}
         return {"allocated_bytes": {"all": counts}}
 
@@ -97,6 +99,8 @@ class Counts:
     """Waits of the default stream for a copy, with no launch of its own to overlap with that."""
     pinned_bytes: int = 0
     pinned_allocations: int = 0
+    readings: int = 0
+    """Of the allocator's statistics, each of which builds a large table on CUDA."""
     waits: Counter = field(default_factory=Counter)
     """Waits of the host for the device, by the line of Python that waited."""
 
@@ -107,6 +111,8 @@ def counting(are_races_expected=False):
     library, counts = install(), Counts()
     gc.collect()  # or an earlier test's pinned memory might be freed within
     before = [library.sim_counter(number) for number in range(len(_COUNTERS))]
+
+    earlier_readings = _readings["so far"]
 
     @ctypes.CFUNCTYPE(None)
     def on_wait():
@@ -123,5 +129,6 @@ def counting(are_races_expected=False):
         library.sim_on_wait(_listeners[-1])
         for number, name in enumerate(_COUNTERS):
             setattr(counts, name, library.sim_counter(number) - before[number])
+        counts.readings = _readings["so far"] - earlier_readings
         if are_races_expected:
             library.sim_forget_races(counts.races)

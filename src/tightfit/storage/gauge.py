@@ -53,6 +53,10 @@ class Gauge:
         """On an accelerator this resets `max_memory_allocated`, so it is done seldom."""
         raise NotImplementedError
 
+    def hold_still(self, is_still: bool) -> bool:
+        """While it is, nothing is allocated or freed, so one reading serves. Returns if it was."""
+        return False
+
     def include(self, storages: Storages) -> None:
         """Counts these too, though they may be older. Pass all such memory in one call."""
         raise NotImplementedError
@@ -206,13 +210,26 @@ class _AcceleratorGauge(Gauge):
                 "tightfit.checkpoint_modules saves memory without one"
             )
         self._index = self._module.current_device() if device.index is None else device.index
+        self._is_still = False
+        self._still_reading: _Counters | None = None
         self._last = self._read()
         self._others = self._last.live  # the bytes that are not the run's
         self._untaken_peak = 0
         self._read_at, self._whole = -math.inf, 0
         _accelerator_gauges.add(self)
 
+    def hold_still(self, is_still: bool) -> bool:
+        was_still, self._is_still, self._still_reading = self._is_still, is_still, None
+        return was_still
+
     def _read(self) -> _Counters:
+        reading = self._still_reading or self._ask_the_allocator()
+        if self._is_still:
+            self._still_reading = reading
+        return reading
+
+    def _ask_the_allocator(self) -> _Counters:
+        """It builds a table of some 150 numbers each time, and has no call for just these two."""
         statistics = self._module.memory_stats_as_nested_dict(self.device)
         if not statistics:  # nothing has been allocated yet
             return _Counters(0, 0)
@@ -243,7 +260,7 @@ class _AcceleratorGauge(Gauge):
             if gauge._index == self._index:
                 if gauge is not self:
                     gauge._note(now)
-                gauge._last = _Counters(now.live, now.live)
+                gauge._last, gauge._still_reading = _Counters(now.live, now.live), None
         self._module.reset_peak_memory_stats(self.device)
 
     def include(self, storages: Storages) -> None:

@@ -31,17 +31,17 @@ class Evictions:
     def __init__(self) -> None:
         self.allowance: ParkingAllowance | None = None
         self._heap: list[_Offer] = []
-        self._unpriced: list[weakref.ref[Holding]] = []  # until something has to go
+        self._unpriced: dict[int, weakref.ref[Holding]] = {}  # by number, until one has to go
         self._in_use: list[_Offer] = []  # that could not go when they came first
         self._since_in_use_were_tried = 0
         self._offers = 0
 
     def add(self, holding: Holding) -> None:
         """Also for one whose price has fallen, which would not bring it to the top."""
-        self._unpriced.append(weakref.ref(holding))
+        self._unpriced[holding.number] = weakref.ref(holding)
 
     def _price_the_new(self, room: int) -> None:
-        for reference in self._unpriced:
+        for reference in self._unpriced.values():
             if (holding := reference()) is not None and not holding.is_away:
                 self._offers += 1
                 offer = _Offer(_price_of(holding, room), holding.number, self._offers, reference)
@@ -51,7 +51,7 @@ class Evictions:
     def forget_the_dead(self) -> None:
         self._heap = [offer for offer in self._heap + self._in_use if offer.holding() is not None]
         self._in_use = []
-        self._unpriced = [reference for reference in self._unpriced if reference() is not None]
+        self._unpriced = {number: each for number, each in self._unpriced.items() if each()}
         heapq.heapify(self._heap)
 
     def evict_one(self, room: int, most: float = math.inf) -> Holding | None:

@@ -244,16 +244,29 @@ class Guard:
             self._checks_to_skip -= 1
             self.has_skipped_checks = True
         else:
-            self.timeline.mark()
-            reserve = self.reserve()
-            self.make_room(wanted + reserve)
-            if self.gauge.resets_its_peak:  # or what was evicted would hide the next peak
-                self.gauge.forget_peak()
-            self.count_at_last_check, self.has_skipped_checks = self._count + wanted, False
-            # Reading the counters takes as long as a small kernel, so with room to spare it waits.
-            spare = self._spare_bytes // max(reserve, TENSORS_IN_A_KERNEL * self.largest_tensor, 1)
-            if self.largest_tensor and self.may_skip_checks():
-                self._checks_to_skip = min(spare, _MOST_SKIPPED_CHECKS)
+            try:
+                self.gauge.hold_still(True)
+                self._check(wanted)
+            finally:
+                self.gauge.hold_still(False)
+
+    def _check(self, wanted: int) -> None:
+        self.timeline.mark()
+        reserve = self.reserve()
+        self.make_room(wanted + reserve)
+        if self.gauge.resets_its_peak:  # or what was evicted would hide the next peak
+            self.gauge.forget_peak()
+        self.count_at_last_check, self.has_skipped_checks = self._count + wanted, False
+        # Reading the counters takes as long as a small kernel, so with room to spare it waits.
+        spare = self._spare_bytes // max(reserve, TENSORS_IN_A_KERNEL * self.largest_tensor, 1)
+        if self.largest_tensor and self.may_skip_checks():
+            self._checks_to_skip = min(spare, _MOST_SKIPPED_CHECKS)
+
+    def _freeing(self, free: Callable[..., bool], *args: int) -> bool:
+        was_still = self.gauge.hold_still(False)
+        has_freed = free(*args)
+        self.gauge.hold_still(was_still)
+        return has_freed
 
     def check_now(self) -> None:
         """A control point that is never skipped, for where the step may take another course."""
@@ -316,7 +329,7 @@ class Guard:
         """Only at a new high, since under the least budget each step runs out of evictions."""
         if self.gauge.live() <= self._most_without_garbage:
             return False
-        has_freed = collect_what_is_overdue()
+        has_freed = self._freeing(collect_what_is_overdue)
         self._most_without_garbage = max(self._most_without_garbage, self.gauge.live())
         return has_freed
 
@@ -324,7 +337,7 @@ class Guard:
         """Returns by how many bytes the count is still above the `target`."""
         has_evicted = False
         while (excess := self.gauge.live() - target) > 0:
-            if not self.evict_one(limit):
+            if not self._freeing(self.evict_one, limit):
                 break
             has_evicted = True
         if has_evicted:

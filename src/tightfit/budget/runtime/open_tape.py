@@ -338,6 +338,7 @@ class OpenTape(Recorder):
             return stored  # it may be a workspace, whose unused bytes no rebuild would repeat
         if type(stored) is Held and (holding := stored.holding) and holding.source is None:
             holding.source, value.holding = Rebuildable(value, holding), weakref.ref(holding)
+            self._guard.evictions.add(holding)  # an accelerator's guard has priced it as it came
         return stored
 
 
