@@ -9,6 +9,7 @@ from loops import LOOPS, ROWS, WORDS, Encoder, Speaker, assert_holds, one_call, 
 from steps import counts_of, gpt_iteration, peak_of_a_run, torchs_checkpoint
 
 import tightfit
+from tightfit.lab.models.gpt import GPT
 from tightfit.storage import meter, places, system
 from tightfit.storage.live_timeline import watching
 
@@ -136,6 +137,26 @@ def test_it_parks_nothing_where_recomputing_is_enough_and_seldom_asks_the_alloca
     assert parked == 0
     assert ours.launches < 1.2 * torchs.launches
     assert ours.readings < ours.launches / 2
+
+
+@pytest.mark.simulated
+def test_a_short_first_batch_does_not_make_later_steps_evict():
+    def run(budget):
+        with simulated_device.watching() as use:
+            model = GPT(2048, 128, 4, 64, 1)
+            fit = budget and tightfit.fit(model, budget)
+            optimizer = torch.optim.AdamW(model.parameters())
+            for length in (32, 72, 72, 72):
+                tokens = torch.randint(2048, (8, length))
+                F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return fit, use.peak
+
+    _, plain_peak = run(None)
+    fit, peak = run(int(1.2 * plain_peak))
+    assert 0.95 * plain_peak < peak <= fit.budget_bytes
+    assert fit.written_bytes == 0
 
 
 @pytest.mark.simulated

@@ -37,6 +37,7 @@ RESERVE = 1.25  # times the largest known rise
 # Times all that the step has allocated, while no rise is known. It is a generous guess, since one
 # operator, such as a head, can make many times its input. Too much only slows that one step.
 _RESERVE_IN_A_NEW_STEP = 32
+_MEASURED_AGAIN_FROM = 1.1  # times the size of the step whose rise is known
 
 
 class _Rise(NamedTuple):
@@ -94,7 +95,8 @@ class RunGuard(Guard):
         self._calls: set[Hashable] = set()
         self._is_familiar = False  # whether they all are
         self._has_checked = False
-        self._measures_rises = False
+        self._is_new = False  # it does something that no step has done
+        self._measured_rise: int | None = None  # the largest so far, if each one is seen
 
     # The parts of an iteration.
 
@@ -113,6 +115,10 @@ class RunGuard(Guard):
         self.rebuilt.clear()
         self._calls.clear()
         self._began = self.timeline.now
+        self._measured_rise = None
+        # Or after a short first batch, the reserve would grow with the square of each later one.
+        if kind in self._rises and size > _MEASURED_AGAIN_FROM * self._rises[kind].size:
+            self._measure_rises()
 
     def forget_the_dead(self) -> None:
         super().forget_the_dead()
@@ -130,11 +136,23 @@ class RunGuard(Guard):
             self.timeline.mark()  # which ends the spans of the dead
             self.forget_the_dead()
 
-    def measure_rises(self) -> None:
-        """For a step that does something new. An accelerator's rises are measured until it ends."""
+    def note_something_new(self) -> None:
+        """Earlier steps do not tell how much this one allocates at once."""
+        self._is_new = True
+        self._measure_rises()
+
+    def _measure_rises(self) -> None:
+        """An accelerator's, until the step ends."""
         self.timeline.mark()
         self.gauge.forget_peak()
-        self._measures_rises = self.gauge.resets_its_peak = True
+        self.gauge.resets_its_peak = True
+        self._measured_rise = self._measured_rise or 0
+
+    def learn_the_rise(self) -> None:
+        """The latest step has done all that one of its kind does."""
+        known = self._rises.get(self._kind)
+        if known is not None and self._measured_rise is not None and self._size > known.size:
+            self._rises[self._kind] = _Rise(max(known.nbytes, self._measured_rise), self._size)
 
     def note_backward(self, is_running: bool) -> None: ...
 
@@ -145,7 +163,7 @@ class RunGuard(Guard):
         self._familiar_calls |= self._calls
 
     def end_step(self) -> None:
-        self.is_in_step = self._measures_rises = self.gauge.resets_its_peak = False
+        self.is_in_step = self._is_new = self.gauge.resets_its_peak = False
         self._is_familiar = False
 
     def begin_update(self, scratch: int, is_in_pieces: bool) -> None:
@@ -266,19 +284,21 @@ class RunGuard(Guard):
     def on_peak(self, peak: int) -> None:
         if self._has_checked and self.is_in_step and not self.has_skipped_checks:
             rise, known = peak - self.count_at_last_check, self._rises.get(self._kind)
+            if self._measured_rise is not None:
+                self._measured_rise = max(self._measured_rise, rise)
             # A rise that has only grown in proportion to the step's size is nothing new.
             if known is None or rise > known.scaled(self._size, power=1):
                 self._rises[self._kind] = _Rise(max(rise, 0), self._size)
 
     def may_skip_checks(self) -> bool:
-        return not self._measures_rises
+        return not self.gauge.resets_its_peak
 
     def reserve(self) -> int:
         self._has_checked = True
         known = self._rises.get(self._kind)
         # Room is kept for the worst case: attention and contrastive losses grow with the square.
         expected = 0 if known is None else int(RESERVE * known.scaled(self._size, power=2))
-        if self._measures_rises or known is None:
+        if self._is_new or known is None:
             added = max(self.unpaged_bytes() - self.at_start, self.largest_tensor)
             return max(expected, _RESERVE_IN_A_NEW_STEP * added)
         return max(expected, TENSORS_IN_A_KERNEL * self.largest_tensor)

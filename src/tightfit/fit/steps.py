@@ -204,7 +204,7 @@ class StepTracker:
         self.residents.count_batch(batch)
         if (self.step.kind, kind) not in self._known_calls:
             self.step.new_calls.add((self.step.kind, kind))
-            self.guard.measure_rises()
+            self.guard.note_something_new()
 
     def _collect_unjudged(self) -> None:
         """Moves the guard's peaks since the last step to `_unjudged`."""
@@ -312,6 +312,8 @@ class StepTracker:
         self.heads.end_step()
         self.residents.note_what_is_paged()
         self._known_calls |= step.new_calls
+        if step.has_begun_backward or not step.may_save:
+            guard.learn_the_rise()
         if step.has_begun_backward:
             guard.note_a_whole_step()
             gradients = self.residents.hold_gradients(self._weights())
