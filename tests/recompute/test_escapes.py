@@ -176,3 +176,47 @@ def test_a_write_is_found_though_the_checksum_failed_as_the_tensor_died():
         del y
     with pytest.raises(CheckpointError, match=r"through \.data"):
         loss.backward()
+
+
+def test_an_open_change_to_one_alias_does_not_hide_a_write_to_another(tmp_path):
+    run, x = checkpointer(offload=tmp_path), batch()
+    alias = (hidden := x * 2).data
+    unused, y = run(torch.mul, x, alias), run(torch.sin, hidden)
+    alias.add_(1)
+    with pytest.raises(CheckpointError, match=r"through \.data"):
+        y.sum().backward()
+    del unused
+
+
+def test_the_base_of_an_offloaded_view_may_get_new_data(tmp_path):
+    def step(run):
+        hidden = (x := batch()) * 2
+        y = run(torch.sin, view := hidden[:, :4])
+        hidden.data = torch.empty(1)
+        del view
+        return finish(y, x)
+
+    assert_exact(step, checkpointer(offload=tmp_path))
+
+
+def filled_by_numpy():
+    buffer = torch.zeros(2, 4, 8)
+    for number in range(2):
+        buffer.numpy()[number] = number + 2
+        yield buffer[number]
+
+
+def filled_as_unsafe_chunks():
+    for number, half in enumerate(torch.zeros(8, 8).unsafe_chunk(2)):
+        yield half.fill_(number + 2)
+
+
+@pytest.mark.parametrize("halves", [filled_by_numpy, filled_as_unsafe_chunks])
+def test_a_half_that_is_filled_later_is_offloaded_anew(halves, tmp_path):
+    def step(run):
+        y = x = batch()
+        for half in halves():
+            y = run(torch.mul, y, half)
+        return finish(y, x)
+
+    assert_exact(step, checkpointer(offload=tmp_path))

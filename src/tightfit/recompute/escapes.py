@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.torch_private.modes import no_dispatch_modes, no_function_modes
-from tightfit.core.torch_private.tensors import base_of, users_of
+from tightfit.core.torch_private.tensors import base_of, users_of, version_counter_of
 from tightfit.core.versions import Versioned
 from tightfit.core.views import View, bytes_of, is_plain
 from tightfit.formats.layout import fills_its_storage
@@ -58,29 +58,28 @@ def _checksum_of(storage: torch.UntypedStorage, part: View | None) -> Fingerprin
 class _Memory:
     """Holds escaped memory for as long as anyone can write to it, to read it one last time."""
 
-    def __init__(self, alias: Tensor):
-        self.alias: Versioned | None = Versioned(alias)
-        self._stream = None if alias.is_cpu else torch.accelerator.current_stream(alias.device)
+    def __init__(self, storage: torch.UntypedStorage):
+        with no_dispatch_modes():
+            self.alias: Tensor | None = bytes_of(storage)
+        device = storage.device
+        self._stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
         self.stored_inputs = 0  # its aliases that later regions hold, which nobody writes to
         self.is_orphaned = False  # an owner has died, and other aliases have not
         # By each part that is watched, or None for all of it: its checksum as it was let go.
         self.last: dict[View | None, Fingerprint] = {}
 
     def look(self, part: View | None) -> Fingerprint:
-        if (alias := self.alias) is None:
+        if self.alias is None:
             return self.last.get(part)
         with no_function_modes():
-            # Autograd sees this kind of change. The replay makes the tensor anew, as it was.
-            if alias.has_changed():
-                return None
             if self._stream is not None:
-                take_over_from(self._stream, alias.tensor)
-            return _checksum_of(alias.tensor.untyped_storage(), part)
+                take_over_from(self._stream, self.alias)
+            return _checksum_of(self.alias.untyped_storage(), part)
 
     def other_aliases(self) -> int:
         assert self.alias is not None
         with no_function_modes():
-            return users_of(self.alias.tensor.untyped_storage()) - 1
+            return users_of(self.alias.untyped_storage()) - 1
 
     def let_go_if_unused(self, dying_tensors: int = 0) -> None:
         if self.alias is None:
@@ -88,12 +87,9 @@ class _Memory:
         # First, so that it is read later if this fails. A callback's error reaches nobody.
         _orphans[id(self)], self.is_orphaned = self, True
         if self.other_aliases() <= self.stored_inputs + dying_tensors:
-            self.let_go()
-
-    def let_go(self) -> None:
-        self.last = {part: self.look(part) for part in self.last}
-        self.alias = None
-        _orphans.pop(id(self), None)
+            self.last = {part: self.look(part) for part in self.last}
+            self.alias = None
+            _orphans.pop(id(self), None)
 
 
 # Nothing tells when the last alias of a tensor is freed, so each region looks at these.
@@ -110,21 +106,7 @@ def let_go_of_unused_memory() -> None:
 
 def _watched_memory(storage: torch.UntypedStorage) -> _Memory | None:
     memory = _by_storage.get(id(storage))
-    if memory is None or memory.alias is None:
-        return None
-    if memory.alias.has_changed():
-        memory.let_go()
-        return None
-    return memory
-
-
-def _memory_of(storage: torch.UntypedStorage, tensor: Tensor | None) -> _Memory:
-    """One for each storage, since two aliases would each wait for the other to go."""
-    if (memory := _watched_memory(storage)) is None:
-        with no_dispatch_modes():
-            alias = bytes_of(storage) if tensor is None else tensor.detach()
-        memory = _by_storage[id(storage)] = _Memory(alias)
-    return memory
+    return None if memory is None or memory.alias is None else memory
 
 
 def store_input(tensor: Tensor, store: Store) -> Stored:
@@ -143,13 +125,18 @@ def store_input(tensor: Tensor, store: Store) -> Stored:
 
 class _Owner(weakref.ref[Tensor]):
     memory: _Memory
-    tensors: int  # that hold the memory while this one does: itself, and the base of a view
+    base: weakref.ref[Tensor] | None = None  # of a view, which keeps it alive
     had_new_data = False  # as it died
 
     def on_death(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and self.memory.alias is not None:
-            self.had_new_data = self.memory.other_aliases() < self.tensors
-            self.memory.let_go_if_unused(dying_tensors=1)
+        if is_finalizing() or (alias := self.memory.alias) is None:
+            return
+        holders = 1
+        if self.base is not None and (base := self.base()) is not None:
+            with no_function_modes():
+                holders += base.untyped_storage() is alias.untyped_storage()
+        self.had_new_data = self.memory.other_aliases() < holders
+        self.memory.let_go_if_unused(dying_tensors=1)
 
 
 class Escape:
@@ -168,8 +155,9 @@ class Escape:
         self.is_an_operand = is_an_operand
         self._storage, self._expected, self._part = weakref.ref(storage), expected, part
         self._owners: list[_Owner] = []
+        self._version: Versioned | None = None
         if tensor is None or not self.follow(tensor):
-            self._watch(storage, None)
+            self._watch(storage)
             self._memory.let_go_if_unused()
 
     @classmethod
@@ -183,16 +171,23 @@ class Escape:
         """Does nothing, and returns False, unless `tensor` has the escaped memory."""
         if (storage := tensor.untyped_storage()) is not self._storage():
             return False
-        self._watch(storage, tensor)
-        base = base_of(tensor)
-        self._owners = []
-        for each in (tensor,) if base is tensor else (tensor, base):
-            self._owners.append(owner := _Owner(each, _Owner.on_death))
-            owner.memory, owner.tensors = self._memory, 1 if each is base else 2
+        self._watch(storage)
+        with no_dispatch_modes():
+            self._version = Versioned(version_counter_of(tensor))
+        self._owners = [self._new_owner(tensor)]
+        if (base := base_of(tensor)) is not tensor:
+            self._owners.append(self._new_owner(base))
+            self._owners[0].base = weakref.ref(base)
         return True
 
-    def _watch(self, storage: torch.UntypedStorage, tensor: Tensor | None) -> None:
-        self._memory = _memory_of(storage, tensor)
+    def _new_owner(self, tensor: Tensor) -> _Owner:
+        owner = _Owner(tensor, _Owner.on_death)
+        owner.memory = self._memory
+        return owner
+
+    def _watch(self, storage: torch.UntypedStorage) -> None:
+        """Escapes share a storage's one alias, since two would each wait for the other to go."""
+        self._memory = _by_storage[id(storage)] = _watched_memory(storage) or _Memory(storage)
         self._memory.last[self._part] = None
 
     def check(self, message: Callable[[], str]) -> Fingerprint:
@@ -208,6 +203,9 @@ class Escape:
                 raise CheckpointError(message())
         if memory.is_orphaned:
             memory.let_go_if_unused()
+        # Autograd sees this kind of change. The replay makes the tensor anew, as it was.
+        if self._version is not None and self._version.has_changed():
+            return None
         found = memory.look(self._part)
         expect_equal(self._expected, found, message)
         return found

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tightfit.core.torch_private.backward import backward_number
-from tightfit.core.torch_private.tensors import version_of
+from tightfit.core.torch_private.tensors import base_of, version_of
 from tightfit.core.versions import WeaklyVersioned
 from tightfit.core.views import View, byte_range, bytes_of, is_plain, is_weight, storage_bytes
 from tightfit.storage.host import CopyGroup, InPinnedMemory, current_group, pool_of
@@ -52,13 +52,17 @@ class _StorageCopy:
         if len(self.part) * _SMALL_VIEW >= storage.nbytes():
             self.part = range(storage.nbytes())
         self._source, self._version = weakref.ref(storage), version_of(tensor)
+        self._base, self._view = weakref.ref(base_of(tensor)), View.of(tensor)
         self.away = _send(storage_bytes(tensor, self.part), tensor, target)
         self._loaded: weakref.ref[torch.UntypedStorage] | None = None
 
     def covers(self, tensor: Tensor) -> bool:
-        part = byte_range(tensor)
+        """Another base has its own version, and NumPy may have filled another part since."""
+        storage, part = tensor.untyped_storage(), byte_range(tensor)
         return (
-            self._source() is tensor.untyped_storage()
+            self._source() is storage
+            and self._base() is base_of(tensor)
+            and (storage.resizable() or self._view.describes(tensor))
             and self._version == version_of(tensor)
             and self.part.start <= part.start
             and part.stop <= self.part.stop
