@@ -85,6 +85,7 @@ class Tape(Recorder):
             self._paused_in = module
             self.cursor.pass_over(call)
             self._take_versions()
+            let_go_of_unused_memory()  # as its first operator would, were that followed
 
     def _can_pause_in(self, module: nn.Module) -> bool:
         # A step that has had extra operators may have more, whose outputs must be dropped.
