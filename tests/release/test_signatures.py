@@ -16,7 +16,7 @@ VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 # These defaults now tell an argument that was left out from one that was given. Leaving out the
 # first still means False, and leaving out the second could never run a model.
 UNSAID = ("use_reentrant", "input")
-STRICTER = ("check",)  # CHANGELOG.md has the way back
+NEW_DEFAULTS = {("check", repr("sample")): repr("all")}  # CHANGELOG.md has the way back
 
 
 def broken_calls(before, now):
@@ -37,10 +37,10 @@ def broken_calls(before, now):
         matched.append(new)
         if new is None or (kind in POSITIONAL and new is not at_position):
             yield f"{name} is gone or has moved"
-        elif name in UNSAID + STRICTER:
-            continue
-        elif "default" in old and new.get("default") != old["default"]:
-            yield f"{name} no longer defaults to {old['default']}"
+        elif "default" in old and name not in UNSAID:
+            expected = NEW_DEFAULTS.get((name, old["default"]), old["default"])
+            if new.get("default") != expected:
+                yield f"{name} no longer defaults to {expected}"
     for new in now:
         if new not in matched and new["kind"] not in VARIADIC and "default" not in new:
             yield f"{new['name']} is new and required"

@@ -80,9 +80,9 @@ class Region:
         """`owner` is the module whose forward `function` is, if any; `name` is for messages."""
         self.function, self.options, self.owner, self.name = function, options, owner, name
         # A kept output hides a difference before it from the last tensor, which samples rely on.
-        self._keeps_outputs = keeps_outputs = options.keep or options.context_fn is not None
+        self._keeps_outputs = bool(options.keep) or options.context_fn is not None
         self._ledger = Ledger(
-            "all" if keeps_outputs and options.check == "sample" else options.check,
+            "all" if self._keeps_outputs and options.check == "sample" else options.check,
             output_is_used=options.reentrant or not options.early_stop,
         )
         self.slots: list[weakref.ref[Slot]] = []
@@ -256,7 +256,7 @@ class Region:
         return self._saved_inputs.store(tensor, self._ledger)
 
     def _may_keep_a_tail(self) -> bool:
-        """Not if every replay runs to its end, or if inputs are stored in some cheaper way."""
+        """Not if every replay runs to its end, outputs are kept, or inputs are stored cheaply."""
         stops_early = self._early_stop and not self.options.reentrant and self.keeps_a_tail
         if self._keeps_outputs:
             return False
